@@ -1,0 +1,1 @@
+"""A fair queue in front of self-hosted LLM engines."""

@@ -1,0 +1,1 @@
+"""Servers, clients and installers that the tests share."""
