@@ -1,0 +1,84 @@
+"""Programs and models that tests and benchmarks need, installed once into a cache that parallel runs share."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LLM_SERVER_TEST_CACHE") or REPOSITORY / ".cache").resolve()
+
+
+def conda_env(name: str, *specs: str) -> Path:
+    """The folder of an environment with these conda-forge packages; their programs are in its bin/."""
+
+    def install(folder: Path) -> None:
+        program = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+        if program is None:
+            raise RuntimeError(f"Installing {', '.join(specs)} needs micromamba, mamba or conda on PATH.")
+        _run(program, "create", "-y", "-q", "-p", folder, "--override-channels", "-c", "conda-forge", *specs)
+
+    return _cached(f"conda/{name}", specs, install)
+
+
+def python_env(name: str, *requirements: str) -> Path:
+    """The folder of a virtual environment with these requirements; its interpreter is bin/python."""
+
+    def install(folder: Path) -> None:
+        _run(sys.executable, "-m", "venv", folder)
+        _run(folder / "bin/python", "-m", "pip", "install", "-q", "--no-compile", *requirements)
+
+    return _cached(f"python/{name}", (sys.version, *requirements), install)
+
+
+def model_folder(name: str = CHAT_MODEL) -> Path:
+    """A folder with a Hugging Face model's safetensors weights, configuration and tokenizer."""
+    patterns = ("model*.safetensors", "*config.json", "tokenizer.json", "special_tokens_map.json", "modules.json")
+
+    def install(folder: Path) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(name, local_dir=folder, allow_patterns=list(patterns))
+
+    return _cached(f"models/{name.rpartition('/')[2]}", (name, *patterns), install)
+
+
+def gguf_model() -> Path:
+    """The chat model as one GGUF file, for llama-server and Ollama."""
+    file_name = "smol-q8_0.gguf"
+
+    def install(folder: Path) -> None:
+        from tests.support.gguf_conversion import convert
+
+        folder.mkdir()
+        convert(model_folder(), folder / file_name)
+
+    return _cached("models/gguf", (CHAT_MODEL, file_name), install) / file_name
+
+
+def _cached(name: str, recipe: tuple[str, ...], install: Callable[[Path], None]) -> Path:
+    """Install in place, since environments cannot be moved; the stamp tells a finished install from a broken one."""
+    folder = cache_folder() / name
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    stamp, wanted = folder / ".installed", "\n".join((str(folder), *recipe))
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != wanted:
+            shutil.rmtree(folder, ignore_errors=True)
+            install(folder)
+            stamp.write_text(wanted)
+    return folder
+
+
+def _run(*command: str | Path) -> None:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode:
+        raise RuntimeError(f"`{' '.join(map(str, command))}` failed:\n{result.stdout[-4000:]}")

@@ -1,0 +1,167 @@
+"""Real inference servers on free loopback ports. Each installs what it needs, computes on one thread and is stopped."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+from tests.support.installs import REPOSITORY, conda_env, gguf_model, model_folder, python_env
+
+MODEL = "smol"
+START_SECONDS = 180
+
+# The last assistant message stays open, so that Ollama continues it.
+OLLAMA_TEMPLATE = (
+    "{{ range $index, $message := .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}"
+    "{{ if gt (len (slice $.Messages $index)) 1 }}<|im_end|>\n"
+    '{{ else if ne .Role "assistant" }}<|im_end|>\n<|im_start|>assistant\n{{ end }}{{ end }}'
+)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen
+    folder: Path
+
+    def log(self) -> str:
+        return (self.folder / "output.log").read_text(errors="replace")
+
+
+@contextmanager
+def llama_server(slots=2, context=4096, extra_args=()):
+    """llama.cpp's server. Its slots share `context` equally."""
+    program = conda_env("llama.cpp", "llama.cpp=*=cpu*") / "bin/llama-server"
+    command = [program, "-m", gguf_model(), "--alias", MODEL, "-t", 1, "-np", slots, "-c", context]
+    port = free_port()
+    with _running([*command, "--metrics", "--offline", *_address(port), *extra_args], port, "GET /health") as server:
+        yield server
+
+
+@contextmanager
+def ollama(slots=2, context=2048):
+    """Ollama with one model, which it loads at the first request."""
+    program = conda_env("ollama", "ollama=*=cpu*") / "bin/ollama"
+    weights, port = gguf_model(), free_port()
+    with tempfile.TemporaryDirectory() as home:
+        settings = {
+            "HOME": home,
+            "OLLAMA_MODELS": f"{home}/models",
+            "OLLAMA_HOST": f"127.0.0.1:{port}",
+            "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_NUM_PARALLEL": str(slots),
+            "OLLAMA_CONTEXT_LENGTH": str(context),
+        }
+        recipe = Path(home, "Modelfile")
+        recipe.write_text(
+            f'FROM {weights}\nPARAMETER num_thread 1\nPARAMETER stop <|im_end|>\nTEMPLATE """{OLLAMA_TEMPLATE}"""\n'
+        )
+        with _running([program, "serve"], port, "GET /", settings) as server:
+            create = [program, "create", MODEL, "-f", recipe]
+            subprocess.run(create, env=os.environ | settings, check=True, capture_output=True)
+            yield server
+
+
+@contextmanager
+def fastchat_controller(port=None):
+    port = port or free_port()
+    with _running([*_fastchat("controller"), *_address(port)], port, "GET /test_connection") as server:
+        yield server
+
+
+@contextmanager
+def fastchat_worker(controller_url=None, slots=2, extra_args=(), environment=None):
+    """FastChat's own model worker. Without a controller it registers nowhere."""
+    port = free_port()
+    command = [
+        *_fastchat("model_worker"),
+        *_address(port),
+        *("--worker-address", f"http://127.0.0.1:{port}"),
+        *(("--controller-address", controller_url) if controller_url else ("--no-register",)),
+        *("--model-path", model_folder(), "--model-names", MODEL, "--device", "cpu"),
+        *("--conv-template", "qwen-7b-chat", "--limit-worker-concurrency", slots),  # a short ChatML template
+        *extra_args,
+    ]
+    with _running(command, port, "POST /worker_get_status", environment) as server:
+        yield server
+
+
+@contextmanager
+def fastchat_api_server(controller_url):
+    port = free_port()
+    command = [*_fastchat("openai_api_server"), *_address(port), "--controller-address", controller_url]
+    with _running(command, port, "GET /openapi.json") as server:
+        yield server
+
+
+@contextmanager
+def bundled_engine(*args, python=sys.executable, environment=None):
+    """`llm-server engine` with the chat model named `smol`. `args` come last, so they override those."""
+    port = free_port()
+    command = [python, "-c", "from llm_server.cli.engine import engine; engine()", *_address(port)]
+    command += ["--model", model_folder(), "--model-names", MODEL, *args]
+    with _running(command, port, "GET /health", {"PYTHONPATH": str(REPOSITORY), **(environment or {})}) as server:
+        yield server
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _address(port):
+    return "--host", "127.0.0.1", "--port", port
+
+
+def _fastchat(module):
+    # FastChat's API server cannot stream under pydantic 2.
+    folder = python_env(
+        "fastchat",
+        *("fschat==0.2.36", "torch==2.13.0", "transformers==4.46.3", "peft==0.13.2", "pydantic<2", "fastapi<0.126"),
+        *("accelerate", "protobuf", "sentencepiece"),
+    )
+    return folder / "bin/python", "-m", f"fastchat.serve.{module}"
+
+
+@contextmanager
+def _running(command, port, probe, environment=None):
+    quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/output.log", "wb") as log:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            cwd=folder,
+            env=os.environ | quiet | (environment or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process, Path(folder))
+            _wait_until_ready(server, *probe.split())
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)  # whatever it started, too
+            process.wait()
+
+
+def _wait_until_ready(server, method, path):
+    deadline = time.monotonic() + START_SECONDS
+    while server.process.poll() is None and time.monotonic() < deadline:
+        with suppress(requests.RequestException):
+            if requests.request(method, server.url + path, timeout=5).ok:
+                return
+        time.sleep(0.1)
+    raise RuntimeError(f"{server.process.args[:3]} did not become ready:\n{server.log()[-4000:]}")
