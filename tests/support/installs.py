@@ -38,6 +38,12 @@ def python_env(name: str, *requirements: str) -> Path:
     return _cached(f"python/{name}", (sys.version, *requirements), install)
 
 
+def extras_python() -> Path:
+    """An interpreter that has the bundled engine's `transformers` and `ray` extras."""
+    requirements = ("torch==2.13.0", "transformers>=5", "ray", "aiohttp", "click", "jinja2")
+    return python_env("transformers", *requirements) / "bin/python"
+
+
 def model_folder(name: str = CHAT_MODEL) -> Path:
     """A folder with a Hugging Face model's safetensors weights, configuration and tokenizer."""
     patterns = ("model*.safetensors", "*config.json", "tokenizer.json", "special_tokens_map.json", "modules.json")

@@ -1,0 +1,1 @@
+"""The code that runs a model's forward pass."""
