@@ -1,0 +1,1 @@
+"""Measures llm-server beside its peers. docs/performance.md gives the method."""

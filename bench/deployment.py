@@ -1,0 +1,66 @@
+"""A running target with engines of its own behind it."""
+
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.client import fetch
+from bench.engine import MODEL
+from bench.engines import Engines, simulated_engines
+from bench.load import until
+from bench.processes import Processes
+from bench.targets.base import Plan, Target
+from tests.support import real_engines
+
+START_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Cluster:
+    engines: int
+    slots: int  # of each engine
+    replicas: int = 1
+    outside_redis: bool = False  # a Redis that the benchmark can query; replicas always get one
+    kind: str = "simulated"  # or "separate": simulated, a process each; or "llama-server"
+
+
+@dataclass(frozen=True)
+class Deployment:
+    target: Target
+    ports: list[int]
+    model: str
+    redis_port: int | None
+    processes: Processes
+    engine_groups: list[Engines]
+
+    @property
+    def engines(self):
+        (group,) = self.engine_groups
+        return group
+
+
+@asynccontextmanager
+async def deploy(target, cluster):
+    async with AsyncExitStack() as stack:
+        if cluster.kind == "llama-server":
+            server = stack.enter_context(real_engines.llama_server(cluster.slots, context=512 * cluster.slots))
+            groups, backend_ports, model = [], [int(server.url.rpartition(":")[2])], real_engines.MODEL
+        else:
+            sizes = [1] * cluster.engines if cluster.kind == "separate" else [cluster.engines]
+            groups = [await stack.enter_async_context(simulated_engines(size, cluster.slots)) for size in sizes]
+            backend_ports, model = [port for group in groups for port in group.ports], MODEL
+        redis_port = real_engines.free_port() if cluster.outside_redis or cluster.replicas > 1 else None
+        ports = [real_engines.free_port() for _ in range(cluster.replicas)]
+        processes = Processes(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-"))))
+        stack.push_async_callback(processes.stop)
+        ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port), processes)
+
+        async def ready():
+            processes.require_alive()
+            with suppress(OSError):
+                return {(await fetch(port, target.ready_path)).status for port in ports} == {200}
+
+        await until(ready, START_SECONDS, f"{target.title} to be ready")
+        processes.require_loopback()
+        yield Deployment(target, ports, model, redis_port, processes, groups)

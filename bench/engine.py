@@ -1,0 +1,242 @@
+"""A simulated inference engine: fixed slots, a first-come queue, paced tokens and a prefix cache.
+
+`python -m bench.engine SLOTS COUNT` serves COUNT engines on loopback and prints their ports. `POST /control` sets
+an engine's `Behaviour` and returns its `Counts`.
+"""
+
+import asyncio
+import json
+import sys
+import time
+from collections import OrderedDict
+from dataclasses import asdict, dataclass, replace
+from zlib import crc32
+
+from bench.framing import MessageReader, chunk
+from bench.text import TOKEN_LENGTH, prompt_of, token_at
+
+MODEL = "simulated"
+BLOCK_BYTES = 256
+MODEL_LIST = {
+    "object": "list",
+    "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": 1 << 20}],
+}
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    token_seconds: float = 0.0
+    prefill_token_seconds: float = 0.0  # for each prompt token that is not in the cache
+    cache_blocks: int = 0
+    held: bool = False  # replies stop after their first token until this is lifted
+
+
+@dataclass
+class Counts:
+    open: int = 0  # running, or waiting inside the engine
+    peak_open: int = 0
+    started: int = 0
+    busy_seconds: float = 0.0  # summed over the slots
+    blocks: int = 0
+    cached_blocks: int = 0
+    last_hang_up: float = 0.0  # on time.monotonic(), which all processes share
+
+
+class Engine:
+    def __init__(self, slots):
+        self.slots = slots
+        self.behaviour = Behaviour()
+        self.counts = Counts()
+        self.running = set()
+        self.waiting = {}
+        self.paused = []
+        self._cache = OrderedDict()
+        self._counted_until = time.monotonic()
+
+    def control(self, reset=False, **changes):
+        self._count_busy_time()
+        if reset:
+            self.behaviour = Behaviour()
+            self.counts = Counts(open=self.counts.open, peak_open=self.counts.open)
+            self._cache.clear()
+        self.behaviour = replace(self.behaviour, **changes)
+        if not self.behaviour.held:
+            paused, self.paused = self.paused, []
+            for generation in paused:
+                generation.schedule(0)
+        return asdict(self.counts)
+
+    def admit(self, generation):
+        self.waiting[generation] = None
+        self._fill_slots()
+
+    def release(self, generation):
+        self._count_busy_time()
+        self.running.discard(generation)
+        self.waiting.pop(generation, None)
+        self._fill_slots()
+
+    def cached_tokens(self, prompt):
+        """How much of the prompt's start was in the cache. The whole prompt is in it afterwards."""
+        if not self.behaviour.cache_blocks:
+            return 0
+        blocks, digest = [], 0
+        for end in range(BLOCK_BYTES, len(prompt) + 1, BLOCK_BYTES):
+            digest = hash((digest, prompt[end - BLOCK_BYTES : end]))
+            blocks.append(digest)
+        hits = next((index for index, block in enumerate(blocks) if block not in self._cache), len(blocks))
+        for block in reversed(blocks):  # a prompt's end is evicted before its start
+            self._cache[block] = None
+            self._cache.move_to_end(block)
+        while len(self._cache) > self.behaviour.cache_blocks:
+            self._cache.popitem(last=False)
+        self.counts.blocks += len(blocks)
+        self.counts.cached_blocks += hits
+        return hits * BLOCK_BYTES // TOKEN_LENGTH
+
+    def _fill_slots(self):
+        self._count_busy_time()
+        while self.waiting and len(self.running) < self.slots:
+            generation = next(iter(self.waiting))
+            del self.waiting[generation]
+            self.running.add(generation)
+            self.counts.started += 1
+            generation.start()
+        self.counts.open = len(self.running) + len(self.waiting)
+        self.counts.peak_open = max(self.counts.peak_open, self.counts.open)
+
+    def _count_busy_time(self):
+        now = time.monotonic()
+        self.counts.busy_seconds += len(self.running) * (now - self._counted_until)
+        self._counted_until = now
+
+
+class Generation:
+    """One chat request. Like vLLM, it continues a final assistant message only when asked to."""
+
+    def __init__(self, engine, transport, request):
+        self.engine, self.transport = engine, transport
+        messages = request["messages"]
+        self.prompt = prompt_of(messages)
+        self.first_position, self.seed = 0, crc32(self.prompt)
+        if request.get("continue_final_message"):
+            self.seed = crc32(prompt_of(messages[:-1]))
+            self.first_position = len(messages[-1]["content"]) // TOKEN_LENGTH
+        self.tokens = int(request.get("max_tokens") or request.get("max_completion_tokens") or 16)
+        self.streamed = request.get("stream", False)
+        self.wants_usage = (request.get("stream_options") or {}).get("include_usage", False)
+        self.envelope = b'{"id":"chatcmpl-%08x","object":"chat.completion%s","created":%d,"model":"%s","choices":' % (
+            (self.seed, b".chunk" if self.streamed else b"", time.time(), MODEL.encode())
+        )
+        self.made = self.cached = 0
+        self.over = False
+
+    def start(self):
+        self.cached = self.engine.cached_tokens(self.prompt)
+        behaviour = self.engine.behaviour
+        uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
+        self.schedule(uncached * behaviour.prefill_token_seconds + behaviour.token_seconds)
+
+    def schedule(self, delay, since=None):
+        self.due = (since or time.monotonic()) + delay
+        asyncio.get_running_loop().call_at(self.due, self._step)
+
+    def abandon(self):
+        if not self.over:
+            self.over = True
+            self.engine.counts.last_hang_up = time.monotonic()
+            self.engine.release(self)
+
+    def _step(self):
+        if self.over or self.transport.is_closing():
+            return
+        if self.made and self.engine.behaviour.held:
+            self.engine.paused.append(self)
+            return
+        output = self._next_event() if self.streamed else b""
+        self.made += 1
+        if self.made < self.tokens:
+            self.transport.write(output)
+            self.schedule(self.engine.behaviour.token_seconds, since=self.due)
+            return
+        self.over = True
+        self.engine.release(self)
+        self.transport.write(output + self._last_events() if self.streamed else self._plain_reply())
+
+    def _event(self, delta, finish_reason=b"null"):
+        choice = b'[{"index":0,"delta":%s,"logprobs":null,"finish_reason":%s}]' % (delta, finish_reason)
+        return chunk(b"data: %s%s}\n\n" % (self.envelope, choice))
+
+    def _next_event(self):
+        event = self._event(b'{"content":"%s"}' % token_at(self.seed, self.first_position + self.made))
+        return event if self.made else STREAM_HEAD + self._event(b'{"role":"assistant","content":""}') + event
+
+    def _last_events(self):
+        usage = chunk(b"data: %s[],%s}\n\n" % (self.envelope, self._usage())) if self.wants_usage else b""
+        return self._event(b"{}", b'"length"') + usage + chunk(b"data: [DONE]\n\n") + chunk(b"")
+
+    def _plain_reply(self):
+        text = b"".join(token_at(self.seed, self.first_position + index) for index in range(self.tokens))
+        choice = b'[{"index":0,"message":{"role":"assistant","content":"%s"},"finish_reason":"length"}]' % text
+        return response(b"%s%s,%s}" % (self.envelope, choice, self._usage()))
+
+    def _usage(self):
+        prompt_tokens = len(self.prompt) // TOKEN_LENGTH
+        return (
+            b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
+            b'"prompt_tokens_details":{"cached_tokens":%d}}'
+        ) % (prompt_tokens, self.tokens, prompt_tokens + self.tokens, self.cached)
+
+
+class Connection(MessageReader):
+    def __init__(self, engine):
+        super().__init__()
+        self.engine = engine
+        self.generation = None
+
+    def on_head(self, first_line, headers):
+        self.route, self.pieces = first_line.rpartition(" ")[0], []
+
+    def on_body(self, piece):
+        self.pieces.append(piece)
+
+    def on_end(self):
+        body, self.pieces = b"".join(self.pieces), []
+        match self.route:
+            case "POST /v1/chat/completions":
+                self.generation = Generation(self.engine, self.transport, json.loads(body))
+                self.engine.admit(self.generation)
+            case "POST /control":
+                self._answer(self.engine.control(**json.loads(body)))
+            case "GET /v1/models":
+                self._answer(MODEL_LIST)
+            case "GET /health":
+                self._answer({})
+            case _:
+                self._answer({"error": {"message": f"No route {self.route}"}}, b"404 Not Found")
+
+    def connection_lost(self, error):
+        if self.generation:
+            self.generation.abandon()
+
+    def _answer(self, value, status=b"200 OK"):
+        self.transport.write(response(json.dumps(value).encode(), status))
+
+
+def response(body, status=b"200 OK"):
+    return b"HTTP/1.1 %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
+
+
+async def listen(engine):
+    server = await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", 0, backlog=4096)
+    return server.sockets[0].getsockname()[1]
+
+
+async def main(slots, count):
+    print(*[await listen(Engine(slots)) for _ in range(count)], flush=True)
+    await asyncio.to_thread(sys.stdin.read)  # ends with the process that started it
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*map(int, sys.argv[1:])))

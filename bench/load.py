@@ -1,0 +1,130 @@
+"""Sends chat requests to a deployed target and checks every reply."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from bench.client import Connection
+from bench.replies import fault_of
+from bench.text import expected_text
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    priority: int = 0
+    weight: int = 1
+    address: str | None = None  # an anonymous caller has this instead of a key
+
+
+ANN, BOB = Caller("ann"), Caller("bob")
+WEIGHTY, URGENT = Caller("weighty", weight=3), Caller("urgent", priority=10)
+KEY_HOLDERS = (ANN, BOB, WEIGHTY, URGENT)
+
+
+def anonymous(number):
+    return Caller(f"anonymous-{number}", address=f"10.0.{number // 250}.{number % 250 + 1}")
+
+
+def user_message(text):
+    return {"role": "user", "content": text}
+
+
+class Load:
+    """All the requests of one measurement. Leaving its `async with` block ends whatever still runs."""
+
+    def __init__(self, deployment, faults):
+        self.deployment = deployment
+        self.faults = faults
+        self.whole = 0
+        self.stopping = False
+        self._clients = []
+        self._tasks = []
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *error):
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for client in self._clients:
+            client.hang_up()
+
+    def client(self, caller=ANN, replica=0):
+        self._clients.append(Client(self, caller, self.deployment.ports[replica]))
+        return self._clients[-1]
+
+    def start(self, work):
+        self._tasks.append(asyncio.create_task(work))
+        return self._tasks[-1]
+
+    def keep_asking(self, tokens, caller=ANN, replica=0, **options):
+        """Start a client that sends one request after another until `finish`. `tokens` is a count or makes one."""
+        client = self.client(caller, replica)
+
+        async def repeat():
+            while not self.stopping:
+                await client.ask(tokens() if callable(tokens) else tokens, **options)
+
+        self.start(repeat())
+        return client
+
+    async def finish(self):
+        """Let every request under way end, so that its reply is checked too."""
+        self.stopping = True
+        await asyncio.gather(*self._tasks)
+
+    def tokens_received(self):
+        totals = Counter()
+        for client in self._clients:
+            totals[client.caller] += client.tokens_received
+        return totals
+
+
+class Client:
+    """One connection, kept alive between requests."""
+
+    def __init__(self, load, caller, port):
+        self.load, self.caller, self.port = load, caller, port
+        self._connection = None
+        self._asking = False
+        self._earlier_tokens = 0
+
+    @property
+    def tokens_received(self):
+        return self._earlier_tokens + (self._connection.reply.tokens if self._asking else 0)
+
+    async def ask(self, tokens, stream=True, messages=None, simulated=True, **fields):
+        """Return the reply if it is whole; otherwise count its fault and return None."""
+        load, target = self.load, self.load.deployment.target
+        messages = messages or [user_message(random.randbytes(4).hex())]  # shares no prefix that a router could follow
+        body = {"model": load.deployment.model, "messages": messages, "max_tokens": tokens, "stream": stream}
+        body |= fields | target.fields(self.caller)
+        if not (self._connection and self._connection.usable):
+            self.hang_up()
+            self._connection = await Connection.open(self.port)
+        self._asking = True
+        reply = await self._connection.exchange("/v1/chat/completions", body, target.headers(self.caller))
+        self._asking = False
+        self._earlier_tokens += reply.tokens
+        if fault := fault_of(reply, stream, expected_text(messages, tokens) if simulated else None):
+            load.faults[fault] += 1
+            return None
+        load.whole += 1
+        return reply
+
+    def hang_up(self):
+        if self._connection:
+            self._connection.close()
+
+
+async def until(condition, seconds, what):
+    """Wait until the coroutine function `condition` returns something true."""
+    deadline = time.monotonic() + seconds
+    while not await condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {what}")
+        await asyncio.sleep(0.02)

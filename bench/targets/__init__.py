@@ -1,0 +1,9 @@
+"""What the load is sent to: one module each."""
+
+from bench.targets.direct import Direct
+from bench.targets.haproxy import FairHAProxy, HAProxy, HashingHAProxy
+from bench.targets.litellm import LiteLLM
+from bench.targets.llm_server import LlmServer
+from bench.targets.smg import SMG
+
+TARGETS = (Direct(), HAProxy(), FairHAProxy(), HashingHAProxy(), LiteLLM(), SMG(), LlmServer())

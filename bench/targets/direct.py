@@ -1,0 +1,14 @@
+"""No proxy: the baseline."""
+
+from bench.targets.base import Target
+
+
+class Direct(Target):
+    name = "direct"
+    title = "Direct"
+
+    def install(self):
+        return ""
+
+    async def start(self, plan, processes):
+        return plan.backend_ports

@@ -1,0 +1,73 @@
+"""This project, with its limits on and set high."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import yaml
+
+from bench.client import Connection
+from bench.load import KEY_HOLDERS, until
+from bench.targets.base import LONG_QUEUE, LONG_WAIT_SECONDS, Target, Unavailable, key_of
+from tests.support.installs import REPOSITORY
+
+
+class LlmServer(Target):
+    name = "llm-server"
+    title = "llm-server"
+    ready_path = "/ready"
+
+    def install(self):
+        banner = subprocess.run([self._redis(), "--version"], capture_output=True, text=True, check=True).stdout
+        return f"on {banner.split()[0]} {banner.partition('v=')[2].split()[0]}"
+
+    async def start(self, plan, processes):
+        if plan.redis_port:
+            await self._start_redis(plan.redis_port, processes)
+        for port in plan.ports:
+            config = processes.folder / f"llm-server-{port}.yml"
+            config.write_text(yaml.safe_dump(self._config(plan, port, processes.folder)))
+            for role in ("web", "daemon") if plan.redis_port else ("serve",):
+                processes.start(
+                    sys.executable, "-m", "llm_server", role, "--config", config, PYTHONPATH=str(REPOSITORY)
+                )
+        return plan.ports
+
+    def _config(self, plan, port, folder):
+        limits = {
+            "simultaneous_requests_per_ip": LONG_QUEUE,
+            "queued_requests_per_ip": LONG_QUEUE,
+            "requests_per_minute": 10_000_000,
+        }
+        keys = [
+            {"name": caller.name, "key": key_of(caller), "priority": caller.priority, "weight": caller.weight}
+            for caller in KEY_HOLDERS
+        ]
+        return {
+            "listen": f"127.0.0.1:{port}",
+            "data_dir": str(folder / "data"),
+            **({"redis_url": f"redis://127.0.0.1:{plan.redis_port}"} if plan.redis_port else {}),
+            "cluster": [{"backend_url": url, "concurrent_gens": plan.slots} for url in plan.backend_urls],
+            "limits": limits,
+            "queue": {"max_requests": LONG_QUEUE},
+            "timeouts": {"queue": LONG_WAIT_SECONDS},
+            "keys": keys,
+            "auth_required": False,
+            "trusted_proxies": ["127.0.0.1"],
+        }
+
+    async def _start_redis(self, port, processes):
+        async def listening():
+            processes.require_alive()
+            with suppress(OSError):
+                (await Connection.open(port)).close()
+                return True
+
+        processes.start(self._redis(), "--bind", "127.0.0.1", "--port", port, "--save", "")
+        await until(listening, 10, "Redis to listen")
+
+    def _redis(self):
+        if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+            return program
+        raise Unavailable("Neither redis-server nor valkey-server is on PATH. `./run bench` installs one.")

@@ -1,0 +1,11 @@
+"""The workloads, in the order in which they run. Neighbours with the same cluster share their deployments."""
+
+from bench.workloads import overhead, real_engine, resilience, scale, scheduling
+
+WORKLOADS = (
+    *overhead.WORKLOADS,
+    *scheduling.WORKLOADS,
+    *resilience.WORKLOADS,
+    *scale.WORKLOADS,
+    *real_engine.WORKLOADS,
+)

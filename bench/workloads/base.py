@@ -1,0 +1,89 @@
+"""What a workload consists of, and what running it yields."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+
+from bench.deployment import Cluster
+
+OURS = "llm-server"
+PROXIES = ("haproxy", "litellm", "smg", OURS)
+EVERYONE = ("direct", *PROXIES)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    description: str
+    # With a cluster, `measure` gets a Load on a deployment that repeats share. Without, it gets a function that opens
+    # a Load on a new deployment of any cluster. It returns {figure: value}.
+    cluster: Cluster | None
+    measure: Callable
+    checks: Callable  # Results -> Checks
+    targets: tuple[str, ...]
+    repeats: int = 3
+    on_request: tuple[str, ...] = ()  # further targets, run only when named
+    charted: str | None = None  # a figure
+
+
+class NotMeasured(Exception):
+    """A check needs a figure that this run lacks."""
+
+
+@dataclass
+class Results:
+    """One workload's outcome, by target name."""
+
+    samples: dict = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))  # then by figure
+    faults: dict = field(default_factory=lambda: defaultdict(Counter))  # replies that were not whole
+    errors: dict = field(default_factory=dict)  # what stopped the measurement
+
+    def add(self, target, figures):
+        for figure, value in figures.items():
+            self.samples[target][figure].append(value)
+
+    def values(self, figure, target=OURS):
+        if values := self.samples.get(target, {}).get(figure):
+            return values
+        raise NotMeasured
+
+    def median(self, figure, target=OURS):
+        return median(self.values(figure, target))
+
+    def times_less(self, figure, peer):
+        """The peer's median over ours."""
+        return ratio(self.median(figure, peer), self.median(figure))
+
+    def lead(self, figure, best=min):
+        """How many times better ours is than the best peer's: 1 is a tie."""
+        peers = [self.median(figure, name) for name in self.samples if name not in (OURS, "direct")]
+        if not peers:
+            raise NotMeasured
+        return ratio(min(peers), self.median(figure)) if best is min else ratio(self.median(figure), max(peers))
+
+
+@dataclass(frozen=True)
+class Bound:
+    least: float | None = None
+    most: float | None = None
+
+    def holds(self, value):
+        return (self.least is None or value >= self.least) and (self.most is None or value <= self.most)
+
+
+@dataclass(frozen=True)
+class Check:
+    label: str
+    value: Callable  # takes nothing; may raise NotMeasured
+    must: Bound | None = None
+    aim: Bound | None = None
+
+
+def first_check(results, figure, best=min):
+    return Check(f"Lead over the best peer, times: {figure}", lambda: results.lead(figure, best), aim=Bound(least=1))
+
+
+def ratio(numerator, denominator):
+    return numerator / denominator if denominator > 0 else float("inf")

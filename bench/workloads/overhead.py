@@ -1,0 +1,162 @@
+"""What a proxy costs when nothing has to wait."""
+
+import asyncio
+import time
+from contextlib import suppress
+from statistics import median, quantiles
+
+from bench.deployment import Cluster
+from bench.load import until
+from bench.workloads.base import EVERYONE, OURS, PROXIES, Bound, Check, Workload, ratio
+
+ROOMY = Cluster(engines=1, slots=256)
+LATENCY, REQUEST_CPU, TOKEN_CPU = "Median latency, ms", "CPU per request, µs", "CPU per token, µs"
+REDIS_REQUEST_CPU, REDIS_TOKEN_CPU = "Redis's part per request, µs", "Redis's part per token, µs"
+MEMORY = "Memory afterwards, MB"
+STREAM_CLOSE, PLAIN_CLOSE = "Stream: slowest close, ms", "Plain request: slowest close, ms"
+CLOSE_PATIENCE_SECONDS = 0.5
+
+
+async def latency(load):
+    client, times = load.client(), []
+    deadline = time.monotonic() + 1.5
+    while time.monotonic() < deadline and len(times) < 1000:
+        if reply := await client.ask(1, stream=False):
+            times.append((reply.ended_at - reply.sent_at) * 1000)
+    return {LATENCY: median(times), "99th percentile, ms": quantiles(times, n=100, method="inclusive")[-1]}
+
+
+def latency_checks(results):
+    def added(target):
+        return results.median(LATENCY, target) - results.median(LATENCY, "direct")
+
+    yield Check("Latency that llm-server adds, ms", lambda: added(OURS))
+    yield Check("Times less added than LiteLLM", lambda: ratio(added("litellm"), added(OURS)), Bound(6), Bound(15))
+
+
+async def requests(load):
+    processes = load.deployment.processes
+    before, started = processes.cpu_seconds(), time.monotonic()
+    for _ in range(32):
+        load.keep_asking(1, stream=False)
+    await asyncio.sleep(2)
+    await load.finish()
+    seconds = time.monotonic() - started
+    await processes.settle()
+    cpu = processes.cpu_seconds().since(before)
+    figures = {REQUEST_CPU: cpu.total / load.whole * 1e6, "Requests per second": load.whole / seconds}
+    return figures | ({REDIS_REQUEST_CPU: cpu.redis / load.whole * 1e6} if cpu.redis else {})
+
+
+def request_checks(results):
+    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"), Bound(12), Bound(30))
+    yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REQUEST_CPU, "smg"))
+    yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))
+
+
+async def tokens(load):
+    streams, length, token_seconds = 200, 100, 0.02
+    processes = load.deployment.processes
+    await load.deployment.engines.control(token_seconds=token_seconds)
+
+    async def stream(index):
+        await asyncio.sleep(index / streams * 10 * token_seconds)  # spreads the tokens evenly over each interval
+        await load.client().ask(length)
+
+    before, started = processes.cpu_seconds(), time.monotonic()
+    await asyncio.gather(*map(stream, range(streams)))
+    seconds, received = time.monotonic() - started, load.whole * length
+    await processes.settle()
+    cpu, memory = processes.cpu_seconds().since(before), processes.megabytes()
+    figures = {TOKEN_CPU: cpu.total / received * 1e6, "Tokens per second": received / seconds, MEMORY: memory.total}
+    redis = {REDIS_TOKEN_CPU: cpu.redis / received * 1e6, "Redis's part of the memory, MB": memory.redis}
+    return figures | (redis if cpu.redis else {})
+
+
+def token_checks(results):
+    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(TOKEN_CPU, "litellm"), Bound(10))
+    yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(TOKEN_CPU, "smg"), aim=Bound(most=2))
+    yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(TOKEN_CPU, "haproxy"))
+    yield Check("Times less memory than LiteLLM", lambda: results.times_less(MEMORY, "litellm"), Bound(2), Bound(4))
+
+
+async def hang_up(load):
+    engines = load.deployment.engines
+
+    async def running():
+        return await engines.total("open")
+
+    async def closed():
+        return not await running()
+
+    async def milliseconds_to_close(stream):
+        # The engine is silent meanwhile, so the proxy cannot learn of the hang-up from a failed write.
+        await engines.control(held=True)
+        client = load.client()
+        asking = load.start(client.ask(10, stream=stream))
+        await until(running, 10, "the request to reach the engine")
+        await asyncio.sleep(0.05)
+        asking.cancel()
+        left_at = time.monotonic()
+        client.hang_up()
+        with suppress(TimeoutError):
+            await until(closed, CLOSE_PATIENCE_SECONDS, "the close")
+        closed_at = await engines.total("last_hang_up")
+        await engines.control(held=False)
+        await until(closed, 10, "the engine to finish")
+        return (closed_at - left_at) * 1000 if closed_at > left_at else float("inf")
+
+    return {
+        figure: max([await milliseconds_to_close(stream) for _ in range(3)])
+        for figure, stream in ((STREAM_CLOSE, True), (PLAIN_CLOSE, False))
+    }
+
+
+def hang_up_checks(results):
+    yield Check(
+        "Slowest of all, ms", lambda: max(results.values(STREAM_CLOSE) + results.values(PLAIN_CLOSE)), Bound(most=100)
+    )
+
+
+WORKLOADS = (
+    Workload(
+        "latency",
+        "Latency",
+        "One client asks for one-token plain replies, one after another, from an engine that answers at once.",
+        ROOMY,
+        latency,
+        latency_checks,
+        EVERYONE,
+        charted=LATENCY,
+    ),
+    Workload(
+        "requests",
+        "CPU per request",
+        "32 clients ask for one-token plain replies for 2 s.",
+        ROOMY,
+        requests,
+        request_checks,
+        PROXIES,
+        charted=REQUEST_CPU,
+    ),
+    Workload(
+        "tokens",
+        "CPU per token, and memory",
+        "200 streams of 100 tokens, each at 50 tokens a second. The cost of starting each stream is included.",
+        ROOMY,
+        tokens,
+        token_checks,
+        PROXIES,
+        charted=TOKEN_CPU,
+    ),
+    Workload(
+        "hang-up",
+        "Hang-up",
+        "The time from a client closing its connection to the engine seeing its own closed, while the engine is "
+        f"silent; three tries of each kind. ∞ means still open after {CLOSE_PATIENCE_SECONDS} s.",
+        ROOMY,
+        hang_up,
+        hang_up_checks,
+        PROXIES,
+    ),
+)
