@@ -8,7 +8,7 @@ from bench.load import user_message
 from bench.workloads.base import OURS, Bound, Check, Workload
 
 RATE = "Tokens per second"
-TOKENS = 32
+TOKENS = 24
 
 
 async def throughput(load):
@@ -16,9 +16,12 @@ async def throughput(load):
         client, messages = load.client(), [user_message(f"Tell story number {number}.")]
         for _ in range(2):
             await client.ask(TOKENS, messages=messages, simulated=False, temperature=0, ignore_eos=True)
+            client.hang_up()  # llama-server closes a connection after a stream without saying so
 
     started = time.monotonic()
     await asyncio.gather(*map(ask_twice, range(8)))
+    if load.faults:
+        raise RuntimeError("a rate with missing replies is no baseline")
     return {RATE: load.whole * TOKENS / (time.monotonic() - started)}
 
 
