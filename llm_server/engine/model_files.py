@@ -2,19 +2,21 @@
 
 import json
 import logging
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from llm_server.engine.errors import EngineError
 
 log = logging.getLogger(__name__)
 
-# Data only: no pickled weights and no code.
-WANTED_FILES = (
-    "model*.safetensors",
+# With the safetensors weights, all that is downloaded: no pickles and no code.
+SMALL_FILES = (
     "model.safetensors.index.json",
     "config.json",
     "generation_config.json",
@@ -37,14 +39,19 @@ def find_model(name: str) -> Path:
     return folder
 
 
-def read_json(path: Path) -> Any:
-    """The file's content; an absent file counts as an empty object."""
+def read_json(path: Path, kind: type = dict) -> Any:
+    """The file's object or list; an absent file counts as an empty one."""
     try:
-        return json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return {}
+        return kind()
+    except OSError as error:
+        raise EngineError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
         raise EngineError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, kind):
+        raise EngineError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}.")
+    return content
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -60,7 +67,7 @@ def _missing_files(folder: Path) -> list[str]:
 def _from_cache(name: str) -> Path | None:
     """A whole cached copy is used without asking the hub, so a start needs no network."""
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(WANTED_FILES), local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=list(SMALL_FILES), local_files_only=True))
     except (OSError, ValueError):
         return None
     return None if _missing_files(folder) else folder
@@ -70,8 +77,11 @@ def _download(name: str) -> Path:
     log.info("Downloading %s from Hugging Face", name)
     try:
         # Weights come last: whole weights then prove that the optional small files are there too.
-        snapshot_download(name, allow_patterns=[file for file in WANTED_FILES if not file.endswith(".safetensors")])
-        return Path(snapshot_download(name, allow_patterns=list(WANTED_FILES)))
+        folder = Path(snapshot_download(name, allow_patterns=list(SMALL_FILES), tqdm_class=_progress_bar(shown=False)))
+        for path in weight_files(folder):
+            with suppress(RemoteEntryNotFoundError):  # the caller names what is missing
+                hf_hub_download(name, path.name, revision=folder.name, tqdm_class=_progress_bar(shown=True))
+        return folder
     except LocalEntryNotFoundError as error:
         raise EngineError(
             f"{name} is not cached, and Hugging Face did not supply it. Check the name and the network, "
@@ -82,3 +92,16 @@ def _download(name: str) -> Path:
         raise EngineError(
             f"Could not download {name}: {reason} Check the name; a gated model needs HF_TOKEN."
         ) from error
+
+
+def _progress_bar(shown: bool) -> Any:
+    """The hub's own choice is three bars on a terminal, and no count of bytes in a pipe."""
+
+    class ProgressBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            hidden = not shown or are_progress_bars_disabled()
+            options.update(disable=hidden, mininterval=0.2 if sys.stderr.isatty() else 5)
+            tqdm_init: Any = super().__init__
+            tqdm_init(*arguments, **options)
+
+    return ProgressBar

@@ -14,7 +14,7 @@ Pooling = Literal["mean", "cls", "lasttoken"]
 
 def read_pooling(folder: Path) -> Pooling:
     """What the model's sentence-transformers files ask for; the mean where it has none."""
-    stages = {module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json")}
+    stages = {module["type"].rpartition(".")[2] for module in read_json(folder / "modules.json", list)}
     if unknown := stages - {"Transformer", "Pooling", "Normalize"}:
         raise EngineError(f"This embedding model has a {min(unknown)} stage, which the engine lacks. Pick another.")
     config = read_json(folder / "1_Pooling/config.json")

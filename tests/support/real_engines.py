@@ -122,13 +122,17 @@ def _address(port):
 
 
 def _fastchat(module):
+    return fastchat_python(), "-m", f"fastchat.serve.{module}"
+
+
+def fastchat_python():
     # FastChat's API server cannot stream under pydantic 2.
     folder = python_env(
         "fastchat",
         *("fschat==0.2.36", "torch==2.13.0", "transformers==4.46.3", "peft==0.13.2", "pydantic<2", "fastapi<0.126"),
         *("accelerate", "protobuf", "sentencepiece"),
     )
-    return folder / "bin/python", "-m", f"fastchat.serve.{module}"
+    return folder / "bin/python"
 
 
 @contextmanager

@@ -30,9 +30,9 @@ def load_conversation(name: str) -> dict[str, Any]:
         return defaults | built_in[name]
     if not Path(name).is_file():
         raise EngineError(f"Unknown --conv-template {name}. Give a JSON file or one of: {', '.join(built_in)}.")
-    given = read_json(Path(name))
-    if not isinstance(given, dict) or given.keys() - defaults.keys():
-        raise EngineError(f"{name} must hold a JSON object with only these keys: {', '.join(defaults)}.")
+    given: dict[str, Any] = read_json(Path(name))
+    if given.keys() - defaults.keys():
+        raise EngineError(f"{name} may hold only these keys: {', '.join(defaults)}.")
     return defaults | given
 
 

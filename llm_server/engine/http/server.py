@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import socket
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from llm_server.engine.options import EngineOptions
 
 log = logging.getLogger(__name__)
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SHUTDOWN_SECONDS = 2
 
 
@@ -42,6 +44,9 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     controller = _read_url("--controller", options.controller)
     worker_address = _read_url("--worker-address", options.worker_address)
     with _bind(options.host, options.port) as listener:
+        # Until it serves, there is nothing to save, and an orderly exit would wait for a download to finish.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: os._exit(0))
         service = Service(AsyncEngine(engine_options, options.ray_address), options.model_names)
         address = URL.build(scheme="http", host=listener.getsockname()[0], port=listener.getsockname()[1])
         registration = None
@@ -55,7 +60,7 @@ async def _run(
     service: Service, app: web.Application, listener: socket.socket, address: URL, registration: Registration | None
 ) -> None:
     engine, told_to_stop = service.engine, asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, told_to_stop.set)
     # Cancelling the handler of a client that has left is what aborts its request.
     runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=SHUTDOWN_SECONDS)

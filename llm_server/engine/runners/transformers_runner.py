@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from llm_server.engine.errors import EngineError
@@ -26,11 +27,14 @@ UNSTATED_CONTEXT_LENGTH = 2048
 
 def load_transformers_runner(folder: Path) -> Runner:
     try:
-        model, generates = _load_model(folder)
+        return _choose_runner(*_load_model(folder), folder)
     except EngineError:
         raise
     except Exception as error:
         raise EngineError(f"transformers could not load {folder}: {error}") from error
+
+
+def _choose_runner(model: Any, generates: bool, folder: Path) -> Runner:
     if not generates:
         return EncoderRunner(model, folder)
     if _can_pack(model.config):
@@ -103,7 +107,10 @@ class TurnTakingRunner(_TransformersRunner):
 
     def __init__(self, model: Any, folder: Path) -> None:
         super().__init__(model, folder)
-        if getattr(model, "_is_stateful", False):  # a recurrent layer may not resume in the middle of a prompt
+        probe = Piece([0], 0, [], "nothing")
+        self.forward([probe])
+        # A recurrent layer that is given the second piece of a prompt may silently forget the first.
+        if not all(_holds_only_keys_and_values(cache) for _, cache in probe.cache):
             self.prefill_tokens = None
 
     def forward(self, pieces: Sequence[Piece]) -> list[Floats | None]:
@@ -145,6 +152,11 @@ class EncoderRunner(_TransformersRunner):
         with torch.inference_mode():
             result = self._model(input_ids=self._tensor(tokens), attention_mask=self._tensor(real))
         return [rows[: piece.end] for piece, rows in zip(pieces, _floats(result.last_hidden_state), strict=True)]
+
+
+def _holds_only_keys_and_values(cache: Any) -> bool:
+    plain = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(type(layer) in plain for layer in cache.layers)
 
 
 def _floats(tensor: Any) -> Floats:

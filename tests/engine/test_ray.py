@@ -1,0 +1,101 @@
+import ipaddress
+import os
+import subprocess
+import tempfile
+from contextlib import suppress
+
+import psutil
+import pytest
+import requests
+
+from tests.engine.helpers import endless_stream, last_event, queue_length, wait_for
+from tests.support.installs import REPOSITORY, extras_python
+from tests.support.real_engines import bundled_engine, free_port
+
+pytestmark = [pytest.mark.large, pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture
+def private_ray():
+    """Settings that keep Ray's files in a folder of its own, with a path short enough for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield {"RAY_TMPDIR": folder}
+
+
+def on_ray(model, environment, *address):
+    arguments = ("--model", model, "--slots", 1, "--token-budget", 1_000_000, "--ray", *address)
+    return bundled_engine(*arguments, python=extras_python(), environment=environment)
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def actor_under(process):
+    [actor] = [child for child in descendants(process) if "EngineActor" in " ".join(child.cmdline())]
+    return actor
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def complete(server):
+    body = {"prompt": "Hi", "seed": 3, "max_tokens": 30}
+    reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
+    return reply["choices"], reply["usage"]
+
+
+def test_a_local_ray_serves_the_same_replies_on_loopback_and_leaves_with_the_engine(
+    random_model, endless_server, private_ray
+):
+    with on_ray(random_model, private_ray) as server:
+        with endless_stream(server) as stream:
+            next(stream.iter_lines())
+        wait_for(lambda: queue_length(server) == 0)
+        assert complete(server) == complete(endless_server)
+
+        family = descendants(server.process)
+        assert actor_under(server.process) in family
+        for process in [psutil.Process(server.process.pid), *family]:
+            for connection in process.net_connections():
+                if connection.status == psutil.CONN_LISTEN:
+                    address = ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:"))
+                    assert address.is_loopback, (process.cmdline()[:3], connection.laddr)
+
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        wait_for(lambda: not any(map(is_alive, family)))
+
+
+def test_a_dead_actor_fails_running_and_waiting_requests(random_model, private_ray):
+    with on_ray(random_model, private_ray) as server, endless_stream(server) as running:
+        lines = running.iter_lines()
+        next(lines)
+        with endless_stream(server) as waiting:
+            wait_for(lambda: queue_length(server) == 2)
+            actor_under(server.process).kill()
+            assert "core was lost" in last_event(lines)["error"]["message"]
+            assert "core was lost" in last_event(waiting.iter_lines())["error"]["message"]
+        assert server.process.wait(30) == 1
+
+
+def test_the_engine_joins_a_cluster_and_notices_the_death_of_an_idle_actor(random_model, endless_server, private_ray):
+    port = free_port()
+    environment = private_ray | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [extras_python().with_name("ray"), "start", "--head", "--block", f"--port={port}"]
+    command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--object-store-memory=100000000"]
+    with subprocess.Popen(command, env=os.environ | environment | {"PYTHONPATH": str(REPOSITORY)}) as head:
+        try:
+            wait_for(lambda: any(child.name() == "raylet" for child in descendants(head)), 120)
+            with on_ray(random_model, environment, f"127.0.0.1:{port}") as server:
+                assert complete(server) == complete(endless_server)
+                actor_under(head).kill()
+                assert server.process.wait(30) == 1
+                assert "core was lost" in server.log()
+        finally:
+            for process in [psutil.Process(head.pid), *descendants(head)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
