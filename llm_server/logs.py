@@ -1,0 +1,43 @@
+"""Log lines, as text or JSON. Pass structured values as `extra={"fields": {...}}`."""
+
+import json
+import logging
+import re
+import time
+from typing import Any
+
+_BARE_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = record.getMessage()
+        parts = [_timestamp(record), record.levelname, message if message.isprintable() else repr(message)[1:-1]]
+        parts += [f"{key}={_quoted(value)}" for key, value in getattr(record, "fields", {}).items()]
+        return " ".join(parts) + (f"\n{self.formatException(record.exc_info)}" if record.exc_info else "")
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": _timestamp(record), "level": record.levelname, "message": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}))
+
+
+def _timestamp(record: logging.LogRecord) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+
+
+def _quoted(value: Any) -> str:
+    if isinstance(value, str):
+        return value if _BARE_VALUE.fullmatch(value) else json.dumps(value)
+    return "-" if value is None else str(value)
+
+
+def configure(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("llm_server").setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # its warnings quote what a backend sent

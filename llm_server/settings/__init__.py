@@ -1,0 +1,1 @@
+"""The YAML file: its model, loading and reloading."""

@@ -1,0 +1,118 @@
+"""Reads YAML into plain data and remembers each entry's line.
+
+Every scalar stays text, and the model converts it. So `010`, `1.10` and `no` mean what the setting needs,
+not what YAML 1.1 guesses.
+"""
+
+import codecs
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+Place = tuple[str | int, ...]
+_MAX_VALUES = 200_000  # anchors can make a small file expand without end
+_VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+
+
+class ConfigError(Exception):
+    """The message names the file, the line, the key and the fix."""
+
+
+def show_place(place: Place) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+
+
+class Document:
+    def __init__(self, name: str, raw: bytes, environment: Mapping[str, str]) -> None:
+        self.name = name
+        self._environment = environment
+        self._lines: dict[Place, int] = {(): 1}
+        self._budget = _MAX_VALUES
+        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        # Text copied from a web page is indented with no-break spaces; tabs at a line's end are never meant.
+        text = re.sub(r"[ \t]+$", "", text.replace("\u00a0", " "), flags=re.MULTILINE)
+        try:
+            root = yaml.compose(text, yaml.SafeLoader)
+            self.data: Any = None if root is None else self._convert(root, ())
+        except yaml.YAMLError as error:
+            raise ConfigError(self._syntax_problem(error, text)) from None
+        except RecursionError:
+            raise ConfigError(self.problem((), "nests too deeply, or an anchor contains itself")) from None
+
+    def problem(self, place: Place, text: str) -> str:
+        line = next(self._lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in self._lines)
+        return f"{self.name}, line {line}: " + (f"{show_place(place)}: {text}" if place else text)
+
+    def _convert(self, node: yaml.Node, place: Place) -> Any:
+        self._budget -= 1
+        if self._budget < 0:
+            raise ConfigError(self.problem((), f"holds more than {_MAX_VALUES} values; remove nested anchors"))
+        self._lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._convert(item, (*place, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, place)
+        return None if node.tag.endswith(":null") else self._scalar(node.value, place)
+
+    def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise ConfigError(self.problem(place, "a key must be a plain name; put quotes around { } or [ ]"))
+            key = key_node.value
+            if key_node.tag.endswith(":merge"):
+                sources = self._convert(value_node, (*place, key))
+                for source in sources if isinstance(sources, list) else [sources]:
+                    if not isinstance(source, dict):
+                        raise ConfigError(self.problem((*place, key), "only a mapping can be merged"))
+                    merged = source | merged
+                continue
+            earlier = self._lines.get((*place, key))
+            self._lines[(*place, key)] = key_node.start_mark.line + 1
+            if key in own:
+                raise ConfigError(self.problem((*place, key), f"already set on line {earlier}; keep one of the two"))
+            own[key] = self._convert(value_node, (*place, key))
+        return merged | own
+
+    def _scalar(self, text: str, place: Place) -> str:
+        def expand(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[0][1:]
+            if match[2] not in self._environment:
+                fix = f"the environment variable {match[2]} is not set; set it, or write the value here"
+                raise ConfigError(self.problem(place, fix))
+            return self._environment[match[2]]
+
+        if place[-1:] == ("chat_template",):
+            return text
+        if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", text):  # a word processor's quotes
+            text = text[1:-1]
+        return _VARIABLE.sub(expand, text).strip()
+
+    def _syntax_problem(self, error: yaml.YAMLError, text: str) -> str:
+        mark = getattr(error, "problem_mark", None)
+        number = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
+        lines = text.split("\n")
+        line = lines[min(number, len(lines) - 1)]
+        # Only the key is quoted back: the value may be a secret.
+        key = re.match(r"[\s-]*([\w.-]+):", line)
+        if "\t" in line:
+            fix = "this line has a tab; use spaces"
+        elif "${" in line:
+            fix = 'inside { } or [ ], put quotes around a variable: "${NAME}"'
+        else:
+            problem = getattr(error, "problem", None) or "a character that YAML does not allow"
+            fix = f"{problem}; check the indentation, and put quotes around a value with * [ ] {{ }} or ': ' in it"
+        return f"{self.name}, line {number + 1}: {key[1] + ': ' if key else ''}{fix}"
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", "replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", "replace")

@@ -1,0 +1,105 @@
+"""Finds the config file and turns it into Settings."""
+
+import difflib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from llm_server.settings.document import ConfigError, Document, Place
+from llm_server.settings.model import Backend, Section, Settings
+
+CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
+_OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
+DEFAULT_PATH = Path("config/config.yml")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A config file, and what `serve` adds to it: its flags and its private Redis."""
+
+    path: Path | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def find(cls, flag: Path | None = None) -> "Source":
+        named = flag or os.environ.get(CONFIG_VARIABLE) or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
+        # absolute(), not resolve(): a symlink may get a new target.
+        return cls(Path(named).absolute() if named else None, json.loads(os.environ.get(_OVERRIDES_VARIABLE, "{}")))
+
+    def environment(self) -> dict[str, str]:
+        """The variables that make a child process find this same source."""
+        return {CONFIG_VARIABLE: str(self.path or ""), _OVERRIDES_VARIABLE: json.dumps(self.overrides)}
+
+    def overridden(self, **overrides: Any) -> "Source":
+        return Source(self.path, self.overrides | overrides)
+
+    def read(self) -> bytes:
+        try:
+            return self.path.read_bytes() if self.path else b""
+        except OSError as error:
+            raise ConfigError(f"{self.path}: {error.strerror}. `llm-server init` writes a starter file.") from None
+
+    def load(self) -> Settings:
+        return self.parse(self.read())
+
+    def parse(self, raw: bytes) -> Settings:
+        document = Document(str(self.path or "config"), raw, os.environ)
+        try:
+            settings = Settings.model_validate({} if document.data is None else document.data)
+        except ValidationError as error:
+            problems = [document.problem(item["loc"], _explain(item)) for item in error.errors()[:10]]
+            raise ConfigError("\n".join(problems)) from None
+        changes = dict(self.overrides)
+        cluster = {backend.id: backend for backend in settings.cluster}
+        for entry in changes.pop("cluster", ()):
+            backend = Backend.model_validate(entry)
+            cluster.setdefault(backend.id, backend)
+        folder = self.path.parent if self.path else Path.cwd()
+        data_dir = Path(os.path.normpath(folder / os.path.expanduser(settings.data_dir)))
+        return settings.model_copy(update={**changes, "cluster": tuple(cluster.values()), "data_dir": data_dir})
+
+
+def _explain(error: ErrorDetails) -> str:
+    kind = error["type"]
+    if kind == "extra_forbidden":
+        return _suggest(error["loc"])
+    plain = {
+        "missing": "this key is required; add it",
+        "model_type": "expected `key: value` lines here; check for a missing colon, space or indent",
+        "dict_type": "expected `name: value` lines here",
+        "tuple_type": "expected a list; start each entry with `- `",
+        "int_parsing": "write a whole number, such as 8",
+        "float_parsing": "write a number, such as 30 or 0.5, with no unit",
+        "bool_parsing": "write true or false",
+        "string_pattern_mismatch": "write 64 hex digits, as `sha256sum` prints them",
+    }
+    if error["input"] is None:
+        return "has no value; give it one, or remove the line"
+    return plain.get(kind) or error["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+
+
+def _suggest(place: Place) -> str:
+    known = _keys_under(Settings, ())
+    typed = str(place[-1]).lower().replace("-", "_")
+    parent = tuple(part for part in place[:-1] if isinstance(part, str))
+    siblings = [path[-1] for path in known if path[:-1] == parent]
+    if typed not in siblings and (homes := [path for path in known if path[-1] == typed]):
+        return f"unknown key here; it belongs {'under ' + homes[0][-2] if len(homes[0]) > 1 else 'at the top level'}"
+    if close := difflib.get_close_matches(typed, siblings, 1, 0.5 if len(typed) > 3 else 0.3):
+        return f"unknown key; did you mean {close[0]}?"
+    return f"unknown key; the keys here are {', '.join(siblings)}"
+
+
+def _keys_under(section: type[Section], parent: tuple[str, ...]) -> list[tuple[str, ...]]:
+    paths = []
+    for key, info in section.model_fields.items():
+        paths.append((*parent, key))
+        for inner in (info.annotation, *get_args(info.annotation)):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                paths += _keys_under(inner, (*parent, key))
+    return paths

@@ -1,0 +1,258 @@
+"""Every setting, with its default. The descriptions become the JSON Schema that editors show."""
+
+import hashlib
+import ipaddress
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import platformdirs
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from llm_server.settings import values
+
+DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+LOWEST_PRIORITY, HIGHEST_PRIORITY = -100, 100
+
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Positive = Annotated[float, Field(gt=0, le=10**6)]
+Name = Annotated[str, AfterValidator(values.name)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
+Secret = Annotated[str, AfterValidator(values.secret)]
+RedisUrl = Annotated[str, AfterValidator(values.redis_url)]
+Networks = Annotated[tuple[Annotated[str, AfterValidator(values.network)], ...], BeforeValidator(values.one_or_many)]
+Origins = Annotated[tuple[Annotated[str, AfterValidator(values.origin)], ...], BeforeValidator(values.one_or_many)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, given: Any) -> Any:
+        """A section or list whose entries were all commented out reads as null."""
+        if not isinstance(given, dict):
+            return given
+        groups = {k for k, field in cls.model_fields.items() if isinstance(field.default, tuple | dict | Section)}
+        return {key: value for key, value in given.items() if value is not None or key not in groups}
+
+
+class Backend(Section):
+    backend_url: Annotated[str, AfterValidator(values.backend_url)]
+    """The engine's address, with or without /v1."""
+    concurrent_gens: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """Requests that it may have open at once. Default: what it reports, else a guess."""
+    reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
+    """Slots kept for clients that have nothing running, or a priority above 0."""
+    mode: Literal["openai", "ollama", "fastchat", "vllm-demo"] | None = None
+    """Its protocol. Default: recognised by asking it."""
+    api_key: Secret | None = Field(default=None, repr=False)
+    """Sent to it as a Bearer token."""
+    models: Names | None = None
+    """The models to serve from it. Default: all that it lists."""
+    context_length: Count | None = None
+    """Tokens per request. Default: what it reports."""
+    chat_template: str | None = None
+    """A Jinja template that turns messages into a prompt, for mode vllm-demo."""
+    continues_replies: bool | None = None
+    """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
+
+    @property
+    def public_url(self) -> str:
+        return values.without_credentials(self.backend_url)
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.public_url.encode()).hexdigest()[:10]
+
+    @model_validator(mode="after")
+    def _reserve_fewer_than_all(self) -> Self:
+        if self.concurrent_gens and self.reserved_slots > self.concurrent_gens:
+            raise ValueError("reserved_slots cannot be more than concurrent_gens")
+        return self
+
+
+class Limits(Section):
+    simultaneous_requests_per_ip: Count | None = 32
+    """Running requests; further ones wait."""
+    queued_requests_per_ip: Annotated[int, Field(ge=0, le=10**12)] | None = 256
+    """Waiting requests; further ones get 429."""
+    requests_per_minute: Count | None = 1200
+    max_output_tokens: Count | None = None
+    """Clamps max_tokens, and fills it in where it is missing."""
+    tokens_per_day_per_ip: Count | None = None
+    """Prompt and generated tokens for a client without a key, per UTC day."""
+    sockets_per_ip: Count | None = 32
+    """Open websockets, per front process."""
+    body_mb: Positive = 32
+    """The size of one request."""
+
+
+class KeyLimits(Section):
+    """A limit that is left out takes the per-IP value. null lifts it."""
+
+    simultaneous_requests: Count | None = None
+    queued_requests: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    requests_per_minute: Count | None = None
+    max_output_tokens: Count | None = None
+
+
+class Key(Section):
+    name: Name
+    key: Secret | None = Field(default=None, repr=False)
+    """The key as text. Give this or key_sha256."""
+    key_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = Field(default=None, repr=False)
+    """The SHA-256 of the key, in hex."""
+    priority: Annotated[int, Field(ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
+    """Larger goes first."""
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+    """Its share of tokens within a priority."""
+    models: Names | None = None
+    """The models that it may use; globs work. Default: all."""
+    limits: KeyLimits = KeyLimits()
+    system: bool = False
+    """Lifts its limits, and keeps its traffic out of public figures."""
+    per_user: bool = False
+    """The users of the front end that holds this key take fair turns."""
+    expires: date | None = None
+    """The last day, in UTC, on which it works."""
+    tokens_per_day: Count | None = None
+    tokens_per_month: Count | None = None
+
+    @property
+    def digest(self) -> str:
+        return self.key_sha256.lower() if self.key_sha256 else key_digest(self.key or "")
+
+    @model_validator(mode="after")
+    def _one_form_of_key(self) -> Self:
+        if (self.key is None) == (self.key_sha256 is None):
+            raise ValueError("give exactly one of key and key_sha256")
+        return self
+
+
+def key_digest(key: str) -> str:
+    return hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()
+
+
+class Queue(Section):
+    max_requests: Count = 4096
+    """Waiting requests, over all clients."""
+    max_mb: Positive = 512
+    """The size of all waiting requests, and of all requests that one front process holds."""
+    max_mb_per_client: Positive = 128
+    """The same for one client."""
+
+
+class Timeouts(Section):
+    """In seconds."""
+
+    queue: Positive = 600
+    """Waiting for a slot."""
+    first_token: Positive = 300
+    """From getting a slot to a stream's first event."""
+    between_tokens: Positive = 120
+    plain_reply: Positive = 1800
+    """From getting a slot to the whole reply, where the backend is not streaming."""
+    outage: Annotated[float, Field(ge=0, le=10**6)] = 30
+    """How long requests wait for a model that has no backend."""
+    keep_alive: Positive = 10
+    """How long a stream's headers wait for the first event, and its longest silence after that."""
+    client: Positive = 60
+    """For a client to send its body, or to accept a write."""
+    drain: Positive = 30
+    """For requests to finish after SIGTERM."""
+    lease: Annotated[float, Field(ge=1, le=600)] = 10
+    """How long a silent process keeps its slots. Renewals and health checks run five times as often."""
+
+
+class Scheduler(Section):
+    affinity: bool = True
+    """Send a conversation back to the backend that holds its prefix."""
+    warm_wait: Annotated[float, Field(ge=0, le=60)] = 2
+    """The longest wait for that backend while another is free, in seconds."""
+
+
+class Settings(Section):
+    listen: Annotated[str, AfterValidator(values.listen_address)] = "127.0.0.1:8400"
+    web_processes: Annotated[int, Field(ge=1, le=256)] = 1
+    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("llm-server"))
+    """Keys, usage and the admin key. A relative path starts at this file. Default: the user's data directory."""
+    redis_url: RedisUrl | None = Field(default=None, repr=False)
+    """Default: `serve` runs a private Redis; other roles use redis://127.0.0.1:6379."""
+    records_url: RedisUrl | None = Field(default=None, repr=False)
+    """The Redis for keys and usage. Default: a private one under `serve`, else redis_url."""
+    cluster: tuple[Backend, ...] = ()
+    aliases: dict[Name, Name] = {}
+    """Other names for models. A name may be a glob."""
+    default_model: Name | None = None
+    """For a request that names none. Default: the first model that the caller may use."""
+    limits: Limits = Limits()
+    queue: Queue = Queue()
+    timeouts: Timeouts = Timeouts()
+    scheduler: Scheduler = Scheduler()
+    failover: bool = True
+    """Continue a broken stream on another backend."""
+    auth_required: bool | None = None
+    """Default: true once any client key exists."""
+    keys: tuple[Key, ...] = ()
+    anonymous_models: Names | None = None
+    """The models that clients without a key may use; globs work. Default: all."""
+    banned: Networks = ()
+    """Addresses or CIDRs that get 403."""
+    admin_key: Secret | None = Field(default=None, repr=False)
+    """Default: made at first start, in data_dir."""
+    metrics_key: Secret | None = Field(default=None, repr=False)
+    """Opens /metrics and nothing else."""
+    registration_key: Secret | None = Field(default=None, repr=False)
+    """Lets FastChat-style workers join. They see users' prompts."""
+    trusted_proxies: Networks = ()
+    """Addresses or CIDRs whose X-Forwarded-For counts."""
+    allowed_hosts: Names = ()
+    """Host names, beside local ones, under which a keyless proxy on loopback answers."""
+    cors_origins: Origins = ()
+    """Web pages on other origins that may call the API."""
+    allow_media_urls: bool = False
+    """Let engines fetch images and other media by URL."""
+    log_format: Literal["text", "json"] = "text"
+
+    @field_validator("cluster")
+    @classmethod
+    def _distinct_backends(cls, cluster: tuple[Backend, ...]) -> tuple[Backend, ...]:
+        if (repeat := _first_repeat([backend.public_url for backend in cluster])) is not None:
+            raise ValueError(f"{cluster[repeat].public_url} is listed twice; keep one entry")
+        return cluster
+
+    @field_validator("keys")
+    @classmethod
+    def _distinct_keys(cls, keys: tuple[Key, ...]) -> tuple[Key, ...]:
+        if (repeat := _first_repeat([key.name for key in keys])) is not None:
+            raise ValueError(f"two keys are named {keys[repeat].name!r}; rename one")
+        if (repeat := _first_repeat([key.digest for key in keys])) is not None:
+            raise ValueError(f"{keys[repeat].name!r} has the same key as an earlier entry; give it its own")
+        return keys
+
+    @property
+    def queue_url(self) -> str:
+        return self.redis_url or DEFAULT_REDIS_URL
+
+    @cached_property
+    def keys_by_digest(self) -> dict[str, Key]:
+        return {key.digest: key for key in self.keys}
+
+    @cached_property
+    def trusted_networks(self) -> tuple[values.Network, ...]:
+        return tuple(ipaddress.ip_network(text) for text in self.trusted_proxies)
+
+    @cached_property
+    def listens_on_loopback(self) -> bool:
+        host = self.listen.rpartition(":")[0].strip("[]")
+        try:
+            return ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            return host == "localhost"
+
+
+def _first_repeat(items: list[str]) -> int | None:
+    first: dict[str, int] = {}
+    return next((index for index, item in enumerate(items) if first.setdefault(item, index) != index), None)

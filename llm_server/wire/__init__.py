@@ -1,0 +1,1 @@
+"""Framing, errors and translation between protocols: pure code with no I/O."""

@@ -1,0 +1,66 @@
+"""Builds the plain reply that a stream of chunks stands for."""
+
+from typing import Any
+
+from llm_server.wire.errors import MalformedOutput
+from llm_server.wire.jsonio import Json
+
+_SENT_WHOLE = frozenset({"role", "id", "type", "finish_reason"})
+
+
+class _Pieces(list[str]):
+    """A string that is joined once, at the end."""
+
+
+class Assembler:
+    def __init__(self, kind: str) -> None:
+        self._is_chat = kind == "chat"
+        self._head: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        try:
+            for choice in chunk.get("choices") or ():
+                _merge(self._choices.setdefault(int(choice.get("index") or 0), {}), choice)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise MalformedOutput("an event's choices have the wrong shape") from error
+        self._head.update(chunk)
+
+    def reply(self) -> Json:
+        choices = [self._choice(index) for index in sorted(self._choices)]
+        return {**self._head, "object": "chat.completion" if self._is_chat else "text_completion", "choices": choices}
+
+    def _choice(self, index: int) -> Json:
+        choice: Json = {"index": index, "finish_reason": None, **_joined(self._choices[index])}
+        if not self._is_chat:
+            return {**choice, "text": choice.get("text") or ""}
+        message = {"role": "assistant", "content": None, **(choice.pop("delta", None) or {})}
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [{key: value for key, value in calls[at].items() if key != "index"} for at in calls]
+        elif message["content"] is None:
+            message["content"] = ""
+        return {**choice, "message": message}
+
+
+def _merge(whole: Json, part: Json) -> None:
+    for key, value in part.items():
+        if value is None:
+            continue
+        if key == "tool_calls":
+            calls = whole.setdefault(key, {})
+            for call in value:
+                _merge(calls.setdefault(call.get("index", len(calls)), {}), call)
+        elif isinstance(value, dict):
+            _merge(whole.setdefault(key, {}), value)
+        elif isinstance(value, list):
+            whole.setdefault(key, []).extend(value)
+        elif isinstance(value, str) and key not in _SENT_WHOLE:
+            whole.setdefault(key, _Pieces()).append(value)
+        elif value != "":
+            whole[key] = value
+
+
+def _joined(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    return {key: _joined(item) for key, item in value.items()} if isinstance(value, dict) else value
