@@ -1,0 +1,130 @@
+"""Read-only views of the live state, and the admin's switch for a backend."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from llm_server.queue import keys
+from llm_server.queue.link import Link
+from llm_server.wire import jsonio
+from llm_server.wire.jsonio import Json
+
+MAX_POSITIONS = 256  # per survey
+
+
+@dataclass(frozen=True, slots=True)
+class BackendView:
+    id: str
+    url: str  # without credentials
+    engine: str
+    contexts: dict[str, int]  # model -> context length, 0 if unknown
+    continues: frozenset[str]  # the kinds of request whose partial replies it can continue
+    slots: int
+    slots_guessed: bool
+    reserved: int
+    busy: int
+    up: bool  # healthy, and a daemon owns it
+    drained: bool
+    removed: bool  # has left the cluster, and is finishing its jobs
+    down_since: float  # on this process's monotonic clock; means something only while it is not available
+    last_error: str | None
+    seconds_per_request: float | None
+    tokens_per_second: float | None  # of one request
+
+    @property
+    def available(self) -> bool:
+        return self.up and not self.drained
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    backends: list[BackendView] = field(default_factory=list)
+    waiting: int = 0
+    positions: list[int] = field(default_factory=list)  # one per job asked about; 0 if it is not waiting
+
+
+@dataclass(frozen=True, slots=True)
+class JobView:
+    id: str
+    request_id: str
+    client: str  # "ip:..." or "key:..."
+    user: str
+    system: bool
+    model: str
+    priority: int
+    backend: str | None  # None while it waits
+    seconds: float  # since it started, or since it was submitted
+
+
+def survey(link: Link, jobs: Sequence[str] = ()) -> Survey:
+    now_ms, waiting, records, flat_notes, positions = link.call("survey", *jobs[:MAX_POSITIONS])
+    notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
+    clock_offset = time.monotonic() - now_ms / 1000
+    backends = [
+        _backend_view(record, jsonio.loads(notes.get(record["id"].encode(), b"{}")), clock_offset)
+        for record in map(jsonio.loads, records)
+    ]
+    return Survey(sorted(backends, key=lambda backend: backend.url), waiting, positions)
+
+
+def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView:
+    return BackendView(
+        id=record["id"],
+        url=notes.get("url", ""),
+        engine=notes.get("engine", ""),
+        contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
+        continues=frozenset(record["continues"]),
+        slots=record["slots"],
+        slots_guessed=notes.get("slots_guessed", False),
+        reserved=record["reserved"],
+        busy=record["busy"],
+        up=bool(record.get("owner") and record.get("up")),
+        drained=record.get("drained", False),
+        removed=record.get("removed", False),
+        down_since=record["down_since"] / 1000 + clock_offset,
+        last_error=notes.get("last_error") if record.get("owner") else "No daemon is serving this backend.",
+        seconds_per_request=notes.get("seconds_per_request"),
+        tokens_per_second=notes.get("tokens_per_second"),
+    )
+
+
+def waiting_jobs(link: Link, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
+    return _job_views(link, link.command("ZRANGE", keys.WAITING_OF + client, 0, most - 1))
+
+
+def waiting_clients(link: Link, most: int) -> list[str]:
+    """Those that would be shed first come first."""
+    return [client.decode() for client in link.command("ZRANGE", keys.CROWD, 0, most - 1, "REV")]
+
+
+def running_jobs(link: Link) -> list[JobView]:
+    daemons = [name for name in link.command("ZRANGE", keys.LEASES, 0, -1) if name.startswith(b"daemon")]
+    sets = [keys.JOBS_OF + name.decode() for name in daemons]
+    return _job_views(link, list(link.command("SUNION", *sets))) if sets else []
+
+
+def _job_views(link: Link, ids: list[bytes]) -> list[JobView]:
+    if not ids:
+        return []
+    seconds, microseconds = link.command("TIME")
+    now = int(seconds) + int(microseconds) / 1e6
+    return [
+        JobView(
+            id=job["id"],
+            request_id=job["id"].partition(".")[0],
+            client=unquote(job["client"]),
+            user=job["user"],
+            system=job.get("system", False),
+            model=unquote(job["model"]),
+            priority=job["priority"],
+            backend=job.get("backend"),
+            seconds=max(0.0, now - job.get("started", job["submitted"]) / 1000),
+        )
+        for job in map(jsonio.loads, filter(None, link.command("HMGET", keys.JOBS, *ids)))
+    ]
+
+
+def set_drained(link: Link, backend_id: str, drained: bool) -> bool:
+    """Returns whether the backend exists."""
+    return bool(link.call("drain", backend_id, int(drained)))

@@ -1,0 +1,49 @@
+"""Makes a Redis client from any URL that the settings allow."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+import hiredis
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, parse_url
+from redis.retry import Retry
+from redis.sentinel import Sentinel
+
+POOL_SIZE = 10_000  # never the limit: callers are bounded by requests in flight
+
+
+def connect(url: str, timeout: float) -> redis.Redis:
+    """Connects on first use. It never repeats a command, since the first try may have run."""
+    options: dict[str, Any] = {
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    scheme, _, _ = url.partition("://")
+    if not scheme.endswith("+sentinel"):
+        return redis.Redis.from_url(url, max_connections=POOL_SIZE, **options)
+
+    authority, _, rest = url.partition("://")[2].partition("/")
+    credentials, at, hosts = authority.rpartition("@")
+    path, mark, query = rest.partition("?")
+    master, _, database = path.strip("/").partition("/")
+    given = parse_url(f"redis://{credentials}{at}master/{database}{mark}{query}")  # type: ignore[no-untyped-call]
+    del given["host"]
+    login = {field: given.pop(f"sentinel_{field}", None) for field in ("username", "password")}
+    if scheme.startswith("rediss"):
+        options |= {"ssl": True} | {key: value for key, value in given.items() if key.startswith("ssl_")}
+    addresses = [
+        (parts.hostname or "", parts.port or 0) for parts in (urlsplit(f"//{host}") for host in hosts.split(","))
+    ]
+    quick = {"socket_timeout": min(timeout, 1), "socket_connect_timeout": min(timeout, 1)}
+    sentinel = Sentinel(addresses, sentinel_kwargs=options | login | quick)
+    client: redis.Redis = sentinel.master_for(master, max_connections=POOL_SIZE, **(options | given))
+    return client
+
+
+def write(connection: AbstractConnection, commands: list[Any]) -> None:
+    """Sends any number of commands in one write. The caller reads a reply for each."""
+    packed = b"".join(map(hiredis.pack_command, commands))
+    connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]

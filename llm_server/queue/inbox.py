@@ -1,0 +1,38 @@
+"""One stream per process, read by one greenlet.
+
+An entry's fields are pairs of a header (`kind job sequence`) and data.
+"""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+from redis.connection import AbstractConnection
+
+from llm_server.queue import keys
+from llm_server.queue.connection import write
+
+Receiver = Callable[[bytes, bytes, int, bytes], None]  # kind, job, sequence, data. It must not block.
+
+ENTRIES_PER_READ = 256
+READS_PER_TRIM = 64
+
+
+def read_forever(connection: AbstractConnection, process: str, block_seconds: float, receive: Receiver) -> NoReturn:
+    inbox, last_id, untrimmed = keys.INBOX + process, b"0-0", 0
+    read = ("XREAD", "COUNT", ENTRIES_PER_READ, "BLOCK", int(block_seconds * 1000), "STREAMS", inbox)
+    while True:
+        commands: list[tuple[object, ...]] = [(*read, last_id)]
+        if untrimmed >= READS_PER_TRIM:
+            commands.insert(0, ("XTRIM", inbox, "MINID", last_id))
+            untrimmed = 0
+        write(connection, commands)
+        for _ in commands:
+            reply = connection.read_response()
+        for entry_id, fields in reply[0][1] if reply else ():
+            last_id, pieces = entry_id, iter(fields)
+            for header, data in zip(pieces, pieces, strict=True):
+                kind, job, sequence = header.split()
+                if kind == b"roll":  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
+                    untrimmed = READS_PER_TRIM
+                receive(kind, job, int(sequence), data)
+        untrimmed += 1

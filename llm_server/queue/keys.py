@@ -1,0 +1,48 @@
+"""Every Redis key of the queue. The Lua scripts get these same names as the table `K`.
+
+A name that ends in a colon takes a suffix. A lane is one model, one priority and one set of backends that will
+do; `lua/includes/lanes.lua` has its spelling. Nothing expires unless it says so.
+"""
+
+from urllib.parse import quote
+
+PREFIX = "{llm-server}:"
+
+STATE = PREFIX + "state"  # JSON: the epoch, the era of the counters, the last sequence number, what is waiting
+LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
+INBOX = PREFIX + "inbox:"  # + process. Stream, trimmed by its reader
+JOBS_OF = PREFIX + "jobs-of:"  # + process. Set of the jobs that it owns or runs
+
+JOBS = PREFIX + "jobs"  # hash: job -> JSON
+PAYLOADS = PREFIX + "payloads"  # hash: waiting job -> what the daemon will be sent
+BLOB = PREFIX + "blob:"  # + job, or job/sequence. A large request or reply. Expires
+
+BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scheduler reads
+BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON that only people and fronts read
+OPEN = PREFIX + "open:"  # + model. Sorted set: backend with a free slot -> share in use
+HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
+REGISTERED = PREFIX + "registered"  # sorted set: URL of a worker that joined by itself -> when it lapses
+
+CLIENT = PREFIX + "client:"  # + client, or client|user. JSON: counter, counts, limits. Expires when idle
+LANES = PREFIX + "lanes:"  # + model. Hash: lane -> jobs waiting in it
+LANES_OF = PREFIX + "lanes-of:"  # + client. Set of the lanes in which it waits
+TURNS = PREFIX + "turns:"  # + lane. Sorted set: eligible client -> counter
+IDLE_TURNS = PREFIX + "idle-turns:"  # + lane. The same, for clients with nothing running
+USER_TURNS = PREFIX + "user-turns:"  # + lane|client. Sorted set: user -> counter
+LINE = PREFIX + "line:"  # + lane|client|user. Sorted set: job -> arrival
+FLOORS = PREFIX + "floors"  # hash: lane -> counter of the client that it served last
+WAITING_OF = PREFIX + "waiting-of:"  # + client. Sorted set of its jobs, the first to be shed last
+CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a job last
+
+WARM = PREFIX + "warm"  # hash: prefix hash -> backend and times matched. Expires
+WARM_BEFORE = PREFIX + "warm-before"  # the generation before it. Expires
+
+
+def safe(text: str) -> str:
+    """A name from outside, spelled so that it cannot run into a separator."""
+    return quote(text, safe=":/", errors="replace")
+
+
+def lua_table(names: set[str]) -> str:
+    entries = (f"{name} = '{globals()[name.upper()]}'" for name in sorted(names))
+    return f"local K = {{{', '.join(entries)}}}"

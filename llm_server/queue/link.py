@@ -1,0 +1,185 @@
+"""A process's membership of the queue: its lease, its inbox and its outbox.
+
+Any doubt (a broken connection, a swept lease, a restarted or failed-over Redis) is handled one way: the process
+drops its attempts, and joins again under a new name.
+"""
+
+import logging
+import secrets
+import time
+from typing import Any, NoReturn, Protocol
+
+import gevent
+from gevent.event import Event
+from redis import RedisError
+
+from llm_server.queue import inbox, keys
+from llm_server.queue.connection import connect
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+from llm_server.queue.outbox import Argument, Call, Outbox
+from llm_server.queue.scripts import all_scripts
+from llm_server.settings.values import without_credentials
+
+log = logging.getLogger(__name__)
+
+RENEWALS_PER_LEASE = 5
+RECONNECT_SECONDS = 0.25
+LARGE_BYTES = 128 * 1024  # anything larger goes around Lua and the inboxes
+
+
+class Member(Protocol):
+    """None of these may block."""
+
+    def joined(self) -> None: ...
+    def disconnected(self) -> None: ...
+    def receive(self, kind: bytes, job: bytes, sequence: int, data: bytes) -> None: ...
+    def gather(self) -> list[Call]: ...
+
+
+class Link:
+    def __init__(self, url: str, lease_seconds: float, seat: str) -> None:
+        self.lease_seconds = lease_seconds
+        self.interval = lease_seconds / RENEWALS_PER_LEASE
+        # An interval and a timeout together are shorter than the lease, so a cut-off daemon hangs up in time.
+        self.redis = connect(url, timeout=2 * self.interval)
+        self.process = ""
+        self.connected = Event()
+        self._where = without_credentials(url)
+        self._seat = seat
+        self._outbox: Outbox | None = None
+        self._lease_end = 0.0
+        self._epoch: bytes | None = None
+        self._last_problem: str | None = None
+        self._keeper: gevent.Greenlet[..., Any] | None = None
+
+    def start(self, member: Member) -> None:
+        self._keeper = gevent.spawn(self._stay_joined, member)
+
+    def leave(self) -> None:
+        """Give the lease back, after everything that was sent before."""
+        try:
+            self.call("renew", self.process, 0)
+            self._sweep()
+        except QueueUnavailable:
+            pass  # the lease runs out by itself
+        if self._keeper is not None:
+            self._keeper.kill()
+
+    @property
+    def has_lease(self) -> bool:
+        """False as well in a process that has just woken from a freeze and not yet heard from Redis."""
+        return self._outbox is not None and time.monotonic() < self._lease_end
+
+    def send(self, name: str, *arguments: Argument) -> None:
+        """Without a connection there is nothing to do: the next join clears up this process's state."""
+        if self._outbox is not None:
+            self._outbox.send(name, *arguments)
+
+    def call(self, name: str, *arguments: Argument) -> Any:
+        if self._outbox is None:
+            raise QueueUnavailable
+        return self._outbox.call(name, *arguments)
+
+    def wake(self) -> None:
+        if self._outbox is not None:
+            self._outbox.wake()
+
+    def command(self, *arguments: Argument) -> Any:
+        """One plain command on a connection of its own, off the path that tokens take."""
+        if self._outbox is None:
+            raise QueueUnavailable
+        try:
+            return self.redis.execute_command(*arguments)  # type: ignore[no-untyped-call]
+        except RedisError as error:
+            raise (QueueOutOfMemory if "maxmemory" in str(error) else QueueUnavailable)() from error
+
+    def job_count(self) -> int:
+        """Jobs that Redis counts as this process's, those still on their way to it included."""
+        return int(self.command("SCARD", keys.JOBS_OF + self.process))
+
+    def put_blob(self, name: str, data: bytes, seconds: float) -> None:
+        self.command("SET", keys.BLOB + name, data, "EX", int(seconds) + 1)
+
+    def take_blob(self, name: str) -> bytes:
+        data: bytes | None = self.command("GETDEL", keys.BLOB + name)
+        if data is None:
+            raise QueueUnavailable
+        return data
+
+    def _stay_joined(self, member: Member) -> NoReturn:
+        while True:
+            try:
+                self._serve(member)
+            except (RedisError, OSError, QueueUnavailable) as error:
+                if str(error) != self._last_problem:
+                    log.warning("Redis at %s is unavailable; trying again. %s", self._where, error)
+                self._last_problem = str(error)
+            except Exception:
+                log.exception("The link to Redis failed; joining again")
+            gevent.sleep(RECONNECT_SECONDS)
+
+    def _serve(self, member: Member) -> None:
+        pool = self.redis.connection_pool
+        pool.disconnect(inuse_connections=False)
+        connections: list[Any] = []
+        loops: list[gevent.Greenlet[..., Any]] = []
+        try:
+            for script in all_scripts():
+                self.redis.script_load(script.source)
+            connections.extend(pool.get_connection() for _ in range(2))
+            outbox = Outbox(connections[0], member.gather)
+            self.process = f"{self._seat}.{secrets.token_hex(3)}"
+            tasks = (
+                outbox.run,
+                lambda: self._keep_lease(outbox, member),
+                lambda: inbox.read_forever(connections[1], self.process, self.interval, member.receive),
+            )
+            loops = [gevent.spawn(_failure_of, task) for task in tasks]
+            try:
+                raise gevent.wait(loops, count=1)[0].get()
+            finally:
+                was_joined, self._outbox = self._outbox is not None, None
+                self.connected.clear()
+                if was_joined:
+                    member.disconnected()
+                gevent.killall(loops)
+                outbox.fail_callers()
+        finally:
+            for connection in connections:
+                connection.disconnect()
+                pool.release(connection)
+
+    def _keep_lease(self, outbox: Outbox, member: Member) -> NoReturn:
+        lease_ms = int(self.lease_seconds * 1000)
+        asked = time.monotonic()
+        epoch = outbox.call("join", self.process, lease_ms, secrets.token_hex(8))
+        while outbox.call("sweep"):
+            pass
+        if self._epoch is not None or self._last_problem:
+            restarted = self._epoch not in (None, epoch)
+            log.info("Connected to Redis at %s%s", self._where, ", which has lost its data" if restarted else "")
+        self._outbox, self._epoch, self._last_problem = outbox, epoch, None
+        self._lease_end = asked + self.lease_seconds
+        self.connected.set()
+        member.joined()
+        while True:
+            asked = time.monotonic()
+            has_more = outbox.call("renew", self.process, lease_ms)
+            self._lease_end = asked + self.lease_seconds
+            if has_more:
+                self._sweep()
+            else:
+                gevent.sleep(self.interval)
+
+    def _sweep(self) -> None:
+        while self.call("sweep"):
+            pass
+
+
+def _failure_of(loop: Any) -> Exception:
+    """Returns the exception, since gevent would print a raised one."""
+    try:
+        loop()
+    except Exception as error:
+        return error
+    return QueueUnavailable()

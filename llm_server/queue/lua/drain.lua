@@ -1,0 +1,13 @@
+#!lua flags=allow-oom
+-- Stops or resumes sending new jobs to a backend.
+-- ARGV: the backend, 1 to drain or 0 to resume.
+-- Returns 1 if the backend exists.
+--include match
+
+local backend = get_backend(ARGV[1])
+if not backend then return 0 end
+set_availability(backend, 'drained', ARGV[2] == '1')
+tell_everyone('cluster')
+match(add_models({}, backend))
+commit()
+return 1

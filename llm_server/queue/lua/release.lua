@@ -1,0 +1,11 @@
+#!lua flags=allow-oom
+-- Gives up a backend. Its running jobs keep their slots, so another daemon can take over at once.
+-- ARGV: the daemon, the backend, 1 if it has left the cluster.
+--include backends
+
+local backend = get_backend(ARGV[2])
+if not backend or backend.owner ~= ARGV[1] then return end
+backend.removed, backend.unowned_since = ARGV[3] == '1' or nil, now()
+set_availability(backend, 'owner', nil)
+tell_everyone('cluster')
+commit()

@@ -1,0 +1,22 @@
+#!lua flags=allow-oom
+-- Stores what its owner has learnt about a backend.
+-- ARGV: the daemon, the backend, facts as JSON (up, slots, reserved, contexts, unloaded, continues), notes as JSON,
+-- and 1 if the fronts should hear of it at once.
+-- Returns 1 if it should be called again.
+--include match
+
+local backend, facts = get_backend(ARGV[2]), cjson.decode(ARGV[3])
+if not backend or backend.owner ~= ARGV[1] then return 0 end
+
+-- An owner that has never reached the backend keeps what its predecessor knew.
+if facts.contexts then
+  for model in pairs(backend.contexts) do call('ZREM', K.open .. model, backend.id) end
+  backend.slots, backend.reserved = facts.slots, facts.reserved
+  backend.contexts, backend.unloaded, backend.continues = facts.contexts, facts.unloaded, facts.continues
+end
+set_availability(backend, 'up', facts.up)
+call('HSET', K.backend_notes, backend.id, ARGV[4])
+if ARGV[5] == '1' then tell_everyone('cluster') end
+local more = match(add_models({}, backend))
+commit()
+return more

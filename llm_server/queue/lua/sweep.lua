@@ -1,0 +1,41 @@
+#!lua flags=allow-oom
+-- Clears up after one process whose lease has ended, a bounded number of jobs at a time.
+-- Returns 1 if it should be called again.
+--include endings
+
+local JOBS_PER_SWEEP = 200
+local process = call('ZRANGE', K.leases, 0, now(), 'BYSCORE', 'LIMIT', 0, 1)[1]
+if not process then return 0 end
+
+-- Take the backends from every lapsed process first, so that no freed slot goes to one of them.
+local lapsed = {}
+for _, other in ipairs(call('ZRANGE', K.leases, 0, now(), 'BYSCORE')) do
+  lapsed[other] = true
+  call('ZADD', K.leases, 0, other)
+end
+for _, id in ipairs(call('HKEYS', K.backends)) do
+  local backend = get_backend(id)
+  if backend.owner and lapsed[backend.owner] then
+    backend.unowned_since = now()
+    set_availability(backend, 'owner', nil)
+  end
+end
+
+local models = {}
+for _, id in ipairs(call('SPOP', K.jobs_of .. process, JOBS_PER_SWEEP)) do
+  local job = get_job(id)
+  if job and job.daemon == process then
+    tell(job.front, 'lost', id)
+    end_running(job, job.charged, models)
+  elseif job then
+    cancel(job)
+  end
+end
+if call('EXISTS', K.jobs_of .. process) == 0 then
+  call('ZREM', K.leases, process)
+  call('UNLINK', K.inbox .. process)
+  tell_everyone('cluster')
+end
+match(models)
+commit()
+return 1

@@ -1,0 +1,1 @@
+"""Keys and usage: the only durable data."""
