@@ -1,0 +1,52 @@
+"""What the daemon needs from any engine. Requests and replies are in the OpenAI form on this side."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from llm_server.backends.transport import Transport
+from llm_server.settings.model import Backend
+from llm_server.wire.jsonio import Json
+from llm_server.wire.request import Kind
+
+
+@dataclass(frozen=True)
+class Description:
+    engine: str
+    contexts: dict[str, int]  # model -> context length, 0 if unknown
+    slots: int | None = None  # as reported
+    guessed_slots: int = 4
+    continues: tuple[Kind, ...] = ("completion",)  # whose partial replies it can continue
+    unloaded: tuple[str, ...] = ()  # models that it would have to load first
+
+
+class Adapter(ABC):
+    """Every method may raise ApiError (the engine's answer), BackendUnreachable, BackendBroke or MalformedOutput.
+
+    The greenlet may be killed at any point, and must then leave no connection open.
+    """
+
+    # For an engine that keeps generating after a hang-up: stream from it even for a plain request.
+    always_streams = True
+
+    def __init__(self, config: Backend, transport: Transport) -> None:
+        self.config = config
+        self.transport = transport
+
+    @abstractmethod
+    def describe(self) -> Description:
+        """The health check: raises unless the engine can serve."""
+
+    @abstractmethod
+    def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
+        """Runs of whole SSE events: OpenAI chunks, one with usage if it is known, then sse.DONE if the engine
+        marked the end. A stream that stops with neither a finish reason nor sse.DONE counts as broken.
+        """
+
+    @abstractmethod
+    def reply(self, kind: Kind, body: Json) -> Json:
+        """A whole reply. Called for embeddings, and for plain requests unless `always_streams` is set."""
+
+    def count_tokens(self, kind: Kind, body: Json) -> Json | None:
+        """`{"count": n, "tokens": [...]}` (tokens if known) for a `prompt` or `messages`; None without a tokenizer."""
+        return None
