@@ -1,0 +1,48 @@
+"""What several commands share."""
+
+import contextlib
+import resource
+from pathlib import Path
+
+import click
+
+from llm_server.settings import values
+from llm_server.settings.document import ConfigError
+from llm_server.settings.live import LiveSettings
+from llm_server.settings.loading import Source
+
+config_option = click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The YAML file. Default: $LLM_SERVER_CONFIG, else config/config.yml if it exists.",
+)
+
+
+def _read_listen(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, str]:
+    try:
+        return {} if text is None else {"listen": values.listen_address(text)}
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+listen_option = click.option(
+    "--listen", "overrides", metavar="HOST:PORT", callback=_read_listen, help="Instead of the config's `listen`."
+)
+
+
+def load_or_exit(source: Source) -> LiveSettings:
+    try:
+        return LiveSettings(source)
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def raise_open_file_limit() -> int:
+    """Every waiting request is an open connection. Returns the limit now in force."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (2**20, hard, 2**16, 10240):  # macOS reports no hard limit, and then refuses large values
+        if wanted > soft:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft

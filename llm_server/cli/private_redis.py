@@ -1,0 +1,120 @@
+"""Redis servers that only this user can reach, and the lock on the data directory that they belong to."""
+
+import contextlib
+import fcntl
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from llm_server.cli.supervisor import Supervisor
+
+SECONDS_TO_START = 60
+SECONDS_TO_WAIT_FOR_LOCK = 4  # the children of a killed `serve` hold it while they exit
+QUEUE, RECORDS = "queue", "records"
+
+
+def find_server() -> str:
+    # ./run puts a Redis from conda-forge into the environment's folder.
+    folders = (None, str(Path(sys.prefix, "redis", "bin")))
+    for path in (shutil.which(name, path=folder) for folder in folders for name in ("redis-server", "valkey-server")):
+        version = path and re.search(
+            r" v=(\d+)", subprocess.run([path, "--version"], capture_output=True).stdout.decode()
+        )
+        if path and version and int(version[1]) >= 7:
+            return path
+    raise click.ClickException(
+        "Found no redis-server (7 or later) or valkey-server on PATH. Install one, for example with "
+        "`sudo apt-get install redis-server` or `brew install redis`, or set redis_url in the config."
+    )
+
+
+def socket_url(data_dir: Path, role: str) -> str | None:
+    """Where the `serve` that runs on this data directory has its private Redis, if one does."""
+    path = (data_dir / "sockets").resolve() / f"{role}.sock"
+    return f"unix://{path}" if _answers(path) else None
+
+
+@contextlib.contextmanager
+def own_data_dir(data_dir: Path) -> Iterator[Supervisor]:
+    """Locks the data directory, and gives it a private folder for sockets."""
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (data_dir / "lock").open("a")
+    except OSError as error:
+        raise click.ClickException(f"Cannot use {data_dir}: {error.strerror}. Set data_dir in the config.") from None
+    with lock:
+        _acquire(lock.fileno(), data_dir)
+        link = data_dir / "sockets"
+        if link.is_symlink():  # left by a process that was killed
+            _remove_sockets(link)
+        # A socket's path is limited to about 100 bytes, so it cannot live under data_dir, or a long TMPDIR.
+        short_enough = len(tempfile.gettempdir()) < 60
+        link.symlink_to(tempfile.mkdtemp(prefix="llm-server-", dir=None if short_enough else "/tmp"))
+        try:
+            with Supervisor([lock.fileno()]) as supervisor:
+                yield supervisor
+        finally:
+            _remove_sockets(link)
+
+
+def _remove_sockets(link: Path) -> None:
+    with contextlib.suppress(OSError):
+        for role in (QUEUE, RECORDS):
+            (link / f"{role}.sock").unlink(missing_ok=True)
+        link.resolve().rmdir()
+    link.unlink(missing_ok=True)
+
+
+def _acquire(descriptor: int, data_dir: Path) -> None:
+    deadline = time.monotonic() + SECONDS_TO_WAIT_FOR_LOCK
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.1)
+    raise click.ClickException(f"Another llm-server is using {data_dir}. Stop it, or give this one its own data_dir.")
+
+
+def start_redis(supervisor: Supervisor, data_dir: Path, role: str) -> str:
+    """The queue's Redis writes nothing to disk. The records' writes everything before it answers. Returns the URL."""
+    sockets = (data_dir / "sockets").resolve()
+    path, folder = sockets / f"{role}.sock", data_dir / RECORDS if role == RECORDS else sockets
+    folder.mkdir(mode=0o700, exist_ok=True)
+    options = {
+        "port": "0",
+        "unixsocket": str(path),
+        "unixsocketperm": "700",
+        "dir": str(folder),
+        "save": "",
+        "appendonly": "yes" if role == RECORDS else "no",
+        "appendfsync": "always",
+        "slowlog-max-len": "0",  # it would keep the start of prompts
+        "logfile": str(data_dir / f"redis-{role}.log") if role == RECORDS else "/dev/null",
+        "loglevel": "warning",
+    }
+    command = [find_server(), *(word for name, value in options.items() for word in (f"--{name}", value))]
+    child = supervisor.start(f"{role} Redis", command)
+    deadline = time.monotonic() + SECONDS_TO_START
+    while not _answers(path):
+        if child.process.poll() is not None or time.monotonic() > deadline:
+            hint = f"See {options['logfile']}." if role == RECORDS else f"Try `{command[0]} --port 0` to see why."
+            raise click.ClickException(f"The private Redis for the {role} did not start. {hint}")
+        time.sleep(0.01)
+    return f"unix://{path}"
+
+
+def _answers(path: Path) -> bool:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(2)
+        connection.connect(str(path))
+        connection.sendall(b"PING\r\n")
+        return connection.recv(16).startswith(b"+PONG")
+    return False

@@ -1,0 +1,104 @@
+"""Keeps child processes running, and makes sure that none outlives this one."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+log = logging.getLogger(__name__)
+
+LONGEST_RESTART_PAUSE = 10
+STEADY_SECONDS = 30
+
+# Reads the latest list of process groups from a pipe, which closes however this process ends, even by SIGKILL.
+_REAPER = """
+while read -r line; do groups=$line; done
+for signal in TERM 0 0 0 0 0 0 0 0 0 0 KILL; do
+    alive=
+    for group in $groups; do kill -s $signal -- -$group 2>/dev/null && alive="$alive $group"; done
+    groups=$alive
+    [ -z "$groups" ] && exit
+    sleep 0.2
+done
+"""
+
+
+@dataclass
+class Child:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    process: subprocess.Popen[bytes]
+    started: float
+    pause: float = 0
+    restart_at: float | None = None
+
+    def signal_group(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+
+class Supervisor:
+    def __init__(self, held_files: Sequence[int] = ()) -> None:
+        """`held_files` (locks) stay open until the last child is gone."""
+        self.children: list[Child] = []
+        self.is_in_a_hurry = False  # set it to stop waiting for children that are draining
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, start_new_session=True, pass_fds=held_files, bufsize=0
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Last started, first stopped."""
+        while self.children:
+            child = self.children[-1]
+            child.process.terminate()
+            while child.process.poll() is None and not self.is_in_a_hurry:
+                time.sleep(0.02)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.process.wait(0.5)
+            child.signal_group(signal.SIGKILL)
+            child.process.wait()
+            self.children.pop()
+            self._tell_reaper()
+        self._reaper.communicate()
+
+    def start(self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None) -> Child:
+        merged = {**os.environ, **(environment or {})}
+        child = Child(name, command, merged, _spawn(command, merged), time.monotonic())
+        self.children.append(child)
+        self._tell_reaper()
+        return child
+
+    def first_dead(self) -> Child | None:
+        return next((child for child in self.children if child.process.poll() is not None), None)
+
+    def restart_the_dead(self) -> None:
+        now = time.monotonic()
+        for child in self.children:
+            if child.restart_at is None and child.process.poll() is not None:
+                child.signal_group(signal.SIGKILL)  # its own children may still hold a port
+                is_looping = now - child.started < STEADY_SECONDS
+                child.pause = min(LONGEST_RESTART_PAUSE, 2 * child.pause or 0.1) if is_looping else 0.1
+                child.restart_at = now + child.pause
+                log.warning("The %s exited with status %s; restarting it", child.name, child.process.returncode)
+            elif child.restart_at is not None and now >= child.restart_at:
+                child.process, child.started, child.restart_at = _spawn(child.command, child.environment), now, None
+                self._tell_reaper()
+
+    def _tell_reaper(self) -> None:
+        assert self._reaper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._reaper.stdin.write(" ".join(str(child.process.pid) for child in self.children).encode() + b"\n")
+
+
+def _spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    # In a session of its own, Ctrl-C reaches only the supervisor, which stops children in the right order.
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)

@@ -1,0 +1,113 @@
+"""The cluster as this front last saw it: which models exist, and which backends would do for a request."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from llm_server.front.identity import Caller
+from llm_server.queue.cluster import BackendView, Survey
+from llm_server.settings.model import Settings
+from llm_server.wire.errors import ApiError
+
+GUESSED_SECONDS_PER_REQUEST = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    model: str
+    least_context: int  # a smaller context would certainly cut the prompt
+    wanted_context: int  # the prompt's estimate plus the reply
+    continues: str = ""  # the kind of partial reply to be continued, if any
+    failed_on: str = ""  # the backend of the last attempt
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    context: int = 0
+    avoid: str = ""
+
+
+class Catalog:
+    def __init__(self, survey: Survey) -> None:
+        self.waiting = survey.waiting
+        self.backends = {backend.id: backend for backend in survey.backends}
+        self.models: dict[str, list[BackendView]] = {}
+        for backend in survey.backends:
+            for model in () if backend.removed else backend.contexts:
+                self.models.setdefault(model, []).append(backend)
+        # What a route depends on. While this stays the same, no waiting job needs a new one.
+        self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues) for b in survey.backends]
+
+    @property
+    def can_serve(self) -> bool:
+        return any(backend.available for backends in self.models.values() for backend in backends)
+
+    def resolve(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
+        """The model behind a name. A real name wins over an alias, and an exact alias over a glob."""
+        name = name or settings.default_model
+        if not name:
+            usable = (model for model in self.models if caller.may_use(model))
+            return min(usable, key=lambda model: not any(b.available for b in self.models[model]), default=None)
+        if name not in self.models:
+            globbed = (model for pattern, model in settings.aliases.items() if fnmatchcase(name, pattern))
+            name = settings.aliases.get(name) or next(globbed, name)
+        return next((model for model in (name, f"{name}:latest") if model in self.models), None)
+
+    def names_for(self, caller: Caller, settings: Settings) -> dict[str, str]:
+        """Every name that the caller can ask for, globs aside, with the model behind it."""
+        names = (*self.models, *(alias for alias in settings.aliases if not set(alias) & set("*?[")))
+        resolved = {name: self.resolve(name, caller, settings) for name in names}
+        return {name: model for name, model in resolved.items() if model and may_use(caller, name, model)}
+
+    def context_length(self, model: str) -> int | None:
+        """The largest that a backend reports."""
+        return max((backend.contexts[model] for backend in self.models.get(model, ())), default=0) or None
+
+    def fitting(self, needs: Needs) -> list[BackendView]:
+        return [
+            backend
+            for backend in self.models.get(needs.model, ())
+            if not 0 < backend.contexts[needs.model] < needs.least_context
+            and (not needs.continues or needs.continues in backend.continues)
+        ]
+
+    def route(self, needs: Needs) -> Route | None:
+        """None while no backend that would do is available."""
+        available = [backend for backend in self.fitting(needs) if backend.available]
+        if not available:
+            return None
+        others = [backend for backend in available if backend.id != needs.failed_on]
+        contexts = sorted(filter(None, (backend.contexts[needs.model] for backend in others or available)))
+        enough = next((context for context in contexts if context >= needs.wanted_context), max(contexts, default=0))
+        # Jobs that any backend can take share one lane.
+        takes_any = all(not 0 < backend.contexts[needs.model] < enough for backend in self.models[needs.model])
+        return Route(0 if takes_any else enough, needs.failed_on if 0 < len(others) < len(available) else "")
+
+    def down_since(self, needs: Needs) -> float | None:
+        return max((backend.down_since for backend in self.fitting(needs)), default=None)
+
+    def seconds_until_turn(self, model: str, position: int) -> float:
+        """From recent generation times: how long `position` slots take to come free."""
+        backends = self.models.get(model, ())
+        known = _mean(backend.seconds_per_request for backend in backends) or GUESSED_SECONDS_PER_REQUEST
+        per_second = sum(b.slots / (b.seconds_per_request or known) for b in backends if b.available)
+        return position / per_second if per_second else position * known
+
+    def tokens_per_second(self, model: str) -> float | None:
+        return _mean(backend.tokens_per_second for backend in self.models.get(model, ()))
+
+
+def may_use(caller: Caller, name: str | None, model: str) -> bool:
+    """A list of allowed models may name a model, or an alias of it."""
+    return caller.may_use(model) or (name is not None and caller.may_use(name))
+
+
+def unknown_model(name: str | None, known: Iterable[str]) -> ApiError:
+    choices = ", ".join(list(known)[:20]) or "none"
+    problem = f"The model {name[:200]!r} does not exist" if name else "No model was named, and there is no default"
+    return ApiError(404, f"{problem}. Available: {choices}.", "model_not_found", param="model")
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return sum(known) / len(known) if known else None

@@ -1,0 +1,60 @@
+"""Decides whether a failed attempt gets another."""
+
+from llm_server.front.attempt import Attempt, AttemptFailed
+from llm_server.front.catalog import Catalog, Needs
+from llm_server.front.ticket import Ticket
+from llm_server.wire.continuation import Transcript
+from llm_server.wire.errors import ApiError
+
+MAX_BACKEND_FAILURES = 5
+MAX_BACKENDS_BROKEN = 2  # so a request that crashes engines takes down two at most
+MAX_LOSSES = 10
+FIRST_PAUSE_SECONDS = 0.1
+
+
+class Retries:
+    __slots__ = ("_backend_failures", "_broken", "_losses")
+
+    def __init__(self) -> None:
+        self._backend_failures = 0
+        self._losses = 0
+        self._broken: frozenset[str] = frozenset()
+
+    @property
+    def attempts(self) -> int:
+        return 1 + self._backend_failures + self._losses
+
+    def allow_or_raise(self, failure: AttemptFailed, attempt: Attempt, transcript: Transcript, ticket: Ticket) -> None:
+        if failure.cause == "final":
+            raise failure.error
+        if transcript.tokens and not ticket.settings.failover:
+            raise _cannot_continue(failure, "failover is off")
+        if not transcript.is_empty and (obstacle := transcript.obstacle(ticket.request)):
+            raise _cannot_continue(failure, obstacle)
+        is_loss = failure.cause == "lost"
+        if failure.cause == "broken":
+            self._broken |= {attempt.backend}
+        is_last = self._losses + 1 >= MAX_LOSSES if is_loss else self._backend_failures + 1 >= MAX_BACKEND_FAILURES
+        if is_last or len(self._broken) >= MAX_BACKENDS_BROKEN:
+            failure.error.headers["x-should-retry"] = "false"
+            if failure.error.status == 429:
+                failure.error.headers["Retry-After"] = "1"
+            raise failure.error
+        self._losses += is_loss
+        self._backend_failures += not is_loss
+
+    def require_backend(self, failure: AttemptFailed, needs: Needs, catalog: Catalog) -> None:
+        if needs.continues and needs.model in catalog.models and not catalog.fitting(needs):
+            raise _cannot_continue(failure, "no backend of this model is known to continue replies")
+
+    def pause_seconds(self, failure: AttemptFailed, needs: Needs, catalog: Catalog) -> float:
+        """No pause if another backend can take it; else a longer one each time."""
+        if failure.cause == "lost":
+            return FIRST_PAUSE_SECONDS * (self._losses - 1)
+        others = any(backend.available and backend.id != needs.failed_on for backend in catalog.fitting(needs))
+        return 0 if others else FIRST_PAUSE_SECONDS * 2.0 ** (self._backend_failures - 1)
+
+
+def _cannot_continue(failure: AttemptFailed, obstacle: str) -> ApiError:
+    error = failure.error
+    return ApiError(error.status, f"{error.message} The reply cannot be continued, because {obstacle}.", error.code)

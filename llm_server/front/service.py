@@ -1,0 +1,49 @@
+"""Routes about the service itself: liveness, readiness, and a caller's place in line."""
+
+from flask import Blueprint, Response
+
+from llm_server.front import refusals
+from llm_server.front.replies import json_response
+from llm_server.front.visit import current_visit
+from llm_server.queue import cluster
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.wire.errors import ApiError
+
+routes = Blueprint("service", __name__)
+
+
+@routes.get("/health")
+def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+@routes.get("/ready")
+def ready() -> Response:
+    gateway = current_visit().gateway
+    if gateway.is_draining:
+        raise ApiError(503, "This front is shutting down.", "shutting_down", retry_after=1)
+    if not gateway.link.has_lease:
+        raise refusals.queue_unavailable(QueueUnavailable())
+    if not gateway.catalog.can_serve:
+        raise ApiError(503, "No backend is available.", "no_backend", retry_after=2)
+    return json_response({"status": "ready"})
+
+
+@routes.get("/v1/queue")
+def own_requests() -> Response:
+    visit = current_visit()
+    caller, gateway = visit.caller, visit.gateway
+    jobs = [job for job in cluster.waiting_jobs(gateway.link, caller.queue_id) if caller.user in ("", job.user)]
+    positions = cluster.survey(gateway.link, [job.id for job in jobs]).positions
+    waiting = [
+        {
+            "id": job.request_id,
+            "model": job.model,
+            "position": position,
+            "estimated_wait": round(gateway.catalog.seconds_until_turn(job.model, position), 1),
+            "waited": round(job.seconds, 1),
+        }
+        for job, position in zip(jobs, positions, strict=True)
+        if position
+    ]
+    return json_response({"object": "list", "data": waiting})

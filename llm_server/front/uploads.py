@@ -1,0 +1,29 @@
+"""Bounds the request bodies that one front process holds, from their first byte until their reply ends."""
+
+from llm_server.front.identity import Caller
+from llm_server.settings.model import Settings
+from llm_server.wire.errors import ApiError
+
+MEGABYTE = 2**20
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._by_client: dict[str, int] = {}
+        self._total = 0
+
+    def hold(self, caller: Caller, size: int, settings: Settings) -> None:
+        held, queue = self._by_client.get(caller.id, 0) + size, settings.queue
+        if held > queue.max_mb_per_client * MEGABYTE and not caller.is_system:
+            message = f"Your open requests exceed {queue.max_mb_per_client:g} MB (queue.max_mb_per_client)."
+            raise ApiError(429, message, "queue_limit_exceeded", retry_after=1)
+        if self._total + size > queue.max_mb * MEGABYTE:
+            message = f"The server holds {queue.max_mb:g} MB of requests already (queue.max_mb). Try again shortly."
+            raise ApiError(429, message, "queue_full", retry_after=1)
+        self._by_client[caller.id] = held
+        self._total += size
+
+    def release(self, caller: Caller, size: int) -> None:
+        self._total -= size
+        if left := self._by_client.pop(caller.id, 0) - size:
+            self._by_client[caller.id] = left

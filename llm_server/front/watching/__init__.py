@@ -1,0 +1,7 @@
+"""Pages, statistics and metrics."""
+
+from flask import Flask
+
+
+def register(app: Flask) -> None:
+    pass

@@ -1,0 +1,82 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.scripted import ScriptedBackend
+from tests.support.stack import Stack
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+class Rig:
+    """Starts scripted backends and stacks, and stops them all afterwards."""
+
+    def __init__(self, folders):
+        self._folders = folders
+        self._cleanup = contextlib.ExitStack()
+        self.stacks = []
+
+    def backend(self, *arguments, started=True, **options):
+        backend = ScriptedBackend(*arguments, **options)
+        self._cleanup.callback(backend.stop)
+        return backend.start() if started else backend
+
+    def stack(self, *backends, ready=True, **options):
+        stack = Stack(self._folders.mktemp("stack"), backends, **options)
+        self._cleanup.callback(stack.close)
+        self.stacks.append(stack)
+        return stack.wait_ready() if ready else stack
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._cleanup.close()
+        for stack in self.stacks:
+            assert "Traceback" not in stack.logs, stack.logs
+
+
+@pytest.fixture
+def rig(tmp_path_factory):
+    with Rig(tmp_path_factory) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def module_rig(tmp_path_factory):
+    with Rig(tmp_path_factory) as rig:
+        yield rig
+
+
+@pytest.fixture(scope="module")
+def _shared(module_rig, request):
+    backend = module_rig.backend(**getattr(request.module, "BACKEND", {}))
+    return backend, module_rig.stack(backend, **{"slots": 2, **getattr(request.module, "SETTINGS", {})})
+
+
+@pytest.fixture
+def backend(_shared):
+    """The scripted backend behind `stack`. A module's BACKEND holds its options."""
+    _shared[0].forget()
+    return _shared[0]
+
+
+@pytest.fixture
+def stack(_shared, backend):
+    """One stack per module, with the module's SETTINGS. Every test must leave its counts at zero."""
+    yield _shared[1].wait_ready()
+    backend.forget()
+    _shared[1].wait_idle()
+
+
+@pytest.fixture
+def background():
+    """Runs calls in threads: `background(function, ...)` gives a future."""
+    pool = ThreadPoolExecutor(128)
+    yield pool.submit
+    pool.shutdown(wait=False, cancel_futures=True)

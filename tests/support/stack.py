@@ -1,0 +1,129 @@
+"""A whole proxy for a test: real Redis, real gunicorn fronts and real daemons."""
+
+import json
+
+import openai
+import requests
+import yaml
+
+from llm_server.queue import keys
+from tests.support.processes import LLM_SERVER, Process, RedisServer
+from tests.support.waiting import free_port, wait_until
+
+LEASE_SECONDS = 4  # short, so that tests of recovery are quick, yet safe on a loaded machine
+_LASTING_KEYS = (keys.STATE, keys.LEASES, keys.INBOX, keys.BACKENDS, keys.BACKEND_NOTES, keys.OPEN, keys.REGISTERED)
+
+
+class Stack:
+    """`backends` are objects with a `url`, or `cluster` entries. `settings` is the rest of the YAML."""
+
+    def __init__(self, folder, backends, *, slots=None, fronts=1, daemons=1, redis=None, **settings):
+        self.folder = folder
+        self.redis = redis or RedisServer(folder)
+        self.path = folder / "config.yml"
+        self.settings = {
+            "redis_url": self.redis.url,
+            "data_dir": str(folder / "data"),
+            "cluster": [
+                b if isinstance(b, dict) else {"backend_url": b.url, "concurrent_gens": slots} for b in backends
+            ],
+            **settings,
+            "timeouts": {"lease": LEASE_SECONDS, **settings.get("timeouts", {})},
+        }
+        self.save()
+        self.fronts, self.daemons = [], []
+        for _ in range(daemons):
+            self.add_daemon()
+        for _ in range(fronts):
+            self.add_front()
+
+    def save(self, **changes):
+        self.settings |= changes
+        draft = self.path.with_suffix(".new")
+        draft.write_text(yaml.safe_dump(self.settings), "utf-8")
+        draft.replace(self.path)
+
+    def add_daemon(self):
+        log = self.folder / f"daemon-{len(self.daemons)}.log"
+        self.daemons.append(Process([*LLM_SERVER, "daemon", "--config", self.path], log))
+        return self.daemons[-1]
+
+    def add_front(self):
+        address, log = f"127.0.0.1:{free_port()}", self.folder / f"front-{len(self.fronts)}.log"
+        front = Process([*LLM_SERVER, "web", "--config", self.path, "--listen", address], log)
+        front.url = f"http://{address}"
+        self.fronts.append(front)
+        return front
+
+    @property
+    def url(self):
+        return self.fronts[0].url
+
+    @property
+    def logs(self):
+        return "".join(process.log for process in (*self.fronts, *self.daemons))
+
+    def wait_ready(self, backends=None):
+        """Until every front answers, and `backends` (default: all) are up."""
+        wanted = len(self.settings["cluster"]) if backends is None else backends
+        try:
+            wait_until(lambda: self.backends_up() >= wanted, "the backends to be up", 60)
+            for front in self.fronts:
+                route = "/ready" if wanted else "/health"
+                wait_until(lambda url=front.url + route: requests.get(url, timeout=5).ok, "the front to be ready", 60)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.logs}") from None
+        return self
+
+    def backends(self):
+        return [json.loads(record) for record in self.redis.client.hvals(keys.BACKENDS)]
+
+    def backends_up(self):
+        return sum(bool(backend.get("up") and backend.get("owner")) for backend in self.backends())
+
+    def waiting(self):
+        return json.loads(self.redis.client.get(keys.STATE))["waiting"]
+
+    def wait_for_waiting(self, count):
+        wait_until(lambda: self.waiting() == count, f"{count} requests to be waiting")
+
+    def leftovers(self):
+        """Whatever Redis still counts or holds for requests."""
+        client, found = self.redis.client, []
+        for name in (key.decode() for key in client.scan_iter(keys.PREFIX + "*", 1000)):
+            if name.startswith(keys.CLIENT):
+                record = json.loads(client.get(name) or "{}")
+                if record.get("running") or record.get("waiting") or record.get("bytes") or client.ttl(name) == -1:
+                    found.append((name, record))
+            elif not name.startswith(_LASTING_KEYS) and (name.startswith(keys.BLOB) or client.ttl(name) == -1):
+                found.append(name)
+        state = json.loads(client.get(keys.STATE) or "{}")
+        found += [state] if state.get("waiting") or state.get("bytes") else []
+        return found + [backend for backend in self.backends() if backend["busy"]]
+
+    def wait_idle(self, timeout=20):
+        try:
+            wait_until(lambda: not self.leftovers(), "every count to be back at zero", timeout)
+        except AssertionError:
+            raise AssertionError(f"Redis still holds {self.leftovers()}") from None
+
+    def openai(self, key="none", front=0):
+        return openai.OpenAI(base_url=f"{self.fronts[front].url}/v1", api_key=key, max_retries=0, timeout=60)
+
+    def post(self, path, body, *, key=None, front=0, headers=None, **options):
+        headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
+        return requests.post(self.fronts[front].url + path, json=body, headers=headers, timeout=60, **options)
+
+    def get(self, path, *, key=None, front=0, headers=None):
+        headers = {**({"Authorization": f"Bearer {key}"} if key else {}), **(headers or {})}
+        return requests.get(self.fronts[front].url + path, headers=headers, timeout=60)
+
+    def chat(self, text="hi", *, key=None, front=0, headers=None, **fields):
+        body = {"messages": [{"role": "user", "content": text}], **fields}
+        return self.post(
+            "/v1/chat/completions", body, key=key, front=front, headers=headers, stream=bool(fields.get("stream"))
+        )
+
+    def close(self):
+        for process in (*self.fronts, *self.daemons, self.redis):
+            process.kill()
