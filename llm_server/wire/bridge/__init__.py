@@ -1,0 +1,1 @@
+"""What the dialects with typed content blocks share: building a chat request, and reading its reply in parts."""
