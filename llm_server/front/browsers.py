@@ -14,13 +14,23 @@ def refuse_foreign_pages(environ: Environ, settings: Settings, needs_key: bool) 
         raise ApiError(403, "This Host is not allowed. If it is yours, add it to allowed_hosts.", "host_not_allowed")
     origin = environ.get("HTTP_ORIGIN")
     only_reads = environ["REQUEST_METHOD"] in ("GET", "HEAD", "OPTIONS") and "HTTP_UPGRADE" not in environ
-    if origin is None or only_reads or origin.lower().partition("://")[2] == host or is_cors_origin(origin, settings):
+    if origin is None or only_reads or origin.lower().partition("://")[2] == host or is_cors_origin(environ, settings):
         return
-    raise ApiError(403, "This Origin is not allowed. If it is yours, add it to cors_origins.", "origin_not_allowed")
+    fix = "The admin's routes take no other" if _is_for_admin(environ) else "If it is yours, add it to cors_origins"
+    raise ApiError(403, f"This Origin is not allowed. {fix}.", "origin_not_allowed")
 
 
-def is_cors_origin(origin: str, settings: Settings) -> bool:
+def is_cors_origin(environ: Environ, settings: Settings) -> bool:
+    """Whether the request comes from a page that `cors_origins` lets in. It lets none into the admin's routes."""
+    origin = environ.get("HTTP_ORIGIN")
+    if not origin or _is_for_admin(environ):
+        return False
     return "*" in settings.cors_origins or origin.lower() in settings.cors_origins
+
+
+def _is_for_admin(environ: Environ) -> bool:
+    path: str = environ.get("PATH_INFO", "")
+    return path.lstrip("/").partition("/")[0] == "admin"
 
 
 def _is_known_host(host: str, settings: Settings) -> bool:

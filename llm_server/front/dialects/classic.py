@@ -1,0 +1,64 @@
+"""What the KoboldAI and text-generation-webui routes share: the error shape, stopping, and a plain reply's text."""
+
+import math
+
+from flask import Response
+
+from llm_server.front import errands
+from llm_server.front.exchange import Exchange
+from llm_server.front.replies import json_response
+from llm_server.front.visit import Visit
+from llm_server.wire.body import optional
+from llm_server.wire.classic_request import read_genkey
+from llm_server.wire.errors import ApiError
+from llm_server.wire.jsonio import Json
+from llm_server.wire.plain_text import read_output
+
+_STOPPED_BY_CALLER = "You stopped this request."
+
+
+def kobold_error(error: ApiError) -> Response:
+    """text-generation-webui has no error shape of its own, and shares routes with KoboldAI."""
+    kinds = {400: "bad_input", 401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
+    detail = {"msg": error.message, "type": kinds.get(error.status, error.code or "error")}
+    return json_response({"detail": detail}, error.status)
+
+
+def own_requests(visit: Visit, given: Json) -> dict[str, str] | None:
+    """What a request must match to be the one that this caller means. None if that could be another person's."""
+    caller = visit.caller.as_user(optional(given, "user", str))
+    owner = {"client": caller.id, "user": caller.user}
+    if genkey := read_genkey(given):
+        return owner | {"tag": genkey}
+    return owner if caller.is_one_person else None
+
+
+def stop_own_requests(visit: Visit) -> bool:
+    if (match := own_requests(visit, visit.json(allow_empty=True))) is not None:
+        errands.stop_requests(visit.gateway, visit.caller, _STOPPED_BY_CALLER, **match)
+    return match is not None
+
+
+def was_stopped_by_caller(error: ApiError) -> bool:
+    """Such a reply ends normally. One that the admin cancels is still an error."""
+    return error.code == "cancelled" and error.message == _STOPPED_BY_CALLER
+
+
+def whole_text(exchange: Exchange) -> tuple[str, str]:
+    """The text of a streamed exchange, and why it ended."""
+    texts, finish_reason = [], "stop"
+    try:
+        for item in exchange.events(math.inf, math.inf):
+            if isinstance(item, bytes):
+                output = read_output(item)
+                texts.append(output.text)
+                finish_reason = output.finish_reason or finish_reason
+    except ApiError as error:
+        if not was_stopped_by_caller(error):
+            raise
+    return "".join(texts), finish_reason
+
+
+def default_model(visit: Visit) -> str:
+    """These protocols know one model: the one that a request gets when it names none."""
+    return visit.gateway.find_model(None, visit.caller)

@@ -1,0 +1,173 @@
+"""text-generation-webui's streaming websocket: requests in turn, each answered by text frames and a `stream_end`."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from flask import Blueprint, Response, current_app
+from wsproto.frame_protocol import CloseReason
+
+from llm_server.front.dialects import classic
+from llm_server.front.dialects.websocket import Detached, WebSocket
+from llm_server.front.errors import answer_errors_with
+from llm_server.front.exchange import Exchange, Pulse
+from llm_server.front.identity import Caller, address_id
+from llm_server.front.outcome import Outcome, Result
+from llm_server.front.replies import as_api_error
+from llm_server.front.uploads import MEGABYTE
+from llm_server.front.visit import Visit, current_visit, new_request_id
+from llm_server.wire import jsonio
+from llm_server.wire.body import optional, parse_object
+from llm_server.wire.classic_request import read_generation, read_genkey
+from llm_server.wire.errors import ApiError
+from llm_server.wire.jsonio import Json
+from llm_server.wire.plain_text import read_output
+from llm_server.wire.usage import Usage
+
+routes = Blueprint("webui_stream", __name__)
+answer_errors_with(routes, classic.kobold_error)
+
+MB_BEFORE_A_KEY = 1  # the key may be inside the frame, so this much has to be read from anybody
+QUEUE_UPDATE_SECONDS = 0.5
+DRAIN_CHECK_SECONDS = 0.5
+
+
+@routes.route("/api/v1/stream", websocket=True)
+def stream() -> Response:
+    session = Session(current_visit())
+    with _counted(session):
+        session.run()
+    return Detached()
+
+
+@contextlib.contextmanager
+def _counted(session: "Session") -> Iterator[None]:
+    sockets: Counter[str] = current_app.extensions.setdefault("sockets_by_address", Counter())
+    address, most = address_id(session.payer.address), current_visit().settings.limits.sockets_per_ip
+    if most is not None and sockets[address] >= most and not session.payer.is_system:
+        message = f"Your address has {most} websockets open (limits.sockets_per_ip). Close one, or reuse it."
+        raise ApiError(429, message, "too_many_sockets", retry_after=1)
+    sockets[address] += 1
+    try:
+        yield
+    finally:
+        sockets[address] -= 1
+        if not sockets[address]:
+            del sockets[address]
+
+
+class Session:
+    def __init__(self, visit: Visit) -> None:
+        self._gateway = visit.gateway
+        self._environ = visit.environ
+        self._held = 0
+        self._text_frames = 0
+        self._exchange: Exchange | None = None
+        try:
+            self.payer, self._is_known = visit.caller, True  # who is charged for the frames that this socket holds
+        except ApiError as error:
+            if error.status != 401:
+                raise
+            self.payer, self._is_known = visit.gateway.identifier.stranger(visit.environ, visit.settings), False
+
+    def run(self) -> None:
+        self._socket = WebSocket(self, self._gateway.settings.current.timeouts)
+        self._socket.on_end = self._abort
+        try:
+            while (frame := self._next_frame()) is not None:
+                self._serve(frame)
+                self._release(len(frame))
+                del frame  # an idle socket holds nothing
+                if self._socket.end:
+                    return
+            if self._socket.end and self._socket.end.code != "client_left":
+                self._text_frames = 0
+                self._send_end(self._socket.end)
+        finally:
+            self._release(self._held)
+            self._socket.close(CloseReason.GOING_AWAY if self._gateway.is_draining else None)
+
+    def take(self, more: int, message_size: int) -> None:
+        settings = self._gateway.settings.current
+        if message_size > settings.limits.body_mb * MEGABYTE:
+            raise ApiError(413, f"The request is over {settings.limits.body_mb:g} MB (limits.body_mb).", "too_large")
+        if not self._is_known and self._held + more > MB_BEFORE_A_KEY * MEGABYTE:
+            message = f"A socket's first request may have {MB_BEFORE_A_KEY} MB, unless the handshake has the key."
+            raise ApiError(413, message, "too_large")
+        self._gateway.uploads.hold(self.payer, more, settings)
+        self._held += more
+
+    def _release(self, size: int) -> None:
+        self._gateway.uploads.release(self.payer, size)
+        self._held -= size
+
+    def _next_frame(self) -> bytes | None:
+        """None once the socket has ended, has idled for timeouts.client, or is idle on a front that is draining."""
+        deadline = time.monotonic() + self._gateway.settings.current.timeouts.client
+        while (frame := self._socket.receive(0 if self._gateway.is_draining else DRAIN_CHECK_SECONDS)) is None:
+            if self._socket.end or self._gateway.is_draining or time.monotonic() > deadline:
+                break
+        return frame
+
+    def _serve(self, frame: bytes) -> None:
+        gateway, client = self._gateway, self._environ["gunicorn.socket"]
+        request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
+        try:
+            given = parse_object(frame)
+            caller = gateway.identifier.identify(self._environ, gateway.settings.current, _key_in(given))
+            self._is_known = True
+            wants_places = optional(given, "queue_updates", bool)
+            self._exchange = gateway.open(request_id, caller, *read_generation(given), read_genkey(given))
+            gateway.connections.mark_busy(client)
+            if self._socket.end:
+                raise self._socket.end
+            self._relay(self._exchange, QUEUE_UPDATE_SECONDS if wants_places else math.inf)
+        except Exception as error:
+            self._abort(failure := as_api_error(error))
+            if self._exchange is None:
+                self._record_refusal(request_id, caller, failure)
+        finally:
+            if self._exchange is not None:
+                self._exchange.close()
+            self._exchange = None
+        self._send_end(None if failure is None or classic.was_stopped_by_caller(failure) else failure)
+        gateway.connections.mark_idle(client)
+
+    def _relay(self, exchange: Exchange, pulse_seconds: float) -> None:
+        for item in exchange.events(pulse_seconds, pulse_seconds):
+            if isinstance(item, Pulse):
+                if item.position:
+                    self._send(event="queue", position=item.position, estimated_wait=round(item.wait_seconds or 0, 1))
+                continue
+            output = read_output(item)
+            if output.reasoning:
+                self._send(event="reasoning_stream", text=output.reasoning)
+            if output.text:
+                self._send(event="text_stream", message_num=self._text_frames, text=output.text)
+                self._text_frames += 1
+
+    def _send_end(self, error: ApiError | None) -> None:
+        problem = {"error": error.message, "status": error.status, "code": error.code} if error else {}
+        self._send(event="stream_end", message_num=self._text_frames, **problem)
+
+    def _send(self, **frame: object) -> None:
+        self._socket.send(jsonio.dumps(frame).decode())
+
+    def _abort(self, reason: ApiError) -> None:
+        if self._exchange is not None:
+            self._exchange.abort(reason)
+
+    def _record_refusal(self, request_id: str, caller: Caller, error: ApiError) -> None:
+        result: Result = "refused" if error.status < 500 else "error"
+        self._gateway.record(
+            Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
+        )
+
+
+def _key_in(frame: Json) -> str | None:
+    """A browser cannot set headers on a handshake, so clients merge them into the frame."""
+    headers = {name.lower(): value for name, value in frame.items() if isinstance(value, str)}
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else None)

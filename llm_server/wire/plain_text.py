@@ -1,0 +1,27 @@
+"""The text in a run of OpenAI events, for protocols that carry nothing else."""
+
+from dataclasses import dataclass
+
+from llm_server.wire import sse
+from llm_server.wire.errors import MalformedOutput
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    text: str
+    reasoning: str
+    finish_reason: str | None
+
+
+def read_output(events: bytes) -> Output:
+    text, reasoning, finish_reason = "", "", None
+    try:
+        for chunk in sse.chunks(events):
+            for choice in chunk.get("choices") or ():
+                delta = choice.get("delta") or {}
+                text += choice.get("text") or delta.get("content") or ""
+                reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+                finish_reason = choice.get("finish_reason") or finish_reason
+    except (AttributeError, TypeError) as error:
+        raise MalformedOutput("an event's choices have the wrong shape") from error
+    return Output(text, reasoning, finish_reason)
