@@ -12,6 +12,12 @@ COMMANDS = MappingProxyType(
         "web": "roles",
         "daemon": "roles",
         "check": "config",
+        "init": "config",
+        "status": "status",
+        "keys": "keys",
+        "usage": "usage",
+        "backup": "backup",
+        "restore": "backup",
         "engine": "engine",
     }
 )

@@ -1,19 +1,63 @@
 """Commands for the config file."""
 
+import os
 from pathlib import Path
 
 import click
 
 from llm_server.cli.common import config_option, load_or_exit
-from llm_server.settings.loading import Source
+from llm_server.settings.loading import DEFAULT_PATH, Source
+
+STARTER = """\
+# A saved change applies within 2 s. `llm-server check` finds mistakes; docs/configuration.md lists every setting.
+
+listen: 127.0.0.1:8400                  # 0.0.0.0:8400 serves other machines; add a key first
+
+cluster:
+  - backend_url: http://127.0.0.1:8000  # vLLM, llama.cpp, SGLang, TGI, Ollama or FastChat
+    # concurrent_gens: 8                # default: what the engine reports
+
+limits:
+  simultaneous_requests_per_ip: 32      # running; further requests wait
+  queued_requests_per_ip: 256           # waiting; further requests get 429
+  requests_per_minute: 1200
+
+# Once any key exists, here or from `llm-server keys add`, requests need one.
+keys:
+  # - name: alice
+  #   key: ${ALICE_KEY}
+  #   priority: 10
+"""
+
+
+@click.command()
+@click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help=f"Where. Default: {DEFAULT_PATH}.")
+def init(config: Path | None) -> None:
+    """Write a starter config file."""
+    path = Source.find(config).path or DEFAULT_PATH
+    if os.path.lexists(path):
+        raise click.ClickException(f"{path} exists already. Edit it, or name another file with --config.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600, exist_ok=False)  # it is likely to hold keys
+        path.write_text(STARTER, "utf-8")
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {path}: {error.strerror}. Name another file with --config.") from None
+    click.echo(f"Wrote {path}. Put your engine's address in it, then run `llm-server serve`.")
 
 
 @click.command()
 @config_option
-def check(config: Path | None) -> None:
-    """Check the config file. Needs no Redis and no backend."""
+@click.option("--probe", is_flag=True, help="Also try Redis and each backend.")
+def check(config: Path | None, probe: bool) -> None:
+    """Check the config file. Without --probe it needs no Redis and no backend."""
     source = Source.find(config)
     if source.path is None:
         raise click.ClickException("There is no config file to check. Name one with --config.")
     settings = load_or_exit(source).current
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
+    if probe:
+        from llm_server.cli.probe import probe_all
+
+        if not probe_all(settings):
+            raise SystemExit(1)

@@ -47,3 +47,9 @@ def write(connection: AbstractConnection, commands: list[Any]) -> None:
     """Sends any number of commands in one write. The caller reads a reply for each."""
     packed = b"".join(map(hiredis.pack_command, commands))
     connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
+
+
+def server_version(url: str) -> str:
+    with connect(url, timeout=5) as client:
+        info: Any = client.info("server")
+    return str(info["redis_version"])

@@ -1,0 +1,87 @@
+# yaml-language-server: $schema=config.schema.json
+#
+# Every setting, with its default. All are optional: copy what you need to config/config.yml.
+# A saved change applies within 2 s, except where it says "restart". ${NAME} reads an environment variable.
+
+listen: 127.0.0.1:8400                 # restart. 0.0.0.0:8400 serves other machines
+web_processes: 1                       # restart. One uses at most one core
+# data_dir: ./data                     # restart. Keys and usage. Default: the user's data directory
+# redis_url: redis://127.0.0.1:6379    # restart. Omitted: `serve` runs a private Redis
+# records_url: redis://127.0.0.1:6380  # restart. A Redis that persists, for keys and usage
+log_format: text                       # restart. Or json
+
+cluster:
+  - backend_url: http://127.0.0.1:8000 # with or without /v1
+    concurrent_gens: 8                 # default: what it reports, else a guess (vLLM 32, Ollama 1, others 4)
+    reserved_slots: 0                  # kept for clients with nothing running, or a priority above 0
+    # mode: openai                     # or ollama, fastchat, vllm-demo. Default: recognised
+    # api_key: ${BACKEND_KEY}
+    # models: [llama-3]                # default: all that it lists
+    # context_length: 8192             # default: what it reports
+    # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
+    # chat_template: ...               # Jinja, for vllm-demo
+
+# default_model: llama-3               # for a request that names none
+aliases:
+  # gpt-4o: llama-3
+  # "claude-*": llama-3
+
+limits:                                # null lifts one
+  simultaneous_requests_per_ip: 32     # running; further requests wait
+  queued_requests_per_ip: 256          # waiting; further requests get 429
+  requests_per_minute: 1200
+  max_output_tokens: null              # clamps max_tokens, and fills it in where it is missing
+  tokens_per_day_per_ip: null          # for clients without a key
+  sockets_per_ip: 32                   # open websockets
+  body_mb: 32                          # one request; cannot be lifted
+
+queue:
+  max_requests: 4096                   # waiting; beyond this, the client with most waiting loses its newest
+  max_mb: 512
+  max_mb_per_client: 128
+
+scheduler:
+  affinity: true                       # send a conversation back to the backend that has it cached
+  warm_wait: 2                         # the longest wait for that backend while another is free, in seconds
+
+failover: true                         # continue a broken stream on another backend
+
+timeouts:                              # seconds
+  queue: 600                           # waiting for a slot
+  first_token: 300
+  between_tokens: 120
+  plain_reply: 1800                    # a reply that the backend does not stream
+  outage: 30                           # how long requests wait for a model that has no backend
+  keep_alive: 10                       # how long a stream's headers wait for its first event
+  client: 60                           # for a client to send its body, or accept a write
+  drain: 30                            # for requests to finish after SIGTERM
+  lease: 10                            # restart. How long a silent process keeps its slots
+
+# auth_required: false                 # default: true once any client key exists
+keys:
+  # - name: alice
+  #   key: ${ALICE_KEY}                # or key_sha256: its SHA-256 in hex
+  #   priority: 10                     # -100 to 100; larger goes first. Without a key: 0
+  #   weight: 1                        # its share of tokens within a priority
+  #   models: ["llama-*"]              # default: all
+  #   limits:                          # replace the per-IP ones
+  #     simultaneous_requests: 4
+  #     queued_requests: 16
+  #     requests_per_minute: 60
+  #     max_output_tokens: 2048
+  #   tokens_per_day: 1000000
+  #   tokens_per_month: 20000000
+  #   expires: 2030-12-31
+  #   per_user: false                  # true for a front end that sends all its users under this key
+  #   system: false                    # true lifts limits, and keeps it out of public figures
+# anonymous_models: [llama-3]          # what clients without a key may use. Default: all
+banned: []                             # addresses or CIDRs
+
+# admin_key: ${ADMIN_KEY}              # default: made at first start, in data_dir
+# metrics_key: ${METRICS_KEY}          # opens /metrics and nothing else
+# registration_key: ${WORKER_KEY}      # lets workers join by themselves. They see users' prompts
+
+trusted_proxies: []                    # addresses or CIDRs whose X-Forwarded-For counts
+allowed_hosts: []                      # further Host names for a keyless proxy on loopback
+cors_origins: []                       # web pages on other origins that may call the API
+allow_media_urls: false                # let engines fetch images by URL
