@@ -39,7 +39,7 @@ class Call:
         """The prompt, or the first user message."""
         if not self.is_chat:
             return self.body.get("prompt")
-        return next((message["content"] for message in self.body["messages"] if message["role"] == "user"), None)
+        return next((message.get("content") for message in self.body["messages"] if message["role"] == "user"), None)
 
     @property
     def proxy_has_left(self):
