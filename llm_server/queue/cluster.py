@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from llm_server.queue import keys
-from llm_server.queue.link import Link
+from llm_server.queue.reader import Reader, run_aside
 from llm_server.wire import jsonio
 from llm_server.wire.jsonio import Json
 
@@ -57,7 +57,14 @@ class JobView:
     seconds: float  # since it started, or since it was submitted
 
 
-def survey(link: Link, jobs: Sequence[str] = ()) -> Survey:
+@dataclass(frozen=True, slots=True)
+class Census:
+    fronts: int
+    daemons: int
+    waiting: dict[str, int]  # by model, for those that a backend lists
+
+
+def survey(link: Reader, jobs: Sequence[str] = ()) -> Survey:
     now_ms, waiting, records, flat_notes, positions = link.call("survey", *jobs[:MAX_POSITIONS])
     notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
     clock_offset = time.monotonic() - now_ms / 1000
@@ -89,22 +96,33 @@ def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView
     )
 
 
-def waiting_jobs(link: Link, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
+def census(link: Reader) -> Census:
+    processes, waiting = run_aside(link, "census")
+    daemons = sum(name.startswith(b"daemon") for name in processes)
+    return Census(len(processes) - daemons, daemons, {unquote(model): count for model, count in waiting})
+
+
+def sample_of_waiting(link: Reader, most: int) -> list[JobView]:
+    """Up to `most` jobs, spread over the clients that wait: the first few of each."""
+    return _job_views(link, run_aside(link, "sample_waiting", most))
+
+
+def waiting_jobs(link: Reader, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
     return _job_views(link, link.command("ZRANGE", keys.WAITING_OF + client, 0, most - 1))
 
 
-def waiting_clients(link: Link, most: int) -> list[str]:
+def waiting_clients(link: Reader, most: int) -> list[str]:
     """Those that would be shed first come first."""
     return [client.decode() for client in link.command("ZRANGE", keys.CROWD, 0, most - 1, "REV")]
 
 
-def running_jobs(link: Link) -> list[JobView]:
+def running_jobs(link: Reader) -> list[JobView]:
     daemons = [name for name in link.command("ZRANGE", keys.LEASES, 0, -1) if name.startswith(b"daemon")]
     sets = [keys.JOBS_OF + name.decode() for name in daemons]
     return _job_views(link, list(link.command("SUNION", *sets))) if sets else []
 
 
-def _job_views(link: Link, ids: list[bytes]) -> list[JobView]:
+def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
     if not ids:
         return []
     seconds, microseconds = link.command("TIME")
@@ -125,6 +143,6 @@ def _job_views(link: Link, ids: list[bytes]) -> list[JobView]:
     ]
 
 
-def set_drained(link: Link, backend_id: str, drained: bool) -> bool:
+def set_drained(link: Reader, backend_id: str, drained: bool) -> bool:
     """Returns whether the backend exists."""
     return bool(link.call("drain", backend_id, int(drained)))

@@ -37,6 +37,14 @@ CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a j
 WARM = PREFIX + "warm"  # hash: prefix hash -> backend and times matched. Expires
 WARM_BEFORE = PREFIX + "warm-before"  # the generation before it. Expires
 
+STATS_MODELS = PREFIX + "stats-models"  # sorted set: model -> when it was last counted. Capped. Expires
+STATS_TOTALS = PREFIX + "stats-totals:"  # + model. Hash: counter -> its total. Expires
+STATS_MINUTE = PREFIX + "stats-minute:"  # + minute. Hash: counter -> its sum or maximum over all models. Expires
+STATS_RECENT = PREFIX + "stats-recent:"  # + period. Hash: model, or model|system -> generated tokens. Expires
+STATS_CLIENTS = PREFIX + "stats-clients:"  # + measure:period. Sorted set: client -> requests or tokens. Capped. Expires
+STATS_BATCH = PREFIX + "stats-batch:"  # + sender. The number of the last batch that was counted. Expires
+STATS_FRONT = PREFIX + "stats-front:"  # + process. JSON: its public requests, and its config's problem. Expires
+
 
 def safe(text: str) -> str:
     """A name from outside, spelled so that it cannot run into a separator."""

@@ -1,0 +1,93 @@
+"""`status`: the cluster at a glance. It reads the queue's Redis, so it works while the fronts do not."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from llm_server.cli import private_redis
+from llm_server.cli.common import config_option, load_or_exit
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.settings.loading import Source
+from llm_server.settings.values import without_credentials
+from llm_server.wire.jsonio import Json
+
+TIMEOUT_SECONDS = 5
+
+
+@click.command()
+@config_option
+@click.option("--json", "as_json", is_flag=True, help="Print everything that the admin page shows, as JSON.")
+def status(config: Path | None, as_json: bool) -> None:
+    """Show backends, slots, the queue and top clients.
+
+    Exits with 1 if no front is running, or no backend is available.
+    """
+    # Imported here, since `--help` imports every command.
+    from llm_server.front.watching.overview import overview
+    from llm_server.queue.reader import Onlooker
+
+    settings = load_or_exit(Source.find(config)).current
+    url = settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE) or settings.queue_url
+    try:
+        state = overview(Onlooker(url, TIMEOUT_SECONDS))
+    except QueueUnavailable as error:
+        no_serve = "" if settings.redis_url else f"No `llm-server serve` is running on {settings.data_dir}. "
+        raise click.ClickException(
+            f"{no_serve}Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}. "
+            "Start it, or pass the --config that the server runs with."
+        ) from None
+    click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(_printable, _lines(state))))
+    if not state["fronts"] or not any(backend["state"] == "up" for backend in state["backends"]):
+        raise SystemExit(1)
+
+
+def _lines(state: Json) -> Iterator[str]:
+    backends = state["backends"]
+    hour = sum((Counter(minute["requests"]) for minute in state["minutes"]), Counter[str]())
+    yield f"Processes  {_count(state['fronts'], 'front')}, {_count(state['daemons'], 'daemon')}"
+    yield (
+        f"Now        {sum(backend['busy'] for backend in backends)} running, {state['queue']['waiting']} waiting, "
+        f"{state['tokens_per_second']:g} tokens/s"
+    )
+    yield f"Last hour  {', '.join(f'{count} {result}' for result, count in hour.items()) or 'no requests'}"
+    for problem in state["config_problems"]:
+        yield from (f"Config     {line}" for line in problem.splitlines())
+    yield from _table(
+        ("BACKEND", "STATE", "SLOTS", "MODELS", "LAST ERROR"),
+        [
+            (b["url"], b["state"], f"{b['busy']}/{b['slots']}", ", ".join(b["models"]) or "-", b["last_error"] or "-")
+            for b in backends
+        ],
+    )
+    yield from _table(
+        ("MODEL", "WAITING", "ESTIMATED WAIT"),
+        [
+            (m["name"], m["waiting"], "no backend" if m["estimated_wait"] is None else f"{m['estimated_wait']:g} s")
+            for m in state["models"]
+        ],
+    )
+    yield from _table(
+        ("CLIENT, LAST HOUR", "REQUESTS", "TOKENS"),
+        [(c["client"], f"{c['requests']:,}", f"{c['tokens']:,}") for c in state["top_clients"]],
+    )
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    if not rows:
+        return
+    cells = [[_printable(str(value)) for value in row] for row in (heading, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    yield ""
+    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _printable(text: str) -> str:
+    """Model names and errors come from backends, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

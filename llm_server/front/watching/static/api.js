@@ -1,0 +1,37 @@
+const TIMEOUT_MS = 15_000;
+
+// Paths are relative, so the pages also work under a reverse proxy's path prefix.
+// A failure is an Error with the server's own message, and its `status` (0 if there was no answer).
+export async function call(method, path, key, body) {
+  if (key && !/^[ -~]+$/.test(key)) throw failure(401, "A key has only plain ASCII characters. Paste it again.");
+  const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...(body && { "Content-Type": "application/json" }) };
+  let response;
+  try {
+    response = await fetch(path, { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT_MS) });
+  } catch {
+    throw failure(0, "The server is not answering.");
+  }
+  const answer = await response.json().catch(() => null);
+  if (response.ok && answer) return answer;
+  throw failure(response.status, answer?.error?.message ?? `The server answered ${response.status}.`);
+}
+
+const failure = (status, message) => Object.assign(new Error(message), { status });
+
+// Runs `load` again and again while the tab is in view. Returns a function that runs it at once.
+// `load` gets a function that says whether its answer is still the newest that was asked for.
+export function poll(load, milliseconds) {
+  let timer;
+  let newest = 0;
+  async function run() {
+    const turn = ++newest;
+    clearTimeout(timer);
+    try {
+      await load(() => turn === newest);
+    } finally {
+      if (turn === newest && !document.hidden) timer = setTimeout(run, milliseconds);
+    }
+  }
+  document.addEventListener("visibilitychange", () => document.hidden || run());
+  return run;
+}

@@ -1,0 +1,25 @@
+const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+
+const tenths = (number) => String(Number(number.toFixed(1)));
+
+export const whole = (number) => WHOLE.format(number);
+export const short = (number) => SHORT.format(number);
+export const rate = (number) => (number < 10 ? tenths(number) : whole(number));
+export const clock = (unixSeconds) => CLOCK.format(unixSeconds * 1000);
+export const plural = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export function duration(seconds) {
+  if (seconds > 0 && seconds < 0.9995) return `${rate(seconds * 1000)} ms`;
+  if (seconds < 100) return `${rate(seconds)} s`;
+  return seconds < 6000 ? `${rate(seconds / 60)} min` : `${rate(seconds / 3600)} h`;
+}
+
+// For times that are estimates, or that tick: no fractions of a second.
+export const roughly = (seconds) => duration(Math.ceil(seconds));
+
+export function wait(seconds) {
+  if (seconds == null) return "–";
+  return seconds ? roughly(seconds) : "None";
+}

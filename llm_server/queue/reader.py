@@ -1,0 +1,36 @@
+"""Looking at the queue, from one of its members or from a command that holds no lease."""
+
+from typing import Any, Protocol
+
+from redis import RedisError
+
+from llm_server.queue.connection import connect
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.outbox import Argument
+from llm_server.queue.scripts import script
+
+
+class Reader(Protocol):
+    """A Link, or an Onlooker. Both raise QueueUnavailable."""
+
+    def call(self, name: str, *arguments: Argument) -> Any: ...
+    def command(self, *arguments: Argument) -> Any: ...
+
+
+class Onlooker:
+    def __init__(self, url: str, timeout: float) -> None:
+        self._redis = connect(url, timeout)
+
+    def call(self, name: str, *arguments: Argument) -> Any:
+        return run_aside(self, name, *arguments)
+
+    def command(self, *arguments: Argument) -> Any:
+        try:
+            return self._redis.execute_command(*arguments)  # type: ignore[no-untyped-call]
+        except RedisError as error:
+            raise QueueUnavailable(str(error)) from error
+
+
+def run_aside(link: Reader, name: str, *arguments: Argument) -> Any:
+    """Runs a script off the connection that tokens take, where neither its size nor its failure touches a request."""
+    return link.command("EVAL", script(name).source, 0, *arguments)

@@ -1,0 +1,120 @@
+"""Statistics that all fronts add to. They live in the queue's Redis, and start from zero if that loses its data."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from llm_server.queue import keys
+from llm_server.queue.link import Link
+from llm_server.queue.reader import Reader, run_aside
+from llm_server.wire import jsonio
+
+Counts = dict[str, int]
+
+NOTE_SECONDS = 5
+_SYSTEM = "|system"
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    totals: dict[str, Counts]  # by model; "" where a request had none
+    sums: Counts  # for this minute
+    maxima: Counts  # the same
+    generated: dict[tuple[str, bool], int]  # by model, and whether the key was a system key
+    requests_by_client: Counts
+    tokens_by_client: Counts
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """What only a front knows. The counts are by model, and leave out system keys."""
+
+    waiting: Counts
+    running: Counts
+    problem: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Now:
+    public_waiting: Counter[str]
+    public_running: Counter[str]
+    public_tokens_per_second: dict[str, float]
+    tokens_per_second: dict[str, float]
+    problems: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class ClientTotal:
+    client: str
+    requests: int
+    tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Hour:
+    now: float  # Unix time on Redis's clock
+    minutes: dict[int, Counter[str]]  # by their start, oldest first; the last is still running
+    clients: list[ClientTotal]
+
+
+def add(link: Link, sender: str, number: int, batch: Batch) -> None:
+    """Safe to repeat with the same number."""
+    encoded = {
+        "totals": _safely_named(batch.totals),
+        "sums": batch.sums,
+        "maxima": batch.maxima,
+        "generated": {keys.safe(model) + _SYSTEM * system: n for (model, system), n in batch.generated.items()},
+        "clients": {
+            "requests": _safely_named(batch.requests_by_client),
+            "tokens": _safely_named(batch.tokens_by_client),
+        },
+    }
+    run_aside(link, "stats_add", sender, number, jsonio.dumps(encoded))
+
+
+def leave_note(link: Link, note: Note | None) -> None:
+    if note is None:
+        link.command("DEL", keys.STATS_FRONT + link.process)
+    else:
+        encoded = jsonio.dumps([note.waiting, note.running, note.problem])
+        link.command("SET", keys.STATS_FRONT + link.process, encoded, "EX", NOTE_SECONDS)
+
+
+def read_now(link: Reader) -> Now:
+    stored_notes, periods, span_ms = run_aside(link, "stats_now")
+    notes = [Note(*jsonio.loads(note)) for note in stored_notes]
+    public: Counter[str] = Counter()
+    everyone: Counter[str] = Counter()
+    for name, tokens in sum(map(_counts, periods), Counter[str]()).items():
+        model = unquote(name.removesuffix(_SYSTEM))
+        everyone[model] += tokens
+        public[model] += 0 if name.endswith(_SYSTEM) else tokens
+    return Now(
+        public_waiting=sum((Counter(note.waiting) for note in notes), Counter()),
+        public_running=sum((Counter(note.running) for note in notes), Counter()),
+        public_tokens_per_second={model: tokens * 1000 / span_ms for model, tokens in public.items()},
+        tokens_per_second={model: tokens * 1000 / span_ms for model, tokens in everyone.items()},
+        problems=sorted({note.problem for note in notes if note.problem}),
+    )
+
+
+def read_hour(link: Reader, leaders: int) -> Hour:
+    now_ms, minutes, clients = run_aside(link, "stats_hour", leaders)
+    return Hour(
+        now_ms / 1000,
+        {start: _counts(flat) for start, flat in minutes},
+        [ClientTotal(unquote(client), requests, tokens) for client, requests, tokens in clients],
+    )
+
+
+def read_totals(link: Reader) -> dict[str, Counter[str]]:
+    return {unquote(model): _counts(flat) for model, flat in run_aside(link, "stats_totals")}
+
+
+def _counts(flat: list[bytes]) -> Counter[str]:
+    return Counter({name.decode(): int(value) for name, value in zip(flat[::2], flat[1::2], strict=True)})
+
+
+def _safely_named(values: dict[str, Any]) -> dict[str, Any]:
+    return {keys.safe(name): value for name, value in values.items()}
