@@ -6,6 +6,7 @@ from typing import Any
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.samplers import for_engine
+from llm_server.backends.tokenizers import count_with
 from llm_server.wire import sse
 from llm_server.wire.errors import ApiError, MalformedOutput
 from llm_server.wire.jsonio import Json
@@ -95,6 +96,9 @@ class OpenAIAdapter(Adapter):
     def reply(self, kind: Kind, body: Json) -> Json:
         request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
         return self.transport.post(PATHS[kind], for_engine(self.engine, request))
+
+    def count_tokens(self, kind: Kind, body: Json) -> Json | None:
+        return count_with(self.engine, self.transport, kind, body)
 
 
 def positive(value: Any) -> int | None:

@@ -28,8 +28,20 @@ def read_generation(given: Json) -> tuple[Kind, Json]:
     return kind, body | {"stream": True}  # even for a plain reply, so that a stopped one has its text so far
 
 
+def read_completion(given: Json) -> Json:
+    """A completion with samplers under any names. Other keys stay, for an engine that knows them."""
+    dropped = {"api_type", "api_server", *(name for name, *_ in _SAMPLERS)}
+    body = {key: value for key, value in given.items() if key not in dropped} | read_samplers(given)
+    if given.get("guided_json"):
+        body.setdefault("json_schema", given["guided_json"])
+    if not body.get("model"):
+        body.pop("model", None)
+    return body
+
+
 def read_input(given: Json, text_field: str = "prompt") -> tuple[Kind, Json]:
-    model = {"model": given["model"]} if optional(given, "model", str) else {}
+    name = optional(given, "model", str)
+    model = {} if name in (None, "", "undefined") else {"model": name}  # SillyTavern's word while none is chosen
     if given.get("messages") is not None:
         return "chat", {**model, "messages": given["messages"]}
     return "completion", {**model, "prompt": required(given, text_field, str)}
@@ -52,10 +64,6 @@ def read_samplers(given: Json) -> Json:
             samplers[name] = value
     if given.get("do_sample") is not None and not _flag(given["do_sample"], "do_sample"):
         samplers["temperature"] = 0
-    if samplers.get("repeat_last_n") == 0:  # the whole text here, but no penalty at all in llama.cpp
-        samplers["repeat_last_n"] = -1
-        if given.get("repeat_last_n") == 0 and "rep_pen_range" not in given:
-            samplers["repeat_last_n"] = 0  # llama.cpp's own spelling
     if bans := _token_bans(given.get("custom_token_bans")):
         samplers["logit_bias"] = samplers.get("logit_bias", {}) | bans
     return samplers
@@ -86,7 +94,12 @@ def _unless_zero(value: Any, field: str) -> int | None:
 
 
 def _top_k(value: Any, field: str) -> int:
-    return _unless_zero(value, field) or -1
+    return _unless_negative(value, field) or 0
+
+
+def _penalty_range(value: Any, field: str) -> int:
+    """0 is off under llama.cpp's name, and the whole text under the others."""
+    return _integer(value, field) or (0 if field == "repeat_last_n" else -1)
 
 
 def _flag(value: Any, field: str) -> bool:
@@ -114,7 +127,7 @@ def _texts_or_their_json(value: Any, field: str) -> list[str] | None:
         try:
             value = jsonio.loads(value if value.lstrip().startswith("[") else f"[{value}]")
         except ValueError:
-            raise bad_field(field, "must be a list of strings") from None
+            value = value.split(",")
     return _texts(value, field)
 
 
@@ -147,9 +160,9 @@ _SAMPLERS: tuple[tuple[str, Callable[[Any, str], Any], *tuple[str, ...]], ...] =
     ("presence_penalty", _number),
     ("frequency_penalty", _number),
     ("repetition_penalty", _number, "rep_pen", "repeat_penalty"),
-    ("repeat_last_n", _integer, "repetition_penalty_range", "rep_pen_range"),
+    ("repeat_last_n", _penalty_range, "repetition_penalty_range", "rep_pen_range"),
     ("logit_bias", _biases),
-    ("grammar", _text, "grammar_string"),
+    ("grammar", _text, "grammar_string", "guided_grammar"),
     ("ignore_eos", _flag, "ban_eos_token", "use_default_badwordsids"),
     ("add_special_tokens", _flag, "add_bos_token"),
     ("skip_special_tokens", _flag),

@@ -3,10 +3,23 @@
 from flask import Flask
 
 from llm_server.front.cors import add_cors_headers
-from llm_server.front.dialects import anthropic, kobold, openai, responses, token_counts, webui, webui_stream
+from llm_server.front.dialects import (
+    anthropic,
+    kobold,
+    llama_cpp,
+    ollama,
+    openai,
+    responses,
+    sillytavern,
+    token_counts,
+    webui,
+    webui_stream,
+)
+
+_DIALECTS = (openai, responses, anthropic, webui, webui_stream, kobold, llama_cpp, ollama, sillytavern, token_counts)
 
 
 def register(app: Flask) -> None:
-    for dialect in (openai, responses, anthropic, webui, webui_stream, kobold, token_counts):
+    for dialect in _DIALECTS:
         app.register_blueprint(dialect.routes)
     app.after_request(add_cors_headers)

@@ -18,10 +18,15 @@ _STOPPED_BY_CALLER = "You stopped this request."
 
 
 def kobold_error(error: ApiError) -> Response:
-    """text-generation-webui has no error shape of its own, and shares routes with KoboldAI."""
+    """KoboldAI's `detail`, and the `error` that SillyTavern reads in its place when it streams."""
     kinds = {400: "bad_input", 401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
     detail = {"msg": error.message, "type": kinds.get(error.status, error.code or "error")}
-    return json_response({"detail": detail}, error.status)
+    return json_response({"detail": detail, **error.openai_body()}, error.status)
+
+
+def as_text(error: ApiError) -> str:
+    """For a stream whose front ends read nothing but its text, and would show a broken reply as a whole one."""
+    return f"\n\n[Error: {error.message}]"
 
 
 def own_requests(visit: Visit, given: Json) -> dict[str, str] | None:

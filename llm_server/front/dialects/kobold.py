@@ -41,7 +41,8 @@ class KoboldStream:
     def error(self, error: ApiError) -> bytes:
         if classic.was_stopped_by_caller(error):
             return self.end()
-        return sse.named_event("message", {"token": "", "finish_reason": "error", **error.openai_body()})
+        ending = {"token": classic.as_text(error), "finish_reason": "error", **error.openai_body()}
+        return sse.named_event("message", ending)
 
 
 @routes.post("/api/extra/generate/stream")

@@ -7,6 +7,7 @@ from llm_server.front.exchange import Exchange, Pulse
 from llm_server.front.replies import json_response, place_comment, stream_response
 from llm_server.front.visit import Visit, current_visit
 from llm_server.wire import sse
+from llm_server.wire.classic_request import read_completion
 from llm_server.wire.errors import ApiError
 from llm_server.wire.jsonio import Json
 from llm_server.wire.request import Kind
@@ -37,13 +38,17 @@ class OpenAIStream:
 @routes.post("/v1/embeddings", defaults={"kind": "embedding"})
 def generate(kind: Kind) -> Response:
     visit = current_visit()
-    exchange = visit.open(kind, visit.json())
+    body = visit.json()
+    if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
+        body = read_completion(body)
+    exchange = visit.open(kind, body)
     if exchange.ticket.request.stream:
         return stream_response(exchange, OpenAIStream(exchange))
     return json_response(exchange.reply())
 
 
 @routes.get("/v1/models")
+@routes.get("/v1/model/list")  # TabbyAPI
 def list_models() -> Response:
     visit = current_visit()
     names = visit.gateway.catalog.names_for(visit.caller, visit.settings)
