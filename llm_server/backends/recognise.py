@@ -1,11 +1,56 @@
 """Picks the adapter for a backend."""
 
 from llm_server.backends.base import Adapter
-from llm_server.backends.openai import OpenAIAdapter
+from llm_server.backends.fastchat import FastChatAdapter
+from llm_server.backends.native import NO_SUCH_ROUTE
+from llm_server.backends.ollama import OllamaAdapter
+from llm_server.backends.openai import OpenAIAdapter, dig
 from llm_server.backends.transport import Transport
+from llm_server.backends.vllm_demo import VllmDemoAdapter
 from llm_server.settings.model import Backend
+from llm_server.wire import jsonio
+from llm_server.wire.errors import ApiError
+from llm_server.wire.jsonio import Json
+
+# Some of these imitate Ollama's routes.
+_NOT_OLLAMA = ("vllm", "llamacpp", "sglang", "llm-server", "koboldcpp")
 
 
 def adapter_for(config: Backend, transport: Transport) -> Adapter:
     """May ask the engine what it is, and so raise what an adapter's methods raise."""
-    return OpenAIAdapter(config, transport)
+    adapters: dict[str, type[Adapter]] = {
+        "openai": OpenAIAdapter,
+        "ollama": OllamaAdapter,
+        "fastchat": FastChatAdapter,
+        "vllm-demo": VllmDemoAdapter,
+    }
+    return adapters[config.mode or _recognise(transport)](config, transport)
+
+
+def _recognise(transport: Transport) -> str:
+    """Nothing here makes an engine generate."""
+    try:
+        owner = dig(jsonio.object_or_none(transport.read("/v1/models")), "data", 0, "owned_by")
+    except ApiError as error:
+        if error.status not in NO_SUCH_ROUTE:
+            raise
+    else:
+        return "ollama" if owner not in _NOT_OLLAMA and _ask(transport, "/") == b"Ollama is running" else "openai"
+    if "model_names" in _worker_status(transport):
+        return "fastchat"
+    return "vllm-demo" if _ask(transport, "/generate") == 405 else "openai"  # 405: it exists, for POST
+
+
+def _worker_status(transport: Transport) -> Json:
+    answer = _ask(transport, "/worker_get_status", "POST")
+    return (jsonio.object_or_none(answer) if isinstance(answer, bytes) else None) or {}
+
+
+def _ask(transport: Transport, path: str, method: str = "GET") -> bytes | int:
+    """The body, or the status of a refusal."""
+    try:
+        return transport.read(path, {} if method == "POST" else None, method=method).strip()
+    except ApiError as error:
+        if error.status in (502, 503, 504):  # no answer yet, rather than a no
+            raise
+        return error.status

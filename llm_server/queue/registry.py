@@ -1,10 +1,38 @@
 """Workers that joined the cluster by themselves."""
 
-from llm_server.queue import keys
 from llm_server.queue.link import Link
 from llm_server.settings.model import Backend
+from llm_server.wire import jsonio
+
+MAX_WORKERS = 256
+LONGEST_SILENCE_SECONDS = 135  # three of a stock FastChat worker's beats
 
 
-def registered_backends(link: Link) -> list[Backend]:
-    now = int(link.command("TIME")[0])
-    return [Backend(backend_url=url.decode()) for url in link.command("ZRANGEBYSCORE", keys.REGISTERED, now, "+inf")]
+def register(link: Link, worker: Backend) -> bool:
+    """False if there is no room."""
+    return _enrol(link, worker, is_greeting=True)
+
+
+def beat(link: Link, worker: Backend) -> bool:
+    """False if the worker must register again."""
+    return _enrol(link, worker, is_greeting=False)
+
+
+def _enrol(link: Link, worker: Backend, is_greeting: bool) -> bool:
+    limits = (int(link.lease_seconds * 1000), LONGEST_SILENCE_SECONDS * 1000, MAX_WORKERS)
+    return bool(link.call("enrol", worker.id, worker.backend_url, int(is_greeting), *limits))
+
+
+class Registry:
+    """A daemon's view. It puts the registrations back if Redis loses them, as the next beats may be far off."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._records: list[bytes] = []
+        self._read_as = ""
+
+    def backends(self) -> list[Backend]:
+        process = self._link.process
+        self._records = self._link.call("enrolled", MAX_WORKERS, *(self._records if process != self._read_as else ()))
+        self._read_as = process
+        return [Backend(backend_url=jsonio.loads(record)["url"]) for record in self._records[1::2]]

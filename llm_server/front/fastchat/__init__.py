@@ -2,6 +2,9 @@
 
 from flask import Flask
 
+from llm_server.front.fastchat import controller, worker
+
 
 def register(app: Flask) -> None:
-    pass
+    app.register_blueprint(controller.routes)
+    app.register_blueprint(worker.routes)

@@ -1,0 +1,40 @@
+"""A Jinja chat template, in the dialect that Hugging Face models ship."""
+
+import json
+from datetime import datetime
+from typing import NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from llm_server.wire.errors import bad_field
+from llm_server.wire.jsonio import Json
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        """Raises ValueError, with the fix."""
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
+        try:
+            self._template = sandbox.from_string(source, helpers)
+            unset = meta.find_undeclared_variables(sandbox.parse(source))
+        except TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno} of the template is not valid Jinja: {error.message}") from None
+        if "eos_token" in unset:
+            raise ValueError('start the template with the model\'s end token, as in {% set eos_token = "</s>" %}')
+
+    def prompt(self, messages: list[Json]) -> str:
+        """Ends where the assistant's reply begins."""
+        try:
+            # The engine's tokenizer adds the first token itself.
+            return self._template.render(messages=messages, add_generation_prompt=True, bos_token="", tools=None)
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise bad_field("messages", f"was refused by the model's chat template: {error}") from None
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
