@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import click
 
@@ -39,18 +40,43 @@ def find_server() -> str:
 def socket_url(data_dir: Path, role: str) -> str | None:
     """Where the `serve` that runs on this data directory has its private Redis, if one does."""
     path = (data_dir / "sockets").resolve() / f"{role}.sock"
-    return f"unix://{path}" if _answers(path) else None
+    return f"unix://{path}" if _has_own_sockets(data_dir) and _answers(path) else None
+
+
+def _has_own_sockets(data_dir: Path) -> bool:
+    """A copy of a data directory still links to the original's sockets."""
+    with contextlib.suppress(OSError):
+        return (data_dir / "sockets" / "owner").samefile(data_dir)
+    return False
+
+
+@contextlib.contextmanager
+def records_redis(data_dir: Path) -> Iterator[str]:
+    """For a command: the URL of the running `serve`'s records, or else of a Redis that runs just for this block."""
+    with contextlib.ExitStack() as cleanup:
+        # Commands take turns, so that none is using a Redis that another is about to stop.
+        fcntl.flock(cleanup.enter_context(_open_lock(data_dir, "commands.lock")), fcntl.LOCK_EX)
+        if (url := socket_url(data_dir, RECORDS)) is None:
+            try:
+                url = start_redis(cleanup.enter_context(own_data_dir(data_dir)), data_dir, RECORDS)
+            except click.ClickException:
+                if (url := socket_url(data_dir, RECORDS)) is None:  # else a `serve` was just starting
+                    raise
+        yield url
+
+
+def _open_lock(data_dir: Path, name: str) -> TextIO:
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return (data_dir / name).open("a")
+    except OSError as error:
+        raise click.ClickException(f"Cannot use {data_dir}: {error.strerror}. Set data_dir in the config.") from None
 
 
 @contextlib.contextmanager
 def own_data_dir(data_dir: Path) -> Iterator[Supervisor]:
     """Locks the data directory, and gives it a private folder for sockets."""
-    try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (data_dir / "lock").open("a")
-    except OSError as error:
-        raise click.ClickException(f"Cannot use {data_dir}: {error.strerror}. Set data_dir in the config.") from None
-    with lock:
+    with _open_lock(data_dir, "lock") as lock:
         _acquire(lock.fileno(), data_dir)
         link = data_dir / "sockets"
         if link.is_symlink():  # left by a process that was killed
@@ -58,6 +84,7 @@ def own_data_dir(data_dir: Path) -> Iterator[Supervisor]:
         # A socket's path is limited to about 100 bytes, so it cannot live under data_dir, or a long TMPDIR.
         short_enough = len(tempfile.gettempdir()) < 60
         link.symlink_to(tempfile.mkdtemp(prefix="llm-server-", dir=None if short_enough else "/tmp"))
+        (link / "owner").symlink_to(data_dir.resolve())
         try:
             with Supervisor([lock.fileno()]) as supervisor:
                 yield supervisor
@@ -66,10 +93,11 @@ def own_data_dir(data_dir: Path) -> Iterator[Supervisor]:
 
 
 def _remove_sockets(link: Path) -> None:
-    with contextlib.suppress(OSError):
+    if _has_own_sockets(link.parent):
+        folder = link.resolve()
         for role in (QUEUE, RECORDS):
-            (link / f"{role}.sock").unlink(missing_ok=True)
-        link.resolve().rmdir()
+            _ask(folder / f"{role}.sock", b"SHUTDOWN")  # one that outlived its `serve` would share the append-only file
+        shutil.rmtree(folder, ignore_errors=True)
     link.unlink(missing_ok=True)
 
 
@@ -96,6 +124,7 @@ def start_redis(supervisor: Supervisor, data_dir: Path, role: str) -> str:
         "save": "",
         "appendonly": "yes" if role == RECORDS else "no",
         "appendfsync": "always",
+        "aof-use-rdb-preamble": "no",  # plain commands, which an older Redis or Valkey can load too
         "slowlog-max-len": "0",  # it would keep the start of prompts
         "logfile": str(data_dir / f"redis-{role}.log") if role == RECORDS else "/dev/null",
         "loglevel": "warning",
@@ -112,9 +141,13 @@ def start_redis(supervisor: Supervisor, data_dir: Path, role: str) -> str:
 
 
 def _answers(path: Path) -> bool:
+    return _ask(path, b"PING").startswith(b"+PONG")
+
+
+def _ask(path: Path, command: bytes) -> bytes:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(2)
         connection.connect(str(path))
-        connection.sendall(b"PING\r\n")
-        return connection.recv(16).startswith(b"+PONG")
-    return False
+        connection.sendall(command + b"\r\n")
+        return connection.recv(16)
+    return b""

@@ -6,12 +6,12 @@ import hashlib
 import ipaddress
 import logging
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from typing import Any
 
 from llm_server.queue import keys
-from llm_server.settings.model import LOWEST_PRIORITY, Key, Settings, key_digest
+from llm_server.records.access import Access
+from llm_server.settings.model import LOWEST_PRIORITY, Key, Settings
 from llm_server.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ class Caller:
     requests_per_minute: int | None
     max_output_tokens: int | None
     user: str = ""  # a hash of the user behind a per_user key
+    digest: str = dataclasses.field(default="", repr=False)  # the SHA-256 of the key
 
     @property
     def queue_id(self) -> str:
@@ -59,25 +60,21 @@ class Caller:
 
 class Identifier:
     def __init__(self) -> None:
+        self.access = Access()
         self._has_warned_of_forwarding = False
 
     def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
         """Reads headers only. `offered_key` is for protocols that carry the key elsewhere."""
         address = self.address_of(environ, settings)
-        secret = offered_key or key_in_headers(environ)
-        key = settings.keys_by_digest.get(key_digest(secret)) if secret else None
-        if key is not None and key.expires and key.expires < datetime.now(UTC).date():
-            raise ApiError(401, f"This API key expired on {key.expires}. Ask the admin for a new one.", "expired_key")
-        if key is None and self.requires_key(settings):
-            problem = "This API key is not valid" if secret else "An API key is required"
-            raise ApiError(401, f"{problem}. Send yours as `Authorization: Bearer KEY`.", "invalid_api_key")
-        caller = _anonymous(address, settings) if key is None else _key_holder(key, address, settings)
+        key, digest = self.access.find_key(offered_key or key_in_headers(environ), settings)
+        caller = _anonymous(address, settings) if key is None else _key_holder(key, digest, address, settings)
+        self.access.confirm(caller.id, address, digest, settings)
         if (asked := environ.get("HTTP_X_PRIORITY")) is not None:
             caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
         return caller.as_user(environ.get("HTTP_X_OPENWEBUI_USER_ID"))
 
     def requires_key(self, settings: Settings) -> bool:
-        return bool(settings.keys) if settings.auth_required is None else settings.auth_required
+        return self.access.requires_key(settings)
 
     def stranger(self, environ: Environ, settings: Settings) -> Caller:
         """Whoever this is, known by address alone and granted nothing."""
@@ -136,12 +133,12 @@ def _anonymous(address: Address, settings: Settings) -> Caller:
     return Caller(address_id(address), address, None, 0, 1, settings.anonymous_models, **limits)
 
 
-def _key_holder(key: Key, address: Address, settings: Settings) -> Caller:
+def _key_holder(key: Key, digest: str, address: Address, settings: Settings) -> Caller:
     limits: dict[str, Any] = _limits_per_ip(settings)
     if key.system:
         limits = dict.fromkeys(limits)
     limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
-    return Caller(f"key:{key.name}", address, key, key.priority, key.weight, key.models, **limits)
+    return Caller(f"key:{key.name}", address, key, key.priority, key.weight, key.models, digest=digest, **limits)
 
 
 def _limits_per_ip(settings: Settings) -> dict[str, Any]:

@@ -1,0 +1,71 @@
+"""`llm-server backup` and `llm-server restore`."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from llm_server.cli.common import config_option
+from llm_server.cli.records import note_change, open_records
+from llm_server.records import backup as backups
+from llm_server.records import home
+from llm_server.wire.errors import ApiError
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, readable=False))
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@config_option
+def backup(file: str, force: bool, config: Path | None) -> None:
+    """Write the keys' hashes, the bans and all usage to FILE; - means stdout."""
+    if file != "-" and os.path.exists(file):
+        if not os.path.isfile(file):
+            raise click.ClickException(f"{file} is not a plain file. Write - to print the backup.")
+        if not force:
+            raise click.ClickException(f"{file} exists. Choose another name, or add --force to replace it.")
+    with open_records(config) as (store, _):
+        taken = backups.take(store)
+    if file == "-":
+        click.echo(backups.encode(taken), nl=False)
+    else:
+        try:
+            _write_whole(Path(file).resolve(), backups.encode(taken))
+        except OSError as error:
+            raise click.ClickException(f"Cannot write {file}: {error.strerror}.") from None
+    click.echo(f"Backed up. {_summary(taken)}", err=True)
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@config_option
+def restore(file: BinaryIO, config: Path | None) -> None:
+    """Merge a backup into the records. It removes nothing and undoes no revocation."""
+    try:
+        saved = backups.decode(file.read())
+    except ApiError as error:
+        raise click.ClickException(f"Nothing was restored from {file.name}. {error.message}") from None
+    with open_records(config) as (store, settings):
+        backups.restore(store, saved)
+        if saved.keys:
+            home.note_keys(settings.data_dir)
+        note_change(store, settings)
+    click.echo(f"Restored. {_summary(saved)}")
+
+
+def _summary(saved: backups.Backup) -> str:
+    return f"Keys: {len(saved.keys)}. Bans: {len(saved.bans)}. Rows of usage: {len(saved.usage)}."
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Only its owner can read it, and a failure leaves any older file as it was."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".backup-")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+"""What the commands for keys, usage and backups share: finding the records, and printing them."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import click
+
+from llm_server.cli import private_redis
+from llm_server.cli.common import load_or_exit
+from llm_server.records import durability, home
+from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.settings.loading import Source
+from llm_server.settings.model import Settings
+from llm_server.settings.values import without_credentials
+from llm_server.wire.errors import ApiError
+
+REDIS_SECONDS = 10
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@contextlib.contextmanager
+def open_records(config: Path | None) -> Iterator[tuple[Store, Settings]]:
+    """Whether or not a server is running. A mistake inside the block ends the command with its message."""
+    settings = load_or_exit(Source.find(config)).current
+    try:
+        with _records_url(settings) as url:
+            yield Store(url, REDIS_SECONDS), settings
+    except RecordsUnavailable as error:
+        raise click.ClickException(error.cause) from None
+    except ApiError as error:
+        raise click.ClickException(error.message) from None
+
+
+@contextlib.contextmanager
+def _records_url(settings: Settings) -> Iterator[str]:
+    """Without records_url, `serve` and the separate roles keep them in different places. Follow whichever ran last."""
+    data_dir = settings.data_dir
+    roles_ran_last = home.last_place(data_dir) == without_credentials(settings.queue_url)
+    if settings.records_url:
+        yield settings.records_url
+    elif roles_ran_last and not private_redis.socket_url(data_dir, private_redis.RECORDS):
+        yield settings.queue_url
+    elif settings.redis_url is None or home.private_folder(data_dir).exists():
+        with private_redis.records_redis(data_dir) as url:
+            yield url
+    else:
+        yield settings.redis_url
+
+
+def note_change(store: Store, settings: Settings) -> None:
+    """After storing keys: warns if they may not last, and has a first `serve` fetch any that went to redis_url."""
+    went_to_redis_url = not settings.records_url and store.where == without_credentials(settings.queue_url)
+    if went_to_redis_url and home.last_place(settings.data_dir) is None:
+        home.note_place(settings.data_dir, home.UNDECIDED)
+    with contextlib.suppress(RecordsUnavailable):
+        for risk in durability.risks_to_records(store):
+            click.echo(f"Warning: {risk}", err=True)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Columns of numbers are set flush right."""
+    cells = [[heading.upper() for heading in headings], *([_cell(value) for value in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    are_numbers = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(headings))]
+    for line in cells:
+        columns = zip(line, widths, are_numbers, strict=True)
+        click.echo("  ".join(text.rjust(n) if right else text.ljust(n) for text, n, right in columns).rstrip())
+
+
+def _cell(value: object) -> str:
+    text = "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+    return text if text.isprintable() else repr(text)[1:-1]  # a backend names its own models

@@ -1,0 +1,126 @@
+"""The admin's routes for keys, bans and usage, and the route that shows callers their own use."""
+
+import contextlib
+
+from flask import Blueprint, Response, current_app, request
+
+from llm_server.front import errands
+from llm_server.front.accounts.admin_access import require_admin
+from llm_server.front.accounts.keeper import Keeper
+from llm_server.front.accounts.quotas import quotas_of
+from llm_server.front.replies import json_response
+from llm_server.front.uploads import MEGABYTE
+from llm_server.front.visit import current_visit
+from llm_server.records import ledger, periods
+from llm_server.records.keyring import Keyring
+from llm_server.records.store import RecordsUnavailable
+from llm_server.records.terms import refuse_unknown
+from llm_server.wire.body import optional, parse_object, required
+from llm_server.wire.errors import ApiError, bad_field
+from llm_server.wire.jsonio import Json
+
+LARGEST_BODY = 4 * MEGABYTE
+
+own = Blueprint("own_usage", __name__)
+admin = Blueprint("accounts", __name__, url_prefix="/admin/api")
+admin.before_request(require_admin)
+
+
+@own.after_request
+@admin.after_request
+def _forbid_caching(response: Response) -> Response:
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
+@own.get("/v1/usage")
+def own_usage() -> Response:
+    visit, keeper = current_visit(), _keeper()
+    caller = visit.caller
+    if not keeper.has_read.is_set():
+        raise RecordsUnavailable
+    key = caller.key
+    body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
+    for name, period, quota in zip(("day", "month"), periods.current(), quotas_of(caller, visit.settings), strict=True):
+        tokens = keeper.tally.spent(period, caller.id)
+        body[name] = {
+            "tokens": tokens if key or quota else None,  # an address is counted only where a quota needs it
+            "limit": quota,
+            "remaining": quota and max(0, quota - tokens),
+            "resets": periods.timestamp(periods.end_of(period)),
+        }
+    return json_response(body)
+
+
+@admin.get("/keys")
+def list_keys() -> Response:
+    return json_response({"keys": _keyring().list_keys()})
+
+
+@admin.post("/keys")
+def add_keys() -> Response:
+    body = _body()
+    name, names = optional(body, "name", str), optional(body, "names", list)
+    if (name is None) == (names is None):
+        raise bad_field("name", "or 'names' is required, and not both")
+    terms = {field: value for field, value in body.items() if field not in ("name", "names")}
+    return _applied({"keys": _keyring().add([name] if names is None else names, terms)}, 201)
+
+
+@admin.patch("/keys/<path:name>")
+def update_key(name: str) -> Response:
+    return _applied(_keyring().update(name, _body()))
+
+
+@admin.delete("/keys/<path:name>")
+def revoke_key(name: str) -> Response:
+    return _applied(_keyring().revoke([name])[0])
+
+
+@admin.get("/bans")
+def list_bans() -> Response:
+    return json_response({"bans": _keyring().list_bans()})
+
+
+@admin.post("/bans")
+def add_ban() -> Response:
+    body = _body()
+    refuse_unknown(body, "client", "reason")
+    ban = _keyring().ban(required(body, "client", str), optional(body, "reason", str) or "")
+    with contextlib.suppress(ApiError):  # this only makes it sooner: each front ends them as it learns of the ban
+        errands.stop_requests(current_visit().gateway, None, "The admin has banned you.", client=ban["client"])
+    return _applied(ban, 201)
+
+
+@admin.delete("/bans")
+def lift_ban() -> Response:
+    return _applied(_keyring().lift_ban(required(request.args.to_dict(), "client", str)))
+
+
+@admin.get("/usage")
+def usage() -> Response:
+    asked = request.args.to_dict()
+    refuse_unknown(asked, "since", "until", "key", "model", "by")
+    by = asked.pop("by").split(",") if "by" in asked else ledger.COLUMNS
+    keeper = _keeper()
+    keeper.sync()
+    return json_response(ledger.report(keeper.store, **{name: text or None for name, text in asked.items()}, by=by))
+
+
+def _keeper() -> Keeper:
+    keeper: Keeper = current_app.extensions["records"]
+    return keeper
+
+
+def _keyring() -> Keyring:
+    return Keyring(_keeper().store, current_visit().settings)
+
+
+def _body() -> Json:
+    return parse_object(current_visit().read_body(None, LARGEST_BODY))
+
+
+def _applied(result: Json, status: int = 200) -> Response:
+    """On this front, a change is in force before its answer leaves."""
+    _keeper().sync()
+    return json_response(result, status)

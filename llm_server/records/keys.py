@@ -1,0 +1,17 @@
+"""Every Redis key of the records. They are part of the stored format: see docs/keys-and-usage.md before a change.
+
+A name that ends in a colon takes a suffix. A period is a UTC day (2026-03-01) or month (2026-03).
+"""
+
+PREFIX = "{llm-server-records}:"
+
+META = PREFIX + "meta"  # hash: format, origin, revision, tick, and ADDRESSES_FIELD + day
+ADDRESSES_FIELD = "addresses:"  # present while SPENT holds IP addresses for that day
+KEYS = PREFIX + "keys"  # hash: SHA-256 of a key -> JSON. Entries are never removed
+BANS = PREFIX + "bans"  # hash: client -> JSON
+
+DAYS = PREFIX + "days"  # set of the days that have usage
+USAGE = PREFIX + "usage:"  # + day. Hash: JSON [key name or null, model] -> counts, separated by spaces
+SPENT = PREFIX + "spent:"  # + period. Hash: client -> tokens. Expires when the period ends
+TOUCHED = PREFIX + "touched:"  # + period. Sorted set: client -> the tick of its last change. Expires likewise
+WRITER = PREFIX + "writer:"  # + front process. The number of its last batch. Expires

@@ -1,0 +1,40 @@
+"""Days and months, in UTC. A period is written 2026-03-01 or 2026-03."""
+
+import functools
+import time
+from datetime import UTC, date, datetime, timedelta
+
+from llm_server.wire.errors import bad_field
+
+SECONDS_PER_DAY = 86400
+
+
+def current() -> tuple[str, str]:
+    """Today and this month."""
+    return _named(int(time.time() // SECONDS_PER_DAY))
+
+
+@functools.lru_cache(maxsize=2)
+def _named(day_number: int) -> tuple[str, str]:
+    day = (date(1970, 1, 1) + timedelta(day_number)).isoformat()
+    return day, day[:7]
+
+
+def end_of(period: str) -> int:
+    """In Unix time."""
+    if len(period) > len("2026-03"):
+        following = date.fromisoformat(period) + timedelta(1)
+    else:
+        following = (date.fromisoformat(f"{period}-01") + timedelta(31)).replace(day=1)
+    return (following - date(1970, 1, 1)).days * SECONDS_PER_DAY
+
+
+def timestamp(seconds: float | None = None) -> str:
+    return datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def read_day(text: str, field: str) -> str:
+    try:
+        return date.fromisoformat(text).isoformat()
+    except ValueError:
+        raise bad_field(field, "must be a date such as 2027-01-31") from None

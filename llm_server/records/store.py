@@ -1,0 +1,107 @@
+"""The records' Redis, and the check on their format."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+from redis import RedisError
+
+from llm_server.queue.connection import connect
+from llm_server.records import keys
+from llm_server.settings.model import Settings
+from llm_server.settings.values import without_credentials
+from llm_server.wire.errors import ApiError
+from llm_server.wire.jsonio import Json
+
+FORMAT = 1
+
+
+class RecordsUnavailable(ApiError):
+    """Clients get the general message. `cause` is for the admin, since it names an address."""
+
+    def __init__(self, cause: str = "") -> None:
+        message = "The records of keys and usage cannot be read. Try again shortly; the server's log has the cause."
+        super().__init__(503, message, "records_unavailable", retry_after=2)
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Meta:
+    origin: int  # the first revision; it changes only if Redis loses everything
+    revision: int  # of keys and bans
+    tick: int  # of usage
+    days_with_addresses: tuple[str, ...]
+
+
+def records_url(settings: Settings) -> str:
+    return settings.records_url or settings.queue_url
+
+
+class Store:
+    def __init__(self, url: str, timeout: float) -> None:
+        self.where = without_credentials(url)
+        self.changing = threading.Lock()  # saves this process's own changes from overtaking each other
+        self._redis = connect(url, timeout)
+        sources = {name: files(__package__).joinpath(f"lua/{name}.lua").read_bytes() for name in ("change", "count")}
+        self._scripts = {name: self._redis.register_script(source) for name, source in sources.items()}
+
+    def call(self, *command: str | int) -> Any:
+        with self._translating_errors():
+            return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+
+    def read_meta(self) -> Meta:
+        return self._parse_meta(self.call("HGETALL", keys.META))
+
+    def read(self, *commands: tuple[str | int, ...]) -> tuple[Meta, list[Any]]:
+        """The replies as of one moment, from records whose format this release knows."""
+        with self._translating_errors(), self._redis.pipeline() as transaction:
+            for command in (("HGETALL", keys.META), *commands):
+                transaction.execute_command(*command)  # type: ignore[no-untyped-call]
+            meta, *replies = transaction.execute(raise_on_error=False)
+            if isinstance(meta, RedisError):
+                raise meta
+            known = self._parse_meta(meta)  # first, since another format may use these names for other types
+            if failure := next((reply for reply in replies if isinstance(reply, RedisError)), None):
+                raise failure
+        return known, replies
+
+    def write(self, script: str, names: list[str], guard: int | str, content: Json) -> bool:
+        """False if the script found `guard` out of date."""
+        with self._translating_errors():
+            verdict = self._scripts[script]([keys.META, *names], [FORMAT, guard, json.dumps(content)])
+        if verdict == b"format":
+            raise self._newer_format()
+        return bool(verdict == b"done")
+
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, KeyError, ApiError) as error:
+            problem = f"The records at {self.where} are damaged ({type(error).__name__})."
+            raise RecordsUnavailable(f"{problem} Restore a backup into an empty Redis.") from None
+
+    def _parse_meta(self, fields: dict[bytes, bytes]) -> Meta:
+        if fields.get(b"format", b"%d" % FORMAT) != b"%d" % FORMAT:
+            raise self._newer_format()
+        with self.parsing():
+            names = [name.decode() for name in fields if name.startswith(keys.ADDRESSES_FIELD.encode())]
+            origin, revision, tick = (int(fields.get(name, 0)) for name in (b"origin", b"revision", b"tick"))
+            return Meta(origin, revision, tick, tuple(name.removeprefix(keys.ADDRESSES_FIELD) for name in names))
+
+    def _newer_format(self) -> RecordsUnavailable:
+        return RecordsUnavailable(
+            f"The records at {self.where} have a newer format than this release knows ({FORMAT}), "
+            "and are left untouched. Upgrade llm-server."
+        )
+
+    @contextlib.contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RedisError, OSError) as error:
+            raise RecordsUnavailable(f"The records' Redis at {self.where} is unavailable. {error}") from error
