@@ -18,8 +18,7 @@ MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**16
 _POOL_SIZE = 1024
 _READ_BYTES = 2**16
-# Reads have no timeout of their own: the daemon watches each job's deadline, which saves a timer per token.
-_TIMEOUT = urllib3.Timeout(connect=CONNECT_SECONDS, read=None)
+_SLOWEST_UPLOAD = 100_000  # bytes per second
 
 
 class BackendUnreachable(Exception):
@@ -46,7 +45,13 @@ class Transport:
         return pool
 
     def stream(
-        self, path: str, body: Json | None, *, method: str = "POST", reuse: bool = True
+        self,
+        path: str,
+        body: Json | None,
+        *,
+        method: str = "POST",
+        reuse: bool = True,
+        most_bytes: float = MAX_REPLY_BYTES,
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
         response = self._open(method, path, None if body is None else jsonio.dumps(body), reuse)
@@ -57,11 +62,12 @@ class Transport:
             size = 0
             while piece := response.read1(_READ_BYTES, decode_content=True):
                 size += len(piece)
-                if size > MAX_REPLY_BYTES:
-                    raise MalformedOutput(f"the reply is longer than {MAX_REPLY_BYTES >> 20} MB")
+                if size > most_bytes:
+                    raise MalformedOutput(f"the reply is longer than {most_bytes / 2**20:g} MB")
                 yield piece
             is_read = True
         except (urllib3.exceptions.HTTPError, OSError) as error:
+            _pass_on_timeout(error)
             raise BackendBroke("the connection broke during the reply") from error
         finally:
             if not (is_read and reuse):
@@ -79,6 +85,8 @@ class Transport:
 
     def _open(self, method: str, path: str, data: bytes | None, reuse: bool) -> Any:
         headers = self._headers if reuse else {**self._headers, "Connection": "close"}
+        # Reads have no timeout of their own: the daemon watches each job's deadline, which saves a timer per token.
+        timeout = urllib3.Timeout(connect=CONNECT_SECONDS + len(data or b"") / _SLOWEST_UPLOAD, read=None)
         may_be_stale = self._pool.num_requests > 0
         while True:
             try:
@@ -90,16 +98,25 @@ class Transport:
                     retries=False,
                     redirect=False,
                     assert_same_host=False,
-                    timeout=_TIMEOUT,
+                    timeout=timeout,
                     preload_content=False,
                 )
             except (urllib3.exceptions.ConnectTimeoutError, urllib3.exceptions.SSLError) as error:
                 raise BackendUnreachable(_reason(error)) from error
             except (urllib3.exceptions.HTTPError, OSError) as error:
+                _pass_on_timeout(error)
                 if not may_be_stale:
                     raise BackendBroke("the connection closed before the reply began") from error
             # The engine may have dropped an idle connection just as it was reused, and the others with it.
             may_be_stale, self._pool = False, self._new_pool()
+
+
+def _pass_on_timeout(error: BaseException | None) -> None:
+    """A caller's deadline arrives as a TimeoutError thrown into the read, which urllib3 wraps as its own."""
+    while error is not None:
+        if isinstance(error, TimeoutError):
+            raise TimeoutError(*error.args) from None
+        error = error.__cause__ or error.__context__
 
 
 def _reason(error: Exception) -> str:

@@ -126,4 +126,5 @@ def test_keep_alives_flow_before_the_first_token_and_sdks_skip_them(stack, backe
 def test_a_silent_backend_is_given_up_on(stack, backend):
     backend.script = lambda call: call.wait() if len(backend.calls) == 1 else call.count()
     assert text_of(events(stack.chat(stream=True))) == counting(3)
-    assert not backend.calls[0].is_open or backend.calls[0].proxy_has_left
+    assert not backend.open_calls
+    wait_until(lambda: "attempts=2" in stack.fronts[0].log.splitlines()[-1])
