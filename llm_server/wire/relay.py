@@ -18,6 +18,7 @@ class Relay:
         self._unfinished = sequences
         self._keep_usage = keep_usage
         self._swaps: tuple[bytes, bytes, bytes, bytes] | None = None
+        self._empty_events = 0
         self.events = 0
         self.usage_chunk: Json | None = None
         self.error: ApiError | None = None
@@ -26,6 +27,11 @@ class Relay:
     @property
     def is_whole(self) -> bool:
         return self.error is None and (self.saw_end_marker or self._unfinished <= 0)
+
+    @property
+    def tokens(self) -> int:
+        """An estimate: one per event, but for those that only open or close the reply."""
+        return self.events - self._empty_events
 
     def feed(self, events: bytes) -> bytes:
         if self._swaps and events.endswith(b"}\n\n") and b"[DONE]" not in events and not _NEEDS_PARSING.search(events):
@@ -56,9 +62,9 @@ class Relay:
                 return b""
             if not self._keep_usage:
                 del chunk["usage"]
-        for choice in choices if isinstance(choices, list) else ():
-            if isinstance(choice, dict) and choice.get("finish_reason"):
-                self._unfinished -= 1
+        choices = [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
+        self._unfinished -= sum(bool(choice.get("finish_reason")) for choice in choices)
+        self._empty_events += not any(map(_has_output, choices))
         self.events += 1
         return sse.event(chunk)
 
@@ -73,3 +79,8 @@ class Relay:
                 return
             swaps.append((old, key + jsonio.dumps(name)))
         self._swaps = (*swaps[0], *swaps[1])
+
+
+def _has_output(choice: Json) -> bool:
+    delta = choice.get("delta")
+    return bool(choice.get("text")) or (isinstance(delta, dict) and any(delta[key] for key in delta if key != "role"))

@@ -159,7 +159,7 @@ class Worker:
     def _usage_so_far(self) -> Usage:
         if reported := Usage.reported_in(self._relay.usage_chunk if self._relay else None):
             return reported
-        generated = self._relay.events if self._relay else 0
+        generated = self._relay.tokens if self._relay else 0
         if self._awaits_whole_reply:
             pace = self._backend.tokens_per_second or GUESSED_TOKENS_PER_SECOND
             generated = min(int((time.monotonic() - self._started) * pace), self._order["max_tokens"] or 2**31)
