@@ -55,7 +55,11 @@ class Greeter:
     def _text(self, is_ready: bool, models: list[str], needs_key: bool) -> str:
         url = f"http://{self._address}"
         body = {"model": models[0]} if models else {}
-        question = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "max_tokens": 40}
+        question = {
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+            "max_tokens": 40,
+            "temperature": 0,
+        }
         login = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
         if not is_ready:
             found = "none yet; a backend joins when it comes up"

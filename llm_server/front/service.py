@@ -24,6 +24,7 @@ def ready() -> Response:
         raise ApiError(503, "This front is shutting down.", "shutting_down", retry_after=1)
     if not gateway.link.has_lease:
         raise refusals.queue_unavailable(QueueUnavailable())
+    gateway.identifier.access.require_records(gateway.settings.current)
     if not gateway.catalog.can_serve:
         raise ApiError(503, "No backend is available.", "no_backend", retry_after=2)
     return json_response({"status": "ready"})

@@ -53,6 +53,10 @@ class Visit:
             self._caller = self.gateway.identifier.identify(self.environ, self.settings)
         return self._caller
 
+    def identify(self, offered_key: str | None) -> None:
+        """For a protocol that carries its key somewhere of its own."""
+        self._caller = self.gateway.identifier.identify(self.environ, self.settings, offered_key)
+
     def json(self, allow_empty: bool = False) -> Json:
         """The body, whatever its Content-Type. The caller is identified before any of it is read."""
         data = self.read_body(self.caller, self.settings.limits.body_mb * MEGABYTE)

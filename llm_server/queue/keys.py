@@ -21,7 +21,7 @@ BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scheduler reads
 BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON that only people and fronts read
 OPEN = PREFIX + "open:"  # + model. Sorted set: backend with a free slot -> share in use
 HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
-REGISTERED = PREFIX + "registered"  # sorted set: URL of a worker that joined by itself -> when it lapses
+REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
 
 CLIENT = PREFIX + "client:"  # + client, or client|user. JSON: counter, counts, limits. Expires when idle
 LANES = PREFIX + "lanes:"  # + model. Hash: lane -> jobs waiting in it

@@ -1,0 +1,76 @@
+"""Editing the YAML while the proxy runs."""
+
+import signal
+import threading
+
+import pytest
+import yaml
+
+from tests.support.clients import events, text_of
+from tests.support.scripted import counting
+from tests.support.waiting import wait_until
+
+
+def test_the_cluster_changes_under_load_with_no_failed_request(rig, background):
+    first, second, done = rig.backend(), rig.backend(), threading.Event()
+    first.script = second.script = lambda call: call.count(pace=0.01)
+    stack = rig.stack(first, slots=2, failover=False, limits={"requests_per_minute": None})
+
+    def client():
+        while not done.is_set():
+            chunks = list(events(stack.chat(stream=True, max_tokens=15)))
+            assert (text_of(chunks), chunks[-1]) == (counting(15), "[DONE]")
+
+    clients = [background(client) for _ in range(8)]
+    try:
+        entries = [{"backend_url": backend.url, "concurrent_gens": 2} for backend in (first, second)]
+        stack.save(cluster=entries)
+        wait_until(lambda: second.most_open == 2, "the added backend to take work")
+        stack.save(cluster=[entries[0], entries[1] | {"concurrent_gens": 5}])
+        wait_until(lambda: second.most_open == 5, "the new slots to be used")
+
+        stack.path.write_text("cluster:\n\t- broken")
+        wait_until(lambda: stack.logs.count("The last good settings stay in force") == 2)
+        assert "line 2" in stack.logs
+        for process in (*stack.fronts, *stack.daemons):
+            process.popen.send_signal(signal.SIGHUP)
+        served = len(first.calls)
+        wait_until(lambda: len(first.calls) > served + 2, "work to go on")
+
+        stack.save(cluster=[entries[1] | {"concurrent_gens": 1}])
+        wait_until(lambda: [(backend["slots"], backend["busy"]) for backend in stack.backends()] == [(1, 1)])
+    finally:
+        done.set()
+    for finished in clients:
+        finished.result()
+    assert (first.most_open, first.open_calls, second.most_open) == (2, [], 5)
+    assert "attempts=2" not in stack.logs
+    stack.wait_idle()
+
+
+@pytest.mark.parametrize("how", ["in place", "symlink"])
+def test_any_way_of_saving_is_noticed(stack, how):
+    text = yaml.safe_dump(stack.settings | {"aliases": {how: "m"}})
+    if how == "in place":
+        stack.path.write_text(text)
+    else:
+        (target := stack.folder / "target.yml").write_text(text)
+        (link := stack.folder / "link.yml").symlink_to(target)
+        link.replace(stack.path)
+    wait_until(lambda: stack.chat(model=how).ok)
+
+
+def test_a_setting_that_needs_a_restart_says_so(stack):
+    stack.save(web_processes=2, aliases={"applied": "m"})
+    wait_until(lambda: stack.chat(model="applied").ok)
+    assert "Restart to apply: web_processes" in stack.logs
+
+
+@pytest.mark.parametrize("half", ["", "limits: {}\n"])
+def test_a_half_written_file_never_opens_the_proxy(stack, half):
+    stack.save(keys=[{"name": "a", "key": "a"}], aliases={f"keyed{len(half)}": "m"})
+    wait_until(lambda: stack.chat(key="a", model=f"keyed{len(half)}").ok)
+    refusals = stack.fronts[0].log.count("last good settings")
+    stack.path.write_text(half)
+    wait_until(lambda: stack.fronts[0].log.count("last good settings") > refusals)
+    assert (stack.chat().status_code, stack.chat(key="a").status_code) == (401, 200)
