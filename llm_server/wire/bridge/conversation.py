@@ -16,6 +16,7 @@ class Conversation:
 
     def __init__(self) -> None:
         self._turns: list[Json] = []
+        self._callers: dict[str, Json] = {}  # a call's id -> the turn that made it
 
     def add_system(self, content: Content) -> None:
         """A late one joins the user's turn: many templates refuse it, and moving it up would spoil prefix caches."""
@@ -35,29 +36,33 @@ class Conversation:
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn("assistant").setdefault("tool_calls", []).append(call)
+        turn = self._callers[call_id] = self._turn("assistant")
+        turn.setdefault("tool_calls", []).append(call)
 
     def add_result(self, call_id: str, content: Content) -> None:
         """A tool message holds only text, so its images follow in a user's turn."""
-        turns = self._turns
-        cuts_in = len(turns) > 1 and turns[-1]["role"] == "user"
-        cuts_in = cuts_in and (turns[-2]["role"] == "tool" or "tool_calls" in turns[-2])
+        if call_id not in self._callers:  # the client trimmed its history, and templates refuse a result alone
+            self.add_user(content)
+            return
         texts = [part for part in content if isinstance(part, str)]
-        turns.insert(len(turns) - cuts_in, {"role": "tool", "tool_call_id": call_id, "content": texts})
-        if media := [part for part in content if not isinstance(part, str)]:
+        media = [part for part in content if not isinstance(part, str)]
+        text = "\n\n".join(filter(None, texts)) or ("The result is the image that follows." if media else "")
+        result = {"role": "tool", "tool_call_id": call_id, "content": text}
+        self._callers[call_id].setdefault("results", []).append(result)
+        if media:
             self.add_user([*media])
 
     def messages(self) -> list[Json]:
-        return [_message(turn) for turn in self._turns]
+        return [message for turn in self._turns for message in (_message(turn), *_results(turn))]
 
     def _turn(self, role: str) -> Json:
-        if not self._turns or self._turns[-1]["role"] != role:
+        if not self._turns or self._turns[-1]["role"] != role or "results" in self._turns[-1]:
             self._turns.append({"role": role, "content": []})
         return self._turns[-1]
 
 
 def _message(turn: Json) -> Json:
-    parts, message = turn["content"], dict(turn)
+    parts, message = turn["content"], {key: value for key, value in turn.items() if key != "results"}
     if all(isinstance(part, str) for part in parts):
         message["content"] = "\n\n".join(filter(None, parts))
     else:
@@ -65,6 +70,12 @@ def _message(turn: Json) -> Json:
     if "reasoning" in turn:  # engines read one name or the other
         message["reasoning"] = message["reasoning_content"] = "\n\n".join(turn["reasoning"])
     return message
+
+
+def _results(turn: Json) -> list[Json]:
+    """In the order of their calls: agents send them as they finish, and many templates show no ids."""
+    places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
+    return sorted(turn.get("results", ()), key=lambda result: places[result["tool_call_id"]])
 
 
 def objects(parent: Json, field: str, where: str = "") -> Iterator[tuple[Json, str]]:

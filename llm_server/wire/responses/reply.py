@@ -178,7 +178,7 @@ def _content(part: Part, text: str) -> Json:
 def _usage(usage: Usage) -> Json:
     counts = {
         "input_tokens": usage.prompt,
-        "input_tokens_details": {"cached_tokens": usage.cached},
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
         "output_tokens": usage.generated,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": usage.prompt + usage.generated,

@@ -25,7 +25,9 @@ class Tool:
 
     @property
     def flat_name(self) -> str:
-        return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
+        if not self.namespace or self.namespace == "functions":  # the default one, whose tools prompts name bare
+            return self.name
+        return f"{self.namespace.removesuffix('__')}__{self.name}"
 
 
 class Toolbox:
