@@ -144,3 +144,19 @@ def test_codex_under_an_openai_model_name_uses_a_custom_tool(stack, backend, wor
     backend.script = calls_then_answers(("exec", {"input": "text(6 * 7007)"}))
     assert codex(stack, work, "--model", "gpt-6-astra") == ANSWER
     assert "42042" in results(backend.calls[1])["call_0"]
+
+
+def test_codex_hears_back_from_a_subagent(stack, backend, work):
+    def script(call):
+        task = {"task_name": "counter", "message": "Count the quinces.", "fork_turns": "none"}
+        said = "".join(message["content"] for message in call.body["messages"] if message["role"] == "user")
+        if "Seven quinces." in said:
+            streams(ANSWER)(call)
+        elif task["message"] in said:
+            streams("Seven quinces.")(call)
+        else:
+            name, arguments = ("wait_agent", {"timeout_ms": 10_000}) if results(call) else ("spawn_agent", task)
+            streams(fragment(0, json.dumps(arguments), f"call_{len(backend.calls)}", f"collaboration__{name}"))(call)
+
+    backend.script = script
+    assert codex(stack, work, "--model", "gpt-6-astra") == ANSWER

@@ -57,6 +57,7 @@ RESPONSES = COMMON | {
     "instructions": "a",
     "input": [
         {"role": "user", "content": [TEXT, {"type": "input_image", "image_url": "data:,", "detail": "low"}]},
+        {"type": "agent_message", "content": [TEXT, {"type": "encrypted_content", "encrypted_content": "a"}]},
         {"type": "reasoning", "summary": [TEXT], "content": [TEXT]},
         {"type": "function_call", "call_id": "c", "namespace": "n", "name": "f", "arguments": "{}"},
         {"type": "custom_tool_call", "call_id": "d", "name": "g", "input": "a"},

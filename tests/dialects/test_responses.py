@@ -219,6 +219,13 @@ def test_tools_among_the_items_and_in_the_default_namespace(client, backend):
     assert backend.calls[0].body["tools"][0]["function"]["name"] == "weather"
 
 
+def test_a_message_from_another_agent_is_a_users_turn(stack, backend):
+    parts = [{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "Count."}]
+    items = [{"type": "configuration_update"}, {"type": "agent_message", "author": "/root", "content": parts}]
+    assert post(stack, input=items).status_code == 200
+    assert backend.calls[0].body["messages"] == [{"role": "user", "content": "Task:\n\nCount."}]
+
+
 def test_keep_alives_are_events_that_the_stream_helper_accepts(stack, client, backend, background):
     in_line, midway = threading.Event(), threading.Event()
 

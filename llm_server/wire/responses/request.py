@@ -32,7 +32,10 @@ _TRANSLATED_OR_DROPPED = frozenset(
 )
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-_HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+_DROPPED_ITEMS = (
+    *("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"),
+    *("tool_search_call", "tool_search_output", "configuration_update"),
+)
 
 
 def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, Toolbox]:
@@ -92,9 +95,11 @@ class _History:
         elif kind == "reasoning":
             for part, inner in objects(item, "content" if item.get("content") else "summary", where):
                 conversation.add_reasoning(required(part, "text", str, inner))
+        elif kind == "agent_message":
+            conversation.add_user([self._agent_part(part, inner) for part, inner in objects(item, "content", where)])
         elif kind == "additional_tools":
             self._toolbox.add_from(item, where)
-        elif kind not in _HOSTED_ITEMS:
+        elif kind not in _DROPPED_ITEMS:
             raise not_one_of(where + "type", "message", "reasoning", *_CALLS, *_RESULTS)
 
     def _add_message(self, item: Json, where: str) -> None:
@@ -113,6 +118,12 @@ class _History:
         if item.get(field) is None:
             raise bad_field(where + field, "is required")
         return [self._part(part, inner) for part, inner in text_or_objects(item, field, where, "input_text")]
+
+    def _agent_part(self, part: Json, where: str) -> str | Json:
+        """Codex labels what one agent tells another as encrypted. It is the model's own text, which here never is."""
+        if part.get("type") == "encrypted_content":
+            return required(part, "encrypted_content", str, where)
+        return self._part(part, where)
 
     def _part(self, part: Json, where: str) -> str | Json:
         kind = required(part, "type", str, where)
