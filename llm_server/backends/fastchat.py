@@ -58,12 +58,13 @@ class FastChatAdapter(Adapter):
 
     def _learn(self, name: str) -> _Model:
         context = positive(post_if_served(self.transport, "/model_details", {"model": name}).get("context_length"))
-        fields = post_if_served(self.transport, "/worker_get_conv_template", {"model": name}).get("conv")
+        offered = {} if self._template else post_if_served(self.transport, "/worker_get_conv_template", {"model": name})
+        conversation = None if offered.get("conv") is None else Conversation(offered["conv"])
         # A SentencePiece tokenizer puts a space before every text, which shows here as an extra token. It also takes
         # one off every reply, so a continued reply would lose the space at the seam.
         empty, newline = self._count(name, ""), self._count(name, "\n")
         keeps_first_space = empty is not None and newline == empty + 1
-        return _Model(context or 0, None if fields is None else Conversation(fields), keeps_first_space)
+        return _Model(context or 0, conversation, keeps_first_space)
 
     def _count(self, model: str, prompt: str) -> int | None:
         count = post_if_served(self.transport, "/count_token", {"model": model, "prompt": prompt}).get("count")
@@ -77,7 +78,7 @@ class FastChatAdapter(Adapter):
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
         options.refuse_lacked(ENGINE, body, ("stop_token_ids",))
         prompt, samplers = self._prompt(kind, body), options.read_samplers(body)
-        if kind == "chat" and (conversation := self._model(body).conversation) and not self._template:
+        if kind == "chat" and (conversation := self._model(body).conversation):
             samplers["stop"] = [*samplers.get("stop", ()), *filter(None, conversation.stop)]
             samplers["stop_token_ids"] = [*samplers.get("stop_token_ids", ()), *conversation.stop_token_ids]
         writer, length = ChunkWriter(kind, body), self._length(kind, body, prompt)

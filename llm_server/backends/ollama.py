@@ -9,7 +9,7 @@ from llm_server.backends import options
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.native import embedding_reply
 from llm_server.backends.openai import dig, positive
-from llm_server.backends.transport import Transport
+from llm_server.backends.transport import BackendBroke, Transport
 from llm_server.settings.model import Backend
 from llm_server.wire import ollama
 from llm_server.wire.body import optional
@@ -22,6 +22,8 @@ from llm_server.wire.usage import Usage
 
 ENGINE = "Ollama"
 LOOKUPS_PER_CHECK = 4  # so that a server with many models still answers its health check in time
+# Ollama outlives the process that runs a model, and reports that one's death as an error like any other.
+_RUNNER_DIED = ("an error was encountered while running the model", "model runner has unexpectedly stopped")
 _ALWAYS_SUPPORTED = ("response_format", "logprobs", "top_logprobs", "typical_p")
 
 
@@ -152,6 +154,8 @@ def _events(frames: Iterator[Json], writer: ChunkWriter, is_chat: bool) -> Itera
     calls_made = 0
     for frame in frames:
         if frame.get("error"):
+            if str(frame["error"]).startswith(_RUNNER_DIED):
+                raise BackendBroke("its model runner stopped")
             raise backend_error(None, frame)
         text = dig(frame, "message", "content") if is_chat else frame.get("response")
         if not isinstance(text, str) and (text is not None or not frame.get("done")):

@@ -1,6 +1,7 @@
 """What is particular to each protocol, seen through the front door."""
 
 import json
+import random
 
 import pytest
 
@@ -60,6 +61,22 @@ def test_options_that_are_switched_off_are_no_obstacle(proxy, engines, name):
     assert (nothing["text"], nothing["finish_reason"], len(engines[name].calls)) == ("", "length", 2)
 
 
+@pytest.mark.parametrize("name", NATIVE)
+def test_no_value_in_any_field_is_a_server_error(proxy, engines, name):
+    engine, draw = engines[name], random.Random(name).choice
+    engine.script = lambda call: (engine.say(call, "ok"), engine.finish(call, "stop"))
+    odd = [None, True, -1, 1.5, 10**30, "", "x", [], [None], [[]], ["x"], [{}], {}, {"type": []}, [{"function": 1}]]
+    odd += [[{"type": "image_url"}], [{"function": {"arguments": "["}}], {"type": "json_schema", "json_schema": 1}]
+    fields = ["top_k", "min_p", "seed", "stop", "stop_token_ids", "echo", "logprobs", "top_logprobs", "suffix"]
+    fields += ["response_format", "tools", "reasoning_effort", "continue_final_message", "ignore_eos", "prompt"]
+    for _ in range(60):
+        message = {"role": draw(["user", "assistant", "tool", "x"]), "content": "Hi"}
+        message[draw(["content", "tool_calls", "tool_call_id", "reasoning"])] = draw(odd)
+        path, body = draw([("chat/completions", {"messages": [message]}), ("completions", {"prompt": "Hi"})])
+        body |= {"model": name, draw(fields): draw(odd)}
+        assert proxy.post(f"/v1/{path}", body).status_code in (200, 400), body
+
+
 def test_vllm_demo_gets_only_sampling_options_and_the_configured_template(proxy, engines):
     proxy.chat("Hi", model="vllm-demo", max_tokens=1, top_k=0, stop="x", user="u", min_p=0, temperature=0)
     wanted = {"prompt": "<user>Hi<assistant>", "stream": True, "max_tokens": 1, "top_k": -1, "temperature": 0}
@@ -86,7 +103,7 @@ def test_endless_frames_are_cut_off(proxy, engines):
             call.write(encoded({"text": ["Count and on"]}) * 100)
 
     engines["vllm-demo"].script = script
-    last = list(events(complete(proxy, "vllm-demo", stream=True, ignore_eos=True, grammar="", echo=True)))[-1]
+    last = list(events(complete(proxy, "vllm-demo", stream=True, echo=True)))[-1]  # echo: no failover
     assert f"still sending after {20 + SPARE_FRAMES} frames" in last["error"]["message"]
 
 
@@ -164,8 +181,8 @@ def test_ollama_carries_tools_images_reasoning_and_formats(proxy, engines):
 
 
 def test_an_error_inside_ollamas_stream(proxy, engines):
-    engines["ollama"].script = sending({"response": "a"}, {"error": "the runner died"}, end=b"\n")
-    assert list(events(complete(proxy, "ollama", stream=True)))[-1]["error"]["message"] == "the runner died"
+    engines["ollama"].script = sending({"response": "a"}, {"error": "it failed"}, end=b"\n")
+    assert list(events(complete(proxy, "ollama", stream=True)))[-1]["error"]["message"] == "it failed"
 
 
 def test_what_is_discovered_where_engines_differ(rig, request):

@@ -3,6 +3,7 @@
 import math
 
 import openai
+import psutil
 import pytest
 
 from tests.support import real_engines
@@ -120,6 +121,23 @@ def test_ollama_serves_through_the_proxy(rig):
         shaped = client.chat.completions.create(messages=QUESTION, response_format=shape, logprobs=True, **GREEDY)
         assert shaped.choices[0].message.content.strip() == '"Lyon"'
         assert "Lyon" in "".join(entry.token for entry in shaped.choices[0].logprobs.content)
+
+
+@pytest.mark.large
+def test_a_completion_outlasts_the_death_of_ollamas_model_runner(rig):
+    with real_engines.ollama() as server:
+        stack = rig.stack({"backend_url": server.url})
+        client = stack.openai()
+        options = {**GREEDY, "prompt": "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,", "max_tokens": 120}
+        undisturbed = client.completions.create(**options).choices[0].text
+        pieces = []
+        for chunk in client.completions.create(stream=True, **options):
+            pieces.append(chunk.choices[0].text)
+            if len(pieces) == 5:
+                [runner] = psutil.Process(server.process.pid).children()
+                runner.kill()
+        assert "".join(pieces) == undisturbed
+        assert server.log().count('"/api/generate"') > 2
 
 
 @pytest.mark.large
