@@ -12,6 +12,7 @@ from bench.load import until
 from bench.processes import Processes
 from bench.targets.base import Plan, Target
 from tests.support import real_engines
+from tests.support.installs import cache_folder
 
 START_SECONDS = 180
 
@@ -52,7 +53,8 @@ async def deploy(target, cluster):
             backend_ports, model = [port for group in groups for port in group.ports], MODEL
         redis_port = real_engines.free_port() if cluster.outside_redis or cluster.replicas > 1 else None
         ports = [real_engines.free_port() for _ in range(cluster.replicas)]
-        processes = Processes(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-"))))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-")))
+        processes = Processes(folder, _empty_log(target, cluster))
         stack.push_async_callback(processes.stop)
         ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port), processes)
 
@@ -64,3 +66,10 @@ async def deploy(target, cluster):
         await until(ready, START_SECONDS, f"{target.title} to be ready")
         processes.require_loopback()
         yield Deployment(target, ports, model, redis_port, processes, groups)
+
+
+def _empty_log(target, cluster):
+    log = cache_folder() / "bench" / f"{target.name}-{cluster.replicas}x{cluster.engines}x{cluster.slots}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_bytes(b"")
+    return log

@@ -23,14 +23,14 @@ class Amount(NamedTuple):
 
 
 class Processes:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, log):
+        self.folder, self.log = folder, log
         self._roots = []
 
     def start(self, *command, **variables):
         # A bare environment, so that no key, proxy or telemetry setting of the user's reaches a target.
         environment = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "LANG": "C.UTF-8", "DO_NOT_TRACK": "1"}
-        with open(self.folder / "output.log", "ab") as log:
+        with open(self.log, "ab") as log:
             process = subprocess.Popen(
                 [str(word) for word in command],
                 cwd=self.folder,
@@ -58,7 +58,7 @@ class Processes:
     def require_alive(self):
         for root in self._roots:
             if root.poll() is not None:
-                output = (self.folder / "output.log").read_text(errors="replace")
+                output = self.log.read_text(errors="replace")
                 raise RuntimeError(f"{root.args[0]} exited with status {root.returncode}:\n{output[-2000:]}")
 
     def require_loopback(self):

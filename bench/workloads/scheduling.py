@@ -81,7 +81,8 @@ def share_checks(results):
 
 
 async def weights(load):
-    return {WEIGHTED: await token_ratio(load, WEIGHTY, seconds=10, second_replica=-1)}
+    # Slots change hands a whole reply at a time, which moves a 10 s window's ratio by up to 15%.
+    return {WEIGHTED: await token_ratio(load, WEIGHTY, seconds=30, second_replica=-1)}
 
 
 def weight_checks(results):
@@ -157,7 +158,7 @@ WORKLOADS = (
     Workload(
         "weights",
         "Weights",
-        "The same for 10 s, with weight 3 for the client that asks for 100.",
+        "The same for 30 s, with weight 3 for the client that asks for 100.",
         EIGHT_SLOTS,
         weights,
         weight_checks,
