@@ -3,8 +3,6 @@
 import { byId, el, patch, showMessage } from "./dom.js";
 import { roughly } from "./format.js";
 
-const MAX_NEW_TOKENS = 2048;
-
 export function startChat(url, savedKey) {
   const [log, prompt, send] = ["log", "prompt", "send"].map(byId);
   const greeting = byId("greeting");
@@ -23,13 +21,14 @@ export function startChat(url, savedKey) {
     showProgress("Sending…");
 
     const messages = [...history, { role: "user", content }];
-    const request = { messages, max_new_tokens: MAX_NEW_TOKENS, queue_updates: true };
+    const request = { messages, queue_updates: true };
     if (byId("model").value) request.model = byId("model").value;
     if (savedKey()) request["X-API-KEY"] = savedKey();
     stop = stream(url, request, {
       onPlace(position, seconds) {
         showProgress(`You are number ${position} in line. About ${roughly(seconds)} to go.`, "waiting");
       },
+      onReasoning: () => showProgress("Thinking…"),
       onText(text) {
         const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
         answer.append(text);
@@ -86,7 +85,7 @@ function showProgress(text, style = "") {
 }
 
 // Calls onEnd exactly once, with a message if the reply failed. Returns the way to stop it.
-function stream(url, request, { onPlace, onText, onEnd }) {
+function stream(url, request, { onPlace, onReasoning, onText, onEnd }) {
   const socket = new WebSocket(url);
   let hasOpened = false;
   function end(error) {
@@ -102,6 +101,7 @@ function stream(url, request, { onPlace, onText, onEnd }) {
     const frame = JSON.parse(data);
     if (frame.event === "queue" && frame.position) onPlace(frame.position, frame.estimated_wait ?? 0);
     else if (frame.event === "text_stream" && frame.text) onText(frame.text);
+    else if (frame.event === "reasoning_stream") onReasoning();
     else if (frame.event === "stream_end") end(frame.error);
   };
   socket.onclose = () =>

@@ -1,7 +1,7 @@
 import { call, poll } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, copyOnClick, el, figure, patch, pill, showMessage, table } from "./dom.js";
-import { rate, short, wait, whole } from "./format.js";
+import { rate, wait, whole } from "./format.js";
 
 const REFRESH_MS = 2000;
 const KEY_ITEM = "llm-server:api-key";
@@ -15,7 +15,7 @@ const refresh = poll(async (isNewest) => {
     if (isNewest()) show(stats);
   } catch (error) {
     if (!isNewest()) return;
-    if (savedKey() && [400, 401, 403].includes(error.status)) {
+    if (savedKey() && error.status === 401) {
       showMessage(byId("key-error"), error.message.replace(/ Send yours.*/, ""));
       useKey("");
     } else {
@@ -53,7 +53,7 @@ function showModels({ models, auth_required }) {
   const name = (model) => [model.name, !model.available && " ", !model.available && pill("Down", "bad")];
   const columns = [
     ["Name", "name", name],
-    ["Context", "number", (model) => (model.context_length ? short(model.context_length) : "–")],
+    ["Context", "number", (model) => (model.context_length ? whole(model.context_length) : "–")],
     ["In line", "number", (model) => whole(model.waiting)],
     ["Wait", "number", (model) => wait(model.estimated_wait)],
   ];

@@ -1,0 +1,34 @@
+"""Headless Chromium, driven by Playwright."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+
+DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
+_QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
+
+
+@contextlib.contextmanager
+def chromium():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.fail("The browser tests need Chromium on PATH: `sudo apt-get install chromium`.")
+    try:
+        from playwright.sync_api import sync_playwright
+    except ImportError:
+        pytest.fail("The browser tests need Playwright, but none of its browsers: `pip install playwright`.")
+    with sync_playwright() as playwright:
+        # Chromium's sandbox cannot run as root.
+        browser = playwright.chromium.launch(executable_path=program, args=_QUIET, chromium_sandbox=os.geteuid() != 0)
+        with contextlib.closing(browser):
+            yield browser
+
+
+def expect(locator):
+    """Playwright's own, imported late so that the default suite can be collected without it."""
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=20_000)
+    return expect(locator)
