@@ -1,24 +1,27 @@
-"""HTTP to one engine, on the connection pool under `requests`."""
+"""HTTP to one engine, over a pool of kept-alive connections."""
 
 import os
+import ssl
+import time
+from collections import deque
 from collections.abc import Generator
-from typing import Any
+from urllib.parse import urlsplit
 
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from llm_server.backends.connection import Connection
 from llm_server.settings.model import Backend
 from llm_server.wire import jsonio
 from llm_server.wire.errors import ApiError, MalformedOutput, backend_error
 from llm_server.wire.jsonio import Json
 
 CONNECT_SECONDS = 5
+IDLE_SECONDS = 4  # most engines close an idle connection after 5
 MAX_REPLY_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**16
-_POOL_SIZE = 1024
-_READ_BYTES = 2**16
-_SLOWEST_UPLOAD = 100_000  # bytes per second
 
 
 class BackendUnreachable(Exception):
@@ -30,19 +33,21 @@ class BackendBroke(Exception):
 
 
 class Transport:
-    def __init__(self, config: Backend) -> None:
-        self._request = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
-        self._path = self._request.path_url.rstrip("/")
-        self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "llm-server"}
-        if login := f"Bearer {config.api_key}" if config.api_key else self._request.headers.get("Authorization"):
-            self._headers["Authorization"] = login
-        self._pool = self._new_pool()
+    """A caller's deadline arrives as a TimeoutError thrown into a read, and is passed on as it is."""
 
-    def _new_pool(self) -> Any:
-        adapter, verify = HTTPAdapter(pool_maxsize=_POOL_SIZE), os.environ.get("REQUESTS_CA_BUNDLE") or True
-        pool = adapter.get_connection_with_tls_context(self._request, verify)
-        adapter.cert_verify(pool, self._request.url, verify, None)  # type: ignore[no-untyped-call]
-        return pool
+    def __init__(self, config: Backend) -> None:
+        prepared = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
+        self._url = urlsplit(config.public_url)
+        headers = {
+            "Host": self._url.netloc,
+            "User-Agent": "llm-server",
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",
+            "Authorization": f"Bearer {config.api_key}" if config.api_key else prepared.headers.get("Authorization"),
+        }
+        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
+        self._idle: deque[Connection] = deque()
+        self._tls: ssl.SSLContext | None = None
 
     def stream(
         self,
@@ -54,25 +59,31 @@ class Transport:
         most_bytes: float = MAX_REPLY_BYTES,
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
-        response = self._open(method, path, None if body is None else jsonio.dumps(body), reuse)
-        is_read = False
+        data = b"" if body is None else jsonio.dumps(body)
+        head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n"
+        connection, piece = self._begin(head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data)
         try:
-            if not 200 <= response.status < 300:
-                raise _error_in(response.status, response.read(MAX_ERROR_BYTES))
+            if connection.status >= 300:
+                while len(piece) < MAX_ERROR_BYTES and (more := connection.read()):
+                    piece += more
+                raise _error_in(connection.status, piece)
             size = 0
-            while piece := response.read1(_READ_BYTES, decode_content=True):
+            while piece:
                 size += len(piece)
                 if size > most_bytes:
                     raise MalformedOutput(f"the reply is longer than {most_bytes / 2**20:g} MB")
                 yield piece
-            is_read = True
-        except (urllib3.exceptions.HTTPError, OSError) as error:
-            _pass_on_timeout(error)
+                piece = connection.read()
+        except TimeoutError:
+            raise
+        except OSError as error:
             raise BackendBroke("the connection broke during the reply") from error
         finally:
-            if not (is_read and reuse):
-                response.close()
-            response.release_conn()
+            if reuse and connection.is_complete and connection.is_reusable:
+                connection.idle_since = time.monotonic()
+                self._idle.append(connection)
+            else:
+                connection.close()
 
     def read(self, path: str, body: Json | None = None, *, method: str = "GET") -> bytes:
         return b"".join(self.stream(path, body, method=method))
@@ -83,46 +94,44 @@ class Transport:
     def post(self, path: str, body: Json) -> Json:
         return _as_object(self.read(path, body, method="POST"))
 
-    def _open(self, method: str, path: str, data: bytes | None, reuse: bool) -> Any:
-        headers = self._headers if reuse else {**self._headers, "Connection": "close"}
-        # Reads have no timeout of their own: the daemon watches each job's deadline, which saves a timer per token.
-        timeout = urllib3.Timeout(connect=CONNECT_SECONDS + len(data or b"") / _SLOWEST_UPLOAD, read=None)
-        may_be_stale = self._pool.num_requests > 0
+    def _begin(self, request: bytes) -> tuple[Connection, bytes]:
+        """Sends the request, and waits for the start of the reply's body."""
+        idle = self._idle
+        while idle and time.monotonic() - idle[0].idle_since > IDLE_SECONDS:
+            idle.popleft().close()
+        may_be_stale = bool(idle)
         while True:
+            connection = idle.pop() if may_be_stale else self._connect()
             try:
-                return self._pool.urlopen(
-                    method,
-                    self._path + path,
-                    body=data,
-                    headers=headers,
-                    retries=False,
-                    redirect=False,
-                    assert_same_host=False,
-                    timeout=timeout,
-                    preload_content=False,
-                )
-            except (urllib3.exceptions.ConnectTimeoutError, urllib3.exceptions.SSLError) as error:
-                raise BackendUnreachable(_reason(error)) from error
-            except (urllib3.exceptions.HTTPError, OSError) as error:
-                _pass_on_timeout(error)
-                if not may_be_stale:
+                connection.send(request)
+                return connection, connection.read()
+            except BaseException as error:
+                connection.close()
+                if isinstance(error, TimeoutError) or not isinstance(error, OSError):
+                    raise
+                if connection.status or not may_be_stale:
                     raise BackendBroke("the connection closed before the reply began") from error
-            # The engine may have dropped an idle connection just as it was reused, and the others with it.
-            may_be_stale, self._pool = False, self._new_pool()
+            may_be_stale = False  # the engine dropped an idle connection; try once more, on a new one
 
-
-def _pass_on_timeout(error: BaseException | None) -> None:
-    """A caller's deadline arrives as a TimeoutError thrown into the read, which urllib3 wraps as its own."""
-    while error is not None:
-        if isinstance(error, TimeoutError):
-            raise TimeoutError(*error.args) from None
-        error = error.__cause__ or error.__context__
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, urllib3.exceptions.SSLError):
-        return f"TLS failed ({error}); set REQUESTS_CA_BUNDLE for a private authority"
-    return getattr(error.__cause__, "strerror", None) or "the connection timed out"
+    def _connect(self) -> Connection:
+        host, port = self._url.hostname or "", self._url.port
+        try:
+            if self._url.scheme == "https":
+                self._tls = self._tls or ssl.create_default_context(
+                    cafile=os.environ.get("REQUESTS_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH
+                )
+                opener: HTTPConnection = HTTPSConnection(
+                    host, port or 443, timeout=CONNECT_SECONDS, ssl_context=self._tls
+                )
+            else:
+                opener = HTTPConnection(host, port or 80, timeout=CONNECT_SECONDS)
+            opener.connect()
+        except (ssl.SSLError, urllib3.util.ssl_match_hostname.CertificateError) as error:
+            raise BackendUnreachable(f"TLS failed ({error}); set REQUESTS_CA_BUNDLE for a private authority") from error
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            reason = getattr(error.__cause__ or error, "strerror", None)
+            raise BackendUnreachable(reason or "the connection timed out") from error
+        return Connection(opener.sock)
 
 
 def _as_object(data: bytes) -> Json:

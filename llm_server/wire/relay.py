@@ -3,7 +3,7 @@
 import re
 
 from llm_server.wire import jsonio, sse
-from llm_server.wire.errors import ApiError, backend_error
+from llm_server.wire.errors import ApiError, MalformedOutput, backend_error
 from llm_server.wire.jsonio import Json
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
@@ -21,7 +21,7 @@ class Relay:
         self._empty_events = 0
         self.events = 0
         self.usage_chunk: Json | None = None
-        self.error: ApiError | None = None
+        self.error: ApiError | MalformedOutput | None = None
         self.saw_end_marker = False
 
     @property
@@ -48,7 +48,11 @@ class Relay:
         if data == b"[DONE]":
             self.saw_end_marker = True
             return b""
-        chunk = sse.parse(data)
+        try:
+            chunk = sse.parse(data)
+        except MalformedOutput as error:
+            self.error = error  # not raised, so that the events before it still reach the client
+            return b""
         if chunk.get("error") or chunk.get("object") == "error":
             self.error = backend_error(None, chunk)
             return b""

@@ -128,3 +128,20 @@ def test_a_silent_backend_is_given_up_on(stack, backend):
     assert text_of(events(stack.chat(stream=True))) == counting(3)
     assert not backend.open_calls
     wait_until(lambda: "attempts=2" in stack.fronts[0].log.splitlines()[-1])
+
+
+def test_a_reply_that_ends_by_closing_the_connection(stack, backend):
+    def script(call):
+        call.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.0 200 OK\r\n\r\n")
+        call.socket.sendall(b'{"choices": [{"message": {"content": "old style"}}]}')
+
+    backend.script = script
+    assert content_of(stack.chat()) == "old style"
+
+
+def test_a_kept_alive_connection_that_was_dropped_costs_no_attempt(stack, backend):
+    assert stack.chat().ok
+    backend.script = lambda call: call.reset() if len(backend.calls) == 2 else call.count()
+    request_id = stack.chat().headers["X-Request-Id"]
+    assert "attempts=1 outcome=ok" in wait_until(lambda: stack.fronts[0].log.partition(request_id)[2])
+    assert len(backend.calls) == 3

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.real_engines import llama_server
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 GREEDY = {"model": "smol", "temperature": 0, "max_tokens": 16, "extra_body": {"cache_prompt": False}}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

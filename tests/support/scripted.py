@@ -31,7 +31,7 @@ class Call:
         self.backend, self.path, self.headers, self.body = backend, handler.path, handler.headers, body
         self.is_chat = "messages" in body
         self.is_open = True
-        self._handler, self._socket = handler, handler.connection
+        self._handler, self.socket = handler, handler.connection
         self._has_started = False
 
     @property
@@ -45,8 +45,8 @@ class Call:
     def proxy_has_left(self):
         try:
             poller = select.poll()
-            poller.register(self._socket, select.POLLIN)
-            return bool(poller.poll(0)) and not self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            poller.register(self.socket, select.POLLIN)
+            return bool(poller.poll(0)) and not self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         except (OSError, ValueError):
@@ -63,15 +63,15 @@ class Call:
     def json(self, body, status=200):
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.is_open = False
-        self._socket.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(data), data))
+        self.socket.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(data), data))
 
     def write(self, data):
         """Raw bytes of a streamed body."""
         if not self._has_started:
             self._has_started = True
             head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-            self._socket.sendall(head)
-        self._socket.sendall(b"%x\r\n%b\r\n" % (len(data), data))
+            self.socket.sendall(head)
+        self.socket.sendall(b"%x\r\n%b\r\n" % (len(data), data))
 
     def encode(self, text=None, finish=None, index=0, **delta):
         if self.is_chat:
@@ -102,8 +102,8 @@ class Call:
         """Break the connection, as a crash does."""
         self._handler.close_connection = True
         with contextlib.suppress(OSError):
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.socket.shutdown(socket.SHUT_RDWR)
 
     @property
     def counted_so_far(self):
@@ -183,9 +183,9 @@ class _Server(ThreadingHTTPServer):
 
 
 class ScriptedBackend:
-    def __init__(self, models=("m",), owner="vllm", context=None, host="127.0.0.1"):
-        self.host, self.port = host, free_port()
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+    def __init__(self, models=("m",), owner="vllm", context=None, host="127.0.0.1", tls=None):
+        self.host, self.port, self._tls = host, free_port(), tls
+        self.url = f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{self.port}"
         self.listing = [{"id": name, "owned_by": owner, "max_model_len": context} for name in models]
         self.lock = threading.Lock()
         self.connections = set()
@@ -206,6 +206,8 @@ class ScriptedBackend:
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         self._server = type("Server", (_Server,), {"address_family": family})((self.host, self.port), _Handler)
         self._server.backend = self
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 

@@ -1,0 +1,74 @@
+"""One HTTP/1.1 connection to an engine.
+
+urllib3 opens it, TLS included, and httptools parses what comes back. Reading through http.client instead costs
+several times the CPU per request and per token.
+"""
+
+import socket
+
+import httptools
+
+from llm_server.wire.errors import MalformedOutput
+
+_READ_BYTES = 2**16
+_MAX_BYTES_WITHOUT_BODY = 2**17
+
+
+class Connection:
+    """Reads have no timeout of their own: the daemon watches each job's deadline, which saves a timer per token."""
+
+    def __init__(self, opened: socket.socket) -> None:
+        opened.settimeout(None)
+        self._socket = opened
+        self._parser = httptools.HttpResponseParser(self)
+        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_data_after_close=True)
+        self._body: list[bytes] = []
+        self._bytes_without_body = 0
+        self._ends_by_closing = True
+        self.status = 0  # until the reply's head has arrived
+        self.is_complete = False
+        self.is_reusable = False
+        self.idle_since = 0.0
+
+    def send(self, request: bytes) -> None:
+        self.status, self.is_complete, self._ends_by_closing, self._bytes_without_body = 0, False, True, 0
+        self._socket.sendall(request)
+
+    def read(self) -> bytes:
+        """Whatever has arrived of the body, or b"" at its end. Raises OSError if the connection breaks."""
+        body = self._body
+        while not body and not self.is_complete:
+            received = self._socket.recv(_READ_BYTES)
+            if not received:
+                if not (self.status and self._ends_by_closing):
+                    raise ConnectionResetError
+                self.is_complete, self.is_reusable = True, False
+            self._bytes_without_body += len(received)
+            try:
+                self._parser.feed_data(received)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+                raise MalformedOutput("the reply is not valid HTTP") from None
+            if not body and self._bytes_without_body > _MAX_BYTES_WITHOUT_BODY:
+                raise MalformedOutput("the reply's headers do not end")
+        piece = b"".join(body)
+        body.clear()
+        self._bytes_without_body = 0
+        return piece
+
+    def close(self) -> None:
+        self._socket.close()
+        del self._parser  # it refers back to this object
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if name.lower() in (b"content-length", b"transfer-encoding"):
+            self._ends_by_closing = False
+
+    def on_headers_complete(self) -> None:
+        if (status := self._parser.get_status_code()) >= 200:
+            self.status, self.is_reusable = status, self._parser.should_keep_alive()
+
+    def on_body(self, piece: bytes) -> None:
+        self._body.append(piece)
+
+    def on_message_complete(self) -> None:
+        self.is_complete = bool(self.status)
