@@ -8,7 +8,7 @@ from typing import BinaryIO
 import click
 
 from llm_server.cli.common import config_option
-from llm_server.cli.records import note_change, open_records
+from llm_server.cli.records import note_change, open_records, place_of
 from llm_server.records import backup as backups
 from llm_server.records import home
 from llm_server.wire.errors import ApiError
@@ -17,15 +17,16 @@ from llm_server.wire.errors import ApiError
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, readable=False))
 @click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@click.option("--left-behind", is_flag=True, help="Read the records in data_dir, wherever the config now keeps them.")
 @config_option
-def backup(file: str, force: bool, config: Path | None) -> None:
+def backup(file: str, force: bool, left_behind: bool, config: Path | None) -> None:
     """Write the keys' hashes, the bans and all usage to FILE; - means stdout."""
     if file != "-" and os.path.exists(file):
         if not os.path.isfile(file):
             raise click.ClickException(f"{file} is not a plain file. Write - to print the backup.")
         if not force:
             raise click.ClickException(f"{file} exists. Choose another name, or add --force to replace it.")
-    with open_records(config) as (store, _):
+    with open_records(config, left_behind) as (store, _):
         taken = backups.take(store)
     if file == "-":
         click.echo(backups.encode(taken), nl=False)
@@ -45,13 +46,13 @@ def restore(file: BinaryIO, config: Path | None) -> None:
     try:
         saved = backups.decode(file.read())
     except ApiError as error:
-        raise click.ClickException(f"Nothing was restored from {file.name}. {error.message}") from None
+        raise click.ClickException(f"Nothing was restored from this file. {error.message}") from None
     with open_records(config) as (store, settings):
         backups.restore(store, saved)
         if saved.keys:
             home.note_keys(settings.data_dir)
         note_change(store, settings)
-    click.echo(f"Restored. {_summary(saved)}")
+    click.echo(f"Restored to {place_of(store, settings)}. {_summary(saved)}")
 
 
 def _summary(saved: backups.Backup) -> str:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import click
 
 from llm_server.cli.common import config_option
-from llm_server.cli.records import json_option, note_change, open_records, print_json, print_table
+from llm_server.cli.records import json_option, note_change, open_records, place_of, print_json, print_table
 from llm_server.records import home
 from llm_server.records.keyring import Keyring
 from llm_server.records.terms import DEFAULT
@@ -98,7 +98,7 @@ def add(names: tuple[str, ...], listing: BinaryIO | None, as_json: bool, config:
         click.echo(made[0]["key"])
     else:
         click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
-    click.echo("Copy the key now: only its hash is stored.", err=True)
+    click.echo(f"Copy the key now: only its hash is stored, in {place_of(store, settings)}.", err=True)
     if made[0]["status"] == "expired":
         click.echo(f"Warning: {made[0]['expires']} is in the past, so the key has already expired.", err=True)
     if was_open:

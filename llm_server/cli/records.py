@@ -10,7 +10,7 @@ import click
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
 from llm_server.records import durability, home
-from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.records.store import RecordsUnavailable, Store, records_url
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
@@ -22,11 +22,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 
 @contextlib.contextmanager
-def open_records(config: Path | None) -> Iterator[tuple[Store, Settings]]:
+def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tuple[Store, Settings]]:
     """Whether or not a server is running. A mistake inside the block ends the command with its message."""
     settings = load_or_exit(Source.find(config)).current
+    if left_behind and not home.holds_private_records(settings.data_dir):
+        raise click.ClickException(f"There are no records in {settings.data_dir}.")
+    is_private = left_behind or _are_private(settings)
+    redis = (
+        private_redis.records_redis(settings.data_dir) if is_private else contextlib.nullcontext(records_url(settings))
+    )
     try:
-        with _records_url(settings) as url:
+        with redis as url:
             yield Store(url, REDIS_SECONDS), settings
     except RecordsUnavailable as error:
         raise click.ClickException(error.cause) from None
@@ -34,20 +40,22 @@ def open_records(config: Path | None) -> Iterator[tuple[Store, Settings]]:
         raise click.ClickException(error.message) from None
 
 
-@contextlib.contextmanager
-def _records_url(settings: Settings) -> Iterator[str]:
+def _are_private(settings: Settings) -> bool:
     """Without records_url, `serve` and the separate roles keep them in different places. Follow whichever ran last."""
     data_dir = settings.data_dir
-    roles_ran_last = home.last_place(data_dir) == without_credentials(settings.queue_url)
     if settings.records_url:
-        yield settings.records_url
-    elif roles_ran_last and not private_redis.socket_url(data_dir, private_redis.RECORDS):
-        yield settings.queue_url
-    elif settings.redis_url is None or home.private_folder(data_dir).exists():
-        with private_redis.records_redis(data_dir) as url:
-            yield url
-    else:
-        yield settings.redis_url
+        return False
+    if private_redis.socket_url(data_dir, private_redis.RECORDS):
+        return True
+    place = home.last_place(data_dir)
+    if place == without_credentials(settings.queue_url):
+        return False
+    return settings.redis_url is None or place == home.PRIVATE or home.holds_private_records(data_dir)
+
+
+def place_of(store: Store, settings: Settings) -> str:
+    is_shared = store.where == without_credentials(records_url(settings))
+    return store.where if is_shared else str(home.private_folder(settings.data_dir))
 
 
 def note_change(store: Store, settings: Settings) -> None:

@@ -73,16 +73,21 @@ def require_admin(allow_metrics_key: bool = False) -> None:
 
 def prepare_admin_key(settings: Settings) -> None:
     """Makes the key's file at first start, and says where it is."""
-    if not settings.admin_key and _admin_key_or_none(settings):
-        log.info("The admin key is in %s", admin_key_path(settings))
+    if settings.admin_key:
+        return
+    path = admin_key_path(settings)
+    try:
+        admin_key(settings)
+    except OSError as error:
+        log.warning("The admin routes are closed: cannot use %s (%s). Set admin_key or data_dir.", path, error.strerror)
+    else:
+        log.info("The admin key is in %s", path)
 
 
 def _admin_key_or_none(settings: Settings) -> str | None:
     try:
         return admin_key(settings)
-    except OSError as error:
-        path = admin_key_path(settings)
-        log.warning("The admin routes are closed: cannot use %s (%s). Set admin_key or data_dir.", path, error.strerror)
+    except OSError:
         return None
 
 

@@ -15,8 +15,8 @@ def caution_about_records(gateway: Gateway, keeper: Keeper) -> None:
     settings, access = gateway.settings.current, gateway.identifier.access
     if not home.is_private(settings) and home.holds_private_records(settings.data_dir):
         log.warning(
-            "Records are left behind in %s: this front uses %s. To bring them along, run `llm-server backup` with a "
-            "config that sets only data_dir, and `llm-server restore` with this one. Then remove that folder.",
+            "Records are left behind in %s: this front uses %s. To bring them along, stop the server, run "
+            "`llm-server backup --left-behind FILE` and `llm-server restore FILE`, then remove that folder.",
             home.private_folder(settings.data_dir),
             keeper.store.where,
         )

@@ -1,0 +1,55 @@
+"""The commands and the admin API, as an admin uses them."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+import requests
+from click.testing import CliRunner
+
+from llm_server.cli import main
+from tests.support.waiting import wait_until
+
+ADMIN_KEY = "the-admin-key-that-is-too-long-to-guess"
+PROMPT_TOKENS = 7  # what the scripted backend reports
+
+
+def day(offset=0):
+    return (datetime.now(UTC).date() + timedelta(offset)).isoformat()
+
+
+def run(config, *words, succeeds=True, stdin=None):
+    result = CliRunner().invoke(main, [*map(str, words), "--config", str(config)], stdin, catch_exceptions=False)
+    assert (result.exit_code == 0) == succeeds, result.output
+    return result
+
+
+def run_json(config, *words):
+    return json.loads(run(config, *words, "--json").stdout)
+
+
+def admin(stack, method, path, body=None, front=0, **query):
+    url, headers = f"{stack.fronts[front].url}/admin/api/{path}", {"Authorization": f"Bearer {ADMIN_KEY}"}
+    return requests.request(method, url, json=body, params=query, headers=headers, timeout=30)
+
+
+def new_key(stack, name, **terms):
+    response = admin(stack, "POST", "keys", {"name": name, **terms})
+    assert response.status_code == 201, response.text
+    return response.json()["keys"][0]["key"]
+
+
+def verdict(response):
+    return response.status_code, None if response.ok else response.json()["error"]["code"]
+
+
+def wait_for_verdict(stack, expected, **who):
+    """On every front, within the 2 s that are promised."""
+
+    def all_agree():
+        return all(verdict(stack.get("/v1/models", front=n, **who)) == expected for n in range(len(stack.fronts)))
+
+    wait_until(all_agree, f"every front to answer {expected}", 2)
+
+
+def coming_from(address):
+    return {"X-Forwarded-For": address}
