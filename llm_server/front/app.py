@@ -12,6 +12,7 @@ from llm_server.front.browsers import refuse_foreign_pages
 from llm_server.front.errors import answer_errors_with, openai_error
 from llm_server.front.gateway import Gateway
 from llm_server.front.identity import Environ
+from llm_server.front.pacing import Pacer
 from llm_server.front.visit import ENVIRON_KEY, Visit, current_visit
 from llm_server.settings.live import LiveSettings
 
@@ -42,10 +43,12 @@ def _guard() -> None:
 
 def _with_visits(app: WsgiApp, gateway: Gateway) -> WsgiApp:
     """The visit outlives Flask's request context: it ends when the server has written, or given up on, the body."""
+    pacer = Pacer()
 
     def serve(environ: Environ, start_response: Any) -> Iterable[bytes]:
         if not gateway.is_started:  # under a gevent worker that is not ours
             gateway.start()
+        pacer.wait_for_turn()
         visit = environ[ENVIRON_KEY] = Visit(gateway, environ)
 
         def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
