@@ -151,8 +151,9 @@ def test_the_size_of_a_request_is_for_the_proxy_to_judge(site, backend):
 
     assert post(3).status == 200
     assert len(backend.calls[0].text) == 3 * 2**20
-    refused = post(5)
-    assert (refused.status, json.load(refused)["error"]["code"]) == (413, "too_large")
+    for megabytes in (5, 20, 40):  # the front answers while nginx is still sending
+        refused = post(megabytes)
+        assert (refused.status, json.load(refused)["error"]["code"]) == (413, "too_large")
 
 
 def test_plain_http_is_sent_to_https(site):

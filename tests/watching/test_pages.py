@@ -197,6 +197,20 @@ def test_running_and_waiting_requests_are_cancelled(admin, stack, background, re
     expect(admin.locator(".slot")).to_contain_text(["Idle", "192.0.2.2"])  # which has kept its tile
 
 
+def test_every_slot_of_a_large_backend_is_accounted_for(admin, stack, backend, background, release):
+    cluster = stack.settings["cluster"]
+    stack.save(cluster=[{"backend_url": backend.url, "concurrent_gens": 500}])
+    try:
+        expect(admin.locator(".slot")).to_have_text(["Idle"] * 11 + ["489 more idle"])
+        for _ in range(14):
+            background(stack.chat)
+        expect(admin.locator(".slot")).to_contain_text(["127.0.0.1"] * 14 + ["Idle"] * 9 + ["477 more idle"])
+    finally:
+        release.set()
+        stack.save(cluster=cluster)
+    expect(admin.locator(".slot")).to_have_text(["Idle", "Idle"])
+
+
 def test_a_client_is_banned_and_let_back_in(admin, stack):
     def status():
         return stack.chat(headers={"X-Forwarded-For": "192.0.2.50"}, max_tokens=500).status_code

@@ -3,7 +3,7 @@
 import { el, figure, pill, table } from "./dom.js";
 import { plural, rate, roughly, short, wait, whole } from "./format.js";
 
-const MOST_IDLE_TILES = 64;
+const TILE_STEP = 12; // a backend with many slots shows this many tiles at a time, and one for the idle rest
 const TONES = { up: "good", active: "good", draining: "warn", drained: "warn", leaving: "warn", down: "bad" };
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
@@ -29,18 +29,21 @@ export function figures({ backends, queue, models, minutes, tokens_per_second })
   const longest = Math.max(0, ...models.map((model) => model.estimated_wait ?? 0));
   const ended = (result) => sum(minutes, (minute) => minute.requests[result]);
   const requests = sum(["ok", "cancelled", "refused", "error"], ended);
+  const health = `${up.length} of ${plural(backends.length, "backend")} up`;
+  const failures = `${whole(ended("error"))} failed, ${whole(ended("refused"))} refused`;
   const waitNote = longest ? `about ${wait(longest)} for a new request` : "a new request starts at once";
   return [
-    figure("Slots in use", [whole(busy), el("small", null, ` / ${whole(slots)}`)], `${up.length} of ${plural(backends.length, "backend")} up`),
+    figure("Slots in use", [whole(busy), el("small", null, ` / ${whole(slots)}`)], health),
     figure("In line", whole(queue.waiting), up.length ? waitNote : "no backend is available"),
     figure("Tokens per second", rate(tokens_per_second), "over the last minute"),
-    figure("Requests, last hour", whole(requests), `${whole(ended("error"))} failed, ${whole(ended("refused"))} refused`),
+    figure("Requests, last hour", whole(requests), failures),
   ];
 }
 
 // `seats` remembers which tile each request has, so that a tile never moves under the pointer.
 export function backends(list, seats) {
-  if (!list.length) return el("p", { class: "empty" }, "None. Add one under cluster in the config, and check that a daemon runs.");
+  const advice = "None yet. Add one under cluster in the config, and check that a daemon is running.";
+  if (!list.length) return el("p", { class: "empty" }, advice);
   return list.map((backend) => {
     seats.set(backend.id, seat(backend, seats.get(backend.id) ?? []));
     return backendView(backend, seats.get(backend.id));
@@ -54,7 +57,8 @@ function seat({ requests, slots }, before) {
     unseated.delete(id);
     return request;
   };
-  const tiles = Math.min(Math.max(slots, requests.length), requests.length + MOST_IDLE_TILES);
+  const wanted = Math.max(before.length, Math.ceil((requests.length + 1) / TILE_STEP) * TILE_STEP - 1);
+  const tiles = Math.max(requests.length, wanted + 1 >= slots ? slots : wanted);
   const kept = Array.from({ length: tiles }, (_, index) => take(before[index]?.id));
   return kept.map((request) => request ?? take(unseated.keys().next().value));
 }

@@ -56,7 +56,11 @@ function showOverview(state) {
   drawCharts(state.minutes);
   patch(byId("backends"), views.backends(state.backends, seats));
   patch(byId("queue"), views.queue(requests));
-  patch(byId("queue-note"), waiting > requests.length && `showing ${whole(requests.length)} of ${whole(waiting)}`);
+  patch(
+    byId("queue-note"),
+    waiting > requests.length && `Showing ${whole(requests.length)} of ${whole(waiting)}. `,
+    new Set(requests.map((request) => request.model)).size > 1 && "Each model has its own line.",
+  );
   patch(byId("clients"), views.clients(state.top_clients, records.bans));
 }
 

@@ -10,6 +10,7 @@ const throughput = {
   title: "Throughput",
   unit: "tokens per second",
   level: short,
+  power: 1,
   // The last minute is still filling up.
   bars: (minute, isLast) => [[isLast ? "faint" : "solid", minute.tokens_per_second]],
   describe(minutes) {
@@ -20,6 +21,7 @@ const throughput = {
 
 const timing = (title, field) => ({
   title,
+  power: 2, // a square-root axis, so that one long wait does not flatten the means
   level: (seconds) => (seconds < 1 ? duration(seconds) : `${short(seconds)} s`),
   bars: (minute) => (minute[field] ? [["faint", minute[field].longest], ["solid", minute[field].mean]] : []),
   describe(minutes) {
@@ -81,12 +83,12 @@ function picture(kind, minutes, picked) {
   );
   const top = roundUp(Math.max(0, ...bars.map(({ value }) => value)) || 1);
   const rectangle = ({ index, style, value }) => {
-    const height = Math.max(1.5, (value / top) * HEIGHT);
+    const height = Math.max(1.5, (value / top) ** (1 / kind.power) * HEIGHT);
     return el("rect", { class: style, x: index + 0.12, width: 0.76, y: HEIGHT - height, height });
   };
   const spans = (texts) => texts.map((text) => el("span", null, text));
   return [
-    el("div", { class: "levels", "aria-hidden": true }, spans([kind.level(top), kind.level(top / 2), "0"])),
+    el("div", { class: "levels", "aria-hidden": true }, spans([kind.level(top), kind.level(top / 2 ** kind.power), "0"])),
     el(
       "svg",
       { viewBox: `0 0 ${minutes.length} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": true },

@@ -12,6 +12,7 @@ export function startChat(url, savedKey) {
   function ask(content) {
     const question = el("p", { class: "message user" }, content);
     const answer = el("p", { class: "message assistant" });
+    let reply = "";
     greeting.remove();
     log.append(question, answer);
     log.scrollTop = log.scrollHeight;
@@ -31,7 +32,8 @@ export function startChat(url, savedKey) {
       onReasoning: () => showProgress("Thinking…"),
       onText(text) {
         const isFollowing = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-        answer.append(text);
+        reply += text;
+        answer.textContent = reply.trimStart();
         if (isFollowing) log.scrollTop = log.scrollHeight;
         showProgress("Generating…");
       },
@@ -40,8 +42,8 @@ export function startChat(url, savedKey) {
         setBusy(false);
         showProgress("");
         showMessage(byId("chat-error"), error);
-        if (answer.textContent) {
-          history = [...messages, { role: "assistant", content: answer.textContent }];
+        if (reply.trim()) {
+          history = [...messages, { role: "assistant", content: reply }];
         } else {
           // Chat templates want turns to alternate, so an unanswered message goes back to the box.
           question.remove();
