@@ -5,6 +5,7 @@ several times the CPU per request and per token.
 """
 
 import socket
+import time
 
 import httptools
 
@@ -12,6 +13,7 @@ from llm_server.wire.errors import MalformedOutput
 
 _READ_BYTES = 2**16
 _MAX_BYTES_WITHOUT_BODY = 2**17
+_BYTES_PER_TURN = 2**18
 
 
 class Connection:
@@ -24,6 +26,7 @@ class Connection:
         self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_data_after_close=True)
         self._body: list[bytes] = []
         self._bytes_without_body = 0
+        self._bytes_this_turn = 0
         self._ends_by_closing = True
         self.status = 0  # until the reply's head has arrived
         self.is_complete = False
@@ -39,6 +42,10 @@ class Connection:
         body = self._body
         while not body and not self.is_complete:
             received = self._socket.recv(_READ_BYTES)
+            self._bytes_this_turn += len(received)
+            if self._bytes_this_turn > _BYTES_PER_TURN:  # a socket that is never empty would starve the other jobs
+                self._bytes_this_turn = 0
+                time.sleep(0.001)
             if not received:
                 if not (self.status and self._ends_by_closing):
                     raise ConnectionResetError

@@ -128,6 +128,8 @@ class Gateway:
     def receive(self, kind: bytes, job: bytes, sequence: int, data: bytes) -> None:
         if (mailbox := self.mailboxes.get(job)) is not None:
             mailbox.receive(kind, sequence, data)
+        elif kind.startswith(b"large-"):  # its request has ended
+            self.link.drop_blob(f"{job.decode()}/{sequence}")
         elif kind == b"roll":
             for unknown in set(data.split()) - self.mailboxes.keys():
                 self.link.send("cancel", self.link.process, unknown)
