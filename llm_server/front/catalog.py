@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from llm_server.front.identity import Caller
 from llm_server.queue.cluster import BackendView, Survey
@@ -21,8 +22,7 @@ class Needs:
     failed_on: str = ""  # the backend of the last attempt
 
 
-@dataclass(frozen=True, slots=True)
-class Route:
+class Route(NamedTuple):
     context: int = 0
     avoid: str = ""
 

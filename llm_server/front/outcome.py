@@ -1,8 +1,7 @@
 """What became of a request: the source of its log line, its usage record and its metrics."""
 
 import logging
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from llm_server.front.identity import Caller
 from llm_server.wire.usage import Usage
@@ -12,8 +11,7 @@ log = logging.getLogger("llm_server.requests")
 Result = Literal["ok", "cancelled", "refused", "error"]  # refused: the client's fault or a limit, before any output
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(NamedTuple):
     id: str
     caller: Caller
     model: str | None  # None unless it names a model that exists

@@ -1,8 +1,7 @@
 """A request made ready for the queue: checked, given a model, and measured."""
 
 import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from llm_server.front.catalog import Needs, Route
 from llm_server.front.identity import Caller
@@ -21,8 +20,7 @@ if TYPE_CHECKING:
 MEGABYTE = 2**20
 
 
-@dataclass(frozen=True, slots=True)
-class Ticket:
+class Ticket(NamedTuple):
     request: Request
     caller: Caller
     settings: Settings

@@ -1,7 +1,6 @@
 """What fronts and daemons say to each other through the queue, and what it costs."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llm_server.wire.jsonio import Json
 from llm_server.wire.usage import Usage
@@ -20,8 +19,7 @@ def cost(usage: Usage) -> float:
     return usage.prompt - usage.cached * (1 - CACHED_TOKEN_COST) + usage.generated * GENERATED_TOKEN_COST
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
+class Verdict(NamedTuple):
     """Redis's answer to a submission."""
 
     outcome: str  # "accepted", or the name of the limit that was reached

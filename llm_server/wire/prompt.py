@@ -1,8 +1,7 @@
 """What can be said about a prompt without a tokenizer: its rough size, and hashes of its prefixes."""
 
 import hashlib
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_server.wire import jsonio
 from llm_server.wire.request import Request
@@ -14,8 +13,7 @@ SHORTEST_PREFIX = 256  # bytes; anything shorter is cheaper to compute again tha
 RECENT_MESSAGES = 24
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     blocks: list[bytes]  # one per message or prompt, in the order in which the engine reads them
     extra_tokens: int  # for what is not text: token ids, media, the template
     known_tokens: int  # token ids alone

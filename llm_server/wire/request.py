@@ -1,7 +1,6 @@
 """The inside form of a request: an OpenAI chat, completion or embedding body, checked and made safe to share."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from llm_server.wire.body import optional, required
 from llm_server.wire.errors import bad_field
@@ -29,8 +28,7 @@ _FIELD_TYPES: tuple[tuple[str, type], ...] = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(NamedTuple):
     kind: Kind
     body: Json
     prompts: int  # how many prompts or inputs it holds

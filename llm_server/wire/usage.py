@@ -1,13 +1,11 @@
 """Token counts."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_server.wire.jsonio import Json
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(NamedTuple):
     prompt: int = 0
     generated: int = 0
     cached: int = 0
