@@ -19,7 +19,7 @@ cluster:
     # models: [llama-3]                # default: all that it lists
     # context_length: 8192             # default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
-    # chat_template: ...               # Jinja, for vllm-demo
+    # chat_template: ...               # Jinja, for vllm-demo and fastchat
 
 # default_model: llama-3               # for a request that names none
 aliases:

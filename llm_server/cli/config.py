@@ -7,6 +7,7 @@ import click
 
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.settings.loading import DEFAULT_PATH, Source
+from llm_server.wire.chat_template import ChatTemplate
 
 STARTER = """\
 # A saved change applies within 2 s. `llm-server check` finds mistakes; docs/configuration.md lists every setting.
@@ -55,6 +56,13 @@ def check(config: Path | None, probe: bool) -> None:
     if source.path is None:
         raise click.ClickException("There is no config file to check. Name one with --config.")
     settings = load_or_exit(source).current
+    for index, backend in enumerate(settings.cluster):
+        if backend.chat_template is not None:
+            try:
+                ChatTemplate(backend.chat_template)
+            except ValueError as error:
+                problem = source.document().problem(("cluster", index, "chat_template"), str(error))
+                raise click.ClickException(problem) from None
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
     if probe:
         from llm_server.cli.probe import probe_all

@@ -47,8 +47,11 @@ class Source:
     def load(self) -> Settings:
         return self.parse(self.read())
 
+    def document(self, raw: bytes | None = None) -> Document:
+        return Document(str(self.path or "config"), self.read() if raw is None else raw, os.environ)
+
     def parse(self, raw: bytes) -> Settings:
-        document = Document(str(self.path or "config"), raw, os.environ)
+        document = self.document(raw)
         try:
             settings = Settings.model_validate({} if document.data is None else document.data)
         except ValidationError as error:

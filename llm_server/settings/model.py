@@ -54,7 +54,7 @@ class Backend(Section):
     context_length: Count | None = None
     """Tokens per request. Default: what it reports."""
     chat_template: str | None = None
-    """A Jinja template that turns messages into a prompt, for mode vllm-demo."""
+    """A Jinja template that turns messages into a prompt, for modes vllm-demo and fastchat."""
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
 

@@ -53,6 +53,7 @@ def check(tmp_path, text, *flags):
         ("trusted_proxies: [10.0.0.0/8, nginx]\n", 1, "trusted_proxies[1]: write an IP address"),
         ("cors_origins: [*]\n", 1, "put quotes around"),
         ("timeouts:\n  queue: nan\n", 2, "timeouts.queue"),
+        ("cluster:\n- backend_url: a\n  chat_template: '{% if %}'\n", 3, "not valid Jinja"),
         ("listen:\n", 1, "has no value"),
         ("just some words\n", 1, "expected `key: value` lines"),
     ],
