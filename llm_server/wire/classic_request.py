@@ -34,7 +34,7 @@ def read_completion(given: Json) -> Json:
     body = {key: value for key, value in given.items() if key not in dropped} | read_samplers(given)
     if given.get("guided_json"):
         body.setdefault("json_schema", given["guided_json"])
-    if not body.get("model"):
+    if not body.get("model") or given.get("api_type") == "huggingface":  # that type calls every model "tgi"
         body.pop("model", None)
     return body
 

@@ -20,6 +20,7 @@ SETTINGS = {
     "slots": 2,
     "fronts": 2,
     "auth_required": False,
+    "admin_key": "the-admins-long-secret",
     "limits": {"requests_per_minute": None},
     "keys": [
         {"name": "alice", "key": "alice"},
@@ -105,7 +106,7 @@ def test_kobolds_stream_has_named_events_and_no_end_marker(stack):
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/completion"])
 def test_sillytaverns_samplers_are_translated_and_unknown_ones_pass(stack, backend, path):
-    request = {"prompt": "hi", "api_type": "ooba", "api_server": "http://user:secret@here", "model": ""}
+    request = {"prompt": "hi", "api_type": "huggingface", "api_server": "http://user:secret@here", "model": "tgi"}
     request |= {"max_tokens": 9, "n_predict": 9, "dry_sequence_breakers": '["\\n", ":"]', "grammar": "", "skew": 2}
     request |= {"logit_bias": [[7, 1.5], [8, False]], "custom_token_bans": "9, 10", "ban_eos_token": True}
     assert stack.post(path, request, key="bob").ok
@@ -170,6 +171,16 @@ def test_a_stopped_request_ends_normally_with_its_text_so_far(stack, backend, ba
         assert read_reply(socket) == [{"event": "stream_end", "message_num": 1}]
     assert plain.result(30).json() == {"results": [{"text": "first", "finish_reason": "stop"}]}
     assert list(events(waiting.result(30))) == [{"token": "", "finish_reason": "stop"}]
+
+
+def test_a_request_that_the_admin_cancels_ends_in_an_error(stack, backend):
+    pause_after_first_words(backend)
+    with stack.post(STREAM, {"prompt": "hi"}, stream=True) as response:
+        path = f"/admin/api/requests/{response.headers['X-Request-Id']}/cancel"
+        assert stack.post(path, {}, key=SETTINGS["admin_key"]).ok
+        *_, last = events(response)
+    assert (last["finish_reason"], last["error"]["code"]) == ("error", "cancelled")
+    assert last["error"]["message"] in last["token"]
 
 
 def test_an_abort_that_is_ignored_says_so(stack):
@@ -240,7 +251,7 @@ def test_cors_origins_lets_a_page_into_everything_but_the_admins_routes(stack, a
         with open_socket(stack, origin=PAGE) as socket:
             assert text_in(ask(socket, prompt="hi", max_new_tokens=1, **{"X-API-KEY": "alice"})) == counting(1)
         assert is_let_in(preflight(stack, "/v1/models", PAGE + ".example.net")) == (allowed == "*")
-        for path in ("/admin", "/admin/keys", "/%61dmin/keys", "//admin/keys"):
+        for path in ("/admin", "/admin/api/keys", "/%61dmin/api/keys", "//admin/api/keys"):
             assert not is_let_in(preflight(stack, path))
             assert stack.post(path, {}, headers=page).json()["error"]["code"] == "origin_not_allowed"
 

@@ -88,7 +88,7 @@ def test_only_a_known_engine_is_asked(rig, owner, expected):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("start", [pytest.param(llama_server, marks=pytest.mark.large), bundled_engine])
+@pytest.mark.parametrize("start", [llama_server, bundled_engine])
 def test_a_real_engine_counts_what_it_then_charges(rig, start):
     with start() as engine:
         stack = rig.stack(engine)

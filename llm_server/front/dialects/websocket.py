@@ -11,7 +11,8 @@ import h11
 from flask import Response, request
 from gevent.event import Event
 from gevent.lock import Semaphore
-from wsproto import ConnectionState, ConnectionType, WSConnection, events
+from wsproto import ConnectionType, WSConnection, events
+from wsproto.connection import ConnectionState
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import ProtocolError
 

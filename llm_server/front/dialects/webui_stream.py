@@ -76,15 +76,15 @@ class Session:
         self._socket = WebSocket(self, self._gateway.settings.current.timeouts)
         self._socket.on_end = self._abort
         try:
-            while (frame := self._next_frame()) is not None:
-                self._serve(frame)
+            has_explained = False
+            frame = self._socket.receive(DRAIN_CHECK_SECONDS)  # a first request in transit is served even in a drain
+            while frame is not None or (frame := self._next_frame()) is not None:
+                has_explained = self._serve(frame)
                 self._release(len(frame))
-                del frame  # an idle socket holds nothing
-                if self._socket.end:
-                    return
-            if self._socket.end and self._socket.end.code != "client_left":
+                frame = None
+            if (end := self._socket.end) and not has_explained and end.code != "client_left":
                 self._text_frames = 0
-                self._send_end(self._socket.end)
+                self._send_end(end)
         finally:
             self._release(self._held)
             self._socket.close(CloseReason.GOING_AWAY if self._gateway.is_draining else None)
@@ -111,7 +111,8 @@ class Session:
                 break
         return frame
 
-    def _serve(self, frame: bytes) -> None:
+    def _serve(self, frame: bytes) -> bool:
+        """Returns whether the reply has told the client why the socket is ending."""
         gateway, client = self._gateway, self._environ["gunicorn.socket"]
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         try:
@@ -134,6 +135,7 @@ class Session:
             self._exchange = None
         self._send_end(None if failure is None or classic.was_stopped_by_caller(failure) else failure)
         gateway.connections.mark_idle(client)
+        return failure is not None and failure is self._socket.end
 
     def _relay(self, exchange: Exchange, pulse_seconds: float) -> None:
         for item in exchange.events(pulse_seconds, pulse_seconds):
