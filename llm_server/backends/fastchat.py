@@ -16,10 +16,10 @@ from llm_server.backends.openai import positive
 from llm_server.backends.transport import Transport
 from llm_server.settings.model import Backend
 from llm_server.wire.chunks import ChunkWriter
-from llm_server.wire.conversation import Conversation
 from llm_server.wire.cumulative import GrowingText
 from llm_server.wire.errors import ApiError, MalformedOutput
-from llm_server.wire.fastchat_errors import raise_if_failed
+from llm_server.wire.fastchat.conversation import Conversation
+from llm_server.wire.fastchat.errors import raise_if_failed
 from llm_server.wire.jsonio import Json
 from llm_server.wire.request import Kind
 from llm_server.wire.usage import Usage

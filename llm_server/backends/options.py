@@ -8,26 +8,8 @@ from llm_server.wire.body import optional
 from llm_server.wire.errors import ApiError, bad_field
 from llm_server.wire.jsonio import Json
 from llm_server.wire.request import LENGTH_FIELDS
+from llm_server.wire.special_options import first_lacked
 
-_EMPTY: tuple[Any, ...] = (False, "", [], {})
-# Options that change the answer, each with the values at which it does not.
-_SWITCHED_OFF: Mapping[str, tuple[Any, ...]] = MappingProxyType(
-    {
-        **dict.fromkeys(("n", "n_cmpl", "best_of", "num_beams", "guidance_scale", "typical_p", "tfs", "tfs_z"), (1,)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        "response_format": ({"type": "text"}, {}),
-        "modalities": (["text"], []),
-        "top_n_sigma": (0, -1),
-        **dict.fromkeys(("tools", "functions", "documents", "images", "image_data", "audio", "suffix"), _EMPTY),
-        **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "n_probs", "dimensions"), _EMPTY),
-        **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structured_outputs"), _EMPTY),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _EMPTY),
-        **dict.fromkeys(("logit_bias", "bad_words", "banned_strings", "allowed_token_ids", "stop_token_ids"), _EMPTY),
-        **dict.fromkeys(("ignore_eos", "min_tokens", "use_beam_search", "include_stop_str_in_output"), _EMPTY),
-        **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "top_a"), _EMPTY),
-        **dict.fromkeys(("dynatemp_range", "smoothing_factor", "no_repeat_ngram_size"), _EMPTY),
-    }
-)
 # Name -> type, least, most, and the value that means "not in use". These engines answer a bad value with a 500.
 _SAMPLERS: Mapping[str, tuple[type, float, float, float | None]] = MappingProxyType(
     {
@@ -51,11 +33,8 @@ def unsupported(engine: str, what: str, field: str) -> ApiError:
 
 
 def refuse_lacked(engine: str, body: Json, supported: Collection[str]) -> None:
-    for name, off in _SWITCHED_OFF.items():
-        if name in supported or body.get(name) is None or body[name] in off:
-            continue
-        if name != "tools" or body.get("tool_choice") != "none":
-            raise unsupported(engine, f"'{name}'" + (" above 1" if name in ("n", "best_of") else ""), name)
+    if name := first_lacked(body, supported):
+        raise unsupported(engine, f"'{name}'" + (" above 1" if name in ("n", "best_of") else ""), name)
 
 
 def read_samplers(body: Json) -> Json:

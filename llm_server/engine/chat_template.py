@@ -1,21 +1,16 @@
 """Turns messages into a prompt with the model's own Jinja template."""
 
-import json
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError
 
 from llm_server.engine.errors import InvalidRequest
 from llm_server.engine.model_files import read_json
+from llm_server.wire.chat_template import compile_template
 
 Message = Mapping[str, str]
 
@@ -48,7 +43,7 @@ class ChatTemplate:
             raise InvalidRequest("This model has no chat template. Send a prompt to /v1/completions.", "messages")
         fixed = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
         try:
-            return _compile(self.source).render({**(variables or {}), **self.special_tokens, **fixed})
+            return compile_template(self.source).render({**(variables or {}), **self.special_tokens, **fixed})
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise InvalidRequest(f"The model's chat template refused the messages: {error}", "messages") from error
 
@@ -61,28 +56,3 @@ class ChatTemplate:
         if not found:
             raise InvalidRequest("The model's chat template drops the last message, so it cannot go on.", "messages")
         return prompt
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks text for training, and has no effect on a prompt."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-@lru_cache(maxsize=4)
-def _compile(source: str) -> Template:
-    """With the options and helpers that Hugging Face templates are written for."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda pattern: datetime.now().strftime(pattern)}
-    return environment.from_string(source, helpers)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise TemplateError(reason)

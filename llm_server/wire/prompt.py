@@ -15,7 +15,7 @@ RECENT_MESSAGES = 24
 
 class Prompt(NamedTuple):
     blocks: list[bytes]  # one per message or prompt, in the order in which the engine reads them
-    extra_tokens: int  # for what is not text: token ids, media, the template
+    extra_tokens: int  # token ids, media, the template, and reasoning, which some templates drop
     known_tokens: int  # token ids alone
     first_own_block: int  # blocks before this one may be everybody's: tools and system prompts
 
@@ -48,7 +48,8 @@ def read_prompt(request: Request) -> Prompt:
             content = "\n".join(text for text in texts if isinstance(text, str))
         calls = message.get("tool_calls")
         blocks.append(_utf8(content) + jsonio.dumps(calls) if calls else _utf8(content))
-        extra += TOKENS_PER_MESSAGE
+        reasoning = message.get("reasoning") or message.get("reasoning_content")
+        extra += TOKENS_PER_MESSAGE + (len(reasoning) // BYTES_PER_TOKEN if isinstance(reasoning, str) else 0)
     return Prompt(blocks, extra, 0, first_own or 0)
 
 

@@ -20,7 +20,7 @@ ENGINE_CONTROLS = frozenset(
         *("bootstrap_host", "bootstrap_port", "bootstrap_room", "response_fields"),
     }
 )
-LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict")
+LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length")
 _FIELD_TYPES: tuple[tuple[str, type], ...] = (
     *((name, float) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),
     *((name, dict) for name in ("stream_options", "response_format")),

@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from llm_server.queue import keys, registry
-from llm_server.wire.conversation import Conversation
+from llm_server.wire.fastchat.conversation import Conversation
 from tests.backends.engines import FastChat
 from tests.support.clients import content_of
 from tests.support.scripted import counting

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_server.wire.chat_template import ChatTemplate
-from llm_server.wire.conversation import Conversation
 from llm_server.wire.cumulative import GrowingText
 from llm_server.wire.errors import ApiError, MalformedOutput
+from llm_server.wire.fastchat.conversation import Conversation
 from llm_server.wire.frames import MAX_EMPTY_FRAMES, MAX_FRAME_BYTES, read_frames
 from tests.backends.engines import CHATML, encoded
 from tests.support.real_engines import fastchat_python

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import requests
 import yaml
 
-from tests.dialects.node_packages import node_modules, path_with_node
+from tests.support.installs import node_modules, path_with_node
 from tests.support.processes import Process
 from tests.support.waiting import free_port, wait_until
 from tests.watching.browser import chromium

@@ -8,8 +8,7 @@ import subprocess
 import pytest
 
 from tests.dialects.chat_scripts import OVERFLOWS, PNG, fragment, streams
-from tests.dialects.node_packages import node_modules, path_with_node
-from tests.support.installs import REPOSITORY
+from tests.support.installs import REPOSITORY, node_modules, path_with_node
 from tests.support.waiting import free_port
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.slow, pytest.mark.timeout(900)]

@@ -10,9 +10,9 @@ import openai
 import pytest
 
 from tests.dialects.chat_scripts import SCHEMA
-from tests.dialects.node_packages import node_modules, path_with_node
 from tests.dialects.sockets import ask, open_socket, text_in
 from tests.support.clients import events
+from tests.support.installs import node_modules, path_with_node
 from tests.support.real_engines import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]

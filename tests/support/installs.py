@@ -70,6 +70,21 @@ def gguf_model() -> Path:
     return _cached("models/gguf", (CHAT_MODEL, file_name), install) / file_name
 
 
+def path_with_node() -> str:
+    """A value for PATH under which `node` and `npm` run."""
+    if shutil.which("node") and shutil.which("npm"):
+        return os.environ["PATH"]
+    return f"{conda_env('nodejs', 'nodejs>=22') / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+def node_modules(name: str, *packages: str) -> Path:
+    def install(folder: Path) -> None:
+        options = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifier")
+        _run("env", f"PATH={path_with_node()}", "npm", "install", "--prefix", folder, *options, *packages)
+
+    return _cached(f"node/{name}", packages, install) / "node_modules"
+
+
 def _cached(name: str, recipe: tuple[str, ...], install: Callable[[Path], None]) -> Path:
     """Install in place, since environments cannot be moved; the stamp tells a finished install from a broken one."""
     folder = cache_folder() / name

@@ -2,7 +2,6 @@
 
 import base64
 import json
-from collections.abc import Mapping
 from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
@@ -13,6 +12,7 @@ from aiohttp import web
 from llm_server.engine.errors import InvalidRequest
 from llm_server.engine.model_card import Prompt
 from llm_server.engine.sampling import Sampling
+from llm_server.wire.special_options import first_lacked
 
 Body = dict[str, Any]
 
@@ -27,27 +27,7 @@ OTHER_NAMES = MappingProxyType(
     }
 )
 
-# Options that would change the answer and that the engine lacks, each with the values that switch it off.
-_EMPTY: tuple[Any, ...] = (False, "", [], {})
-LACKED_OPTIONS: Mapping[str, tuple[Any, ...]] = MappingProxyType(
-    {
-        **dict.fromkeys(("n", "best_of", "num_beams", "guidance_scale", "encoder_repetition_penalty"), (1,)),
-        **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z"), (1,)),
-        **dict.fromkeys(("top_n_sigma", "nsigma"), (0, -1)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        "response_format": ({"type": "text"}, {}),
-        "modalities": (["text"], []),
-        **dict.fromkeys(("tools", "functions", "images", "image_data", "audio", "documents", "suffix"), _EMPTY),
-        **dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "n_probs"), _EMPTY),
-        **dict.fromkeys(("grammar", "grammar_string", "json_schema", "structured_outputs"), _EMPTY),
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _EMPTY),
-        **dict.fromkeys(("banned_strings", "bad_words", "custom_token_bans", "allowed_token_ids"), _EMPTY),
-        **dict.fromkeys(("mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability", "top_a"), _EMPTY),
-        **dict.fromkeys(("dynamic_temperature", "dynatemp_range", "smoothing_factor", "penalty_alpha"), _EMPTY),
-        **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "use_beam_search"), _EMPTY),
-        **dict.fromkeys(("chat_template", "truncate_prompt_tokens", "include_stop_str_in_output"), _EMPTY),
-    }
-)
+_SUPPORTED_SPECIAL_OPTIONS = ("logit_bias", "stop_token_ids", "ignore_eos", "min_tokens")
 
 
 async def read_body(request: web.Request) -> Body:
@@ -106,15 +86,9 @@ def read_sampling(body: Body, default_max_tokens: int | None) -> Sampling:
 
 
 def _refuse_lacked_options(body: Body) -> None:
-    for name, off in LACKED_OPTIONS.items():
-        if name == "tools" and body.get("tool_choice") == "none":
-            continue
-        if name in body and body[name] not in off:
-            raise InvalidRequest(
-                f"This engine does not support `{name}`. Leave it out, or use an engine such as vLLM or llama.cpp.",
-                name,
-                "unsupported_parameter",
-            )
+    if name := first_lacked(body, _SUPPORTED_SPECIAL_OPTIONS):
+        message = f"This engine does not support `{name}`. Leave it out, or use an engine such as vLLM or llama.cpp."
+        raise InvalidRequest(message, name, "unsupported_parameter")
 
 
 def _read_logit_bias(value: Any) -> dict[int, float]:

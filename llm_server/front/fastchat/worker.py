@@ -8,10 +8,11 @@ from llm_server.front.exchange import Exchange, Pulse
 from llm_server.front.fastchat.credentials import identify_client
 from llm_server.front.replies import json_response, stream_response
 from llm_server.front.visit import Visit, current_visit
-from llm_server.wire import fastchat_requests, frames, jsonio, sse
+from llm_server.wire import frames, jsonio, sse
 from llm_server.wire.body import optional
 from llm_server.wire.errors import ApiError, MalformedOutput
-from llm_server.wire.fastchat_errors import failure_body
+from llm_server.wire.fastchat import requests as fastchat_requests
+from llm_server.wire.fastchat.errors import failure_body
 from llm_server.wire.jsonio import Json
 from llm_server.wire.usage import Usage
 

@@ -4,7 +4,7 @@ import re
 
 from llm_server.wire.errors import ApiError
 from llm_server.wire.jsonio import Json
-from llm_server.wire.prompt import BYTES_PER_TOKEN, read_prompt
+from llm_server.wire.prompt import read_prompt
 from llm_server.wire.request import check_request
 
 _OVERFLOW = re.compile(r"maximum context length|the (model's|available) context|maximum model length", re.IGNORECASE)
@@ -15,7 +15,6 @@ def fit_to_context(chat: Json, context: int | None) -> Json:
     if not context or "max_tokens" not in chat:
         return chat
     prompt = read_prompt(check_request("chat", chat, None, allow_media_urls=True)).estimated_tokens
-    prompt += sum(len(message.get("reasoning", "")) for message in chat["messages"]) // BYTES_PER_TOKEN
     left = context - prompt
     margin = min(prompt // 3, left // 2)  # for an estimate that is too low
     floor = max(1, context // 16)  # for one that is too high: whether the prompt fits is for the engine to say

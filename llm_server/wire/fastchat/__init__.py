@@ -1,0 +1,1 @@
+"""FastChat's requests, errors and conversation templates."""
