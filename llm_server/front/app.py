@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from flask import Flask
+from flask import Flask, Response
 from gevent import monkey
 from werkzeug.wsgi import ClosingIterator
 
 from llm_server.front import accounts, dialects, fastchat, service, watching
 from llm_server.front.browsers import refuse_foreign_pages
-from llm_server.front.errors import answer_errors_with, openai_error
+from llm_server.front.cors import add_cors_headers
+from llm_server.front.dialects import openai
+from llm_server.front.errors import answer_errors_with, error_response, openai_error
 from llm_server.front.gateway import Gateway
 from llm_server.front.identity import Environ
 from llm_server.front.pacing import Pacer
 from llm_server.front.visit import ENVIRON_KEY, Visit, current_visit
 from llm_server.settings.live import LiveSettings
+from llm_server.wire.request import Kind
 
 WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 
@@ -28,7 +31,8 @@ def create_app(settings: LiveSettings) -> Flask:
     app = Flask(__name__, static_folder=None)
     gateway = app.extensions["gateway"] = Gateway(settings)
     app.wsgi_app = _with_visits(app.wsgi_app, gateway)  # type: ignore[method-assign, assignment]
-    app.before_request(_guard)
+    app.before_request(lambda: _guard(current_visit()))
+    app.after_request(lambda response: add_cors_headers(current_visit(), response))
     answer_errors_with(app, openai_error)
     app.register_blueprint(service.routes)
     for part in (accounts, dialects, fastchat, watching):
@@ -36,9 +40,18 @@ def create_app(settings: LiveSettings) -> Flask:
     return app
 
 
-def _guard() -> None:
-    visit = current_visit()
+def _guard(visit: Visit) -> None:
     refuse_foreign_pages(visit.environ, visit.settings, visit.gateway.identifier.requires_key(visit.settings))
+
+
+def _generate(visit: Visit, kind: Kind) -> Response:
+    """The busiest routes, with the same steps but not Flask's dispatch, which is a fifth of the front's CPU."""
+    try:
+        _guard(visit)
+        response = openai.generate(visit, kind)
+    except Exception as error:
+        response = error_response(visit, error, openai_error)
+    return add_cors_headers(visit, response)
 
 
 def _with_visits(app: WsgiApp, gateway: Gateway) -> WsgiApp:
@@ -58,7 +71,9 @@ def _with_visits(app: WsgiApp, gateway: Gateway) -> WsgiApp:
             return start_response(status, headers, exc_info)
 
         try:
-            return ClosingIterator(app(environ, start), visit.close)
+            kind = openai.KINDS.get(environ["PATH_INFO"]) if environ["REQUEST_METHOD"] == "POST" else None
+            answer = _generate(visit, kind) if kind else app
+            return ClosingIterator(answer(environ, start), visit.close)
         except BaseException:
             visit.close()
             raise

@@ -3,7 +3,7 @@
 from flask import Response
 
 from llm_server.front.browsers import is_cors_origin
-from llm_server.front.visit import current_visit
+from llm_server.front.visit import Visit
 
 PREFLIGHT_SECONDS = 600
 EXPOSED_HEADERS = (
@@ -12,8 +12,7 @@ EXPOSED_HEADERS = (
 )
 
 
-def add_cors_headers(response: Response) -> Response:
-    visit = current_visit()
+def add_cors_headers(visit: Visit, response: Response) -> Response:
     if not visit.settings.cors_origins:
         return response
     environ, headers = visit.environ, response.headers

@@ -7,20 +7,21 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from llm_server.front import refusals
 from llm_server.front.replies import as_api_error, json_response
-from llm_server.front.visit import current_visit
+from llm_server.front.visit import Visit, current_visit
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.wire.errors import ApiError
 
 
 def answer_errors_with(routes: Blueprint | Flask, shape: Callable[[ApiError], Response]) -> None:
-    def handle(raised: Exception) -> Response:
-        error = _translate(raised)
-        current_visit().note_error(error)
-        response = shape(error)
-        response.headers.update(error.headers)
-        return response
+    routes.register_error_handler(Exception, lambda raised: error_response(current_visit(), raised, shape))
 
-    routes.register_error_handler(Exception, handle)
+
+def error_response(visit: Visit, raised: Exception, shape: Callable[[ApiError], Response]) -> Response:
+    error = _translate(raised)
+    visit.note_error(error)
+    response = shape(error)
+    response.headers.update(error.headers)
+    return response
 
 
 def openai_error(error: ApiError) -> Response:

@@ -2,7 +2,6 @@
 
 from flask import Flask
 
-from llm_server.front.cors import add_cors_headers
 from llm_server.front.dialects import (
     anthropic,
     kobold,
@@ -22,4 +21,3 @@ _DIALECTS = (openai, responses, anthropic, webui, webui_stream, kobold, llama_cp
 def register(app: Flask) -> None:
     for dialect in _DIALECTS:
         app.register_blueprint(dialect.routes)
-    app.after_request(add_cors_headers)

@@ -1,6 +1,9 @@
 """OpenAI's API. It is the inside form, so events pass as bytes."""
 
-from flask import Blueprint, Response
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from flask import Blueprint, Response, request
 
 from llm_server.front.catalog import unknown_model
 from llm_server.front.exchange import Exchange, Pulse
@@ -13,6 +16,10 @@ from llm_server.wire.jsonio import Json
 from llm_server.wire.request import Kind
 
 routes = Blueprint("openai", __name__)
+
+KINDS: Mapping[str, Kind] = MappingProxyType(
+    {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embedding"}
+)
 
 
 class OpenAIStream:
@@ -33,11 +40,15 @@ class OpenAIStream:
         return sse.event(error.openai_body())
 
 
-@routes.post("/v1/chat/completions", defaults={"kind": "chat"})
-@routes.post("/v1/completions", defaults={"kind": "completion"})
-@routes.post("/v1/embeddings", defaults={"kind": "embedding"})
-def generate(kind: Kind) -> Response:
-    visit = current_visit()
+@routes.post("/v1/chat/completions")
+@routes.post("/v1/completions")
+@routes.post("/v1/embeddings")
+def generate_view() -> Response:
+    """Flask answers other methods on these routes. A POST reaches `generate` by the shortcut in app.py."""
+    return generate(current_visit(), KINDS[request.path])
+
+
+def generate(visit: Visit, kind: Kind) -> Response:
     body = visit.json()
     if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
         body = read_completion(body)
