@@ -10,7 +10,7 @@ from llm_server.front import refusals
 from llm_server.front.catalog import Needs, Route
 from llm_server.front.mailbox import Mailbox, Piece
 from llm_server.front.ticket import Ticket
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.jobs import Cause, Verdict
 from llm_server.queue.link import LARGE_BYTES
 from llm_server.wire import jsonio
@@ -43,7 +43,7 @@ class Attempt:
         self._front = gateway.link.process
         self._catalog_shape = gateway.catalog_version
         self._route = gateway.catalog.route(needs)
-        self._is_submitted = False
+        self.is_submitted = False
         self.id = job_id
         self.mailbox = Mailbox(on_overflow)
         self.submitted_at = time.monotonic()
@@ -53,7 +53,7 @@ class Attempt:
 
     @property
     def is_waiting(self) -> bool:
-        return self._is_submitted and self.started_at is None
+        return self.is_submitted and self.started_at is None
 
     def submit(self, body: Json, is_admitted: bool, has_had_turn: bool) -> Verdict:
         ticket, order = self._ticket, self._ticket.order(body)
@@ -62,12 +62,16 @@ class Attempt:
         if len(order) > LARGE_BYTES:
             self._link.put_blob(self.id, order, ticket.settings.timeouts.queue + self._link.lease_seconds)
             job["has_blob"], order = True, b""
-            if self._front != self._link.process:
-                raise QueueUnavailable
+        if self._front != self._link.process:
+            raise QueueUnavailable  # submitting under a name that has been given up would break the new link
         self._gateway.mailboxes[self.id.encode()] = self.mailbox
-        reply = self._link.call("submit", jsonio.dumps(job), jsonio.dumps(ticket.terms(is_admitted)), order)
+        try:
+            reply = self._link.call("submit", jsonio.dumps(job), jsonio.dumps(ticket.terms(is_admitted)), order)
+        except QueueOutOfMemory:
+            self._gateway.mailboxes.pop(self.id.encode(), None)  # there is nothing to cancel
+            raise
         verdict = Verdict.from_reply(reply)
-        self._is_submitted = True
+        self.is_submitted = True
         if verdict.outcome != "accepted":
             self.mailbox.is_over = True
         elif verdict.backend:
@@ -133,3 +137,5 @@ class Attempt:
         if self._gateway.mailboxes.pop(self.id.encode(), None) is not None and not self.mailbox.is_over:
             self.mailbox.is_over = True
             self._link.send("cancel", self._front, self.id)
+        for sequence in self.mailbox.unread_blobs():
+            self._link.drop_blob(f"{self.id}/{sequence.decode()}")

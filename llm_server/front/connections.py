@@ -42,5 +42,10 @@ class Connections:
 
     def _shut(self, client: Any) -> None:
         self.closed(client)
-        with contextlib.suppress(OSError):
-            client.shutdown(socket.SHUT_RDWR)  # its own greenlet sees the end, and closes it
+        # Its own greenlet reads the end, and closes it. `client.shutdown` would raise there, and gunicorn log that.
+        with contextlib.suppress(OSError, ValueError):
+            twin = socket.socket(fileno=client.fileno())
+            try:
+                twin.shutdown(socket.SHUT_RDWR)
+            finally:
+                twin.detach()

@@ -15,13 +15,15 @@ from llm_server.front.retries import Retries
 from llm_server.front.ticket import Ticket
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.wire import jsonio
-from llm_server.wire.continuation import Seam, Transcript
+from llm_server.wire.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.wire.errors import ApiError, MalformedOutput
 from llm_server.wire.jsonio import Json
 from llm_server.wire.usage import Usage
 
 if TYPE_CHECKING:
     from llm_server.front.gateway import Gateway
+
+SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,11 +86,16 @@ class Exchange:
                     self._gateway, self.ticket, f"{self.id}.{self._retries.attempts}", needs, self._overflow
                 )
                 try:
-                    self._submit(attempt)
+                    if self._is_admitted:
+                        yield from self._resubmit(attempt)
+                    else:
+                        self._admit(attempt)
                     yield from self._follow(attempt)
                     return
                 except AttemptFailed as failure:
                     failed = failure
+                except EchoInDoubt:
+                    failed, self.transcript.starts_over = lost(), True
                 finally:
                     attempt.close()
                 if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
@@ -103,32 +110,43 @@ class Exchange:
             self._error = error
             raise
 
-    def _submit(self, attempt: Attempt) -> None:
-        ticket, gateway = self.ticket, self._gateway
-        if self._error:
-            raise self._error
-        if not self._is_admitted and (refusal := attempt.check_wait(self._arrived, self._wait_deadline)):
+    def _admit(self, attempt: Attempt) -> None:
+        ticket = self.ticket
+        if refusal := self._error or attempt.check_wait(self._arrived, self._wait_deadline):
             raise refusal
-        has_had_turn = self._wait_seconds is not None
-        if has_had_turn:
-            self._wait_deadline = time.monotonic() + ticket.settings.timeouts.queue
         try:
-            verdict = attempt.submit(self.transcript.continued(ticket.request), self._is_admitted, has_had_turn)
+            verdict = attempt.submit(ticket.request.body, is_admitted=False, has_had_turn=False)
         except QueueUnavailable as error:
-            if self._is_admitted:
-                raise lost() from None
-            if isinstance(error, QueueOutOfMemory):
-                attempt.mailbox.is_over = True
             raise refusals.queue_unavailable(error) from None
-        if not self._is_admitted:
-            self.headers |= refusals.rate_headers(verdict, ticket.caller)
+        self.headers |= refusals.rate_headers(verdict, ticket.caller)
         if verdict.outcome != "accepted":
-            raise refusals.over_limit(verdict, ticket.caller, gateway.settings.current, attempt.seconds_until_turn(1))
+            settings = self._gateway.settings.current
+            raise refusals.over_limit(verdict, ticket.caller, settings, attempt.seconds_until_turn(1))
         self._is_admitted = True
+
+    def _resubmit(self, attempt: Attempt) -> Iterator[Pulse]:
+        """A Redis that is out of memory gets as long to recover as one that is away."""
+        timeouts, began = self.ticket.settings.timeouts, time.monotonic()
+        if has_had_turn := self._wait_seconds is not None:
+            self._wait_deadline = began + timeouts.queue
+        body = self.transcript.continued(self.ticket.request)
+        while not self._error:
+            try:
+                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn)
+                return
+            except QueueOutOfMemory as error:
+                if time.monotonic() > began + timeouts.outage:
+                    raise refusals.queue_unavailable(error) from None
+            except QueueUnavailable:
+                raise lost() from None
+            gevent.sleep(SECONDS_BETWEEN_TRIES)
+            if self._is_time_to_pulse(time.monotonic()):
+                yield Pulse()
+        raise self._error
 
     def _follow(self, attempt: Attempt) -> Iterator[bytes | Pulse]:
         transcript = self.transcript
-        seam = None if transcript.is_empty else Seam(transcript)
+        seam = None if transcript.is_empty else Seam(transcript, self.ticket.request)
         try:
             while True:
                 kind, data = attempt.next_piece()
@@ -176,7 +194,7 @@ class Exchange:
         self.attempt, link = None, self._gateway.link
         gevent.sleep(seconds)
         deadline = time.monotonic() + self.ticket.settings.timeouts.outage
-        while not link.connected.wait(0.25) and not self._error:
+        while not link.connected.wait(SECONDS_BETWEEN_TRIES) and not self._error:
             if time.monotonic() > deadline:
                 raise refusals.queue_unavailable(QueueUnavailable())
             if self._is_time_to_pulse(time.monotonic()):
@@ -184,7 +202,7 @@ class Exchange:
 
     def tick(self, now: float) -> None:
         """The gateway calls this a few times a second, so that a wait needs no timer of its own."""
-        if (attempt := self.attempt) is None or self._error:
+        if (attempt := self.attempt) is None or not attempt.is_submitted or self._error:
             return
         if attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
             self.abort(reason)

@@ -35,24 +35,28 @@ class Mailbox:
                 self.post(b"gap")
                 return
             self._sequence = sequence
+        is_behind = self._unread > MAX_UNREAD_BYTES  # before this piece, which may be that large by itself
         if kind == b"data":
             self._unread += len(data)
         elif kind == b"large-data":
             self._unread += int(data)
-            data = b"%d" % sequence
+            data = b"%d %b" % (sequence, data)
         elif kind.startswith(b"large-"):
             data, self.is_over = b"%d" % sequence, True
         elif kind in (b"end", b"error", b"lost", b"shed"):
             self.is_over = True
-        if self._unread > MAX_UNREAD_BYTES and self._pieces:
+        self._pieces.append((kind, data))
+        self._arrived.set()
+        if is_behind and not self.is_over:
             self._on_overflow()
-        else:
-            self._pieces.append((kind, data))
-            self._arrived.set()
 
     def post(self, kind: bytes) -> None:
         self._pieces.append((kind, b""))
         self._arrived.set()
+
+    def unread_blobs(self) -> list[bytes]:
+        """Their sequence numbers."""
+        return [data.split()[0] for kind, data in self._pieces if kind.startswith(b"large-")]
 
     def abort(self, reason: ApiError) -> None:
         self.abort_reason = reason
@@ -63,7 +67,6 @@ class Mailbox:
         """Waits for the next piece. Runs of events that have piled up come as one."""
         pieces = self._pieces
         while not pieces:
-            self._unread = 0
             self._arrived.clear()
             self._arrived.wait()
         kind, data = pieces.popleft()
@@ -74,4 +77,7 @@ class Mailbox:
                     run.append(pieces.popleft()[1])
                 data = b"".join(run)
             self._unread -= len(data)
+        elif kind == b"large-data":
+            data, size = data.split()
+            self._unread -= int(size)
         return kind, data

@@ -44,6 +44,8 @@ class Retries:
         self._backend_failures += not is_loss
 
     def require_backend(self, failure: AttemptFailed, needs: Needs, catalog: Catalog) -> None:
+        if failure.cause == "lost" and not all(backend.contexts for backend in catalog.backends.values()):
+            return  # Redis has lost its data, and has not heard of every backend again
         if needs.continues and needs.model in catalog.models and not catalog.fitting(needs):
             raise _cannot_continue(failure, "no backend of this model is known to continue replies")
 

@@ -8,7 +8,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection, parse_url
 from redis.retry import Retry
-from redis.sentinel import Sentinel
+from redis.sentinel import Sentinel, SentinelConnectionPool
 
 POOL_SIZE = 10_000  # never the limit: callers are bounded by requests in flight
 
@@ -41,6 +41,17 @@ def connect(url: str, timeout: float) -> redis.Redis:
     sentinel = Sentinel(addresses, sentinel_kwargs=options | login | quick)
     client: redis.Redis = sentinel.master_for(master, max_connections=POOL_SIZE, **(options | given))
     return client
+
+
+def has_moved(client: redis.Redis, connection: Any) -> bool:
+    """Whether Sentinel names another master than this connection's. The old one may well go on answering."""
+    pool = client.connection_pool
+    if not isinstance(pool, SentinelConnectionPool):
+        return False
+    try:
+        return bool(pool.get_master_address() != (connection.host, connection.port))  # type: ignore[no-untyped-call]
+    except redis.RedisError:
+        return False  # without its sentinels, a master still works
 
 
 def write(connection: AbstractConnection, commands: list[Any]) -> None:

@@ -4,6 +4,7 @@ Any doubt (a broken connection, a swept lease, a restarted or failed-over Redis)
 drops its attempts, and joins again under a new name.
 """
 
+import contextlib
 import logging
 import secrets
 import time
@@ -14,7 +15,7 @@ from gevent.event import Event
 from redis import RedisError
 
 from llm_server.queue import inbox, keys
-from llm_server.queue.connection import connect
+from llm_server.queue.connection import connect, has_moved
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.outbox import Argument, Call, Outbox
 from llm_server.queue.scripts import all_scripts
@@ -98,13 +99,38 @@ class Link:
         return int(self.command("SCARD", keys.JOBS_OF + self.process))
 
     def put_blob(self, name: str, data: bytes, seconds: float) -> None:
-        self.command("SET", keys.BLOB + name, data, "EX", int(seconds) + 1)
+        """If the caller is interrupted, the blob is dropped, since nobody will hear of it."""
+
+        def put() -> QueueUnavailable | None:
+            try:
+                self.command("SET", keys.BLOB + name, data, "EX", int(seconds) + 1)
+            except QueueUnavailable as error:
+                return error
+            return None
+
+        putting = gevent.spawn(put)
+        try:
+            failure = putting.get()
+        except BaseException:
+            putting.link(lambda _: self.drop_blob(name))
+            raise
+        if failure:
+            raise failure
 
     def take_blob(self, name: str) -> bytes:
         data: bytes | None = self.command("GETDEL", keys.BLOB + name)
         if data is None:
             raise QueueUnavailable
         return data
+
+    def drop_blob(self, name: str) -> None:
+        """For one that nobody will take. Does not block; if it fails, the blob expires."""
+
+        def drop() -> None:
+            with contextlib.suppress(QueueUnavailable):
+                self.command("UNLINK", keys.BLOB + name)
+
+        gevent.spawn(drop)
 
     def _stay_joined(self, member: Member) -> NoReturn:
         while True:
@@ -114,8 +140,10 @@ class Link:
                 if str(error) != self._last_problem:
                     log.warning("Redis at %s is unavailable; trying again. %s", self._where, error)
                 self._last_problem = str(error)
-            except Exception:
-                log.exception("The link to Redis failed; joining again")
+            except Exception as error:
+                if str(error) != self._last_problem:
+                    log.exception("The link to Redis failed; joining again")
+                self._last_problem = str(error)
             gevent.sleep(RECONNECT_SECONDS)
 
     def _serve(self, member: Member) -> None:
@@ -133,6 +161,7 @@ class Link:
                 outbox.run,
                 lambda: self._keep_lease(outbox, member),
                 lambda: inbox.read_forever(connections[1], self.process, self.interval, member.receive),
+                lambda: self._follow_master(connections[0]),
             )
             loops = [gevent.spawn(_failure_of, task) for task in tasks]
             try:
@@ -170,6 +199,12 @@ class Link:
                 self._sweep()
             else:
                 gevent.sleep(self.interval)
+
+    def _follow_master(self, connection: Any) -> NoReturn:
+        while True:
+            gevent.sleep(self.interval / 2)
+            if has_moved(self.redis, connection):
+                raise QueueUnavailable("Sentinel has chosen another master.")
 
     def _sweep(self) -> None:
         while self.call("sweep"):

@@ -41,7 +41,7 @@ class ServedBackend:
         self._reported: tuple[Json, Json] | None = None
         self._logged: str | None = None
         self._checker: gevent.Greenlet[..., Any] | None = None
-        self._is_on_trial = False
+        self._trial: gevent.Greenlet[..., Any] | None = None
 
     @property
     def is_owned(self) -> bool:
@@ -154,12 +154,17 @@ class ServedBackend:
         if isinstance(error, BackendUnreachable):
             self.health.check_failed(describe_fault(error), at_once=True)
             self.report()
-        elif self.health.request_failed(describe_fault(error, quote=False)) and not self._is_on_trial:
-            self._is_on_trial = True
+        elif self.health.request_failed(describe_fault(error, quote=False)) and self._trial is None:
+            self._trial = gevent.spawn(self._hold_trial, kind, model, trial_seconds)
             try:
-                self._hold_trial(kind, model, trial_seconds)
+                self._trial.join()
             finally:
-                self._is_on_trial = False
+                self._trial = None
+
+    def abandon_trial(self) -> None:
+        """For when the slot that it uses is no longer this daemon's. Does not block."""
+        if self._trial is not None:
+            self._trial.kill(block=False)
 
     def _hold_trial(self, kind: Kind, model: str, seconds: float) -> None:
         """Only a request of the daemon's own can take a backend out, so no client's bad requests ever do."""

@@ -34,6 +34,7 @@ class Daemon:
         current = settings.current
         self._link = Link(current.queue_url, current.timeouts.lease, f"daemon-{seat or secrets.token_hex(4)}")
         self._courier = Courier(self._link)
+        self._registry = registry.Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._workers: dict[bytes, Worker] = {}
         self._changed = Event()
@@ -64,7 +65,7 @@ class Daemon:
         deadline = time.monotonic() + self._settings.current.timeouts.drain
         while time.monotonic() < deadline and self._is_running_jobs():
             gevent.sleep(0.05)
-        self._hang_up()  # their fronts continue them elsewhere
+        self._hang_up(QueueUnavailable)  # their fronts continue them elsewhere
         gevent.sleep(0.01)
         self._link.leave()
 
@@ -86,11 +87,13 @@ class Daemon:
             self._owned_before_rejoining = owned
         for backend in self._backends.values():
             backend.disown()
-        self._hang_up()
+        self._hang_up(Cancelled)  # the sweep tells their fronts; QueueUnavailable could pass for a failed write
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, reason: type[Exception]) -> None:
         for worker in self._workers.values():
-            worker.interrupt(QueueUnavailable())
+            worker.interrupt(reason())
+        for backend in self._backends.values():
+            backend.abandon_trial()
 
     def gather(self) -> list[Call]:
         return self._courier.gather()
@@ -146,7 +149,7 @@ class Daemon:
 
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
-        registered = registry.registered_backends(self._link) if settings.registration_key else []
+        registered = self._registry.backends() if settings.registration_key else []
         return {backend.id: backend for backend in (*registered, *settings.cluster)}
 
     def _claim(self) -> None:
