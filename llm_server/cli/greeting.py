@@ -20,28 +20,25 @@ def local_address(settings: Settings) -> str:
 
 
 class Greeter:
-    def __init__(self, settings: Settings, is_patient: bool) -> None:
-        """`is_patient`: a model is being downloaded and loaded, however long that takes."""
-        self.has_greeted = False
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._address = local_address(settings)
-        self._patience = float("inf") if is_patient else SECONDS_TO_WAIT_FOR_BACKENDS
         self._answering_since: float | None = None
 
-    def greet_if_ready(self) -> None:
+    def greet_if_ready(self) -> bool:
         try:
             is_ready = self._get("/ready")[0] == 200
             self._answering_since = self._answering_since or time.monotonic()
-            if not is_ready and time.monotonic() - self._answering_since < self._patience:
-                return
+            if not is_ready and time.monotonic() - self._answering_since < SECONDS_TO_WAIT_FOR_BACKENDS:
+                return False
             status, listed = self._get("/v1/models")
             needs_key = status == 401
             if needs_key and (key := next((key.key for key in self._settings.keys if key.key), None)):
                 listed = self._get("/v1/models", {"Authorization": f"Bearer {key}"})[1]
         except (OSError, ValueError, http.client.HTTPException):
-            return
-        self.has_greeted = True
+            return False
         click.echo(self._text(is_ready, [entry["id"] for entry in listed.get("data", ())], needs_key))
+        return True
 
     def _get(self, path: str, headers: dict[str, str] | None = None) -> tuple[int, Any]:
         connection = http.client.HTTPConnection(self._address, timeout=2)

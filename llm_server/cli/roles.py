@@ -12,13 +12,11 @@ import gevent
 from gevent import monkey
 
 from llm_server import logs
-from llm_server.cli.common import config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import SEAT_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
 
 log = logging.getLogger(__name__)
-
-SEAT_VARIABLE = "_LLM_SERVER_SEAT"
 
 
 def prepare(source: Source) -> LiveSettings:

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,11 @@ import click
 
 from llm_server import logs
 from llm_server.cli import private_redis
-from llm_server.cli.common import config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import SEAT_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
 from llm_server.cli.greeting import Greeter
 from llm_server.cli.supervisor import Supervisor
 from llm_server.settings import values
 from llm_server.settings.loading import Source
-from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
 
@@ -55,35 +55,42 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
     _require_free_port(settings.listen)
     with private_redis.own_data_dir(settings.data_dir) as supervisor:
         stop = _StopRequest(supervisor)
-        source = _start_children(supervisor, source, settings, wants_engine, model)
-        greeter = Greeter(source.load(), is_patient=wants_engine)
+        for setting, role in (("redis_url", private_redis.QUEUE), ("records_url", private_redis.RECORDS)):
+            if getattr(settings, setting) is None:
+                source = source.overridden(**{setting: private_redis.start_redis(supervisor, settings.data_dir, role)})
+        if wants_engine:
+            source = source.overridden(cluster=[*source.overrides["cluster"], _start_engine(supervisor, stop, model)])
+        if not stop.is_set:
+            supervisor.start(
+                "daemon", [*LLM_SERVER, "daemon"], source.environment() | {SEAT_VARIABLE: secrets.token_hex(4)}
+            )
+            supervisor.start("web front", [*LLM_SERVER, "web"], source.environment())
+            _wait_for_start(supervisor, stop, Greeter(source.load()).greet_if_ready)
         while not stop.is_set:
-            if not greeter.has_greeted:
-                if dead := supervisor.first_dead():
-                    raise click.ClickException(f"The {dead.name} could not start; its own message is above.")
-                greeter.greet_if_ready()
-            else:
-                supervisor.restart_the_dead()
+            supervisor.restart_the_dead()
             time.sleep(0.1)
         log.info("Stopping once open requests have finished. Press Ctrl-C again to stop now.")
 
 
-def _start_children(
-    supervisor: Supervisor, source: Source, settings: Settings, wants_engine: bool, model: str | None
-) -> Source:
-    for setting, role in (("redis_url", private_redis.QUEUE), ("records_url", private_redis.RECORDS)):
-        if getattr(settings, setting) is None:
-            source = source.overridden(**{setting: private_redis.start_redis(supervisor, settings.data_dir, role)})
-    if wants_engine:
-        port, key = _free_port(), secrets.token_urlsafe(24)
-        command = [*LLM_SERVER, "engine", "--port", str(port), *(["--model", model] if model else [])]
-        supervisor.start("bundled engine", command, {"LLM_SERVER_ENGINE_KEY": key})
-        engine = {"backend_url": f"http://127.0.0.1:{port}", "api_key": key, "mode": "openai"}
-        source = source.overridden(cluster=[*source.overrides["cluster"], engine])
-    seat = {"_LLM_SERVER_SEAT": secrets.token_hex(4)}
-    supervisor.start("daemon", [*LLM_SERVER, "daemon"], source.environment() | seat)
-    supervisor.start("web front", [*LLM_SERVER, "web"], source.environment())
-    return source
+def _start_engine(supervisor: Supervisor, stop: "_StopRequest", model: str | None) -> dict[str, str]:
+    """Waits while the model downloads and loads. Returns its `cluster` entry."""
+    port, key = _free_port(), secrets.token_urlsafe(24)
+    command = [*LLM_SERVER, "engine", "--port", str(port), *(["--model", model] if model else [])]
+    supervisor.start("bundled engine", command, {"LLM_SERVER_ENGINE_KEY": key})
+
+    def is_listening() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    _wait_for_start(supervisor, stop, is_listening)
+    return {"backend_url": f"http://127.0.0.1:{port}", "api_key": key, "mode": "openai"}
+
+
+def _wait_for_start(supervisor: Supervisor, stop: "_StopRequest", has_started: Callable[[], bool]) -> None:
+    while not stop.is_set and not has_started():
+        if dead := supervisor.first_dead():
+            raise click.ClickException(f"The {dead.name} could not start; its own message is above.")
+        time.sleep(0.1)
 
 
 class _StopRequest:

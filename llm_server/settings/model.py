@@ -15,6 +15,7 @@ from llm_server.settings import values
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -100, 100
 
+AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
 Name = Annotated[str, AfterValidator(values.name)]
@@ -45,7 +46,7 @@ class Backend(Section):
     """Requests that it may have open at once. Default: what it reports, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Slots kept for clients that have nothing running, or a priority above 0."""
-    mode: Literal["openai", "ollama", "fastchat", "vllm-demo"] | None = None
+    mode: Annotated[Literal["openai", "ollama", "fastchat", "vllm-demo"], AnyCase] | None = None
     """Its protocol. Default: recognised by asking it."""
     api_key: Secret | None = Field(default=None, repr=False)
     """Sent to it as a Bearer token."""
@@ -214,7 +215,7 @@ class Settings(Section):
     """Web pages on other origins that may call the API."""
     allow_media_urls: bool = False
     """Let engines fetch images and other media by URL."""
-    log_format: Literal["text", "json"] = "text"
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
 
     @field_validator("cluster")
     @classmethod

@@ -86,6 +86,7 @@ def test_an_error_never_repeats_a_secret(tmp_path, text):
         CLEAN.replace(" 8\n", ' "8"\n'),
         CLEAN.replace(" 8\n", " 08"),
         CLEAN.replace("http://gpu1:8000", "\u201cgpu1:8000/v1/\u201d"),
+        CLEAN + "log_format: Text",
         f"---\n{CLEAN}limits:\nkeys:\n",
     ],
 )
