@@ -17,6 +17,7 @@ from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs|requestOverrides):")  # Prometheus's and SillyTavern's files
 
 
 def blocks(page, language):
@@ -28,7 +29,7 @@ def readme_commands():
 
 
 def test_every_yaml_example_loads(monkeypatch):
-    examples = [text for page in PAGES for text in blocks(page, "yaml") if "# SillyTavern's" not in text]
+    examples = [text for page in PAGES for text in blocks(page, "yaml") if not OTHER_PROGRAMS.search(text)]
     assert len(examples) >= 5
     for name in re.findall(r"\$\{(\w+)\}", "".join(examples)):
         monkeypatch.setenv(name, name.lower())
