@@ -1,0 +1,117 @@
+"""Two fronts, two daemons, three engines and Redis under Sentinel."""
+
+import threading
+
+import psutil
+
+from tests.failures.sentinels import SentinelGroup
+from tests.failures.stories import SECRET, Engine, read_call
+from tests.support.stack import Stack
+from tests.support.waiting import wait_until
+
+SLOTS = 4
+KEY = f"key-{SECRET}-of-the-chaos-run"
+PASSED_ON = {"unknown_field": {"kept": [1]}}
+REFUSAL = {"message": "refused", "type": "as_asked"}
+SECONDS_TO_FILL = 30
+
+
+class WatchedEngine(Engine):
+    """Checks each request that it gets, and keeps none."""
+
+    def __init__(self, cluster, echoes):
+        self._cluster = cluster
+        self.trouble = None  # while there is one: a function of a call, run before each token
+        super().__init__(echoes, pace=0.005)
+
+    def forget(self):
+        super().forget()
+        self.script = self._answer
+        self.before_token = lambda call, number: self.trouble and self.trouble(call)
+
+    def count_open(self):
+        with self.lock:
+            return sum(
+                call.is_open and not call.proxy_has_left and call.port not in self._cluster.frozen_ports
+                for call in self.open
+                if hasattr(call, "port")
+            )
+
+    def _answer(self, call):
+        cluster, call.port = self._cluster, call._handler.client_address[1]
+        self.calls, self.gets = [], []
+        cluster.seen.add(read_call(call)[0])
+        if (count := self.count_open()) > SLOTS:
+            cluster.violations.append(f"an engine of {SLOTS} slots had {count} requests open")
+        if "id_slot" in call.body:
+            cluster.violations.append("an engine was sent id_slot")
+        if "temperature" in call.body and not PASSED_ON.items() <= call.body.items():
+            cluster.violations.append("an unknown field was dropped")
+        call.wait(cluster.engines_may_answer)
+        if call.body.get("refuse"):
+            return call.json({"error": REFUSAL}, 400)
+        return self.tell(call)
+
+
+class Cluster:
+    def __init__(self, folder, lease):
+        self.lease = lease
+        self.violations = []
+        self.seen = set()  # the stories that reached an engine
+        self.frozen_ports = set()  # a frozen daemon's connections are the one exception to an engine's limit
+        self.engines_may_answer = threading.Event()
+        self.engines_may_answer.set()
+        self.engines = [WatchedEngine(self, echoes=index == 0).start() for index in range(3)]
+        self.redis = SentinelGroup(folder)
+        self.stack = Stack(
+            folder,
+            self.engines,
+            slots=SLOTS,
+            fronts=2,
+            daemons=2,
+            redis=self.redis,
+            keys=[{"name": "keyed", "key": KEY}],
+            auth_required=False,
+            limits={"requests_per_minute": 10**9},  # its headers tell which requests were accepted
+            timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
+        )
+        self.front_kills = 0  # odd while the second front is dead
+
+    def is_working(self, daemon):
+        calling = {getattr(call, "port", None) for engine in self.engines for call in engine.open if call.is_open}
+        return bool(calling & _ports_of(daemon))
+
+    def excuse_connections(self, daemon):
+        self.frozen_ports = _ports_of(daemon)
+
+    def check_every_slot_fills(self):
+        """With more clients than slots and engines that hold their answers, a lost or idle slot shows."""
+        self.stack.wait_ready()
+        self.engines_may_answer.clear()
+        try:
+            full = [SLOTS] * len(self.engines)
+            wait_until(lambda: [engine.count_open() for engine in self.engines] == full, "", SECONDS_TO_FILL)
+        except AssertionError:
+            counts = [engine.count_open() for engine in self.engines]
+            self.violations.append(f"slots stayed idle while requests waited: {counts}, {self.stack.backends()}")
+        finally:
+            self.engines_may_answer.set()
+
+    def megabytes(self):
+        """Of the first front and the first daemon, which no fault kills."""
+        front, daemon = (psutil.Process(group[0].popen.pid) for group in (self.stack.fronts, self.stack.daemons))
+        sizes = {
+            "front": sum(worker.memory_info().rss for worker in front.children()),
+            "daemon": daemon.memory_info().rss,
+            "redis": self.redis.client.info("memory")["used_memory_dataset"],
+        }
+        return {name: round(size / 2**20, 1) for name, size in sizes.items()}
+
+    def close(self):
+        self.stack.close()
+        for engine in self.engines:
+            engine.stop()
+
+
+def _ports_of(process):
+    return {link.laddr.port for link in psutil.Process(process.popen.pid).net_connections("tcp")}

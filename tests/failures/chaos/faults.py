@@ -1,0 +1,154 @@
+"""Each fault takes the cluster and a random generator, does its damage, and undoes it."""
+
+import contextlib
+import signal
+import socket
+import time
+from urllib.parse import urlsplit
+
+from tests.support.scripted import HungUp
+from tests.support.waiting import wait_until
+
+
+def kill_engine(cluster, random):
+    engine = random.choice(cluster.engines)
+    engine.stop()
+    time.sleep(random.uniform(0.1, 1.5))
+    engine.start()
+
+
+def hang_engine(cluster, random):
+    _trouble(cluster, random, lambda call: call.wait(), random.uniform(0.5, 1.5))
+
+
+def fail_requests(cluster, random):
+    """It passes its health checks, but refuses, garbles or cuts short every reply."""
+
+    def refuse(call):
+        call.reset() if call.body.get("stream") else call.json({"error": {"message": "overloaded"}}, 503)
+
+    spoil = random.choice([refuse, lambda call: call.write(b"data: <html>\n\n"), _end_early])
+
+    def trouble(call):
+        spoil(call)
+        raise HungUp
+
+    _trouble(cluster, random, trouble, random.uniform(0.3, 1))
+
+
+def _end_early(call):
+    call.write(b": nothing more\n\n")
+    call.end(marker=False)
+
+
+def _trouble(cluster, random, trouble, seconds):
+    engine = random.choice(cluster.engines)
+    engine.trouble = trouble
+    time.sleep(seconds)
+    engine.trouble = None
+
+
+def kill_daemon(cluster, random):
+    daemon = _working_second_daemon(cluster)
+    daemon.kill()
+    daemon.start()
+
+
+def restart_daemon(cluster, random):
+    _restart(cluster, _working_second_daemon(cluster))
+
+
+def freeze_daemon(cluster, random):
+    daemon = max(cluster.stack.daemons, key=cluster.is_working)
+    with _frozen_daemon(cluster, daemon):
+        time.sleep(random.uniform(0.2, 1.6) * cluster.lease)
+
+
+def _working_second_daemon(cluster):
+    """The first daemon lives through the run, so that its memory can be watched. A freeze moves its work."""
+    first, second = cluster.stack.daemons
+    if not cluster.is_working(second):
+        with _frozen_daemon(cluster, first):
+            wait_until(lambda: cluster.is_working(second), "the second daemon to take over", 60)
+        cluster.check_every_slot_fills()
+    return second
+
+
+@contextlib.contextmanager
+def _frozen_daemon(cluster, daemon):
+    with _frozen(daemon):
+        cluster.excuse_connections(daemon)
+        yield
+    time.sleep(0.5)  # for it to find out, and hang up
+    cluster.frozen_ports = set()
+
+
+def kill_front(cluster, random):
+    front = cluster.stack.fronts[1]
+    cluster.front_kills += 1
+    front.kill()
+    front.start()
+    cluster.stack.wait_ready()
+    cluster.front_kills += 1
+
+
+def restart_front(cluster, random):
+    _restart(cluster, cluster.stack.fronts[1])
+
+
+def freeze_front(cluster, random):
+    with _frozen(random.choice(cluster.stack.fronts)):
+        time.sleep(random.uniform(0.2, 1.6) * cluster.lease)
+
+
+def _restart(cluster, process):
+    if status := process.terminate(60):
+        cluster.violations.append(f"a process ended with status {status} after SIGTERM")
+    process.start()
+
+
+def restart_redis(cluster, random):
+    cluster.redis.master.kill()
+    time.sleep(random.uniform(0, 1))
+    cluster.redis.master.start()
+
+
+def freeze_redis(cluster, random):
+    with _frozen(cluster.redis.master):
+        time.sleep(random.uniform(0.2, 1.3) * cluster.lease)
+
+
+def fill_redis(cluster, random):
+    cluster.redis.client.config_set("maxmemory", 1)
+    time.sleep(random.uniform(0.3, 1))
+    cluster.redis.client.config_set("maxmemory", 0)
+
+
+def fail_over_redis(cluster, random):
+    cluster.redis.fail_over()
+    time.sleep(random.uniform(0, 1))
+    cluster.redis.replica.client.replicaof("127.0.0.1", cluster.redis.master.port)  # sooner than Sentinel would
+
+
+def dawdle(cluster, random):
+    """Idle sockets, and requests that never arrive whole."""
+    parts, head = urlsplit(random.choice(cluster.stack.fronts).url), b"POST /v1/completions HTTP/1.1\r\n"
+    with contextlib.ExitStack() as sockets:
+        for opening in (b"", head, head + b"Host: localhost\r\nContent-Length: 9\r\n\r\n{") * 20:
+            sockets.enter_context(socket.create_connection((parts.hostname, parts.port), 30)).sendall(opening)
+        time.sleep(0.5)
+
+
+@contextlib.contextmanager
+def _frozen(process):
+    process.signal_group(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        process.signal_group(signal.SIGCONT)
+
+
+FAULTS = (
+    *(kill_engine, hang_engine, fail_requests, kill_daemon, restart_daemon, freeze_daemon),
+    *(kill_front, restart_front, freeze_front, restart_redis, freeze_redis, fill_redis, fail_over_redis, dawdle),
+)

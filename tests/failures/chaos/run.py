@@ -1,0 +1,84 @@
+"""One chaos run: faults in a seeded order, and the checks after each and at the end."""
+
+import collections
+import contextlib
+import time
+from dataclasses import dataclass
+from random import Random
+
+from llm_server.queue import keys
+from tests.failures.chaos.cluster import Cluster
+from tests.failures.chaos.crowd import Crowd
+from tests.failures.chaos.faults import FAULTS
+from tests.failures.stories import SECRET
+from tests.support.waiting import wait_until
+
+LEAST_WHOLE = 0.999
+MOST_ESTIMATED = 0.005  # far fewer than are continued, so that a wrong count at the seam shows
+MOST_GROWTH_MB = 5  # from a quarter of the way to the end
+
+
+@dataclass
+class Report:
+    seconds: float
+    faults: dict
+    replies: dict
+    errors: dict
+    megabytes: list  # after each fault
+    keys_left: int
+    violations: list
+
+    @property
+    def share_whole(self):
+        """Of the accepted, valid requests whose client and front stayed alive."""
+        left_out = ("not accepted", "client left", "front killed", "engine's 400")
+        whole = self.replies["whole"] + self.replies["whole, prompt estimated"]
+        return whole / sum(count for name, count in self.replies.items() if name not in left_out)
+
+    def shortfalls(self):
+        early, last = self.megabytes[len(self.megabytes) // 4], self.megabytes[-1]
+        grown = [name for name in last if last[name] > early[name] + MOST_GROWTH_MB]
+        found = self.violations + [f"the {name} grew from {early[name]} to {last[name]} MB" for name in grown]
+        if self.replies["whole, prompt estimated"] > MOST_ESTIMATED * self.replies["whole"]:
+            found.append(f"too many replies miscounted their prompt: {self.replies}")
+        return found + [f"only {self.share_whole:.2%} ended whole: {self.errors}"] * (self.share_whole < LEAST_WHOLE)
+
+
+def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: None):
+    """Goes on until it has had that many faults, accepted requests and seconds."""
+    random, done, megabytes = Random(seed), collections.Counter(), []
+    with contextlib.closing(Cluster(folder, lease)) as cluster:
+        cluster.stack.wait_ready()
+        began, deck = time.monotonic(), []
+        with Crowd(cluster, seed) as crowd:
+            while done.total() < faults or crowd.accepted < requests or time.monotonic() < began + seconds:
+                time.sleep(random.uniform(0.3, 0.9))
+                deck = deck or random.sample(FAULTS, len(FAULTS))
+                fault, known = deck.pop(), len(cluster.violations)
+                fault(cluster, Random(random.random()))
+                cluster.check_every_slot_fills()
+                done[fault.__name__] += 1
+                megabytes.append(cluster.megabytes())
+                cluster.violations[known:] = [f"{fault.__name__}: {text}" for text in cluster.violations[known:]]
+                progress = f"{time.monotonic() - began:4.0f} s {crowd.accepted:6} requests"
+                say("\n".join([f"{progress} {megabytes[-1]} {fault.__name__}", *cluster.violations[known:]]))
+        took = time.monotonic() - began
+        _check_what_remains(cluster)
+        keys_left = cluster.redis.client.dbsize()
+        return Report(took, dict(done), crowd.counts, dict(crowd.errors), megabytes, keys_left, cluster.violations)
+
+
+def _check_what_remains(cluster):
+    client = cluster.redis.client
+    try:
+        cluster.stack.wait_idle()
+        wait_until(
+            lambda: len(client.keys(keys.INBOX + "*")) == client.zcard(keys.LEASES) == 4,
+            "the four processes to have one inbox and one lease each",
+        )
+    except AssertionError as error:
+        cluster.violations.append(str(error))
+    logs = cluster.stack.logs + "".join(server.log for server in cluster.redis.servers)
+    for word in (SECRET, "Traceback"):
+        if word in logs:
+            cluster.violations.append(f"a log holds {word!r}: {logs[max(0, logs.index(word) - 200) :][:3000]}")

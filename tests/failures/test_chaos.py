@@ -1,0 +1,13 @@
+import pytest
+
+from tests.failures.chaos.faults import FAULTS
+from tests.failures.chaos.run import run
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_minute_with_every_fault_breaks_no_invariant(tmp_path):
+    report = run(tmp_path, seed=7, lease=3, faults=len(FAULTS), requests=1000, seconds=60)
+    assert report.shortfalls() == []
+    assert len(report.faults) == len(FAULTS)
+    assert all(report.replies[kind] for kind in ("whole", "client left", "front killed", "not accepted"))
