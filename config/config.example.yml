@@ -1,13 +1,14 @@
 # yaml-language-server: $schema=config.schema.json
 #
-# Every setting, with its default. All are optional: copy what you need to config/config.yml.
+# Every setting. Values are the defaults, but for the backend and what is commented out. All are optional:
+# copy what you need to config/config.yml.
 # A saved change applies within 2 s, except where it says "restart". ${NAME} reads an environment variable.
 
 listen: 127.0.0.1:8400                 # restart. 0.0.0.0:8400 serves other machines
 web_processes: 1                       # restart. One uses at most one core
 # data_dir: ./data                     # restart. Keys and usage. Default: the user's data directory
 # redis_url: redis://127.0.0.1:6379    # restart. Omitted: `serve` runs a private Redis
-# records_url: redis://127.0.0.1:6380  # restart. A Redis that persists, for keys and usage
+# records_url: redis://127.0.0.1:6380  # restart. For keys and usage. Omitted: private under `serve`, else redis_url
 log_format: text                       # restart. Or json
 
 cluster:
@@ -21,7 +22,7 @@ cluster:
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
     # chat_template: ...               # Jinja, for vllm-demo and fastchat
 
-# default_model: llama-3               # for a request that names none
+# default_model: llama-3               # for a request that names none. Default: the caller's first model
 aliases:
   # gpt-4o: llama-3
   # "claude-*": llama-3
@@ -32,12 +33,12 @@ limits:                                # null lifts one
   requests_per_minute: 1200
   max_output_tokens: null              # clamps max_tokens, and fills it in where it is missing
   tokens_per_day_per_ip: null          # for clients without a key
-  sockets_per_ip: 32                   # open websockets
+  sockets_per_ip: 32                   # open websockets, in each front process
   body_mb: 32                          # one request; cannot be lifted
 
 queue:
   max_requests: 4096                   # waiting; beyond this, the client with most waiting loses its newest
-  max_mb: 512
+  max_mb: 512                          # all waiting requests, and all that one front process holds
   max_mb_per_client: 128
 
 scheduler:
@@ -52,8 +53,8 @@ timeouts:                              # seconds
   between_tokens: 120
   plain_reply: 1800                    # a reply that the backend does not stream
   outage: 30                           # how long requests wait for a model that has no backend
-  keep_alive: 10                       # how long a stream's headers wait for its first event
-  client: 60                           # for a client to send its body, or accept a write
+  keep_alive: 10                       # how long a stream's headers wait for its first event; its longest silence
+  client: 60                           # for a client to send its body or accept a write; an idle websocket
   drain: 30                            # for requests to finish after SIGTERM
   lease: 10                            # restart. How long a silent process keeps its slots
 
@@ -64,7 +65,7 @@ keys:
   #   priority: 10                     # -100 to 100; larger goes first. Without a key: 0
   #   weight: 1                        # its share of tokens within a priority
   #   models: ["llama-*"]              # default: all
-  #   limits:                          # replace the per-IP ones
+  #   limits:                          # each replaces its per-IP one; null lifts it
   #     simultaneous_requests: 4
   #     queued_requests: 16
   #     requests_per_minute: 60
@@ -79,7 +80,7 @@ banned: []                             # addresses or CIDRs
 
 # admin_key: ${ADMIN_KEY}              # default: made at first start, in data_dir
 # metrics_key: ${METRICS_KEY}          # opens /metrics and nothing else
-# registration_key: ${WORKER_KEY}      # lets workers join by themselves. They see users' prompts
+# registration_key: ${REGISTRATION_KEY}  # lets workers join by themselves. They see users' prompts
 
 trusted_proxies: []                    # addresses or CIDRs whose X-Forwarded-For counts
 allowed_hosts: []                      # further Host names for a keyless proxy on loopback
