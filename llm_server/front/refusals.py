@@ -18,6 +18,7 @@ def over_limit(verdict: Verdict, caller: Caller, settings: Settings, seconds_to_
         message = f"Your waiting requests exceed {settings.queue.max_mb_per_client:g} MB (queue.max_mb_per_client)."
     elif verdict.outcome == "queue_bytes":
         message = f"The queue is full at {settings.queue.max_mb:g} MB (queue.max_mb). Try again shortly."
+        return ApiError(429, message, "queue_full", retry_after=seconds_to_next_slot)
     else:
         return queue_full(settings, seconds_to_next_slot)
     return ApiError(429, message, "queue_limit_exceeded", retry_after=seconds_to_next_slot)

@@ -17,8 +17,10 @@ class Uploads:
         if held > queue.max_mb_per_client * MEGABYTE and not caller.is_system:
             message = f"Your open requests exceed {queue.max_mb_per_client:g} MB (queue.max_mb_per_client)."
             raise ApiError(429, message, "queue_limit_exceeded", retry_after=1)
-        if self._total + size > queue.max_mb * MEGABYTE:
-            message = f"The server holds {queue.max_mb:g} MB of requests already (queue.max_mb). Try again shortly."
+        # The last tenth is kept for clients that hold little, so that a few large ones cannot lock everyone out.
+        room = queue.max_mb * MEGABYTE
+        if self._total + size > room * (0.9 if held > room / 500 else 1):
+            message = f"The server's {queue.max_mb:g} MB for requests are taken (queue.max_mb). Try again shortly."
             raise ApiError(429, message, "queue_full", retry_after=1)
         self._by_client[caller.id] = held
         self._total += size

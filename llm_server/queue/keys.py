@@ -30,7 +30,7 @@ TURNS = PREFIX + "turns:"  # + lane. Sorted set: eligible client -> counter
 IDLE_TURNS = PREFIX + "idle-turns:"  # + lane. The same, for clients with nothing running
 USER_TURNS = PREFIX + "user-turns:"  # + lane|client. Sorted set: user -> counter
 LINE = PREFIX + "line:"  # + lane|client|user. Sorted set: job -> arrival
-FLOORS = PREFIX + "floors"  # hash: lane -> counter of the client that it served last
+FLOORS = PREFIX + "floors"  # sorted set: priority|model -> the highest counter at which a client was served
 WAITING_OF = PREFIX + "waiting-of:"  # + client. Sorted set of its jobs, the first to be shed last
 CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a job last
 

@@ -92,3 +92,22 @@ def test_time_in_the_queue_is_limited(rig):
         response = stack.chat(stream=True)
     assert (response.status_code, "timeouts.queue" in response.text) == (503, True)
     stack.wait_idle()
+
+
+@pytest.mark.parametrize("front", [0, 1])
+def test_large_requests_cannot_lock_small_ones_out(rig, front):
+    backend = rig.backend()
+    backend.script = lambda call: call.wait()
+    stack = rig.stack(backend, slots=1, fronts=1 + front, queue={"max_mb": 1}, trusted_proxies=["127.0.0.1"])
+
+    def send(size, client, url=stack.url):
+        return send_raw(url, "/v1/completions", {"prompt": "x" * size}, coming_from(f"192.0.2.{client}"))
+
+    with send(1, 1):
+        wait_until(lambda: backend.calls)
+        with send(900_000, 2):
+            stack.wait_for_waiting(1)
+            with send(100_000, 3, stack.fronts[front].url) as large:
+                assert b" 429 " in read_until(large, b"queue.max_mb")
+            with send(100, 4, stack.fronts[front].url):
+                stack.wait_for_waiting(2)

@@ -8,6 +8,7 @@ import pytest
 from tests.support.clients import read_until, send_raw
 from tests.support.waiting import wait_until
 
+BACKEND = {"models": ("m", "other")}
 SETTINGS = {
     "slots": 1,
     "auth_required": False,
@@ -114,6 +115,17 @@ def test_idle_time_banks_no_credit_and_old_debt_is_forgotten(stack, backend, bac
     third.join("c", times=4)
     pause.set()
     assert "".join(third.order()) == "aaaaa" + "cacacaca"
+
+
+def test_a_newcomer_for_another_model_of_the_backend_has_no_credit(stack, backend, background):
+    pause = threading.Event()
+    line = Line(stack, backend, background, lambda call: (len(backend.calls) < 9 or call.wait(pause), call.count()))
+    line.join("a", times=11)
+    line.gate.set()
+    wait_until(lambda: len(backend.calls) == 9)
+    line.join("b", times=5, model="other")
+    pause.set()
+    assert "".join(line.order()) == "a" * 8 + "bababab" + "b"
 
 
 @pytest.mark.parametrize("stream", [False, True])

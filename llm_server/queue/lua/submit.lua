@@ -33,7 +33,10 @@ end
 local function refusal()
   if terms.client_requests and client.waiting > terms.client_requests then return 'client_requests' end
   if terms.client_bytes and client.bytes > terms.client_bytes then return 'client_bytes' end
-  if terms.queue_bytes and state.bytes > terms.queue_bytes then return 'queue_bytes' end
+  -- The last tenth is kept for clients that hold little, so that a few large ones cannot lock everyone out.
+  if terms.queue_bytes and state.bytes > terms.queue_bytes * (client.bytes > terms.queue_bytes / 500 and 0.9 or 1) then
+    return 'queue_bytes'
+  end
   if terms.queue_requests and state.waiting > terms.queue_requests then
     local victim = get_job(job_to_shed())
     if victim.id == job.id then return 'queue_requests' end

@@ -70,6 +70,15 @@ local function lift(record, turns, fallback)
   record.served = math.max(record.served, floor)
 end
 
+-- Where nobody is waiting to compare with, a newcomer starts level with those last served on the same backends.
+local function raise_floors(job, backend)
+  local client, user = get_client(job.client), get_user(job)
+  for model in pairs(backend.contexts) do
+    call('ZADD', K.floors, 'GT', client.served, job.priority .. '|' .. model)
+  end
+  if user then client.user_floor = math.max(client.user_floor or 0, user.served) end
+end
+
 local function count_waiting(job, step)
   local client = get_client(job.client)
   client.waiting, client.bytes = client.waiting + step, client.bytes + step * job.bytes
@@ -83,17 +92,14 @@ local function count_waiting(job, step)
 end
 
 local function enqueue(job, is_new)
-  if state.waiting == 0 then
-    state.era = state.era + 1
-    call('DEL', K.floors)
-  end
+  if state.waiting == 0 then state.era = state.era + 1 end
   job.lane = lane_name(job)
   local client, user = get_client(job.client), get_user(job)
   if call('SADD', K.lanes_of .. job.client, job.lane) == 1 and is_new then
-    lift(client, K.turns .. job.lane, tonumber(call('HGET', K.floors, job.lane)) or 0)
+    lift(client, K.turns .. job.lane, tonumber(call('ZSCORE', K.floors, job.priority .. '|' .. job.model)) or 0)
   end
   if user and is_new and not call('ZSCORE', user_turns_key(job), job.user) then
-    lift(user, user_turns_key(job), 0)
+    lift(user, user_turns_key(job), client.user_floor or 0)
   end
   call('ZADD', user_turns_key(job), user and user.served or 0, job.user)
   call('ZADD', line_key(job.lane, job.client, job.user), job.seq, job.id)
@@ -119,8 +125,8 @@ local function dequeue(job)
   call('ZREM', K.waiting_of .. job.client, job.id)
   if call('HINCRBY', K.lanes .. job.model, job.lane, -1) == 0 then
     call('HDEL', K.lanes .. job.model, job.lane)
-    call('HDEL', K.floors, job.lane)
   end
   if job.only then call('SREM', K.held_for .. job.only, job.id) end
   count_waiting(job, -1)
+  if state.waiting == 0 then call('DEL', K.floors) end
 end

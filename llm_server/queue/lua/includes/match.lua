@@ -40,6 +40,7 @@ local function dispatch(job, backend, payload)
   if not job.warm then backend.last_new = next_seq() end
   if job.hashes then remember_prefixes(job, backend.id) end
   refresh_backend(backend)
+  if state.waiting > 0 then raise_floors(job, backend) end
   charge(job, job.prompt_cost)
   save_job(job)
   call('SADD', K.jobs_of .. job.daemon, job.id)
@@ -89,7 +90,6 @@ local function match(models)
     if not head then return 0 end
     local job = get_job(head.id)
     local backend, should_hold = choose_backend(job, head.open)
-    call('HSET', K.floors, job.lane, head.served)
     dequeue(job)
     if should_hold then
       job.only = job.warm

@@ -21,7 +21,7 @@ local function get_client(id)
     clients[id] = client
   end
   if client.era ~= state.era then
-    client.era, client.served = state.era, 0
+    client.era, client.served, client.user_floor = state.era, 0, nil
   end
   return client
 end
