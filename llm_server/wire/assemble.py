@@ -36,7 +36,7 @@ class Assembler:
             return {**choice, "text": choice.get("text") or ""}
         message = {"role": "assistant", "content": None, **(choice.pop("delta", None) or {})}
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [{key: value for key, value in calls[at].items() if key != "index"} for at in calls]
+            message["tool_calls"] = [{key: _joined(call[key]) for key in call if key != "index"} for call in calls]
         elif message["content"] is None:
             message["content"] = ""
         return {**choice, "message": message}
@@ -47,9 +47,8 @@ def _merge(whole: Json, part: Json) -> None:
         if value is None:
             continue
         if key == "tool_calls":
-            calls = whole.setdefault(key, {})
             for call in value:
-                _merge(calls.setdefault(call.get("index", len(calls)), {}), call)
+                _merge_call(whole.setdefault(key, []), call)
         elif isinstance(value, dict):
             _merge(whole.setdefault(key, {}), value)
         elif isinstance(value, list):
@@ -58,6 +57,17 @@ def _merge(whole: Json, part: Json) -> None:
             whole.setdefault(key, _Pieces()).append(value)
         elif value != "":
             whole[key] = value
+
+
+def _merge_call(calls: list[Json], part: Json) -> None:
+    """Some engines give every call the index 0, and some repeat its name in each piece."""
+    call = next((call for call in reversed(calls) if call.get("index") == part.get("index")), None)
+    if call is None or (part.get("id") and call.get("id", part["id"]) != part["id"]):
+        calls.append(call := {})
+    function = part.get("function") or {}
+    if function.get("name") == "".join(call.get("function", {}).get("name", ())):
+        part = {**part, "function": {**function, "name": None}}
+    _merge(call, part)
 
 
 def _joined(value: Any) -> Any:

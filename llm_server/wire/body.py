@@ -8,10 +8,15 @@ from llm_server.wire.errors import ApiError, bad_field
 from llm_server.wire.jsonio import Json
 
 MAX_DEPTH = 100
+MAX_CONTAINERS, MAX_VALUES = 500_000, 2_000_000  # parsing more would stall every stream for seconds
 T = TypeVar("T")
 
 
-def parse_object(data: bytes | str) -> Json:
+def parse_object(data: bytes) -> Json:
+    if len(data) > MAX_CONTAINERS and (
+        data.count(b"[") + data.count(b"{") > MAX_CONTAINERS or data.count(b",") > MAX_VALUES
+    ):
+        raise ApiError(413, "The request holds too many JSON values. Split it into several.", "too_large")
     try:
         value = jsonio.loads(data)
     except ValueError:
@@ -31,7 +36,7 @@ def parse_object(data: bytes | str) -> Json:
     raise _too_deep()
 
 
-def _parse_with_care(data: bytes | str) -> Any:
+def _parse_with_care(data: bytes) -> Any:
     """The standard parser also reads a BOM and UTF-16, and says where a mistake is."""
     try:
         return json.loads(data)

@@ -15,7 +15,8 @@ class Relay:
 
     def __init__(self, reply_id: str, model: str, sequences: int, keep_usage: bool = False) -> None:
         self._names = {"id": reply_id, "model": model}
-        self._unfinished = sequences
+        self._sequences = sequences
+        self._finished: set[str] = set()
         self._keep_usage = keep_usage
         self._swaps: tuple[bytes, bytes, bytes, bytes] | None = None
         self._empty_events = 0
@@ -26,7 +27,7 @@ class Relay:
 
     @property
     def is_whole(self) -> bool:
-        return self.error is None and (self.saw_end_marker or self._unfinished <= 0)
+        return self.error is None and (self.saw_end_marker or len(self._finished) >= self._sequences)
 
     @property
     def tokens(self) -> int:
@@ -67,7 +68,7 @@ class Relay:
             if not self._keep_usage:
                 del chunk["usage"]
         choices = [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
-        self._unfinished -= sum(bool(choice.get("finish_reason")) for choice in choices)
+        self._finished.update(str(choice.get("index")) for choice in choices if choice.get("finish_reason"))
         self._empty_events += not any(map(_has_output, choices))
         self.events += 1
         return sse.event(chunk)
@@ -79,7 +80,7 @@ class Relay:
             key = b'"%s":' % field.encode()
             value = jsonio.dumps(chunk.get(field))
             old = next((text for text in (key + value, key + b" " + value) if text in data), None)
-            if old is None or not chunk[field]:
+            if old is None or not chunk.get(field):
                 return
             swaps.append((old, key + jsonio.dumps(name)))
         self._swaps = (*swaps[0], *swaps[1])

@@ -9,6 +9,7 @@ from llm_server.wire.jsonio import Json
 Kind = Literal["chat", "completion", "embedding"]
 
 MAX_SEQUENCES = 16
+MAX_MODEL_NAME = 256
 MAX_EMBEDDING_INPUTS = 2048
 
 # These would let one client reorder, reconfigure or run code in an engine that others use.
@@ -50,6 +51,10 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
     for field, expected in _FIELD_TYPES:
         if field in body:
             optional(body, field, expected)
+    if len(body.get("model") or "") > MAX_MODEL_NAME:  # it is repeated in every event
+        raise bad_field("model", f"may have at most {MAX_MODEL_NAME} characters")
+    if kind == "completion" or (kind == "embedding" and body.get("input") is not None):
+        body.pop("messages", None)  # the engine would ignore it, and it must not be measured in the prompt's place
     if template_arguments := optional(body, "chat_template_kwargs", dict):
         body["chat_template_kwargs"] = {k: v for k, v in template_arguments.items() if k != "chat_template"}
     if kind == "chat" or body.get("messages") is not None:
@@ -125,7 +130,7 @@ def _clamp_length(body: Json, most: int | None) -> int | None:
         elif length < 0:  # "no limit" in llama.cpp's and Ollama's spelling
             del body[field]
         else:
-            body[field] = min(length, most or 2**31 - 1)
+            body[field] = min(max(length, 1), most) if most else min(length, 2**31 - 1)  # some read 0 as no limit
             lengths.append(body[field])
     length = lengths[0] if lengths else most
     if length is not None and not (body.keys() & LENGTH_FIELDS[:2]):

@@ -101,3 +101,21 @@ def test_assembling_keeps_interleaved_tool_calls_reasoning_and_choices_apart():
         ],
     }
     assert (second["message"]["content"], second["logprobs"]) == ("xy", {"content": ["x", "y"]})
+
+
+def test_assembling_copes_with_a_reused_index_and_a_repeated_name():
+    assembler = Assembler("chat")
+    for call_id, name, arguments in [("a", "f", "{"), ("a", "f", "}"), ("b", "f", "["), ("", None, "]")]:
+        call = {"index": 0, "id": call_id, "function": {"name": name, "arguments": arguments}}
+        assembler.add({"choices": [{"delta": {"tool_calls": [call]}}]})
+    assert assembler.reply()["choices"][0]["message"]["tool_calls"] == [
+        {"id": "a", "function": {"name": "f", "arguments": "{}"}},
+        {"id": "b", "function": {"name": "f", "arguments": "[]"}},
+    ]
+
+
+def test_every_choice_must_finish():
+    relay = Relay("ours", "m", 2)
+    for index, is_whole in [(0, False), (0, False), (1, True)]:
+        relay.feed(sse.event({"choices": [{"index": index, "id": None, "finish_reason": "stop"}]}))
+        assert relay.is_whole == is_whole
