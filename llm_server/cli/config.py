@@ -10,7 +10,7 @@ from llm_server.settings.loading import DEFAULT_PATH, Source
 from llm_server.wire.chat_template import ChatTemplate
 
 STARTER = """\
-# A saved change applies within 2 s. `llm-server check` finds mistakes; docs/configuration.md lists every setting.
+# A saved change applies within 2 s. `llm-server check` finds mistakes; config.example.yml lists every setting.
 
 listen: 127.0.0.1:8400                  # 0.0.0.0:8400 serves other machines; add a key first
 

@@ -60,4 +60,4 @@ def _try_redis(url: str) -> str:
 def _try_backend(backend: Backend) -> str:
     found = adapter_for(backend, Transport(backend)).describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
-    return f"{found.engine}, {slots} slots, models {list(backend.models or found.contexts)}"
+    return f"{found.engine}, {slots} slots, models: {', '.join(map(ascii, backend.models or found.contexts))}"

@@ -48,7 +48,7 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
     wants_engine = model is not None or (source.path is None and not backends)
     if wants_engine and not all(importlib.util.find_spec(name) for name in ("numpy", "tokenizers", "huggingface_hub")):
         raise click.ClickException(
-            "Name an engine with --backend URL, or install the bundled one: pip install 'llm-server[engine]'"
+            "Name an engine with --backend URL, or add the bundled one in the checkout: pip install '.[engine]'"
         )
     logs.configure(settings.log_format)
     raise_open_file_limit()

@@ -10,11 +10,14 @@ import click
 from llm_server.cli import private_redis
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.queue.errors import QueueUnavailable
+from llm_server.records import home
 from llm_server.settings.loading import Source
+from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 from llm_server.wire.jsonio import Json
 
 TIMEOUT_SECONDS = 5
+_FIX = "Start it, or pass the --config that the server runs with."
 
 
 @click.command()
@@ -30,18 +33,24 @@ def status(config: Path | None, as_json: bool) -> None:
     from llm_server.queue.reader import Onlooker
 
     settings = load_or_exit(Source.find(config)).current
-    url = settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE) or settings.queue_url
+    url = _queue_url(settings)
     try:
         state = overview(Onlooker(url, TIMEOUT_SECONDS))
     except QueueUnavailable as error:
-        no_serve = "" if settings.redis_url else f"No `llm-server serve` is running on {settings.data_dir}. "
-        raise click.ClickException(
-            f"{no_serve}Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}. "
-            "Start it, or pass the --config that the server runs with."
-        ) from None
+        problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
+        raise click.ClickException(f"{problem} {_FIX}") from None
     click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(_printable, _lines(state))))
     if not state["fronts"] or not any(backend["state"] == "up" for backend in state["backends"]):
         raise SystemExit(1)
+
+
+def _queue_url(settings: Settings) -> str:
+    if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
+        return url
+    # Whatever listens on the default port is the queue only if separate roles have run here.
+    if home.last_place(settings.data_dir) in (None, home.PRIVATE):
+        raise click.ClickException(f"No `llm-server serve` is running on {settings.data_dir}. {_FIX}")
+    return settings.queue_url
 
 
 def _lines(state: Json) -> Iterator[str]:

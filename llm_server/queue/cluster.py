@@ -22,7 +22,6 @@ class BackendView:
     continues: frozenset[str]  # the kinds of request whose partial replies it can continue
     slots: int
     slots_guessed: bool
-    reserved: int
     busy: int
     up: bool  # healthy, and a daemon owns it
     drained: bool
@@ -84,7 +83,6 @@ def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView
         continues=frozenset(record["continues"]),
         slots=record["slots"],
         slots_guessed=notes.get("slots_guessed", False),
-        reserved=record["reserved"],
         busy=record["busy"],
         up=bool(record.get("owner") and record.get("up")),
         drained=record.get("drained", False),
@@ -109,11 +107,6 @@ def sample_of_waiting(link: Reader, most: int) -> list[JobView]:
 
 def waiting_jobs(link: Reader, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
     return _job_views(link, link.command("ZRANGE", keys.WAITING_OF + client, 0, most - 1))
-
-
-def waiting_clients(link: Reader, most: int) -> list[str]:
-    """Those that would be shed first come first."""
-    return [client.decode() for client in link.command("ZRANGE", keys.CROWD, 0, most - 1, "REV")]
 
 
 def running_jobs(link: Reader) -> list[JobView]:

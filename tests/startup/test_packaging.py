@@ -52,7 +52,7 @@ def test_serve_works_when_installed_outside_the_checkout(source, tmp_path, rig):
     env = {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
     if not shutil.which("redis-server"):
         (tmp_path / "env/redis").symlink_to(Path(sys.prefix, "redis"))
-    assert "llm-server[engine]" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert ".[engine]" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
     serve = Process([*command, "--backend", rig.backend().url], tmp_path / "log", env, tmp_path)
     try:
         curl = wait_until(lambda: re.search(r"curl .*", serve.log), "the greeting", 120)[0]

@@ -78,6 +78,8 @@ def test_the_printed_curl_line_works_and_ctrl_c_drains_and_leaves_nothing(serve,
     assert serve.popen.wait(30) == 0
     assert not any(map(is_alive, children))
     assert not sockets.exists()
+    status = subprocess.run([*LLM_SERVER, "status", *serve.command[4:6]], capture_output=True, text=True)
+    assert status.stderr.startswith("Error: No `llm-server serve` is running")
     assert not [path for path in serve.data_dir.rglob("*") if path.is_file() and b"zebra" in path.read_bytes()]
 
 
