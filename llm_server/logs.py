@@ -36,7 +36,7 @@ def _quoted(value: Any) -> str:
 
 
 def configure(log_format: str) -> None:
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False  # never shown, and slow to find
+    logging.logThreads = logging.logMultiprocessing = False  # never shown, and slow to find
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if log_format == "json" else TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -1,7 +1,7 @@
 """One HTTP/1.1 connection to an engine.
 
 urllib3 opens it, TLS included, and httptools parses what comes back. Reading through http.client instead costs
-several times the CPU per request and per token.
+over twice the CPU per request.
 """
 
 import socket

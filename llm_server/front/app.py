@@ -1,7 +1,7 @@
 """Builds the Flask app."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 from flask import Flask, Response
 from gevent import monkey
@@ -9,6 +9,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from llm_server.front import accounts, dialects, fastchat, service, watching
 from llm_server.front.browsers import refuse_foreign_pages
+from llm_server.front.common_http import WsgiApp
 from llm_server.front.cors import add_cors_headers
 from llm_server.front.dialects import openai
 from llm_server.front.errors import answer_errors_with, error_response, openai_error
@@ -18,8 +19,6 @@ from llm_server.front.pacing import Pacer
 from llm_server.front.visit import ENVIRON_KEY, Visit, current_visit
 from llm_server.settings.live import LiveSettings
 from llm_server.wire.request import Kind
-
-WsgiApp = Callable[[Environ, Any], Iterable[bytes]]
 
 
 def create_app(settings: LiveSettings) -> Flask:
@@ -72,8 +71,11 @@ def _with_visits(app: WsgiApp, gateway: Gateway) -> WsgiApp:
 
         try:
             kind = openai.KINDS.get(environ["PATH_INFO"]) if environ["REQUEST_METHOD"] == "POST" else None
-            answer = _generate(visit, kind) if kind else app
-            return ClosingIterator(answer(environ, start), visit.close)
+            if kind is None:
+                return ClosingIterator(app(environ, start), visit.close)
+            response = _generate(visit, kind)
+            start(response.status, list(response.headers))
+            return ClosingIterator(cast(Iterable[bytes], response.response), visit.close)
         except BaseException:
             visit.close()
             raise

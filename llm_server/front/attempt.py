@@ -46,7 +46,6 @@ class Attempt:
         self.is_submitted = False
         self.id = job_id
         self.mailbox = Mailbox(on_overflow)
-        self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         self.backend = ""
         self.position = 0  # in line; 0 until it is known

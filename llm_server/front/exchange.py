@@ -230,7 +230,8 @@ class Exchange:
         if self._is_closed:
             return
         self._is_closed = True
-        self.abort(refusals.client_left())
+        if self.usage is None:
+            self.abort(refusals.client_left())
         self._gateway.exchanges.pop(self.id, None)
         attempt, error = self.attempt, self._error
         if attempt:

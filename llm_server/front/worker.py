@@ -4,7 +4,7 @@ import contextlib
 import functools
 import resource
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import gevent
 from gevent.pool import Pool
@@ -12,6 +12,7 @@ from gevent.server import StreamServer
 from gunicorn.sock import ssl_context
 from gunicorn.workers.ggevent import GeventWorker
 
+from llm_server.front.common_http import connection_environ, read_request, respond
 from llm_server.front.gateway import Gateway
 from llm_server.settings.model import Settings
 from llm_server.wire.errors import ApiError
@@ -33,12 +34,21 @@ def gunicorn_options(settings: Settings) -> dict[str, Any]:
         "graceful_timeout": 10**6,  # the worker keeps timeouts.drain itself, and that may change while it runs
         "control_socket_disable": True,
         "forwarded_allow_ips": "",
-        "loglevel": "warning",
+        "loglevel": "error",  # its warnings quote malformed requests
     }
 
 
+class _Listening(NamedTuple):
+    """Stands in for the listening socket, which a drain closes while its connections go on."""
+
+    address: Any
+
+    def getsockname(self) -> Any:
+        return self.address
+
+
 class FrontWorker(GeventWorker):  # type: ignore[misc]
-    """Adds two things to gunicorn's gevent worker: it sheds idle connections, and it drains without cutting a reply."""
+    """gunicorn's gevent worker, but it sheds idle connections, drains without cutting a reply, and costs less."""
 
     def run(self) -> None:
         self._gateway: Gateway = self.wsgi.extensions["gateway"]
@@ -48,7 +58,8 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
         pool, servers = Pool(self.worker_connections), []
         for listener in self.sockets:
             listener.setblocking(True)
-            server = StreamServer(listener, functools.partial(self.handle, listener), spawn=pool, **tls)
+            handle = functools.partial(self.handle, _Listening(listener.getsockname()))
+            server = StreamServer(listener, handle, spawn=pool, **tls)
             server.max_accept = 1 if self.cfg.workers > 1 else 100
             server.start()
             servers.append(server)
@@ -78,21 +89,47 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
     def handle(self, listener: Any, client: Any, addr: Any) -> None:
         self._gateway.connections.opened(client)
         try:
-            super().handle(listener, client, addr)
+            is_plain_tcp = isinstance(addr, tuple) and not (self.cfg.is_ssl or self.cfg.accesslog)
+            if not is_plain_tcp or self._serve_common_requests(client, addr, listener.getsockname()):
+                super().handle(listener, client, addr)
+        except OSError:
+            pass  # the client has gone, idled, or stopped reading
         finally:
             self._gateway.connections.closed(client)
 
+    def _serve_common_requests(self, client: Any, peer: Any, local: Any) -> bool:
+        """Returns whether gunicorn should take over the connection."""
+        base = connection_environ(client, peer, local)
+        while True:
+            client.settimeout(KEEP_ALIVE_SECONDS)
+            if (environ := read_request(client, base)) is None:
+                return True
+            body = environ["wsgi.input"]
+            self._begin_request(client)
+            try:
+                respond(client, self.wsgi, environ, lambda: not self.alive)
+            finally:
+                self._end_request(client)
+            if not self.alive or not body.discard_rest(KEEP_ALIVE_SECONDS):
+                return False
+
     def handle_request(self, listener_name: Any, req: Any, sock: Any, addr: Any) -> None:
-        self._in_request.add(sock)
-        self._gateway.connections.mark_idle(sock)
-        sock.settimeout(self._gateway.settings.current.timeouts.client)
+        self._begin_request(sock)
         try:
             super().handle_request(listener_name, req, sock, addr)
         except TimeoutError:
             raise StopIteration from None  # the client stopped reading; this is how gunicorn is told to close
         finally:
-            self._in_request.discard(sock)
-            self._gateway.connections.mark_idle(sock)
+            self._end_request(sock)
         sock.settimeout(None)
         if not self.alive:
             raise StopIteration
+
+    def _begin_request(self, client: Any) -> None:
+        self._in_request.add(client)
+        self._gateway.connections.mark_idle(client)
+        client.settimeout(self._gateway.settings.current.timeouts.client)
+
+    def _end_request(self, client: Any) -> None:
+        self._in_request.discard(client)
+        self._gateway.connections.mark_idle(client)

@@ -9,6 +9,7 @@ import requests
 from tests.failures.listeners import PATHS, listen
 from tests.failures.stories import Story
 from tests.support.real_engines import MODEL, llama_server
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -50,7 +51,7 @@ def test_a_killed_engines_reply_continues_on_a_second(rig, survivor, dialect):
     assert (heard.text, heard.usage, heard.endings) == (direct.text, direct.usage, ["finish"])
     assert (len(heard.ids), heard.openings) == (1, direct.openings)
     stack.wait_idle()
-    assert f"backend={survivor.url}" in stack.fronts[0].log
+    wait_until(lambda: f"backend={survivor.url}" in stack.fronts[0].log, "the log to name the second engine")
 
 
 def test_a_seam_after_each_token_whitespace_included(rig, survivor):

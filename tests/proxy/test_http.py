@@ -1,0 +1,82 @@
+"""The front reads common requests itself and leaves the rest to gunicorn. A client cannot tell which."""
+
+import http.client
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.clients import read_until
+from tests.support.scripted import counting
+
+BODY = b'{"prompt": "x"}'
+LENGTH = b"Content-Length: %d\r\n" % len(BODY)
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+
+def post(headers=LENGTH, body=BODY, path=b"/v1/completions"):
+    return b"POST %b HTTP/1.1\r\nHost: localhost\r\n%b\r\n%b" % (path, headers, body)
+
+
+@pytest.fixture
+def connection(stack):
+    with socket.create_connection(("127.0.0.1", urlsplit(stack.url).port), timeout=30) as opened:
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        yield opened
+
+
+def next_reply(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read().decode()
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [post()],
+        [post(body=b""), BODY],
+        [bytes([byte]) for byte in post()],
+        [post(b"Transfer-Encoding: chunked\r\n", b"%x\r\n%b\r\n0\r\n\r\n" % (len(BODY), BODY))],
+        [post(LENGTH + b"Expect: 100-continue\r\n", b""), BODY],
+        [post(LENGTH + b"Accept: a\r\nAccept: b\r\n")],
+        [post(LENGTH + "X-Name: café\r\n".encode())],
+        [post(path=b"/v1/%63ompletions?a=%20")],
+    ],
+    ids=["whole", "body later", "by byte", "chunked", "expect", "repeated header", "not ascii", "escaped"],
+)
+def test_any_form_of_request_between_two_common_ones(connection, pieces):
+    for request in ([post()], pieces, [post()]):
+        for piece in request:
+            connection.sendall(piece)
+        status, text = next_reply(connection)
+        assert (status, counting(3) in text) == (200, True)
+
+
+def test_requests_sent_together_are_answered_in_order(connection):
+    connection.sendall(post() + HEALTH)
+    first, second = read_until(connection, b'"ok"').split(b"HTTP/1.1 200")[1:]
+    assert (counting(3).encode() in first, b'"ok"' in second) == (True, True)
+
+
+def test_a_body_that_was_never_read_is_not_taken_for_a_request(connection):
+    body = HEALTH * 2000
+    connection.sendall(post(b"Content-Length: %d\r\nX-Priority: none\r\n" % len(body), body))
+    assert next_reply(connection)[0] == 400
+    connection.sendall(post())
+    assert counting(3) in next_reply(connection)[1]
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [LENGTH * 2, LENGTH + b"Transfer-Encoding: chunked\r\n", b"Content-Length: +15\r\n", b"Content-Length : 15\r\n"],
+)
+def test_a_length_that_can_be_read_two_ways_is_refused(connection, backend, headers):
+    connection.sendall(post(headers))
+    assert (next_reply(connection)[0], backend.calls) == (400, [])
+
+
+def test_connection_close_is_honoured(connection):
+    connection.sendall(post(LENGTH + b"Connection: close\r\n"))
+    assert next_reply(connection)[0] == 200
+    assert connection.recv(1) == b""
