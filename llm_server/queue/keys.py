@@ -6,7 +6,8 @@ do; `lua/includes/lanes.lua` has its spelling. Nothing expires unless it says so
 
 from urllib.parse import quote
 
-PREFIX = "{llm-server}:"
+# Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
+PREFIX = "{llm-server}:1:"
 
 STATE = PREFIX + "state"  # JSON: the epoch, the era of the counters, the last sequence number, what is waiting
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
