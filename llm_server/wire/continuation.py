@@ -25,7 +25,7 @@ class Transcript:
         self._tokens = 0
         self._blank_tokens = 0  # at the end of the text
         self._obstacle: str | None = None
-        self._finished = 0
+        self._finished: frozenset[str] = frozenset()  # indexes of choices
         self._head: Json = {}
         self.is_empty = True
         self.starts_over = False  # after EchoInDoubt: the next attempt has to write that token again by itself
@@ -50,7 +50,7 @@ class Transcript:
 
     def has_finished(self, request: Request) -> bool:
         self._read()
-        return self._finished >= request.sequences
+        return len(self._finished) >= request.sequences
 
     def obstacle(self, request: Request) -> str | None:
         """Why continuing would be wrong, or None."""
@@ -131,7 +131,8 @@ class Transcript:
         if text or other:
             self._tokens += 1
             self._blank_tokens = self._blank_tokens + 1 if text.isspace() else 0
-        self._finished += bool(choice.get("finish_reason"))
+        if choice.get("finish_reason"):
+            self._finished |= {str(choice.get("index"))}
         return text
 
 

@@ -1,7 +1,6 @@
 """Passwords, ACL users and TLS, directly and through Sentinel."""
 
 import re
-import subprocess
 from pathlib import Path
 from urllib.parse import quote
 
@@ -11,6 +10,7 @@ from tests.failures.audience import Audience
 from tests.failures.listeners import listen
 from tests.failures.sentinels import NAME, start_sentinel
 from tests.failures.stories import Gate, Story
+from tests.support.certificates import certificate
 from tests.support.processes import RedisServer
 from tests.support.waiting import free_port, wait_until
 
@@ -23,15 +23,6 @@ def documented_rules(user):
     """The words after the password in the manual's ACL for this user."""
     manual = (Path(__file__).parents[2] / "docs/failures.md").read_text("utf-8")
     return re.search(rf"^ACL SETUSER {user} on >\S+ (.*)$", manual, re.MULTILINE)[1].split()
-
-
-def certificate(folder, name):
-    """A self-signed certificate for 127.0.0.1, and its key."""
-    paths = folder / f"{name}.crt", folder / f"{name}.key"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 -subj /CN=test"
-    files = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", paths[0], "-keyout", paths[1]]
-    subprocess.run([*command.split(), *files], check=True, capture_output=True)
-    return paths
 
 
 @pytest.fixture

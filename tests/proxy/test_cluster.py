@@ -5,8 +5,8 @@ import ssl
 import threading
 
 import pytest
-import trustme
 
+from tests.support.certificates import certificate
 from tests.support.clients import content_of, events, text_of
 from tests.support.scripted import counting
 from tests.support.waiting import wait_until
@@ -112,12 +112,12 @@ def test_a_long_prompt_waits_for_the_backend_that_fits_without_blocking_short_on
 
 
 def test_a_backend_behind_tls_needs_a_trusted_certificate(rig, tmp_path, monkeypatch):
-    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    crt, key = certificate(tmp_path, "backend")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(crt, key)
     backend = rig.backend(tls=context)
     doubting = rig.stack(backend, fronts=0, ready=False)
     wait_until(lambda: "set REQUESTS_CA_BUNDLE" in doubting.logs)
-    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(crt))
     backend.script = lambda call: (call.send("secure", "stop"), call.end())
     assert text_of(events(rig.stack(backend).chat(stream=True))) == "secure"
