@@ -50,8 +50,8 @@ async def _measure(run, target, deployment):
     faults = run.results.faults[target.name]
 
     @asynccontextmanager
-    async def open_load(cluster):
-        async with _warm_deployment(target, cluster) as new, Load(new, faults) as load:
+    async def open_load(cluster, through=target):
+        async with _warm_deployment(through, cluster) as new, Load(new, faults) as load:
             yield load
 
     _progress(f"{run.workload.name}: {target.title}")
