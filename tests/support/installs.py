@@ -40,7 +40,7 @@ def python_env(name: str, *requirements: str) -> Path:
 
 def extras_python() -> Path:
     """An interpreter that has the bundled engine's `transformers` and `ray` extras."""
-    requirements = ("torch==2.13.0", "transformers>=5", "ray", "aiohttp", "click", "jinja2")
+    requirements = ("torch==2.13.0", "transformers>=5", "ray", "aiohttp", "click", "jinja2", "ujson")
     return python_env("transformers", *requirements) / "bin/python"
 
 
