@@ -58,7 +58,7 @@ class Ticket(NamedTuple):
             "client": caller.queue_id,
             "user": caller.user,
             "model": keys.safe(needs.model),
-            "priority": caller.priority + (RETRY_PRIORITY if has_had_turn else 0),
+            "priority": caller.priority + RETRY_PRIORITY * (has_had_turn + bool(needs.continues)),
             "context": route.context,
             "avoid": route.avoid,
             "continues": needs.continues,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from llm_server.queue import keys
+from llm_server.queue.jobs import own_priority
 from llm_server.queue.reader import Reader, run_aside
 from llm_server.wire import jsonio
 from llm_server.wire.jsonio import Json
@@ -128,7 +129,7 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             user=job["user"],
             system=job.get("system", False),
             model=unquote(job["model"]),
-            priority=job["priority"],
+            priority=own_priority(job["priority"]),
             backend=job.get("backend"),
             seconds=max(0.0, now - job.get("started", job["submitted"]) / 1000),
         )

@@ -7,12 +7,17 @@ from llm_server.wire.usage import Usage
 
 GENERATED_TOKEN_COST = 2
 CACHED_TOKEN_COST = 0.1
-RETRY_PRIORITY = 1000  # added to a later attempt's priority: it has had its turn in the queue
+# Added to the priority of a job that has had its turn, and once more if its client is in the middle of a reply.
+RETRY_PRIORITY = 1000
 
 # Why an attempt failed, which decides whether there is another.
 #   refused: the backend did not start on it      broken: it started, then died or hung
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
 Cause = Literal["refused", "broken", "lost", "final"]
+
+
+def own_priority(queued_priority: int) -> int:
+    return queued_priority - round(queued_priority / RETRY_PRIORITY) * RETRY_PRIORITY
 
 
 def cost(usage: Usage) -> float:
