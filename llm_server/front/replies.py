@@ -32,6 +32,11 @@ def json_response(body: Any, status: int = 200) -> Response:
     return Response(body if isinstance(body, bytes) else jsonio.dumps(body), status, content_type="application/json")
 
 
+def forbid_caching(response: Response) -> Response:
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
 def stream_response(
     exchange: Exchange, renderer: StreamRenderer, content_type: str = "text/event-stream; charset=utf-8"
 ) -> Response:

@@ -8,7 +8,7 @@ from llm_server.front import errands
 from llm_server.front.accounts.admin_access import require_admin
 from llm_server.front.accounts.keeper import Keeper
 from llm_server.front.accounts.quotas import quotas_of
-from llm_server.front.replies import json_response
+from llm_server.front.replies import forbid_caching, json_response
 from llm_server.front.uploads import MEGABYTE
 from llm_server.front.visit import current_visit
 from llm_server.records import ledger, periods
@@ -24,13 +24,8 @@ LARGEST_BODY = 4 * MEGABYTE
 own = Blueprint("own_usage", __name__)
 admin = Blueprint("accounts", __name__, url_prefix="/admin/api")
 admin.before_request(require_admin)
-
-
-@own.after_request
-@admin.after_request
-def _forbid_caching(response: Response) -> Response:
-    response.headers["Cache-Control"] = "no-store"
-    return response
+admin.after_request(forbid_caching)
+own.after_request(forbid_caching)
 
 
 @own.get("/v1/usage")

@@ -6,7 +6,7 @@ from flask import Blueprint, Response
 
 from llm_server.front.accounts.admin_access import require_admin
 from llm_server.front.errands import stop_requests
-from llm_server.front.replies import json_response
+from llm_server.front.replies import forbid_caching, json_response
 from llm_server.front.visit import current_visit
 from llm_server.front.watching.overview import overview
 from llm_server.queue import cluster
@@ -14,12 +14,7 @@ from llm_server.wire.errors import ApiError
 
 routes = Blueprint("watching", __name__, url_prefix="/admin/api")
 routes.before_request(require_admin)
-
-
-@routes.after_request
-def _keep_out_of_caches(response: Response) -> Response:
-    response.headers["Cache-Control"] = "no-store"
-    return response
+routes.after_request(forbid_caching)
 
 
 @routes.get("/overview")
