@@ -18,7 +18,7 @@ from llm_server.wire import jsonio
 from llm_server.wire.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.wire.errors import ApiError, MalformedOutput
 from llm_server.wire.jsonio import Json
-from llm_server.wire.usage import Usage
+from llm_server.wire.usage import Usage, tokens_generated_in
 
 if TYPE_CHECKING:
     from llm_server.front.gateway import Gateway
@@ -266,6 +266,6 @@ class Exchange:
         if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
             return Usage()
         if attempt and attempt.started_at and not request.stream and request.kind != "embedding":
-            pace = self._gateway.catalog.tokens_per_second(self.ticket.needs.model) or 50
-            generated = min(int((time.monotonic() - attempt.started_at) * pace), request.max_tokens or 2**31)
+            pace = self._gateway.catalog.tokens_per_second(self.ticket.needs.model)
+            generated = tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens)
         return Usage(self.ticket.prompt_tokens, generated, estimated=True)

@@ -10,13 +10,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from llm_server.queue import keys
-from llm_server.records.access import Access
+from llm_server.records.access import Access, Address
 from llm_server.settings.model import LOWEST_PRIORITY, Key, Settings
 from llm_server.wire.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Environ = dict[str, Any]
 
 

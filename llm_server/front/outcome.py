@@ -4,6 +4,7 @@ import logging
 from typing import Literal, NamedTuple
 
 from llm_server.front.identity import Caller
+from llm_server.wire.errors import ApiError
 from llm_server.wire.usage import Usage
 
 log = logging.getLogger("llm_server.requests")
@@ -24,6 +25,12 @@ class Outcome(NamedTuple):
     first_token_seconds: float | None  # from its arrival; None for a plain reply
     seconds: float
     usage: Usage
+
+
+def turned_away(request_id: str, caller: Caller, error: ApiError) -> Outcome:
+    """For a request that ended before it had an exchange."""
+    result: Result = "refused" if error.status < 500 else "error"
+    return Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
 
 
 def log_outcome(outcome: Outcome) -> None:

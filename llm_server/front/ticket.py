@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from llm_server.front.catalog import Needs, Route
 from llm_server.front.identity import Caller
+from llm_server.front.uploads import MEGABYTE
 from llm_server.queue import keys
 from llm_server.queue.jobs import RETRY_PRIORITY, without_lifted
 from llm_server.settings.model import Settings
@@ -16,8 +17,6 @@ from llm_server.wire.request import Kind, Request, check_request
 
 if TYPE_CHECKING:
     from llm_server.front.gateway import Gateway
-
-MEGABYTE = 2**20
 
 
 class Ticket(NamedTuple):

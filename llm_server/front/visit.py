@@ -1,6 +1,5 @@
 """One HTTP request as a view sees it: its id, its caller, its body, and what must be undone when it ends."""
 
-import logging
 import secrets
 import socket
 from collections.abc import Callable
@@ -13,15 +12,12 @@ from llm_server.front import refusals
 from llm_server.front.exchange import Exchange
 from llm_server.front.gateway import Gateway
 from llm_server.front.identity import Caller, Environ
-from llm_server.front.outcome import Outcome
+from llm_server.front.outcome import turned_away
 from llm_server.front.uploads import MEGABYTE
 from llm_server.wire.body import parse_object
 from llm_server.wire.errors import ApiError
 from llm_server.wire.jsonio import Json
 from llm_server.wire.request import Kind
-from llm_server.wire.usage import Usage
-
-log = logging.getLogger(__name__)
 
 ENVIRON_KEY = "llm_server.visit"
 _READ_BYTES = 2**16
@@ -100,10 +96,7 @@ class Visit:
             self.exchange.abort(error)
         elif self.environ["REQUEST_METHOD"] == "POST":
             caller = self._caller or self.gateway.identifier.stranger(self.environ, self.settings)
-            result: Any = "refused" if error.status < 500 else "error"
-            self.gateway.record(
-                Outcome(self.id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
-            )
+            self.gateway.record(turned_away(self.id, caller, error))
 
     def close(self) -> None:
         while self._undo:

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from llm_server.wire.jsonio import Json
 
+GUESSED_TOKENS_PER_SECOND = 50
+
 
 class Usage(NamedTuple):
     prompt: int = 0
@@ -34,3 +36,8 @@ class Usage(NamedTuple):
 
 def _count(value: Any) -> int:
     return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+
+
+def tokens_generated_in(seconds: float, tokens_per_second: float | None, max_tokens: int | None) -> int:
+    """An estimate for one sequence of a plain reply, which shows nothing until it ends."""
+    return min(int(seconds * (tokens_per_second or GUESSED_TOKENS_PER_SECOND)), max_tokens or 2**31)

@@ -20,13 +20,12 @@ from llm_server.wire.embeddings import encode_as_base64
 from llm_server.wire.errors import ApiError, MalformedOutput, backend_error
 from llm_server.wire.jsonio import Json
 from llm_server.wire.relay import Relay
-from llm_server.wire.usage import Usage
+from llm_server.wire.usage import Usage, tokens_generated_in
 from llm_server.workers.backend import BACKEND_FAULTS, ServedBackend
 
 log = logging.getLogger(__name__)
 
 TOKENS_PER_CHARGE = 16
-GUESSED_TOKENS_PER_SECOND = 50
 LONGEST_TRIAL_SECONDS = 30
 SECONDS_TO_CLOSE_AFTER_END = 0.25
 RETRIED_STATUSES = (429, 502, 503, 504)
@@ -161,9 +160,8 @@ class Worker:
             return reported
         generated = self._relay.tokens if self._relay else 0
         if self._awaits_whole_reply:
-            pace = self._backend.tokens_per_second or GUESSED_TOKENS_PER_SECOND
-            generated = min(int((time.monotonic() - self._started) * pace), self._order["max_tokens"] or 2**31)
-            generated *= self._order["sequences"]
+            seconds, pace = time.monotonic() - self._started, self._backend.tokens_per_second
+            generated = tokens_generated_in(seconds, pace, self._order["max_tokens"]) * self._order["sequences"]
         return Usage(self._order.get("prompt_tokens", 0), generated, estimated=True)
 
     def _fail(self, fault: Exception) -> None:

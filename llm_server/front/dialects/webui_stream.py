@@ -13,8 +13,8 @@ from llm_server.front.dialects import classic
 from llm_server.front.dialects.websocket import Detached, WebSocket
 from llm_server.front.errors import answer_errors_with
 from llm_server.front.exchange import Exchange, Pulse
-from llm_server.front.identity import Caller, address_id
-from llm_server.front.outcome import Outcome, Result
+from llm_server.front.identity import address_id
+from llm_server.front.outcome import turned_away
 from llm_server.front.replies import as_api_error
 from llm_server.front.uploads import MEGABYTE
 from llm_server.front.visit import Visit, current_visit, new_request_id
@@ -24,7 +24,6 @@ from llm_server.wire.classic_request import read_generation, read_genkey
 from llm_server.wire.errors import ApiError
 from llm_server.wire.jsonio import Json
 from llm_server.wire.plain_text import read_output
-from llm_server.wire.usage import Usage
 
 routes = Blueprint("webui_stream", __name__)
 answer_errors_with(routes, classic.kobold_error)
@@ -128,7 +127,7 @@ class Session:
         except Exception as error:
             self._abort(failure := as_api_error(error))
             if self._exchange is None:
-                self._record_refusal(request_id, caller, failure)
+                gateway.record(turned_away(request_id, caller, failure))
         finally:
             if self._exchange is not None:
                 self._exchange.close()
@@ -160,12 +159,6 @@ class Session:
     def _abort(self, reason: ApiError) -> None:
         if self._exchange is not None:
             self._exchange.abort(reason)
-
-    def _record_refusal(self, request_id: str, caller: Caller, error: ApiError) -> None:
-        result: Result = "refused" if error.status < 500 else "error"
-        self._gateway.record(
-            Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
-        )
 
 
 def _key_in(frame: Json) -> str | None:
