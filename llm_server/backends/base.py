@@ -5,9 +5,9 @@ from collections.abc import Generator
 from dataclasses import dataclass
 
 from llm_server.backends.transport import Transport
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 from llm_server.settings.model import Backend
-from llm_server.wire.jsonio import Json
-from llm_server.wire.request import Kind
 
 
 @dataclass(frozen=True)

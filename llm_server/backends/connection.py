@@ -9,7 +9,7 @@ import time
 
 import httptools
 
-from llm_server.wire.errors import MalformedOutput
+from llm_server.protocol.errors import MalformedOutput
 
 _READ_BYTES = 2**16
 _MAX_BYTES_WITHOUT_BODY = 2**17

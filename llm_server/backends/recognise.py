@@ -1,16 +1,16 @@
 """Picks the adapter for a backend."""
 
 from llm_server.backends.base import Adapter
-from llm_server.backends.fastchat import FastChatAdapter
-from llm_server.backends.native import NO_SUCH_ROUTE
-from llm_server.backends.ollama import OllamaAdapter
-from llm_server.backends.openai import OpenAIAdapter, dig
+from llm_server.backends.fastchat.adapter import FastChatAdapter
+from llm_server.backends.ollama.adapter import OllamaAdapter
+from llm_server.backends.openai.adapter import OpenAIAdapter, dig
+from llm_server.backends.translating.native import NO_SUCH_ROUTE
 from llm_server.backends.transport import Transport
 from llm_server.backends.vllm_demo import VllmDemoAdapter
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
-from llm_server.wire import jsonio
-from llm_server.wire.errors import ApiError
-from llm_server.wire.jsonio import Json
 
 # Some of these imitate Ollama's routes.
 _NOT_OLLAMA = ("vllm", "llamacpp", "sglang", "llm-server", "koboldcpp")

@@ -13,10 +13,10 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from llm_server.backends.connection import Connection
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
+from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
-from llm_server.wire import jsonio
-from llm_server.wire.errors import ApiError, MalformedOutput, backend_error
-from llm_server.wire.jsonio import Json
 
 CONNECT_SECONDS = 5
 IDLE_SECONDS = 4  # most engines close an idle connection after 5

@@ -2,17 +2,22 @@
 
 from collections.abc import Generator
 
-from llm_server.backends import options
 from llm_server.backends.base import Adapter, Description
-from llm_server.backends.native import GUESSED_CONTEXT, NO_SUCH_ROUTE, configured_template, cumulative_frames
-from llm_server.backends.openai import dig
+from llm_server.backends.openai.adapter import dig
+from llm_server.backends.translating import options
+from llm_server.backends.translating.chunks import ChunkWriter
+from llm_server.backends.translating.cumulative import GrowingText
+from llm_server.backends.translating.native import (
+    GUESSED_CONTEXT,
+    NO_SUCH_ROUTE,
+    configured_template,
+    cumulative_frames,
+)
 from llm_server.backends.transport import BackendBroke, Transport
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 from llm_server.settings.model import Backend
-from llm_server.wire.chunks import ChunkWriter
-from llm_server.wire.cumulative import GrowingText
-from llm_server.wire.errors import ApiError, MalformedOutput
-from llm_server.wire.jsonio import Json
-from llm_server.wire.request import Kind
 
 ENGINE = "vLLM's demo server"
 UNNAMED_MODEL = "default"

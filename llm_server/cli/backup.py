@@ -9,9 +9,9 @@ import click
 
 from llm_server.cli.common import config_option
 from llm_server.cli.records import note_change, open_records, place_of
+from llm_server.protocol.errors import ApiError
 from llm_server.records import backup as backups
-from llm_server.records import home
-from llm_server.wire.errors import ApiError
+from llm_server.records import location
 
 
 @click.command()
@@ -50,7 +50,7 @@ def restore(file: BinaryIO, config: Path | None) -> None:
     with open_records(config) as (store, settings):
         backups.restore(store, saved)
         if saved.keys:
-            home.note_keys(settings.data_dir)
+            location.note_keys(settings.data_dir)
         note_change(store, settings)
     click.echo(f"Restored to {place_of(store, settings)}. {_summary(saved)}")
 

@@ -11,8 +11,8 @@ from llm_server.settings.document import ConfigError
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
 
-# `serve` gives each daemon that it starts the same seat, so a new one need not wait out its dead predecessor's lease.
-SEAT_VARIABLE = "_LLM_SERVER_SEAT"
+# `serve` gives each daemon that it starts the same instance id, so a new one need not wait out its dead predecessor's lease.
+INSTANCE_VARIABLE = "_LLM_SERVER_INSTANCE"
 
 config_option = click.option(
     "--config",

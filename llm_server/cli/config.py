@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from llm_server.cli.common import config_option, load_or_exit
+from llm_server.protocol.chat_template import ChatTemplate
 from llm_server.settings.loading import DEFAULT_PATH, Source
-from llm_server.wire.chat_template import ChatTemplate
 
 STARTER = """\
 # A saved change applies within 2 s. `llm-server check` finds mistakes; config.example.yml lists every setting.

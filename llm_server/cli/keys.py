@@ -10,11 +10,11 @@ import click
 
 from llm_server.cli.common import config_option
 from llm_server.cli.records import json_option, note_change, open_records, place_of, print_json, print_table
-from llm_server.records import home
+from llm_server.protocol.jsonio import Json
+from llm_server.records import location
 from llm_server.records.keyring import Keyring
-from llm_server.records.terms import DEFAULT
+from llm_server.records.validation import DEFAULT
 from llm_server.settings.model import KeyLimits
-from llm_server.wire.jsonio import Json
 
 NONE = "none"
 Command = Callable[..., None]
@@ -89,7 +89,7 @@ def add(names: tuple[str, ...], listing: BinaryIO | None, as_json: bool, config:
     if not wanted:
         raise click.UsageError("Give at least one name, or a file of names with --from.")
     with open_records(config) as (store, settings):
-        was_open = settings.auth_required is None and not settings.keys and not home.has_had_keys(settings.data_dir)
+        was_open = settings.auth_required is None and not settings.keys and not location.has_had_keys(settings.data_dir)
         made = Keyring(store, settings).add(wanted, _changes(flags))
         note_change(store, settings)
     if as_json:

@@ -13,7 +13,7 @@ from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import server_version
 from llm_server.settings.model import Backend, Settings
 from llm_server.settings.values import without_credentials
-from llm_server.workers.backend import describe_fault
+from llm_server.workers.served_backend import describe_fault
 
 SECONDS_EACH = 6
 

@@ -9,12 +9,12 @@ import click
 
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
-from llm_server.records import durability, home
+from llm_server.protocol.errors import ApiError
+from llm_server.records import durability, location
 from llm_server.records.store import RecordsUnavailable, Store, records_url
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
-from llm_server.wire.errors import ApiError
 
 REDIS_SECONDS = 10
 
@@ -25,7 +25,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tuple[Store, Settings]]:
     """Whether or not a server is running. A mistake inside the block ends the command with its message."""
     settings = load_or_exit(Source.find(config)).current
-    if left_behind and not home.holds_private_records(settings.data_dir):
+    if left_behind and not location.holds_private_records(settings.data_dir):
         raise click.ClickException(f"There are no records in {settings.data_dir}.")
     is_private = left_behind or _are_private(settings)
     redis = (
@@ -47,22 +47,22 @@ def _are_private(settings: Settings) -> bool:
         return False
     if private_redis.socket_url(data_dir, private_redis.RECORDS):
         return True
-    place = home.last_place(data_dir)
+    place = location.last_place(data_dir)
     if place == without_credentials(settings.queue_url):
         return False
-    return settings.redis_url is None or place == home.PRIVATE or home.holds_private_records(data_dir)
+    return settings.redis_url is None or place == location.PRIVATE or location.holds_private_records(data_dir)
 
 
 def place_of(store: Store, settings: Settings) -> str:
     is_shared = store.where == without_credentials(records_url(settings))
-    return store.where if is_shared else str(home.private_folder(settings.data_dir))
+    return store.where if is_shared else str(location.private_folder(settings.data_dir))
 
 
 def note_change(store: Store, settings: Settings) -> None:
     """After storing keys: warns if they may not last, and has a first `serve` fetch any that went to redis_url."""
     went_to_redis_url = not settings.records_url and store.where == without_credentials(settings.queue_url)
-    if went_to_redis_url and home.last_place(settings.data_dir) is None:
-        home.note_place(settings.data_dir, home.UNDECIDED)
+    if went_to_redis_url and location.last_place(settings.data_dir) is None:
+        location.note_place(settings.data_dir, location.UNDECIDED)
     with contextlib.suppress(RecordsUnavailable):
         for risk in durability.risks_to_records(store):
             click.echo(f"Warning: {risk}", err=True)

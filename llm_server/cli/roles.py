@@ -12,7 +12,7 @@ import gevent
 from gevent import monkey
 
 from llm_server import logs
-from llm_server.cli.common import SEAT_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import INSTANCE_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
 
@@ -40,7 +40,7 @@ def web(config: Path | None, overrides: dict[str, str]) -> None:
     from gunicorn.arbiter import Arbiter
 
     from llm_server.front.app import create_app
-    from llm_server.front.worker import gunicorn_options
+    from llm_server.front.server.gunicorn_worker import gunicorn_options
 
     app, options = create_app(settings), gunicorn_options(settings.current)
     if options["worker_connections"] * options["workers"] <= settings.current.queue.max_requests:
@@ -70,7 +70,7 @@ def daemon(config: Path | None) -> None:
 
     from llm_server.workers.daemon import Daemon
 
-    process = Daemon(settings, os.environ.get(SEAT_VARIABLE))
+    process = Daemon(settings, os.environ.get(INSTANCE_VARIABLE))
     for number in (signal.SIGTERM, signal.SIGINT):
         gevent.signal_handler(number, process.stop)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it follows the file by itself

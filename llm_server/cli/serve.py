@@ -15,7 +15,7 @@ import click
 
 from llm_server import logs
 from llm_server.cli import private_redis
-from llm_server.cli.common import SEAT_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import INSTANCE_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
 from llm_server.cli.greeting import Greeter
 from llm_server.cli.supervisor import Supervisor
 from llm_server.settings import values
@@ -62,7 +62,7 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
             source = source.overridden(cluster=[*source.overrides["cluster"], _start_engine(supervisor, stop, model)])
         if not stop.is_set:
             supervisor.start(
-                "daemon", [*LLM_SERVER, "daemon"], source.environment() | {SEAT_VARIABLE: secrets.token_hex(4)}
+                "daemon", [*LLM_SERVER, "daemon"], source.environment() | {INSTANCE_VARIABLE: secrets.token_hex(4)}
             )
             supervisor.start("web front", [*LLM_SERVER, "web"], source.environment())
             _wait_for_start(supervisor, stop, Greeter(source.load()).greet_if_ready)

@@ -9,12 +9,12 @@ import click
 
 from llm_server.cli import private_redis
 from llm_server.cli.common import config_option, load_or_exit
+from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
-from llm_server.records import home
+from llm_server.records import location
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
-from llm_server.wire.jsonio import Json
 
 TIMEOUT_SECONDS = 5
 _FIX = "Start it, or pass the --config that the server runs with."
@@ -29,13 +29,13 @@ def status(config: Path | None, as_json: bool) -> None:
     Exits with 1 if no front is running, or no backend is available.
     """
     # Imported here, since `--help` imports every command.
-    from llm_server.front.watching.overview import overview
-    from llm_server.queue.reader import Onlooker
+    from llm_server.front.monitoring.overview import overview
+    from llm_server.queue.reader import ReadOnlyClient
 
     settings = load_or_exit(Source.find(config)).current
     url = _queue_url(settings)
     try:
-        state = overview(Onlooker(url, TIMEOUT_SECONDS))
+        state = overview(ReadOnlyClient(url, TIMEOUT_SECONDS))
     except QueueUnavailable as error:
         problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
         raise click.ClickException(f"{problem} {_FIX}") from None
@@ -48,7 +48,7 @@ def _queue_url(settings: Settings) -> str:
     if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
         return url
     # Whatever listens on the default port is the queue only if separate roles have run here.
-    if home.last_place(settings.data_dir) in (None, home.PRIVATE):
+    if location.last_place(settings.data_dir) in (None, location.PRIVATE):
         raise click.ClickException(f"No `llm-server serve` is running on {settings.data_dir}. {_FIX}")
     return settings.queue_url
 

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from llm_server.engine.errors import InvalidRequest
 from llm_server.engine.model_files import read_json
-from llm_server.wire.chat_template import compile_template
+from llm_server.protocol.chat_template import compile_template
 
 Message = Mapping[str, str]
 

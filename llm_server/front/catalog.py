@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from llm_server.front.identity import Caller
-from llm_server.queue.cluster import BackendView, Survey
+from llm_server.front.auth.caller import Caller
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.cluster import BackendView, Snapshot
 from llm_server.settings.model import Settings
-from llm_server.wire.errors import ApiError
 
 GUESSED_SECONDS_PER_REQUEST = 5
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class Requirements:
     model: str
     least_context: int  # a smaller context would certainly cut the prompt
     wanted_context: int  # the prompt's estimate plus the reply
@@ -22,21 +22,21 @@ class Needs:
     failed_on: str = ""  # the backend of the last attempt
 
 
-class Route(NamedTuple):
+class Placement(NamedTuple):
     context: int = 0
     avoid: str = ""
 
 
 class Catalog:
-    def __init__(self, survey: Survey) -> None:
-        self.waiting = survey.waiting
-        self.backends = {backend.id: backend for backend in survey.backends}
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.waiting = snapshot.waiting
+        self.backends = {backend.id: backend for backend in snapshot.backends}
         self.models: dict[str, list[BackendView]] = {}
-        for backend in survey.backends:
+        for backend in snapshot.backends:
             for model in () if backend.removed else backend.contexts:
                 self.models.setdefault(model, []).append(backend)
         # What a route depends on. While this stays the same, no waiting job needs a new one.
-        self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues) for b in survey.backends]
+        self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues) for b in snapshot.backends]
 
     @property
     def can_serve(self) -> bool:
@@ -63,28 +63,32 @@ class Catalog:
         """The largest that a backend reports."""
         return max((backend.contexts[model] for backend in self.models.get(model, ())), default=0) or None
 
-    def fitting(self, needs: Needs) -> list[BackendView]:
+    def fitting(self, requirements: Requirements) -> list[BackendView]:
         return [
             backend
-            for backend in self.models.get(needs.model, ())
-            if not 0 < backend.contexts[needs.model] < needs.least_context
-            and (not needs.continues or needs.continues in backend.continues)
+            for backend in self.models.get(requirements.model, ())
+            if not 0 < backend.contexts[requirements.model] < requirements.least_context
+            and (not requirements.continues or requirements.continues in backend.continues)
         ]
 
-    def route(self, needs: Needs) -> Route | None:
+    def placement(self, requirements: Requirements) -> Placement | None:
         """None while no backend that would do is available."""
-        available = [backend for backend in self.fitting(needs) if backend.available]
+        available = [backend for backend in self.fitting(requirements) if backend.available]
         if not available:
             return None
-        others = [backend for backend in available if backend.id != needs.failed_on]
-        contexts = sorted(filter(None, (backend.contexts[needs.model] for backend in others or available)))
-        enough = next((context for context in contexts if context >= needs.wanted_context), max(contexts, default=0))
+        others = [backend for backend in available if backend.id != requirements.failed_on]
+        contexts = sorted(filter(None, (backend.contexts[requirements.model] for backend in others or available)))
+        enough = next(
+            (context for context in contexts if context >= requirements.wanted_context), max(contexts, default=0)
+        )
         # Jobs that any backend can take share one lane.
-        takes_any = all(not 0 < backend.contexts[needs.model] < enough for backend in self.models[needs.model])
-        return Route(0 if takes_any else enough, needs.failed_on if 0 < len(others) < len(available) else "")
+        takes_any = all(
+            not 0 < backend.contexts[requirements.model] < enough for backend in self.models[requirements.model]
+        )
+        return Placement(0 if takes_any else enough, requirements.failed_on if 0 < len(others) < len(available) else "")
 
-    def down_since(self, needs: Needs) -> float | None:
-        return max((backend.down_since for backend in self.fitting(needs)), default=None)
+    def down_since(self, requirements: Requirements) -> float | None:
+        return max((backend.down_since for backend in self.fitting(requirements)), default=None)
 
     def seconds_until_turn(self, model: str, position: int) -> float:
         """From recent generation times: how long `position` slots take to come free."""

@@ -10,29 +10,29 @@ from typing import NoReturn
 import gevent
 from gevent.event import Event
 
-from llm_server.front import refusals
-from llm_server.front.catalog import Catalog, Needs, may_use, unknown_model
-from llm_server.front.connections import Connections
-from llm_server.front.exchange import Exchange
-from llm_server.front.identity import Caller, Identifier
-from llm_server.front.mailbox import Mailbox
-from llm_server.front.outcome import Outcome, log_outcome
-from llm_server.front.ticket import issue_ticket
-from llm_server.front.uploads import Uploads
+from llm_server.front.auth.caller import Caller, Identifier
+from llm_server.front.catalog import Catalog, Requirements, may_use, unknown_model
+from llm_server.front.http.body_budget import BodyBudget
+from llm_server.front.inference import refusals
+from llm_server.front.inference.lifecycle import Inference
+from llm_server.front.inference.outcome import Outcome, log_outcome
+from llm_server.front.inference.prepare import prepare
+from llm_server.front.server.connections import Connections
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 from llm_server.queue import cluster
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
+from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.outbox import Call
 from llm_server.settings.live import LiveSettings
-from llm_server.wire import jsonio
-from llm_server.wire.errors import ApiError
-from llm_server.wire.jsonio import Json
-from llm_server.wire.request import Kind
 
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-SURVEY_SECONDS = 1
+SNAPSHOT_SECONDS = 1
 SECONDS_TO_FIRST_SURVEY = 2
 
 
@@ -42,20 +42,20 @@ class Gateway:
         self.settings = settings
         self.link = Link(current.queue_url, current.timeouts.lease, f"front-{secrets.token_hex(4)}")
         self.identifier = Identifier()
-        self.uploads = Uploads()
+        self.body_budget = BodyBudget()
         self.connections = Connections(0)
         self.is_started = False
         self.is_draining = False
-        self.catalog = Catalog(cluster.Survey())
+        self.catalog = Catalog(cluster.Snapshot())
         self.catalog_version = 0
-        self.exchanges: dict[str, Exchange] = {}
+        self.inferences: dict[str, Inference] = {}
         self.mailboxes: dict[bytes, Mailbox] = {}
         self.on_start: list[Callable[[], None]] = []
         self.before_open: list[Callable[[Caller], None]] = []  # may refuse a request by raising ApiError
         self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome]  # none may block
         self.on_stop: list[Callable[[], None]] = []
         self._cluster_changed = Event()
-        self._surveyed = Event()
+        self._refreshed = Event()
         self._joined_at = time.monotonic()
         self._last_listed: dict[str, float] = {}  # model -> when the catalog last had it
         self._next_to_place = 0
@@ -70,18 +70,18 @@ class Gateway:
             gevent.spawn(loop)
         for step in self.on_start:
             step()
-        self._surveyed.wait(SECONDS_TO_FIRST_SURVEY)
+        self._refreshed.wait(SECONDS_TO_FIRST_SURVEY)
 
     def stop(self) -> None:
         for step in self.on_stop:
             step()
         self.link.leave()
 
-    def open(self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "") -> Exchange:
+    def open(self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "") -> Inference:
         """`body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
         for check in self.before_open:
             check(caller)
-        return Exchange(self, request_id, issue_ticket(self, request_id, caller, kind, body), tag)
+        return Inference(self, request_id, prepare(self, request_id, caller, kind, body), tag)
 
     def record(self, outcome: Outcome) -> None:
         for listener in self.on_outcome:
@@ -96,8 +96,8 @@ class Gateway:
                 if not self.catalog.models:
                     raise refusals.no_backend(None, self.settings.current)
                 raise unknown_model(name, self.catalog.names_for(caller, self.settings.current))
-            self._surveyed.clear()
-            self._surveyed.wait(SURVEY_SECONDS)
+            self._refreshed.clear()
+            self._refreshed.wait(SNAPSHOT_SECONDS)
         if not may_use(caller, name, model):
             fix = "Ask the admin for access" if caller.key else "It needs an API key"
             raise ApiError(403, f"You may not use the model {model!r}. {fix}.", "model_not_allowed", param="model")
@@ -110,8 +110,8 @@ class Gateway:
             since.append(self._joined_at)
         return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
 
-    def outage_is_over_long(self, needs: Needs, now: float) -> bool:
-        since = self.catalog.down_since(needs) or self._last_listed.get(needs.model, 0)
+    def outage_is_over_long(self, requirements: Requirements, now: float) -> bool:
+        since = self.catalog.down_since(requirements) or self._last_listed.get(requirements.model, 0)
         return now - max(since, self._joined_at) >= self.settings.current.timeouts.outage
 
     def joined(self) -> None:
@@ -139,44 +139,44 @@ class Gateway:
             self._stop_matching(jsonio.loads(data))
 
     def _stop_matching(self, wanted: Json) -> None:
-        for exchange in self.exchanges.values():
-            caller = exchange.ticket.caller
-            actual = {"request": exchange.id, "client": caller.id, "user": caller.user, "tag": exchange.tag}
+        for inference in self.inferences.values():
+            caller = inference.prepared.caller
+            actual = {"request": inference.id, "client": caller.id, "user": caller.user, "tag": inference.tag}
             if wanted["match"].items() <= actual.items():
-                exchange.abort(ApiError(409, wanted["message"], "cancelled"))
+                inference.abort(ApiError(409, wanted["message"], "cancelled"))
 
     def _tick_forever(self) -> NoReturn:
         while True:
-            gevent.sleep(TICK_SECONDS * (1 + len(self.exchanges) // 4000))
+            gevent.sleep(TICK_SECONDS * (1 + len(self.inferences) // 4000))
             now = time.monotonic()
-            for exchange in self.exchanges.values():
-                exchange.tick(now)
+            for inference in self.inferences.values():
+                inference.tick(now)
 
     def _survey_forever(self) -> NoReturn:
         while True:
             self.link.connected.wait()
             self._cluster_changed.clear()
             with contextlib.suppress(QueueUnavailable):
-                self._survey()
-            self._cluster_changed.wait(SURVEY_SECONDS)
+                self._read_snapshot()
+            self._cluster_changed.wait(SNAPSHOT_SECONDS)
 
-    def _survey(self) -> None:
+    def _read_snapshot(self) -> None:
         """One bounded call. In a deep queue the waiting streams take turns to learn their place."""
         waiting = [
             attempt
-            for exchange in self.exchanges.values()
-            if (attempt := exchange.attempt) and attempt.is_waiting and exchange.ticket.request.stream
+            for inference in self.inferences.values()
+            if (attempt := inference.attempt) and attempt.is_waiting and inference.prepared.request.stream
         ]
         start = self._next_to_place if self._next_to_place < len(waiting) else 0
         self._next_to_place = start + cluster.MAX_POSITIONS
         asked = waiting[start : self._next_to_place]
-        survey = cluster.survey(self.link, [attempt.id for attempt in asked])
-        for attempt, position in zip(asked, survey.positions, strict=True):
+        snapshot = cluster.snapshot(self.link, [attempt.id for attempt in asked])
+        for attempt, position in zip(asked, snapshot.positions, strict=True):
             attempt.position = position
-        catalog, now = Catalog(survey), time.monotonic()
+        catalog, now = Catalog(snapshot), time.monotonic()
         self.catalog_version += catalog.shape != self.catalog.shape
         self.catalog = catalog
         outage = self.settings.current.timeouts.outage
         self._last_listed = {model: seen for model, seen in self._last_listed.items() if now - seen < outage}
         self._last_listed |= dict.fromkeys(catalog.models, now)
-        self._surveyed.set()
+        self._refreshed.set()

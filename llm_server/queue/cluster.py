@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
-from llm_server.queue import keys
-from llm_server.queue.jobs import own_priority
-from llm_server.queue.reader import Reader, run_aside
-from llm_server.wire import jsonio
-from llm_server.wire.jsonio import Json
+from llm_server.protocol import jsonio
+from llm_server.protocol.jsonio import Json
+from llm_server.queue import redis_keys
+from llm_server.queue.messages import own_priority
+from llm_server.queue.reader import Reader, eval_off_link
 
-MAX_POSITIONS = 256  # per survey
+MAX_POSITIONS = 256  # per snapshot
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class BackendView:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class Snapshot:
     backends: list[BackendView] = field(default_factory=list)
     waiting: int = 0
     positions: list[int] = field(default_factory=list)  # one per job asked about; 0 if it is not waiting
@@ -58,21 +58,21 @@ class JobView:
 
 
 @dataclass(frozen=True, slots=True)
-class Census:
+class ClusterCounts:
     fronts: int
     daemons: int
     waiting: dict[str, int]  # by model, for those that a backend lists
 
 
-def survey(link: Reader, jobs: Sequence[str] = ()) -> Survey:
-    now_ms, waiting, records, flat_notes, positions = link.call("survey", *jobs[:MAX_POSITIONS])
+def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
+    now_ms, waiting, records, flat_notes, positions = link.call("snapshot", *jobs[:MAX_POSITIONS])
     notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
     clock_offset = time.monotonic() - now_ms / 1000
     backends = [
         _backend_view(record, jsonio.loads(notes.get(record["id"].encode(), b"{}")), clock_offset)
         for record in map(jsonio.loads, records)
     ]
-    return Survey(sorted(backends, key=lambda backend: backend.url), waiting, positions)
+    return Snapshot(sorted(backends, key=lambda backend: backend.url), waiting, positions)
 
 
 def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView:
@@ -95,24 +95,24 @@ def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView
     )
 
 
-def census(link: Reader) -> Census:
-    processes, waiting = run_aside(link, "census")
+def cluster_counts(link: Reader) -> ClusterCounts:
+    processes, waiting = eval_off_link(link, "counts")
     daemons = sum(name.startswith(b"daemon") for name in processes)
-    return Census(len(processes) - daemons, daemons, {unquote(model): count for model, count in waiting})
+    return ClusterCounts(len(processes) - daemons, daemons, {unquote(model): count for model, count in waiting})
 
 
 def sample_of_waiting(link: Reader, most: int) -> list[JobView]:
     """Up to `most` jobs, spread over the clients that wait: the first few of each."""
-    return _job_views(link, run_aside(link, "sample_waiting", most))
+    return _job_views(link, eval_off_link(link, "sample_waiting", most))
 
 
 def waiting_jobs(link: Reader, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
-    return _job_views(link, link.command("ZRANGE", keys.WAITING_OF + client, 0, most - 1))
+    return _job_views(link, link.command("ZRANGE", redis_keys.WAITING_OF + client, 0, most - 1))
 
 
 def running_jobs(link: Reader) -> list[JobView]:
-    daemons = [name for name in link.command("ZRANGE", keys.LEASES, 0, -1) if name.startswith(b"daemon")]
-    sets = [keys.JOBS_OF + name.decode() for name in daemons]
+    daemons = [name for name in link.command("ZRANGE", redis_keys.LEASES, 0, -1) if name.startswith(b"daemon")]
+    sets = [redis_keys.JOBS_OF + name.decode() for name in daemons]
     return _job_views(link, list(link.command("SUNION", *sets))) if sets else []
 
 
@@ -133,7 +133,7 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             backend=job.get("backend"),
             seconds=max(0.0, now - job.get("started", job["submitted"]) / 1000),
         )
-        for job in map(jsonio.loads, filter(None, link.command("HMGET", keys.JOBS, *ids)))
+        for job in map(jsonio.loads, filter(None, link.command("HMGET", redis_keys.JOBS, *ids)))
     ]
 
 

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from redis.connection import AbstractConnection
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from llm_server.queue.connection import write
 
 Receiver = Callable[[bytes, bytes, int, bytes], None]  # kind, job, sequence, data. It must not block.
@@ -18,7 +18,7 @@ READS_PER_TRIM = 64
 
 
 def read_forever(connection: AbstractConnection, process: str, block_seconds: float, receive: Receiver) -> NoReturn:
-    inbox, last_id, untrimmed = keys.INBOX + process, b"0-0", 0
+    inbox, last_id, untrimmed = redis_keys.INBOX + process, b"0-0", 0
     read = ("XREAD", "COUNT", ENTRIES_PER_READ, "BLOCK", int(block_seconds * 1000), "STREAMS", inbox)
     while True:
         commands: list[tuple[object, ...]] = [(*read, last_id)]

@@ -14,7 +14,7 @@ import gevent
 from gevent.event import Event
 from redis import RedisError
 
-from llm_server.queue import inbox, keys
+from llm_server.queue import inbox, redis_keys
 from llm_server.queue.connection import connect, has_moved
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.outbox import Argument, Call, Outbox
@@ -38,7 +38,7 @@ class Member(Protocol):
 
 
 class Link:
-    def __init__(self, url: str, lease_seconds: float, seat: str) -> None:
+    def __init__(self, url: str, lease_seconds: float, instance_id: str) -> None:
         self.lease_seconds = lease_seconds
         self.interval = lease_seconds / RENEWALS_PER_LEASE
         # An interval and a timeout together are shorter than the lease, so a cut-off daemon hangs up in time.
@@ -46,15 +46,15 @@ class Link:
         self.process = ""
         self.connected = Event()
         self._where = without_credentials(url)
-        self._seat = seat
+        self._instance_id = instance_id
         self._outbox: Outbox | None = None
         self._lease_end = 0.0
         self._epoch: bytes | None = None
         self._last_problem: str | None = None
-        self._keeper: gevent.Greenlet[..., Any] | None = None
+        self._membership: gevent.Greenlet[..., Any] | None = None
 
     def start(self, member: Member) -> None:
-        self._keeper = gevent.spawn(self._stay_joined, member)
+        self._membership = gevent.spawn(self._stay_joined, member)
 
     def leave(self) -> None:
         """Give the lease back, after everything that was sent before."""
@@ -63,8 +63,8 @@ class Link:
             self._sweep()
         except QueueUnavailable:
             pass  # the lease runs out by itself
-        if self._keeper is not None:
-            self._keeper.kill()
+        if self._membership is not None:
+            self._membership.kill()
 
     @property
     def has_lease(self) -> bool:
@@ -96,14 +96,14 @@ class Link:
 
     def job_count(self) -> int:
         """Jobs that Redis counts as this process's, those still on their way to it included."""
-        return int(self.command("SCARD", keys.JOBS_OF + self.process))
+        return int(self.command("SCARD", redis_keys.JOBS_OF + self.process))
 
     def put_blob(self, name: str, data: bytes, seconds: float) -> None:
         """If the caller is interrupted, the blob is dropped, since nobody will hear of it."""
 
         def put() -> QueueUnavailable | None:
             try:
-                self.command("SET", keys.BLOB + name, data, "EX", int(seconds) + 1)
+                self.command("SET", redis_keys.BLOB + name, data, "EX", int(seconds) + 1)
             except QueueUnavailable as error:
                 return error
             return None
@@ -118,7 +118,7 @@ class Link:
             raise failure
 
     def take_blob(self, name: str) -> bytes:
-        data: bytes | None = self.command("GETDEL", keys.BLOB + name)
+        data: bytes | None = self.command("GETDEL", redis_keys.BLOB + name)
         if data is None:
             raise QueueUnavailable
         return data
@@ -128,7 +128,7 @@ class Link:
 
         def drop() -> None:
             with contextlib.suppress(QueueUnavailable):
-                self.command("UNLINK", keys.BLOB + name)
+                self.command("UNLINK", redis_keys.BLOB + name)
 
         gevent.spawn(drop)
 
@@ -156,7 +156,7 @@ class Link:
                 self.redis.script_load(script.source)
             connections.extend(pool.get_connection() for _ in range(2))
             outbox = Outbox(connections[0], member.gather)
-            self.process = f"{self._seat}.{secrets.token_hex(3)}"
+            self.process = f"{self._instance_id}.{secrets.token_hex(3)}"
             tasks = (
                 outbox.run,
                 lambda: self._keep_lease(outbox, member),

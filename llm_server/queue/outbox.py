@@ -42,9 +42,9 @@ class Outbox:
             self._ready.clear()
             self._in_flight, self._waiting = [(call, None) for call in self._gather()] + self._waiting, []
             if self._in_flight:
-                self._exchange()
+                self._flush()
 
-    def _exchange(self) -> None:
+    def _flush(self) -> None:
         write(self._connection, [("EVALSHA", script(name).sha, 0, *argv) for (name, argv), _ in self._in_flight])
         for _, result in self._in_flight:
             try:

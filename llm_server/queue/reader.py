@@ -11,18 +11,18 @@ from llm_server.queue.scripts import script
 
 
 class Reader(Protocol):
-    """A Link, or an Onlooker. Both raise QueueUnavailable."""
+    """A Link, or a ReadOnlyClient. Both raise QueueUnavailable."""
 
     def call(self, name: str, *arguments: Argument) -> Any: ...
     def command(self, *arguments: Argument) -> Any: ...
 
 
-class Onlooker:
+class ReadOnlyClient:
     def __init__(self, url: str, timeout: float) -> None:
         self._redis = connect(url, timeout)
 
     def call(self, name: str, *arguments: Argument) -> Any:
-        return run_aside(self, name, *arguments)
+        return eval_off_link(self, name, *arguments)
 
     def command(self, *arguments: Argument) -> Any:
         try:
@@ -31,6 +31,6 @@ class Onlooker:
             raise QueueUnavailable(str(error)) from error
 
 
-def run_aside(link: Reader, name: str, *arguments: Argument) -> Any:
+def eval_off_link(link: Reader, name: str, *arguments: Argument) -> Any:
     """Runs a script off the connection that tokens take, where neither its size nor its failure touches a request."""
     return link.command("EVAL", script(name).source, 0, *arguments)

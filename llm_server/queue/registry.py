@@ -1,8 +1,8 @@
 """Workers that joined the cluster by themselves."""
 
+from llm_server.protocol import jsonio
 from llm_server.queue.link import Link
 from llm_server.settings.model import Backend
-from llm_server.wire import jsonio
 
 MAX_WORKERS = 256
 LONGEST_SILENCE_SECONDS = 135  # three of a stock FastChat worker's beats
@@ -10,17 +10,17 @@ LONGEST_SILENCE_SECONDS = 135  # three of a stock FastChat worker's beats
 
 def register(link: Link, worker: Backend) -> bool:
     """False if there is no room."""
-    return _enrol(link, worker, is_greeting=True)
+    return _register(link, worker, is_registration=True)
 
 
 def beat(link: Link, worker: Backend) -> bool:
     """False if the worker must register again."""
-    return _enrol(link, worker, is_greeting=False)
+    return _register(link, worker, is_registration=False)
 
 
-def _enrol(link: Link, worker: Backend, is_greeting: bool) -> bool:
+def _register(link: Link, worker: Backend, is_registration: bool) -> bool:
     limits = (int(link.lease_seconds * 1000), LONGEST_SILENCE_SECONDS * 1000, MAX_WORKERS)
-    return bool(link.call("enrol", worker.id, worker.backend_url, int(is_greeting), *limits))
+    return bool(link.call("register_worker", worker.id, worker.backend_url, int(is_registration), *limits))
 
 
 class Registry:
@@ -33,6 +33,8 @@ class Registry:
 
     def backends(self) -> list[Backend]:
         process = self._link.process
-        self._records = self._link.call("enrolled", MAX_WORKERS, *(self._records if process != self._read_as else ()))
+        self._records = self._link.call(
+            "list_workers", MAX_WORKERS, *(self._records if process != self._read_as else ())
+        )
         self._read_as = process
         return [Backend(backend_url=jsonio.loads(record)["url"]) for record in self._records[1::2]]

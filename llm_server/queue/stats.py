@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-from llm_server.queue import keys
+from llm_server.protocol import jsonio
+from llm_server.queue import redis_keys
 from llm_server.queue.link import Link
-from llm_server.queue.reader import Reader, run_aside
-from llm_server.wire import jsonio
+from llm_server.queue.reader import Reader, eval_off_link
 
 Counts = dict[str, int]
 
@@ -27,7 +27,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Note:
+class FrontStatus:
     """What only a front knows. The counts are by model, and leave out system keys."""
 
     waiting: Counts
@@ -64,26 +64,26 @@ def add(link: Link, sender: str, number: int, batch: Batch) -> None:
         "totals": _safely_named(batch.totals),
         "sums": batch.sums,
         "maxima": batch.maxima,
-        "generated": {keys.safe(model) + _SYSTEM * system: n for (model, system), n in batch.generated.items()},
+        "generated": {redis_keys.safe(model) + _SYSTEM * system: n for (model, system), n in batch.generated.items()},
         "clients": {
             "requests": _safely_named(batch.requests_by_client),
             "tokens": _safely_named(batch.tokens_by_client),
         },
     }
-    run_aside(link, "stats_add", sender, number, jsonio.dumps(encoded))
+    eval_off_link(link, "stats_add", sender, number, jsonio.dumps(encoded))
 
 
-def leave_note(link: Link, note: Note | None) -> None:
+def store_status(link: Link, note: FrontStatus | None) -> None:
     if note is None:
-        link.command("DEL", keys.STATS_FRONT + link.process)
+        link.command("DEL", redis_keys.STATS_FRONT + link.process)
     else:
         encoded = jsonio.dumps([note.waiting, note.running, note.problem])
-        link.command("SET", keys.STATS_FRONT + link.process, encoded, "EX", NOTE_SECONDS)
+        link.command("SET", redis_keys.STATS_FRONT + link.process, encoded, "EX", NOTE_SECONDS)
 
 
 def read_now(link: Reader) -> Now:
-    stored_notes, periods, span_ms = run_aside(link, "stats_now")
-    notes = [Note(*jsonio.loads(note)) for note in stored_notes]
+    stored_notes, periods, span_ms = eval_off_link(link, "stats_now")
+    notes = [FrontStatus(*jsonio.loads(note)) for note in stored_notes]
     public: Counter[str] = Counter()
     everyone: Counter[str] = Counter()
     for name, tokens in sum(map(_counts, periods), Counter[str]()).items():
@@ -100,7 +100,7 @@ def read_now(link: Reader) -> Now:
 
 
 def read_hour(link: Reader, leaders: int) -> Hour:
-    now_ms, minutes, clients = run_aside(link, "stats_hour", leaders)
+    now_ms, minutes, clients = eval_off_link(link, "stats_hour", leaders)
     return Hour(
         now_ms / 1000,
         {start: _counts(flat) for start, flat in minutes},
@@ -109,7 +109,7 @@ def read_hour(link: Reader, leaders: int) -> Hour:
 
 
 def read_totals(link: Reader) -> dict[str, Counter[str]]:
-    return {unquote(model): _counts(flat) for model, flat in run_aside(link, "stats_totals")}
+    return {unquote(model): _counts(flat) for model, flat in eval_off_link(link, "stats_totals")}
 
 
 def _counts(flat: list[bytes]) -> Counter[str]:
@@ -117,4 +117,4 @@ def _counts(flat: list[bytes]) -> Counter[str]:
 
 
 def _safely_named(values: dict[str, Any]) -> dict[str, Any]:
-    return {keys.safe(name): value for name, value in values.items()}
+    return {redis_keys.safe(name): value for name, value in values.items()}

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.jsonio import Json
 from llm_server.records import ledger, periods
-from llm_server.records.roster import Ban, ManagedKey, Roster, change_roster, read_roster
+from llm_server.records.keys_and_bans import Ban, KeysAndBans, ManagedKey, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.store import Store
-from llm_server.records.terms import changed_terms, check_name, read_client, refuse_unknown
-from llm_server.wire.body import optional, required
-from llm_server.wire.errors import ApiError, bad_field
-from llm_server.wire.jsonio import Json
+from llm_server.records.validation import changed_terms, check_name, read_client, refuse_unknown
 
 KIND = "llm-server-backup"
 FORMAT = 1
@@ -29,22 +29,22 @@ class Backup:
 
 
 def take(store: Store) -> Backup:
-    roster = read_roster(store)
-    return Backup(list(roster.keys.values()), list(roster.bans.values()), dict(ledger.read_usage(store)))
+    keys_and_bans = read_keys_and_bans(store)
+    return Backup(list(keys_and_bans.keys.values()), list(keys_and_bans.bans.values()), dict(ledger.read_usage(store)))
 
 
 def restore(store: Store, backup: Backup) -> None:
     """Merges, so it removes nothing, undoes no revocation and may be repeated."""
 
-    def merge(roster: Roster) -> Roster:
-        merged, clashing = roster.merged_with(backup.keys)
+    def merge(keys_and_bans: KeysAndBans) -> KeysAndBans:
+        merged, clashing = keys_and_bans.merged_with(backup.keys)
         if clashing:
             names = ", ".join(repr(key.name) for key in clashing[:10])
             problem = f"The backup and the records have different keys by the name {names}"
             raise ApiError(409, f"{problem}. Revoke those in the records, then restore again.", "name_taken")
         return merged.with_bans(backup.bans)
 
-    change_roster(store, merge)
+    change_keys_and_bans(store, merge)
     ledger.raise_to(store, backup.usage)
 
 

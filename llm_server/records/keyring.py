@@ -5,13 +5,13 @@ import dataclasses
 import secrets
 from collections.abc import Sequence
 
-from llm_server.records import home, ledger, periods
-from llm_server.records.roster import Ban, ManagedKey, Roster, change_roster, read_roster
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.jsonio import Json
+from llm_server.records import ledger, location, periods
+from llm_server.records.keys_and_bans import Ban, KeysAndBans, ManagedKey, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.store import Store
-from llm_server.records.terms import TERMS, changed_terms, check_name, read_client
+from llm_server.records.validation import TERMS, changed_terms, check_name, read_client
 from llm_server.settings.model import Key, Settings, key_digest
-from llm_server.wire.errors import ApiError, bad_field
-from llm_server.wire.jsonio import Json
 
 KEY_PREFIX = "sk-llm-"
 MOST_NAMES = 10_000
@@ -25,7 +25,7 @@ class Keyring:
         self._configured = {key.name for key in settings.keys}
 
     def list_keys(self) -> list[Json]:
-        listed = self._describe([*self._settings.keys, *read_roster(self._store).by_name.values()])
+        listed = self._describe([*self._settings.keys, *read_keys_and_bans(self._store).by_name.values()])
         return sorted(listed, key=lambda entry: entry["name"])
 
     def add(self, names: Sequence[object], asked: Json) -> list[Json]:
@@ -40,32 +40,32 @@ class Keyring:
         made = [ManagedKey(key_digest(key), name, key[-4:], now, None, 1, terms) for name, key in secret_of.items()]
         described = self._describe(made)  # first, so that nothing can fail between storing a key and showing it
 
-        def add_all(roster: Roster) -> Roster:
-            in_use = self._configured | {key.name for key in roster.keys.values() if not key.revoked}
+        def add_all(keys_and_bans: KeysAndBans) -> KeysAndBans:
+            in_use = self._configured | {key.name for key in keys_and_bans.keys.values() if not key.revoked}
             if taken := [name for name in secret_of if name in in_use]:
                 problem = f"A key already has the name {', '.join(map(repr, taken[:10]))}"
                 raise ApiError(409, f"{problem}. Choose another, or revoke it first. No key was made.", "name_taken")
-            return roster.with_keys(made)
+            return keys_and_bans.with_keys(made)
 
-        change_roster(self._store, add_all)
-        home.note_keys(self._settings.data_dir)
+        change_keys_and_bans(self._store, add_all)
+        location.note_keys(self._settings.data_dir)
         return [entry | {"key": secret_of[entry["name"]]} for entry in described]
 
     def update(self, name: str, changes: Json) -> Json:
-        def update_one(roster: Roster) -> Roster:
-            key = self._find(roster, name)
+        def update_one(keys_and_bans: KeysAndBans) -> KeysAndBans:
+            key = self._find(keys_and_bans, name)
             if key.revoked:
                 raise ApiError(409, f"The key {name!r} is revoked for good. Add a new one by that name.", "revoked_key")
             terms = changed_terms(key.terms, changes)
-            return roster.with_keys([dataclasses.replace(key, terms=terms, version=key.version + 1)])
+            return keys_and_bans.with_keys([dataclasses.replace(key, terms=terms, version=key.version + 1)])
 
-        return self._describe([change_roster(self._store, update_one)[1].by_name[name]])[0]
+        return self._describe([change_keys_and_bans(self._store, update_one)[1].by_name[name]])[0]
 
     def revoke(self, names: Sequence[str]) -> list[Json]:
-        def revoke_all(roster: Roster) -> Roster:
-            return roster.with_keys(self._find(roster, name).as_revoked() for name in names)
+        def revoke_all(keys_and_bans: KeysAndBans) -> KeysAndBans:
+            return keys_and_bans.with_keys(self._find(keys_and_bans, name).as_revoked() for name in names)
 
-        before, after = change_roster(self._store, revoke_all)
+        before, after = change_keys_and_bans(self._store, revoke_all)
         return self._describe([after.keys[before.by_name[name].sha256] for name in names])
 
     def list_bans(self) -> list[Json]:
@@ -73,7 +73,7 @@ class Keyring:
             {"client": read_client(network), "reason": "", "created": None, "source": "config"}
             for network in self._settings.banned
         ]
-        managed = sorted(read_roster(self._store).bans.values(), key=lambda ban: (ban.created, ban.client))
+        managed = sorted(read_keys_and_bans(self._store).bans.values(), key=lambda ban: (ban.created, ban.client))
         return [*configured, *map(_describe_ban, managed)]
 
     def ban(self, client: str, reason: str) -> Json:
@@ -81,29 +81,31 @@ class Keyring:
             raise bad_field("reason", f"must be at most {LONGEST_REASON} characters")
         ban = Ban(read_client(client), reason, periods.timestamp())
 
-        def add_ban(roster: Roster) -> Roster:
+        def add_ban(keys_and_bans: KeysAndBans) -> KeysAndBans:
             kind, _, name = ban.client.partition(":")
-            if kind == "key" and name not in self._configured and name not in roster.by_name:
+            if kind == "key" and name not in self._configured and name not in keys_and_bans.by_name:
                 raise _no_such_key(name)
-            return dataclasses.replace(roster, bans={**roster.bans, ban.client: ban})
+            return dataclasses.replace(keys_and_bans, bans={**keys_and_bans.bans, ban.client: ban})
 
-        change_roster(self._store, add_ban)
+        change_keys_and_bans(self._store, add_ban)
         return _describe_ban(ban)
 
     def lift_ban(self, client: str) -> Json:
         client = read_client(client)
 
-        def remove_ban(roster: Roster) -> Roster:
-            if client in roster.bans:
-                return dataclasses.replace(roster, bans={c: ban for c, ban in roster.bans.items() if c != client})
+        def remove_ban(keys_and_bans: KeysAndBans) -> KeysAndBans:
+            if client in keys_and_bans.bans:
+                return dataclasses.replace(
+                    keys_and_bans, bans={c: ban for c, ban in keys_and_bans.bans.items() if c != client}
+                )
             if client in map(read_client, self._settings.banned):
                 raise ApiError(409, f"{client} is under `banned` in the config file. Remove it there.", "in_config")
             raise ApiError(404, f"There is no ban on {client}. Name it as the list of bans does.", "not_found")
 
-        return _describe_ban(change_roster(self._store, remove_ban)[0].bans[client])
+        return _describe_ban(change_keys_and_bans(self._store, remove_ban)[0].bans[client])
 
-    def _find(self, roster: Roster, name: str) -> ManagedKey:
-        key = roster.by_name.get(name)
+    def _find(self, keys_and_bans: KeysAndBans, name: str) -> ManagedKey:
+        key = keys_and_bans.by_name.get(name)
         if name in self._configured and (key is None or key.revoked):
             raise ApiError(409, f"The key {name!r} is in the config file. Change or remove it there.", "in_config")
         if key is None:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 
-from llm_server.records import keys, periods
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.jsonio import Json
+from llm_server.records import periods, redis_keys
 from llm_server.records.store import Meta, RecordsUnavailable, Store
-from llm_server.wire.errors import bad_field
-from llm_server.wire.jsonio import Json
 
 COLUMNS = ("day", "key", "model")
 COUNTS = ("requests", "prompt_tokens", "generated_tokens", "errors", "estimated")  # in their stored order
@@ -30,7 +30,7 @@ class Batch:
 
 def add_batch(store: Store, writer: str, number: int, batch: Batch) -> None:
     """Counts once, however often it is sent. A writer numbers its batches from 1."""
-    store.write("count", [keys.DAYS, keys.WRITER + writer], number, _encode(batch))
+    store.write("count", [redis_keys.DAYS, redis_keys.WRITER + writer], number, _encode(batch))
 
 
 def raise_to(store: Store, usage: dict[Row, list[int]]) -> None:
@@ -48,7 +48,7 @@ def raise_to(store: Store, usage: dict[Row, list[int]]) -> None:
 
 
 def _raise_batch(store: Store, batch: Batch) -> None:
-    store.write("count", [keys.DAYS, keys.WRITER], "", _encode(batch))
+    store.write("count", [redis_keys.DAYS, redis_keys.WRITER], "", _encode(batch))
 
 
 def _encode(batch: Batch) -> Json:
@@ -61,17 +61,24 @@ def _encode(batch: Batch) -> Json:
         if period in running:
             spent[period][client] = str(tokens)
     return {
-        "usage": [{"day": day, "hash": keys.USAGE + day, "counts": counts} for day, counts in usage.items()],
+        "usage": [{"day": day, "hash": redis_keys.USAGE + day, "counts": counts} for day, counts in usage.items()],
         "spent": [
-            {"hash": keys.SPENT + p, "touched": keys.TOUCHED + p, "ends": str(periods.end_of(p)), "counts": counts}
+            {
+                "hash": redis_keys.SPENT + p,
+                "touched": redis_keys.TOUCHED + p,
+                "ends": str(periods.end_of(p)),
+                "counts": counts,
+            }
             for p, counts in spent.items()
         ],
-        "notes": [keys.ADDRESSES_FIELD + p for p, counts in spent.items() if any(c.startswith("ip:") for c in counts)],
+        "notes": [
+            redis_keys.ADDRESSES_FIELD + p for p, counts in spent.items() if any(c.startswith("ip:") for c in counts)
+        ],
     }
 
 
 def read_spent(store: Store, wanted: Sequence[str], clients: Sequence[str]) -> Spent:
-    _, replies = store.read(*(("HMGET", keys.SPENT + period, *clients) for period in wanted))
+    _, replies = store.read(*(("HMGET", redis_keys.SPENT + period, *clients) for period in wanted))
     with store.parsing():
         return {
             (period, client): int(tokens or 0)
@@ -82,7 +89,9 @@ def read_spent(store: Store, wanted: Sequence[str], clients: Sequence[str]) -> S
 
 def read_spent_since(store: Store, period: str, tick: int) -> Spent:
     """The totals that have changed since that tick."""
-    clients = [client.decode() for client in store.call("ZRANGEBYSCORE", keys.TOUCHED + period, f"({tick}", "+inf")]
+    clients = [
+        client.decode() for client in store.call("ZRANGEBYSCORE", redis_keys.TOUCHED + period, f"({tick}", "+inf")
+    ]
     return read_spent(store, [period], clients) if clients else {}
 
 
@@ -90,8 +99,8 @@ def forget_old_addresses(store: Store, meta: Meta) -> None:
     """They expire by themselves, but an append-only file would keep them until it is rewritten."""
     for day in meta.days_with_addresses:
         if day < periods.current()[0]:
-            store.call("DEL", keys.SPENT + day, keys.TOUCHED + day)
-            if store.call("HDEL", keys.META, keys.ADDRESSES_FIELD + day):
+            store.call("DEL", redis_keys.SPENT + day, redis_keys.TOUCHED + day)
+            if store.call("HDEL", redis_keys.META, redis_keys.ADDRESSES_FIELD + day):
                 with contextlib.suppress(RecordsUnavailable):  # a hosted Redis may not allow it
                     if store.call("INFO", "persistence").get("aof_enabled"):
                         store.call("BGREWRITEAOF")
@@ -99,9 +108,9 @@ def forget_old_addresses(store: Store, meta: Meta) -> None:
 
 def read_usage(store: Store, since: str = "", until: str = "9999") -> Iterator[tuple[Row, list[int]]]:
     """Reads a day at a time, so that a long history never holds up Redis."""
-    _, (days,) = store.read(("SMEMBERS", keys.DAYS))
+    _, (days,) = store.read(("SMEMBERS", redis_keys.DAYS))
     for day in sorted(day.decode() for day in days if since <= day.decode() <= until):
-        for name, counts in store.call("HGETALL", keys.USAGE + day).items():
+        for name, counts in store.call("HGETALL", redis_keys.USAGE + day).items():
             with store.parsing():
                 key, model = json.loads(name)
                 numbers = [int(count) for _, count in zip(COUNTS, counts.split(), strict=True)]

@@ -4,7 +4,7 @@ import functools
 import time
 from datetime import UTC, date, datetime, timedelta
 
-from llm_server.wire.errors import bad_field
+from llm_server.protocol.errors import bad_field
 
 SECONDS_PER_DAY = 86400
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from redis import RedisError
 
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.queue.connection import connect
-from llm_server.records import keys
+from llm_server.records import redis_keys
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
-from llm_server.wire.errors import ApiError
-from llm_server.wire.jsonio import Json
 
 FORMAT = 1
 
@@ -54,12 +54,12 @@ class Store:
             return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
 
     def read_meta(self) -> Meta:
-        return self._parse_meta(self.call("HGETALL", keys.META))
+        return self._parse_meta(self.call("HGETALL", redis_keys.META))
 
     def read(self, *commands: tuple[str | int, ...]) -> tuple[Meta, list[Any]]:
         """The replies as of one moment, from records whose format this release knows."""
         with self._translating_errors(), self._redis.pipeline() as transaction:
-            for command in (("HGETALL", keys.META), *commands):
+            for command in (("HGETALL", redis_keys.META), *commands):
                 transaction.execute_command(*command)  # type: ignore[no-untyped-call]
             meta, *replies = transaction.execute(raise_on_error=False)
             if isinstance(meta, RedisError):
@@ -72,7 +72,7 @@ class Store:
     def write(self, script: str, names: list[str], guard: int | str, content: Json) -> bool:
         """False if the script found `guard` out of date."""
         with self._translating_errors():
-            verdict = self._scripts[script]([keys.META, *names], [FORMAT, guard, json.dumps(content)])
+            verdict = self._scripts[script]([redis_keys.META, *names], [FORMAT, guard, json.dumps(content)])
         if verdict == b"format":
             raise self._newer_format()
         return bool(verdict == b"done")
@@ -89,9 +89,9 @@ class Store:
         if fields.get(b"format", b"%d" % FORMAT) != b"%d" % FORMAT:
             raise self._newer_format()
         with self.parsing():
-            names = [name.decode() for name in fields if name.startswith(keys.ADDRESSES_FIELD.encode())]
+            names = [name.decode() for name in fields if name.startswith(redis_keys.ADDRESSES_FIELD.encode())]
             origin, revision, tick = (int(fields.get(name, 0)) for name in (b"origin", b"revision", b"tick"))
-            return Meta(origin, revision, tick, tuple(name.removeprefix(keys.ADDRESSES_FIELD) for name in names))
+            return Meta(origin, revision, tick, tuple(name.removeprefix(redis_keys.ADDRESSES_FIELD) for name in names))
 
     def _newer_format(self) -> RecordsUnavailable:
         return RecordsUnavailable(

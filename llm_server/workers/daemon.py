@@ -9,16 +9,16 @@ from typing import NoReturn
 import gevent
 from gevent.event import Event
 
+from llm_server.protocol import jsonio
 from llm_server.queue import registry
-from llm_server.queue.courier import Courier, ReplyChannel
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.outbox import Call
+from llm_server.queue.replies import ReplyBatcher, ReplyChannel
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
-from llm_server.wire import jsonio
-from llm_server.workers.backend import BACKEND_FAULTS, ServedBackend
-from llm_server.workers.worker import Cancelled, Worker
+from llm_server.workers.job import Cancelled, JobRunner
+from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
 
 log = logging.getLogger(__name__)
 
@@ -28,15 +28,15 @@ LEASES_BEFORE_FORGETTING = 3
 
 
 class Daemon:
-    def __init__(self, settings: LiveSettings, seat: str | None = None) -> None:
-        """A daemon that is given a dead one's `seat` takes over without waiting for that one's lease to end."""
+    def __init__(self, settings: LiveSettings, instance_id: str | None = None) -> None:
+        """A daemon that is given a dead one's `instance_id` takes over without waiting for that one's lease to end."""
         self._settings = settings
         current = settings.current
-        self._link = Link(current.queue_url, current.timeouts.lease, f"daemon-{seat or secrets.token_hex(4)}")
-        self._courier = Courier(self._link)
+        self._link = Link(current.queue_url, current.timeouts.lease, f"daemon-{instance_id or secrets.token_hex(4)}")
+        self._batcher = ReplyBatcher(self._link)
         self._registry = registry.Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
-        self._workers: dict[bytes, Worker] = {}
+        self._runners: dict[bytes, JobRunner] = {}
         self._changed = Event()
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
@@ -71,7 +71,7 @@ class Daemon:
 
     def _is_running_jobs(self) -> bool:
         try:
-            return bool(self._workers or self._link.job_count())
+            return bool(self._runners or self._link.job_count())
         except QueueUnavailable:
             return False
 
@@ -90,40 +90,40 @@ class Daemon:
         self._hang_up(Cancelled)  # the sweep tells their fronts; QueueUnavailable could pass for a failed write
 
     def _hang_up(self, reason: type[Exception]) -> None:
-        for worker in self._workers.values():
-            worker.interrupt(reason())
+        for runner in self._runners.values():
+            runner.interrupt(reason())
         for backend in self._backends.values():
             backend.abandon_trial()
 
     def gather(self) -> list[Call]:
-        return self._courier.gather()
+        return self._batcher.gather()
 
     def receive(self, kind: bytes, job: bytes, sequence: int, data: bytes) -> None:
         if kind == b"run":
             self._start(job, *data.split(b" ", 2))
-        elif kind == b"cancel" and job in self._workers:
-            self._workers[job].interrupt(Cancelled())
+        elif kind == b"cancel" and job in self._runners:
+            self._runners[job].interrupt(Cancelled())
         elif kind == b"count":
             gevent.spawn(self._count_tokens, job, *data.split(b" ", 2))
         elif kind == b"roll":
-            for missing in set(data.split()) - self._workers.keys():
+            for missing in set(data.split()) - self._runners.keys():
                 self._link.send("finish", self._link.process, missing, "", b"lost %b 0" % missing, b"")
         elif kind == b"cluster":
             self._changed.set()
 
     def _start(self, job: bytes, backend_id: bytes, front: bytes, payload: bytes) -> None:
-        channel = ReplyChannel(self._courier, front, job)
+        channel = ReplyChannel(self._batcher, front, job)
         if (backend := self._backends.get(backend_id.decode())) is None:
             channel.finish(None, (b"lost", b""))
             return
-        self._workers[job] = Worker(job, backend, channel, self._settings.current.timeouts)
+        self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
         gevent.spawn_raw(self._work, job, payload)
 
     def _work(self, job: bytes, payload: bytes) -> None:
         try:
-            self._workers[job].run(self._link, payload)
+            self._runners[job].run(self._link, payload)
         finally:
-            del self._workers[job]
+            del self._runners[job]
 
     def _count_tokens(self, errand: bytes, backend_id: bytes, front: bytes, payload: bytes) -> None:
         backend, counted = self._backends.get(backend_id.decode()), None
@@ -131,14 +131,14 @@ class Daemon:
             order = jsonio.loads(payload or self._link.take_blob(errand.decode()))
             if backend and backend.adapter:
                 counted = backend.adapter.count_tokens(order["kind"], order["body"])
-        ReplyChannel(self._courier, front, errand).send(b"end", jsonio.dumps(counted))
+        ReplyChannel(self._batcher, front, errand).send(b"end", jsonio.dumps(counted))
 
     def _watch_forever(self) -> NoReturn:
         while True:
             gevent.sleep(WATCH_SECONDS)
             now = time.monotonic()
-            for worker in self._workers.values():
-                worker.watch(now)
+            for runner in self._runners.values():
+                runner.watch(now)
 
     def _claim_forever(self) -> NoReturn:
         while True:

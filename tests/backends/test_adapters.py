@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from llm_server.backends.native import SPARE_FRAMES
+from llm_server.backends.translating.native import SPARE_FRAMES
 from llm_server.backends.transport import MAX_REPLY_BYTES
 from tests.backends.engines import CHATML, CONTEXT, FastChat, Ollama, VllmDemo, encoded
 from tests.support.clients import content_of, events, text_of

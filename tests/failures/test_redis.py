@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from tests.failures.audience import Audience
 from tests.failures.listeners import listen
 from tests.failures.sentinels import SentinelGroup
@@ -141,10 +141,10 @@ def test_sentinel_replaces_a_dead_master(scene, tmp_path, program):
 def test_every_process_leaves_a_replaced_master_that_still_answers(scene, tmp_path, program):
     group = SentinelGroup(tmp_path, program)
     now = scene(group)
-    old, names = group.master, set(group.client.zrange(keys.LEASES, 0, -1))
+    old, names = group.master, set(group.client.zrange(redis_keys.LEASES, 0, -1))
     old.client.execute_command("ACL", "SETUSER", "default", "-replicaof", "-slaveof")  # as if cut off from Sentinel
     group.fail_over()
-    wait_until(lambda: len(set(group.client.zrange(keys.LEASES, 0, -1)) - names) == 2, "both processes to move")
+    wait_until(lambda: len(set(group.client.zrange(redis_keys.LEASES, 0, -1)) - names) == 2, "both processes to move")
     assert old.client.info("replication")["role"] == "master"
     now.assert_recovers()
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from tests.failures.audience import Audience
 from tests.failures.listeners import DIALECTS, listen
 from tests.failures.stories import Gate, Story
@@ -90,7 +90,7 @@ def test_a_rolling_restart_under_load_fails_no_accepted_request(rig, engine, bac
         enough = len(results) + 12
         wait_until(lambda: len(results) > enough, "replies to flow")
 
-    wait_until(lambda: stack.redis.client.zcard(keys.LEASES) == 4, "every process to join")
+    wait_until(lambda: stack.redis.client.zcard(redis_keys.LEASES) == 4, "every process to join")
     clients = [background(client, number) for number in range(12)]
     try:
         for process in (*stack.daemons, *stack.fronts):

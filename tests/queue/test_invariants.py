@@ -15,7 +15,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from llm_server.queue.scripts import script
 from tests.support.processes import RedisServer
 
@@ -63,7 +63,7 @@ class Queue(RuleBasedStateMachine):
         return {name.decode(): json.loads(value) for name, value in self.redis.hgetall(key).items()}
 
     def pick(self, index, condition):
-        jobs = [job for _, job in sorted(self.table(keys.JOBS).items()) if condition(job)]
+        jobs = [job for _, job in sorted(self.table(redis_keys.JOBS).items()) if condition(job)]
         return jobs[index % len(jobs)] if jobs else None
 
     def join(self, seat):
@@ -89,7 +89,7 @@ class Queue(RuleBasedStateMachine):
     def report(self, seat, backend, up, twice):
         self.call("claim", self.processes[seat], LEASE_MS, backend, twice=twice)
         facts = json.dumps({**BACKENDS[backend], "up": up, "unloaded": {}})
-        self.call("report", self.processes[seat], backend, facts, "{}", 0, twice=twice)
+        self.call("report_backend", self.processes[seat], backend, facts, "{}", 0, twice=twice)
 
     @rule(seat=st.sampled_from(["front0", "front1"]), jobs=st.lists(JOBS, min_size=1, max_size=4), twice=st.booleans())
     def submit(self, seat, jobs, twice):
@@ -111,13 +111,13 @@ class Queue(RuleBasedStateMachine):
         if job := self.pick(index, lambda job: "daemon" in job):
             self.call("deliver", job["front"], f"data {job['id']} 1", "x", twice=twice)
             self.call("charge", job["daemon"], job["id"], job["charged"] + cost, twice=twice)
-            assert self.table(keys.JOBS)[job["id"]]["charged"] == job["charged"] + cost
+            assert self.table(redis_keys.JOBS)[job["id"]]["charged"] == job["charged"] + cost
 
     @rule(index=PICK, cost=st.integers(0, 500), twice=st.booleans())
     def finish(self, index, cost, twice):
         if job := self.pick(index, lambda job: "daemon" in job):
             self.call("finish", "a stranger", job["id"], cost, f"end {job['id']} 2", "")
-            assert job["id"] in self.table(keys.JOBS)
+            assert job["id"] in self.table(redis_keys.JOBS)
             self.call("finish", job["daemon"], job["id"], cost, f"end {job['id']} 2", "", twice=twice)
 
     @precondition(lambda self: self.open)
@@ -137,7 +137,7 @@ class Queue(RuleBasedStateMachine):
 
     @rule(backend=st.sampled_from(sorted(BACKENDS)), seat=st.sampled_from(["daemon0", "daemon1"]))
     def hand_over(self, backend, seat):
-        if owner := self.table(keys.BACKENDS)[backend].get("owner"):
+        if owner := self.table(redis_keys.BACKENDS)[backend].get("owner"):
             self.call("release", owner, backend, 0)
         self.report(seat, backend, up=True, twice=False)
 
@@ -149,7 +149,9 @@ class Queue(RuleBasedStateMachine):
 
     def read_inboxes(self):
         for process in self.processes.values():
-            for entry_id, fields in self.redis.xrange(keys.INBOX + process, "(" + self.last_read.get(process, "0-1")):
+            for entry_id, fields in self.redis.xrange(
+                redis_keys.INBOX + process, "(" + self.last_read.get(process, "0-1")
+            ):
                 self.last_read[process] = entry_id.decode()
                 for kind, job_id, _ in (header.decode().split() for header in fields):
                     self.seen[kind] += 1
@@ -162,22 +164,22 @@ class Queue(RuleBasedStateMachine):
     def every_job_runs_and_ends_at_most_once_and_none_vanishes(self):
         self.read_inboxes()
         assert max([0, *self.runs.values(), *self.endings.values()]) <= 1
-        jobs = self.table(keys.JOBS)
+        jobs = self.table(redis_keys.JOBS)
         assert self.open.keys() <= jobs.keys()
         assert all("daemon" in jobs[cancelled] for cancelled in jobs.keys() - self.open.keys())
 
     @invariant()
     def counts_are_true_and_no_slot_idles(self):
-        jobs, backends = self.table(keys.JOBS).values(), self.table(keys.BACKENDS)
+        jobs, backends = self.table(redis_keys.JOBS).values(), self.table(redis_keys.BACKENDS)
         running = [job for job in jobs if "daemon" in job]
         waiting = [job for job in jobs if "daemon" not in job]
         for name, backend in backends.items():
             assert backend["busy"] == sum(job["backend"] == name for job in running) <= backend["slots"]
-        state = json.loads(self.redis.get(keys.STATE))
+        state = json.loads(self.redis.get(redis_keys.STATE))
         assert (state["waiting"], state["bytes"]) == (len(waiting), 10 * len(waiting))
         assert len(waiting) <= QUEUE_REQUESTS
         for name, terms in CLIENTS.items():
-            client = json.loads(self.redis.get(keys.CLIENT + name) or '{"running": 0, "waiting": 0}')
+            client = json.loads(self.redis.get(redis_keys.CLIENT + name) or '{"running": 0, "waiting": 0}')
             own = [job for job in waiting if job["client"] == name]
             limit = terms.get("running", 99)
             assert client["running"] == sum(job["client"] == name for job in running) <= limit
@@ -188,7 +190,7 @@ class Queue(RuleBasedStateMachine):
     def teardown(self):
         for seat in list(self.processes):
             self.join(seat)
-        lasting = (keys.STATE, keys.LEASES, keys.INBOX, keys.BACKENDS, keys.BACKEND_NOTES)
+        lasting = (redis_keys.STATE, redis_keys.LEASES, redis_keys.INBOX, redis_keys.BACKENDS, redis_keys.BACKEND_NOTES)
         names = [name.decode() for name in self.redis.scan_iter() if self.redis.ttl(name) == -1]
         assert [name for name in names if not name.startswith(lasting)] == []
 

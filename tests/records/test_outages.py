@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from llm_server.records import keys as names
 from llm_server.records import ledger
+from llm_server.records import redis_keys as names
 from llm_server.records.store import Store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict, wait_for_verdict
 from tests.support.processes import RedisServer

@@ -6,12 +6,20 @@ import openai
 import requests
 import yaml
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from tests.support.processes import LLM_SERVER, Process, RedisServer
 from tests.support.waiting import free_port, wait_until
 
 LEASE_SECONDS = 4  # short, so that tests of recovery are quick, yet safe on a loaded machine
-_LASTING_KEYS = (keys.STATE, keys.LEASES, keys.INBOX, keys.BACKENDS, keys.BACKEND_NOTES, keys.OPEN, keys.REGISTERED)
+_LASTING_KEYS = (
+    redis_keys.STATE,
+    redis_keys.LEASES,
+    redis_keys.INBOX,
+    redis_keys.BACKENDS,
+    redis_keys.BACKEND_NOTES,
+    redis_keys.OPEN,
+    redis_keys.REGISTERED,
+)
 
 
 class Stack:
@@ -76,13 +84,13 @@ class Stack:
         return self
 
     def backends(self):
-        return [json.loads(record) for record in self.redis.client.hvals(keys.BACKENDS)]
+        return [json.loads(record) for record in self.redis.client.hvals(redis_keys.BACKENDS)]
 
     def backends_up(self):
         return sum(bool(backend.get("up") and backend.get("owner")) for backend in self.backends())
 
     def waiting(self):
-        return json.loads(self.redis.client.get(keys.STATE))["waiting"]
+        return json.loads(self.redis.client.get(redis_keys.STATE))["waiting"]
 
     def wait_for_waiting(self, count):
         wait_until(lambda: self.waiting() == count, f"{count} requests to be waiting")
@@ -90,14 +98,14 @@ class Stack:
     def leftovers(self):
         """Whatever Redis still counts or holds for requests."""
         client, found = self.redis.client, []
-        for name in (key.decode() for key in client.scan_iter(keys.PREFIX + "*", 1000)):
-            if name.startswith(keys.CLIENT):
+        for name in (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000)):
+            if name.startswith(redis_keys.CLIENT):
                 record = json.loads(client.get(name) or "{}")
                 if record.get("running") or record.get("waiting") or record.get("bytes") or client.ttl(name) == -1:
                     found.append((name, record))
-            elif not name.startswith(_LASTING_KEYS) and (name.startswith(keys.BLOB) or client.ttl(name) == -1):
+            elif not name.startswith(_LASTING_KEYS) and (name.startswith(redis_keys.BLOB) or client.ttl(name) == -1):
                 found.append(name)
-        state = json.loads(client.get(keys.STATE) or "{}")
+        state = json.loads(client.get(redis_keys.STATE) or "{}")
         found += [state] if state.get("waiting") or state.get("bytes") else []
         return found + [backend for backend in self.backends() if backend["busy"]]
 

@@ -12,7 +12,7 @@ from aiohttp import web
 from llm_server.engine.errors import InvalidRequest
 from llm_server.engine.model_card import Prompt
 from llm_server.engine.sampling import Sampling
-from llm_server.wire.special_options import first_lacked
+from llm_server.protocol.special_options import first_lacked
 
 Body = dict[str, Any]
 

@@ -3,26 +3,27 @@
 import gevent
 from flask import Flask
 
-from llm_server.front.accounts import cautions, routes
-from llm_server.front.accounts.admin_access import Guesses, prepare_admin_key
-from llm_server.front.accounts.keeper import Keeper
+from llm_server.front.accounts import startup_warnings
+from llm_server.front.accounts.records_sync import RecordsSync
+from llm_server.front.admin import accounts
 from llm_server.front.gateway import Gateway
+from llm_server.front.http.guards import Guesses, prepare_admin_key
 
 
 def register(app: Flask) -> None:
     gateway: Gateway = app.extensions["gateway"]
-    keeper = app.extensions["records"] = Keeper(gateway)
+    records = app.extensions["records"] = RecordsSync(gateway)
     app.extensions["admin_guesses"] = Guesses()
-    app.register_blueprint(routes.own)
-    app.register_blueprint(routes.admin)
+    app.register_blueprint(accounts.own)
+    app.register_blueprint(accounts.admin)
 
     def start() -> None:
         prepare_admin_key(gateway.settings.current)
-        keeper.start()
-        gevent.spawn(cautions.caution_about_records, gateway, keeper)
-        gevent.spawn(cautions.caution_about_queue, gateway)
+        records.start()
+        gevent.spawn(startup_warnings.warn_about_records, gateway, records)
+        gevent.spawn(startup_warnings.warn_about_queue, gateway)
 
     gateway.on_start.append(start)
-    gateway.before_open.append(keeper.admit)
-    gateway.on_outcome.append(keeper.count)
-    gateway.on_stop.append(keeper.stop)
+    gateway.before_open.append(records.admit)
+    gateway.on_outcome.append(records.count)
+    gateway.on_stop.append(records.stop)

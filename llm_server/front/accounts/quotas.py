@@ -2,11 +2,11 @@
 
 import time
 
-from llm_server.front.accounts.tally import Tally
-from llm_server.front.identity import Caller
+from llm_server.front.accounts.usage_buffer import UsageBuffer
+from llm_server.front.auth.caller import Caller
+from llm_server.protocol.errors import ApiError
 from llm_server.records import periods
 from llm_server.settings.model import Settings
-from llm_server.wire.errors import ApiError
 
 
 def quotas_of(caller: Caller, settings: Settings) -> tuple[int | None, int | None]:
@@ -16,14 +16,14 @@ def quotas_of(caller: Caller, settings: Settings) -> tuple[int | None, int | Non
     return caller.key.tokens_per_day, caller.key.tokens_per_month
 
 
-def over_quota(caller: Caller, settings: Settings, tally: Tally) -> ApiError | None:
+def over_quota(caller: Caller, settings: Settings, usage: UsageBuffer) -> ApiError | None:
     per_day, per_month = quotas_of(caller, settings)
     if per_day is None and per_month is None:
         return None
     day, month = periods.current()
-    if per_month is not None and tally.spent(month, caller.id) >= per_month:
+    if per_month is not None and usage.spent(month, caller.id) >= per_month:
         return _used_up(f"this month's {per_month} tokens (tokens_per_month)", month)
-    if per_day is not None and tally.spent(day, caller.id) >= per_day:
+    if per_day is not None and usage.spent(day, caller.id) >= per_day:
         return _used_up(
             f"today's {per_day} tokens ({'tokens_per_day' if caller.key else 'tokens_per_day_per_ip'})", day
         )

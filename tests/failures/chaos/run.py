@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from random import Random
 
-from llm_server.queue import keys
+from llm_server.queue import redis_keys
 from tests.failures.chaos.cluster import Cluster
 from tests.failures.chaos.crowd import Crowd
 from tests.failures.chaos.faults import FAULTS
@@ -73,7 +73,7 @@ def _check_what_remains(cluster):
     try:
         cluster.stack.wait_idle()
         wait_until(
-            lambda: len(client.keys(keys.INBOX + "*")) == client.zcard(keys.LEASES) == 4,
+            lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 4,
             "the four processes to have one inbox and one lease each",
         )
     except AssertionError as error:

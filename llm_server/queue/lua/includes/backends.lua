@@ -1,5 +1,5 @@
 -- Which backends have a free slot.
---include records
+--include state
 
 local SEQ_RANGE = 2 ^ 40
 

@@ -1,6 +1,6 @@
 -- The waiting jobs. A lane holds jobs that the same backends can take, so its head never blocks a job that
 -- could run. In a lane, clients take turns by their counters, then a client's users, then jobs by arrival.
---include records
+--include state
 
 local SHED_RANGE = 2 ^ 40
 

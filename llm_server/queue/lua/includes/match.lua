@@ -1,7 +1,7 @@
 -- Gives free slots to waiting jobs.
 --include backends
 --include lanes
---include warmth
+--include affinity
 
 local MATCH_BUDGET = 128
 

@@ -1,5 +1,5 @@
 -- Requests per minute, in a window that starts with the client's first request.
---include records
+--include state
 
 -- Returns the requests left in the window and the milliseconds until it ends.
 local function rate_window(client, per_minute)

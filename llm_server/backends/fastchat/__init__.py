@@ -1,0 +1,1 @@
+"""FastChat's model workers."""

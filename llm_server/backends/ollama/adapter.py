@@ -1,0 +1,175 @@
+"""Ollama, through its own API. Its OpenAI routes put a template round raw prompts, and silently cut long ones."""
+
+import contextlib
+import re
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from llm_server.backends.base import Adapter, Description
+from llm_server.backends.ollama import translate
+from llm_server.backends.openai.adapter import dig, positive
+from llm_server.backends.translating import options
+from llm_server.backends.translating.chunks import ChunkWriter
+from llm_server.backends.translating.native import embedding_reply
+from llm_server.backends.transport import BackendBroke, Transport
+from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
+from llm_server.protocol.fields import optional
+from llm_server.protocol.frames import read_frames
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
+from llm_server.protocol.usage import Usage
+from llm_server.settings.model import Backend
+
+ENGINE = "Ollama"
+LOOKUPS_PER_CHECK = 4  # so that a server with many models still answers its health check in time
+# Ollama outlives the process that runs a model, and reports that one's death as an error like any other.
+_RUNNER_DIED = ("an error was encountered while running the model", "model runner has unexpectedly stopped")
+_ALWAYS_SUPPORTED = ("response_format", "logprobs", "top_logprobs", "typical_p")
+
+
+class OllamaAdapter(Adapter):
+    def __init__(self, config: Backend, transport: Transport) -> None:
+        super().__init__(config, transport)
+        self._contexts: dict[tuple[str, str], int] = {}  # by name and digest
+
+    def describe(self) -> Description:
+        digests = {name: str(entry.get("digest")) for name, entry in self._list("/api/tags").items()}
+        loaded = self._list("/api/ps")
+        contexts, unloaded, lookups = {}, [], 0
+        for name in self.config.models or digests:
+            listed = name if name in digests else f"{name}:latest"
+            key = (listed, digests.get(listed, ""))
+            if in_force := positive(dig(loaded, listed, "context_length")):
+                self._contexts[key] = in_force
+            elif listed in digests and key not in self._contexts and lookups < LOOKUPS_PER_CHECK:
+                self._contexts[key], lookups = self._stated_context(listed), lookups + 1
+            contexts[name] = self._contexts.get(key, 0)
+            if listed not in loaded:
+                unloaded.append(name)
+        # Whether a partial chat message is continued depends on each model's template, so that is not claimed.
+        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded))
+
+    def _list(self, path: str) -> dict[str, Json]:
+        entries = self.transport.get(path).get("models") or []
+        if not isinstance(entries, list):
+            raise MalformedOutput(f"{path} holds no list of models")
+        return {entry["name"]: entry for entry in entries if isinstance(dig(entry, "name"), str)}
+
+    def _stated_context(self, model: str) -> int:
+        """The Modelfile's `num_ctx`. Without one the server's own default applies, which shows only once loaded."""
+        try:
+            shown = self.transport.post("/api/show", {"model": model})
+        except ApiError:
+            return 0
+        stated = re.search(r"^num_ctx\s+([0-9]{1,9})\s*$", str(shown.get("parameters")), re.MULTILINE)
+        trained = dig(shown, "model_info", f"{dig(shown, 'model_info', 'general.architecture')}.context_length")
+        return min(int(stated[1]), positive(trained) or 2**31) if stated else 0
+
+    def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
+        request = _chat_request(body) if kind == "chat" else _raw_request(body)
+        samplers, length, writer = options.read_samplers(body), options.read_length(body), ChunkWriter(kind, body)
+        if length == 0:  # which Ollama would read as no limit
+            yield writer.end("length")
+            return
+        if length:
+            samplers["num_predict"] = length
+        if "repetition_penalty" in samplers:
+            samplers["repeat_penalty"] = samplers.pop("repetition_penalty")
+        if output_format := translate.output_format(body.get("response_format") or {}):
+            request["format"] = output_format
+        request |= {"model": body["model"], "stream": True, "options": samplers, "truncate": False, "shift": False}
+        pieces = self.transport.stream("/api/chat" if kind == "chat" else "/api/generate", request)
+        with _naming_overflow(), contextlib.closing(pieces):
+            yield from _events(read_frames(pieces), writer, kind == "chat")
+
+    def reply(self, kind: Kind, body: Json) -> Json:
+        texts = options.read_texts(ENGINE, body, "input")
+        request = {"model": body["model"], "input": texts, "truncate": False}
+        if dimensions := optional(body, "dimensions", int):
+            request["dimensions"] = dimensions
+        with _naming_overflow():
+            reply = self.transport.post("/api/embed", request)
+        return embedding_reply(reply.get("embeddings"), len(texts), positive(reply.get("prompt_eval_count")))
+
+
+@contextlib.contextmanager
+def _naming_overflow() -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if "exceeds the context length" not in error.message:
+            raise
+        raise ApiError(
+            400, f"The prompt is too long: {error.message}. Shorten it.", "context_length_exceeded"
+        ) from None
+
+
+def _raw_request(body: Json) -> Json:
+    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "suffix"))
+    request: Json = {"prompt": options.read_prompt(ENGINE, body)}
+    # Filling in the middle needs the model's template.
+    request |= {"suffix": suffix} if (suffix := optional(body, "suffix", str)) else {"raw": True}
+    if body.get("logprobs") is not False and (alternatives := optional(body, "logprobs", int)) is not None:
+        request |= {"logprobs": True, "top_logprobs": alternatives}
+    return request
+
+
+def _chat_request(body: Json) -> Json:
+    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "tools"))
+    request: Json = {"messages": _messages(body["messages"])}
+    if body.get("tools") and body.get("tool_choice") != "none":
+        request["tools"] = body["tools"]
+    if optional(body, "logprobs", bool):
+        request |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
+    if effort := optional(body, "reasoning_effort", str):
+        request["think"] = {"none": False, "minimal": "low", "xhigh": "high"}.get(effort, effort)
+    elif isinstance(thinks := dig(body, "chat_template_kwargs", "enable_thinking"), bool):
+        request["think"] = thinks
+    return request
+
+
+def _messages(given: list[Json]) -> list[Json]:
+    messages, tool_names = [], {}
+    for index, message in enumerate(given):
+        where = f"messages[{index}]"
+        images: list[Any] = []
+        content = options.read_content(ENGINE, message, where, images)
+        calls = translate.earlier_calls(message, where)
+        tool_names.update({call["id"]: call["function"]["name"] for call in calls})
+        call_id = optional(message, "tool_call_id", str, f"{where}.")
+        extras = {
+            "images": [translate.image_data(image, f"{where}.content") for image in images],
+            "thinking": message.get("reasoning") or message.get("reasoning_content"),
+            "tool_calls": calls,
+            "tool_call_id": call_id,
+            "tool_name": tool_names.get(call_id),
+        }
+        messages.append(
+            {"role": options.read_role(message), "content": content} | {k: v for k, v in extras.items() if v}
+        )
+    return messages
+
+
+def _events(frames: Iterator[Json], writer: ChunkWriter, is_chat: bool) -> Iterator[bytes]:
+    calls_made = 0
+    for frame in frames:
+        if frame.get("error"):
+            if str(frame["error"]).startswith(_RUNNER_DIED):
+                raise BackendBroke("its model runner stopped")
+            raise backend_error(None, frame)
+        text = dig(frame, "message", "content") if is_chat else frame.get("response")
+        if not isinstance(text, str) and (text is not None or not frame.get("done")):
+            raise MalformedOutput("a frame has no text")
+        delta: Json = {}
+        if thinking := dig(frame, "message", "thinking"):
+            delta["reasoning"] = thinking
+        if calls := dig(frame, "message", "tool_calls"):
+            delta["tool_calls"] = translate.new_calls(calls, calls_made)
+            calls_made += len(calls)
+        logprobs = translate.logprobs(frame.get("logprobs"), is_chat)
+        if text or delta or logprobs:
+            yield writer.chunk(text or "", None, logprobs, **delta)
+        if frame.get("done"):
+            reason = "length" if frame.get("done_reason") == "length" else "tool_calls" if calls_made else "stop"
+            prompt, generated = positive(frame.get("prompt_eval_count")), positive(frame.get("eval_count"))
+            yield writer.end(reason, Usage(prompt or 0, generated or 0) if prompt or generated else None)

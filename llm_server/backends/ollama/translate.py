@@ -1,0 +1,76 @@
+"""Translates the parts of Ollama's chat API that differ from OpenAI's: images, tool calls, formats and logprobs."""
+
+import secrets
+from typing import Any
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import MalformedOutput, bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.jsonio import Json
+
+
+def image_data(image_url: Any, where: str) -> str:
+    url = image_url.get("url") if isinstance(image_url, dict) else image_url
+    if not isinstance(url, str) or not url.startswith("data:") or ";base64," not in url:
+        raise bad_field(where, "must hold images as base64 data: URLs, since Ollama fetches none")
+    return url.partition(";base64,")[2]
+
+
+def earlier_calls(message: Json, where: str) -> list[Json]:
+    """Ollama takes arguments as an object, not as text."""
+    calls = []
+    for call in optional(message, "tool_calls", list, f"{where}.") or ():
+        if not isinstance(call, dict):
+            raise bad_field(f"{where}.tool_calls", "must be a list of objects")
+        inside = f"{where}.tool_calls.function."
+        function = required(call, "function", dict, f"{where}.tool_calls.")
+        arguments = jsonio.object_or_none(optional(function, "arguments", str, inside) or "{}")
+        if arguments is None:
+            raise bad_field(inside + "arguments", "must be a JSON object, as text")
+        name = required(function, "name", str, inside)
+        calls.append({"id": str(call.get("id") or ""), "function": {"name": name, "arguments": arguments}})
+    return calls
+
+
+def output_format(response_format: Json) -> Json | str | None:
+    kind = response_format.get("type") or "text"
+    if kind == "json_schema":
+        wrapper = required(response_format, "json_schema", dict, "response_format.")
+        return optional(wrapper, "schema", dict, "response_format.json_schema.") or "json"
+    if kind not in ("text", "json_object"):
+        raise bad_field("response_format.type", "must be text, json_object or json_schema")
+    return "json" if kind == "json_object" else None
+
+
+def new_calls(calls: Any, first_index: int) -> list[Json]:
+    """Ollama sends each call whole."""
+    try:
+        return [
+            {
+                "index": index,
+                "id": call.get("id") or f"call_{secrets.token_hex(12)}",
+                "type": "function",
+                "function": {
+                    "name": call["function"]["name"],
+                    "arguments": jsonio.dumps(call["function"].get("arguments") or {}).decode(),
+                },
+            }
+            for index, call in enumerate(calls, first_index)
+        ]
+    except (AttributeError, KeyError, TypeError):
+        raise MalformedOutput("a tool call has the wrong shape") from None
+
+
+def logprobs(entries: Any, is_chat: bool) -> Json | None:
+    if not entries:
+        return None
+    try:
+        if is_chat:
+            return {"content": [{"top_logprobs": [], **entry} for entry in entries]}
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [{top["token"]: top["logprob"] for top in e.get("top_logprobs", ())} for e in entries],
+        }
+    except (AttributeError, KeyError, TypeError):
+        raise MalformedOutput("a frame's logprobs have the wrong shape") from None

@@ -1,0 +1,1 @@
+"""What the adapters share that translate to an engine's own protocol."""

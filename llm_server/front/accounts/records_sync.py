@@ -1,0 +1,153 @@
+"""Keeps this front in step with the records, so that no request has to wait for them."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import NoReturn
+
+import gevent
+from gevent.event import Event
+from gevent.lock import RLock
+
+from llm_server.front.accounts.quotas import over_quota
+from llm_server.front.accounts.usage_buffer import UsageBuffer
+from llm_server.front.auth.caller import Caller
+from llm_server.front.gateway import Gateway
+from llm_server.front.inference.outcome import Outcome
+from llm_server.protocol.errors import ApiError
+from llm_server.records import backup, ledger, location
+from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
+from llm_server.records.store import Meta, RecordsUnavailable, Store, records_url
+
+log = logging.getLogger(__name__)
+
+SYNC_SECONDS = 0.5
+REDIS_SECONDS = 2
+LONGEST_WAIT_FOR_SYNC = 1
+
+
+class RecordsSync:
+    def __init__(self, gateway: Gateway) -> None:
+        self.store = Store(records_url(gateway.settings.current), REDIS_SECONDS)
+        self.usage = UsageBuffer()
+        self.has_read = Event()
+        self._gateway = gateway
+        self._access = gateway.identifier.access
+        self._turn = RLock()
+        self._next_sync = Event()
+        self._problems: dict[str, str] = {}  # step -> why it last failed
+        self._swept_for: tuple[object, ...] = ()
+
+    def start(self) -> None:
+        self._access.has_had_keys = location.has_had_keys(self._gateway.settings.current.data_dir)
+        self._access.wait_for_news = self._wait_for_sync
+        gevent.spawn(self._sync_forever)
+        self._wait_for_sync()
+
+    def stop(self) -> None:
+        with self._turn, self._logging_problems("write"):
+            for _ in range(2):  # a batch that failed earlier, then the rest
+                self.usage.send(self.store)
+
+    def admit(self, caller: Caller) -> None:
+        """A websocket's caller was identified long ago, so everything is checked again."""
+        settings = self._gateway.settings.current
+        self._access.confirm(caller.id, caller.address, caller.digest, settings)
+        if refusal := over_quota(caller, settings, self.usage):
+            raise refusal
+
+    def count(self, outcome: Outcome) -> None:
+        self.usage.count(outcome, self._gateway.settings.current.limits.tokens_per_day_per_ip is not None)
+
+    def sync(self) -> None:
+        """One pass. A Redis that refuses writes may still be read, so each step stands alone."""
+        with self._turn:
+            done, self._next_sync = self._next_sync, Event()
+            has_spent = False
+            with self._logging_problems("write"):
+                self.usage.send(self.store)
+            with self._logging_problems("read"):
+                meta = self.store.read_meta()
+                self._follow_keys_and_bans(meta)
+                has_spent = self.usage.catch_up(self.store, meta.tick)
+                self.has_read.set()
+                ledger.forget_old_addresses(self.store, meta)
+            done.set()
+            self._end_forbidden_requests(has_spent)
+
+    def _sync_forever(self) -> NoReturn:
+        while True:
+            try:
+                self.sync()
+            except Exception:
+                log.exception("Following the records failed; trying again")
+            gevent.sleep(SYNC_SECONDS)
+
+    def _wait_for_sync(self) -> None:
+        self._next_sync.wait(LONGEST_WAIT_FOR_SYNC)
+
+    def _follow_keys_and_bans(self, meta: Meta) -> None:
+        known = self._access.keys_and_bans
+        if known is None:
+            self._settle_place()
+        elif meta.revision == known.revision:
+            return
+        stored = read_keys_and_bans(self.store)
+        if known is not None and _repaired(stored, known) != stored:
+            change_keys_and_bans(self.store, lambda latest: _repaired(latest, known))
+            log.warning("The records' Redis at %s lost keys or bans; this front has put them back.", self.store.where)
+            stored = _repaired(read_keys_and_bans(self.store), known)
+        with self.store.parsing():
+            self._access.apply(stored)
+        if stored.keys:
+            location.note_keys(self._gateway.settings.current.data_dir)
+
+    def _settle_place(self) -> None:
+        """Before any server had run, a command could not know that it would be `serve`, and used redis_url."""
+        settings = self._gateway.settings.current
+        is_private = location.is_private(settings)
+        if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
+            early = backup.take(Store(settings.queue_url, REDIS_SECONDS))
+            change_keys_and_bans(
+                self.store, lambda keys_and_bans: keys_and_bans.merged_with(early.keys)[0].with_bans(early.bans)
+            )
+            ledger.raise_to(self.store, early.usage)
+        location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
+
+    def _end_forbidden_requests(self, has_spent: bool) -> None:
+        """A ban or a revocation ends open requests. A used-up quota ends only those that still wait."""
+        settings = self._gateway.settings.current
+        rules = (self._access.keys_and_bans, settings.banned)
+        are_rules_new, self._swept_for = rules != self._swept_for, rules
+        if not are_rules_new and not has_spent:
+            return
+        for inference in list(self._gateway.inferences.values()):
+            caller, attempt = inference.prepared.caller, inference.attempt
+            if are_rules_new and (
+                reason := self._access.ban_or_revocation(caller.id, caller.address, caller.digest, settings)
+            ):
+                inference.abort(ApiError(409, reason.message, "cancelled"))
+            has_not_begun = attempt is not None and attempt.is_waiting and inference.transcript.is_empty
+            if has_not_begun and (refusal := over_quota(caller, settings, self.usage)):
+                inference.abort(refusal)
+
+    @contextlib.contextmanager
+    def _logging_problems(self, step: str) -> Iterator[None]:
+        """Logs an outage when it starts and when it ends."""
+        try:
+            yield
+        except RecordsUnavailable as error:
+            if error.cause not in self._problems.values():
+                log.warning("%s", error.cause)
+            self._problems[step] = error.cause
+        else:
+            if self._problems.pop(step, None) and not self._problems:
+                log.info("The records' Redis at %s is back.", self.store.where)
+
+
+def _repaired(stored: KeysAndBans, known: KeysAndBans) -> KeysAndBans:
+    """Keys are never removed and revocations never undone, so whatever Redis lacks of them, it has lost."""
+    merged, clashing = stored.merged_with(known.keys.values())
+    merged = merged.with_keys(key.as_revoked() for key in clashing)
+    has_gone_back = stored.origin != known.origin or stored.revision < known.revision
+    return merged.with_bans(known.bans.values()) if has_gone_back else merged

@@ -1,0 +1,52 @@
+"""Warnings at start-up about a set-up that would lose records, store prompts or let everyone in."""
+
+import contextlib
+import logging
+
+from llm_server.front.accounts.records_sync import REDIS_SECONDS, RecordsSync
+from llm_server.front.gateway import Gateway
+from llm_server.records import durability, location
+from llm_server.records.store import RecordsUnavailable, Store
+
+log = logging.getLogger(__name__)
+
+
+def warn_about_records(gateway: Gateway, records: RecordsSync) -> None:
+    settings, access = gateway.settings.current, gateway.identifier.access
+    if not location.is_private(settings) and location.holds_private_records(settings.data_dir):
+        log.warning(
+            "Records are left behind in %s: this front uses %s. To bring them along, stop the server, run "
+            "`llm-server backup --left-behind FILE` and `llm-server restore FILE`, then remove that folder.",
+            location.private_folder(settings.data_dir),
+            records.store.where,
+        )
+    if settings.auth_required is not False:
+        records.has_read.wait()
+    if not settings.listens_on_loopback and not access.requires_key(settings):
+        log.warning(
+            "Listening on %s with no authentication: anyone who can reach it can use the models. "
+            "Add a key with `llm-server keys add NAME`, and do not set auth_required to false.",
+            settings.listen,
+        )
+    records.has_read.wait()
+    if (
+        settings.auth_required is None
+        and access.has_had_keys
+        and access.keys_and_bans
+        and not access.keys_and_bans.keys
+    ):
+        log.warning(
+            "The records hold no keys, but they did, so clients still need one. Restore a backup or add keys. "
+            "To let everyone in, set auth_required to false, or remove %s and restart.",
+            location.keys_marker(settings.data_dir),
+        )
+    with contextlib.suppress(RecordsUnavailable):  # INFO may be denied
+        for risk in durability.risks_to_records(records.store):
+            log.warning("%s", risk)
+
+
+def warn_about_queue(gateway: Gateway) -> None:
+    gateway.link.connected.wait()
+    with contextlib.suppress(RecordsUnavailable):
+        for risk in durability.risks_to_queue(Store(gateway.settings.current.queue_url, REDIS_SECONDS)):
+            log.warning("%s", risk)

@@ -1,0 +1,72 @@
+"""This front's usage on its way to the records, and each client's tokens as far as this front knows."""
+
+import secrets
+
+from llm_server.front.inference.outcome import Outcome
+from llm_server.records import ledger, periods
+from llm_server.records.store import Store
+
+
+class UsageBuffer:
+    def __init__(self) -> None:
+        self._open = ledger.Batch()
+        self._sealed = ledger.Batch()  # kept as it is until it is stored, so that sending it again is safe
+        self._is_sealed_stored = True
+        self._writer = ""
+        self._batches = 0
+        self._stored: ledger.Spent = {}
+        self._tick = 0
+        self._day = ""
+
+    def count(self, outcome: Outcome, counts_addresses: bool) -> None:
+        if outcome.model is None:
+            return
+        caller, usage, batch = outcome.caller, outcome.usage, self._open
+        day, month = periods.current()
+        counts = batch.usage.setdefault((day, caller.key.name if caller.key else None, outcome.model), [0, 0, 0, 0, 0])
+        counts[0] += 1
+        counts[1] += usage.prompt
+        counts[2] += usage.generated
+        counts[3] += outcome.result in ("error", "refused")
+        counts[4] += usage.estimated
+        if tokens := usage.prompt + usage.generated:
+            for period in (day, month) if caller.key else (day,) if counts_addresses else ():
+                batch.spent[period, caller.id] = batch.spent.get((period, caller.id), 0) + tokens
+
+    def spent(self, period: str, client: str) -> int:
+        entry = (period, client)
+        return self._stored.get(entry, 0) + self._sealed.spent.get(entry, 0) + self._open.spent.get(entry, 0)
+
+    def send(self, store: Store) -> None:
+        """Stores one batch: the one that failed last time, else all that is new."""
+        if self._is_sealed_stored:
+            if not self._open.usage:
+                return
+            self._settle_sealed()
+            self._sealed, self._open, self._is_sealed_stored = self._open, ledger.Batch(), False
+            self._writer = self._writer or secrets.token_hex(8)  # not before the fork
+            self._batches += 1
+        ledger.add_batch(store, self._writer, self._batches, self._sealed)
+        self._is_sealed_stored = True
+
+    def _settle_sealed(self) -> None:
+        """Where no read has followed the last write, its tokens must still count."""
+        for entry, tokens in self._sealed.spent.items():
+            self._stored[entry] = self._stored.get(entry, 0) + tokens
+
+    def catch_up(self, store: Store, tick: int) -> bool:
+        """Reads the totals that any front has changed. Returns whether there may have been some."""
+        running = periods.current()
+        starts_over = running[0] != self._day or tick < self._tick
+        if tick == self._tick and not starts_over and not self._sealed.usage:
+            return False
+        changed: ledger.Spent = {}
+        for period in running:
+            changed |= ledger.read_spent_since(store, period, 0 if starts_over else self._tick)
+        if starts_over:
+            self._stored.clear()
+        self._stored.update(changed)
+        self._tick, self._day = tick, running[0]
+        if self._is_sealed_stored:
+            self._sealed = ledger.Batch()
+        return True

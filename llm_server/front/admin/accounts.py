@@ -1,0 +1,123 @@
+"""The admin's routes for keys, bans and usage, and the route that shows callers their own use."""
+
+import contextlib
+
+from flask import Blueprint, Response, current_app, request
+
+from llm_server.front.accounts.quotas import quotas_of
+from llm_server.front.accounts.records_sync import RecordsSync
+from llm_server.front.http.body_budget import MEGABYTE
+from llm_server.front.http.context import current_context
+from llm_server.front.http.guards import require_admin
+from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.inference.count_tokens import stop_requests
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.fields import optional, parse_object, required
+from llm_server.protocol.jsonio import Json
+from llm_server.records import ledger, periods
+from llm_server.records.keyring import Keyring
+from llm_server.records.store import RecordsUnavailable
+from llm_server.records.validation import refuse_unknown
+
+LARGEST_BODY = 4 * MEGABYTE
+
+own = Blueprint("own_usage", __name__)
+admin = Blueprint("accounts", __name__, url_prefix="/admin/api")
+admin.before_request(require_admin)
+admin.after_request(forbid_caching)
+own.after_request(forbid_caching)
+
+
+@own.get("/v1/usage")
+def own_usage() -> Response:
+    context, records = current_context(), _records()
+    caller = context.caller
+    if not records.has_read.is_set():
+        raise RecordsUnavailable
+    key = caller.key
+    body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
+    for name, period, quota in zip(
+        ("day", "month"), periods.current(), quotas_of(caller, context.settings), strict=True
+    ):
+        tokens = records.usage.spent(period, caller.id)
+        body[name] = {
+            "tokens": tokens if key or quota else None,  # an address is counted only where a quota needs it
+            "limit": quota,
+            "remaining": quota and max(0, quota - tokens),
+            "resets": periods.timestamp(periods.end_of(period)),
+        }
+    return json_response(body)
+
+
+@admin.get("/keys")
+def list_keys() -> Response:
+    return json_response({"keys": _keyring().list_keys()})
+
+
+@admin.post("/keys")
+def add_keys() -> Response:
+    body = _body()
+    name, names = optional(body, "name", str), optional(body, "names", list)
+    if (name is None) == (names is None):
+        raise bad_field("name", "or 'names' is required, and not both")
+    terms = {field: value for field, value in body.items() if field not in ("name", "names")}
+    return _applied({"keys": _keyring().add([name] if names is None else names, terms)}, 201)
+
+
+@admin.patch("/keys/<path:name>")
+def update_key(name: str) -> Response:
+    return _applied(_keyring().update(name, _body()))
+
+
+@admin.delete("/keys/<path:name>")
+def revoke_key(name: str) -> Response:
+    return _applied(_keyring().revoke([name])[0])
+
+
+@admin.get("/bans")
+def list_bans() -> Response:
+    return json_response({"bans": _keyring().list_bans()})
+
+
+@admin.post("/bans")
+def add_ban() -> Response:
+    body = _body()
+    refuse_unknown(body, "client", "reason")
+    ban = _keyring().ban(required(body, "client", str), optional(body, "reason", str) or "")
+    with contextlib.suppress(ApiError):  # this only makes it sooner: each front ends them as it learns of the ban
+        stop_requests(current_context().gateway, None, "The admin has banned you.", client=ban["client"])
+    return _applied(ban, 201)
+
+
+@admin.delete("/bans")
+def lift_ban() -> Response:
+    return _applied(_keyring().lift_ban(required(request.args.to_dict(), "client", str)))
+
+
+@admin.get("/usage")
+def usage() -> Response:
+    asked = request.args.to_dict()
+    refuse_unknown(asked, "since", "until", "key", "model", "by")
+    by = asked.pop("by").split(",") if "by" in asked else ledger.COLUMNS
+    records = _records()
+    records.sync()
+    return json_response(ledger.report(records.store, **{name: text or None for name, text in asked.items()}, by=by))
+
+
+def _records() -> RecordsSync:
+    records: RecordsSync = current_app.extensions["records"]
+    return records
+
+
+def _keyring() -> Keyring:
+    return Keyring(_records().store, current_context().settings)
+
+
+def _body() -> Json:
+    return parse_object(current_context().read_body(None, LARGEST_BODY))
+
+
+def _applied(result: Json, status: int = 200) -> Response:
+    """On this front, a change is in force before its answer leaves."""
+    _records().sync()
+    return json_response(result, status)

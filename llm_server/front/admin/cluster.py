@@ -1,0 +1,39 @@
+"""The admin's routes for live state: look at it, drain a backend, cancel a request."""
+
+import re
+
+from flask import Blueprint, Response
+
+from llm_server.front.http.context import current_context
+from llm_server.front.http.guards import require_admin
+from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.inference.count_tokens import stop_requests
+from llm_server.front.monitoring.overview import overview
+from llm_server.protocol.errors import ApiError
+from llm_server.queue import cluster
+
+routes = Blueprint("watching", __name__, url_prefix="/admin/api")
+routes.before_request(require_admin)
+routes.after_request(forbid_caching)
+
+
+@routes.get("/overview")
+def show_overview() -> Response:
+    return json_response(overview(current_context().gateway.link))
+
+
+@routes.post("/backends/<backend_id>/<any(drain, resume):action>")
+def switch_backend(backend_id: str, action: str) -> Response:
+    if not cluster.set_drained(current_context().gateway.link, backend_id, action == "drain"):
+        message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
+        raise ApiError(404, message, "backend_not_found")
+    return json_response({"id": backend_id, "drained": action == "drain"})
+
+
+@routes.post("/requests/<request_id>/cancel")
+def cancel_request(request_id: str) -> Response:
+    """Only the front that owns a request knows whether it is still open, so the answer is 202 either way."""
+    if not re.fullmatch("[0-9a-f]{24}", request_id):
+        raise ApiError(400, "A request's id is 24 hex digits, as in its X-Request-Id header.", "invalid_value")
+    stop_requests(current_context().gateway, None, "The admin cancelled this request.", request=request_id)
+    return json_response({"id": request_id}, 202)

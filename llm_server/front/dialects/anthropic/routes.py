@@ -1,0 +1,40 @@
+"""Anthropic's Messages API."""
+
+from flask import Blueprint, Response
+
+from llm_server.front.dialects.anthropic.reply import MessageWriter, error_body
+from llm_server.front.dialects.anthropic.request import to_chat
+from llm_server.front.dialects.content_blocks.serve import answer
+from llm_server.front.http.context import current_context
+from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.responses import json_response
+from llm_server.front.inference.count_tokens import count_tokens
+from llm_server.front.inference.lifecycle import Inference
+
+routes = Blueprint("anthropic", __name__)
+answer_errors_with(routes, lambda error: json_response(error_body(error, current_context().id), error.status))
+
+
+@routes.post("/v1/messages")
+def create_message() -> Response:
+    context = current_context()
+    body = context.json()
+
+    def writer(inference: Inference) -> MessageWriter:
+        return MessageWriter(inference.id, inference.prepared.shown_model, body.get("stop_sequences") or [])
+
+    return answer(context, to_chat(body, context.settings.allow_media_urls), writer)
+
+
+@routes.post("/v1/messages/count_tokens")
+def count_message_tokens() -> Response:
+    context = current_context()
+    chat = to_chat(context.json(), context.settings.allow_media_urls, only_counts=True)
+    counted = count_tokens(context.gateway, context.caller, "chat", chat)
+    return json_response({"input_tokens": counted.count, **({"estimated": True} if counted.estimated else {})})
+
+
+@routes.after_request
+def name_request(response: Response) -> Response:
+    response.headers["Request-Id"] = current_context().id  # where Anthropic's SDKs look for it
+    return response

@@ -1,0 +1,134 @@
+"""Builds chat messages in the plainest form, since that is what every chat template accepts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.fields import optional
+from llm_server.protocol.jsonio import Json
+
+Content = list[str | Json]  # texts, and media parts in the OpenAI form
+_SEVERAL_CHOICES = frozenset({"n", "n_cmpl", "best_of"})
+
+
+class Conversation:
+    """One system message at most, and first; no two turns in a row by one side; results straight after their calls."""
+
+    def __init__(self) -> None:
+        self._turns: list[Json] = []
+        self._callers: dict[str, Json] = {}  # a call's id -> the turn that made it
+
+    def add_system(self, content: Content) -> None:
+        """A late one joins the user's turn: many templates refuse it, and moving it up would spoil prefix caches."""
+        if content:
+            is_late = self._turns and self._turns[-1]["role"] != "system"
+            self._turn("user" if is_late else "system")["content"] += content
+
+    def add_user(self, content: Content) -> None:
+        self._turn("user")["content"] += content
+
+    def add_assistant(self, content: Content) -> None:
+        self._turn("assistant")["content"] += content
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            self._turn("assistant").setdefault("reasoning", []).append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: str) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        turn = self._callers[call_id] = self._turn("assistant")
+        turn.setdefault("tool_calls", []).append(call)
+
+    def add_result(self, call_id: str, content: Content) -> None:
+        """A tool message holds only text, so its images follow in a user's turn."""
+        if call_id not in self._callers:  # the client trimmed its history, and templates refuse a result alone
+            self.add_user(content)
+            return
+        texts = [part for part in content if isinstance(part, str)]
+        media = [part for part in content if not isinstance(part, str)]
+        text = "\n\n".join(filter(None, texts)) or ("The result is the image that follows." if media else "")
+        result = {"role": "tool", "tool_call_id": call_id, "content": text}
+        self._callers[call_id].setdefault("results", []).append(result)
+        if media:
+            self.add_user([*media])
+
+    def messages(self) -> list[Json]:
+        return [message for turn in self._turns for message in (_message(turn), *_results(turn))]
+
+    def _turn(self, role: str) -> Json:
+        if not self._turns or self._turns[-1]["role"] != role or "results" in self._turns[-1]:
+            self._turns.append({"role": role, "content": []})
+        return self._turns[-1]
+
+
+def _message(turn: Json) -> Json:
+    parts, message = turn["content"], {key: value for key, value in turn.items() if key != "results"}
+    if all(isinstance(part, str) for part in parts):
+        message["content"] = "\n\n".join(filter(None, parts))
+    else:
+        message["content"] = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    if "reasoning" in turn:  # engines read one name or the other
+        message["reasoning"] = message["reasoning_content"] = "\n\n".join(turn["reasoning"])
+    return message
+
+
+def _results(turn: Json) -> list[Json]:
+    """In the order of their calls: agents send them as they finish, and many templates show no ids."""
+    places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
+    return sorted(turn.get("results", ()), key=lambda result: places[result["tool_call_id"]])
+
+
+def objects(parent: Json, field: str, where: str = "") -> Iterator[tuple[Json, str]]:
+    """Each object in an optional list, with the `where` that names its fields in errors."""
+    for index, item in enumerate(optional(parent, field, list, where) or ()):
+        if not isinstance(item, dict):
+            raise bad_field(f"{where}{field}[{index}]", "must be an object")
+        yield item, f"{where}{field}[{index}]."
+
+
+def text_or_objects(parent: Json, field: str, where: str, text_type: str) -> Iterator[tuple[Json, str]]:
+    """Like `objects`, where a string is short for one block of text."""
+    value = parent.get(field)
+    if isinstance(value, str):
+        return iter([({"type": text_type, "text": value}, f"{where}{field}.")])
+    if value is not None and not isinstance(value, list):
+        raise bad_field(where + field, "must be a string or a list")
+    return objects(parent, field, where)
+
+
+def not_one_of(field: str, *choices: str) -> ApiError:
+    return bad_field(field, f"must be {', '.join(choices[:-1])} or {choices[-1]}")
+
+
+def image_part(url: str, field: str, allow_media_urls: bool, detail: str | None = None) -> Json:
+    if not allow_media_urls and not url.startswith("data:"):
+        raise bad_field(field, "links to an image. Send the image itself, or ask the admin to set allow_media_urls")
+    return {"type": "image_url", "image_url": without_nulls(url=url, detail=detail)}
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
+    schema = parameters or {"type": "object", "properties": {}}
+    function = without_nulls(name=name, description=description or "", parameters=schema, strict=strict or None)
+    return {"type": "function", "function": function}
+
+
+def tool_fields(tools: list[Json], choice: str | Json | None, parallel: bool | None) -> Json:
+    """`choice` is in the chat form. Engines refuse it, and an empty list, where there are no tools."""
+    if isinstance(choice, dict) and all(tool["function"]["name"] != choice["function"]["name"] for tool in tools):
+        raise bad_field("tool_choice", "must name one of the client's own tools; the proxy runs none itself")
+    if choice == "required" and not tools:
+        raise bad_field("tool_choice", "demands a call, so 'tools' must hold one of the client's own tools")
+    return without_nulls(tools=tools, tool_choice=choice, parallel_tool_calls=parallel) if tools else {}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def other_fields(body: Json, known: frozenset[str]) -> Json:
+    """What the dialect does not define goes to the engine: its own samplers, for instance."""
+    return {key: value for key, value in body.items() if key not in known and key not in _SEVERAL_CHOICES}
+
+
+def without_nulls(**fields: Any) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}

@@ -1,0 +1,58 @@
+"""The request path that Anthropic Messages and OpenAI Responses share."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from flask import Response
+
+from llm_server.front.dialects.content_blocks.context import fit_to_context
+from llm_server.front.http.context import RequestContext
+from llm_server.front.http.responses import json_response, place_comment, stream_response
+from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.protocol import sse
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage
+
+
+class Writer(Protocol):
+    def whole(self, reply: Json, usage: Usage) -> Json: ...
+
+    def events(self, events: bytes) -> bytes: ...
+
+    def keep_alive(self) -> bytes: ...
+
+    def end(self, usage: Usage) -> bytes: ...
+
+    def error(self, error: ApiError) -> bytes: ...
+
+
+class _Stream:
+    def __init__(self, inference: Inference, writer: Writer) -> None:
+        self._inference = inference
+        self._writer = writer
+
+    def events(self, events: bytes) -> bytes:
+        return self._writer.events(events)
+
+    def keep_alive(self, keep_alive: KeepAlive) -> bytes:
+        return self._writer.keep_alive() + (place_comment(keep_alive) if keep_alive.position else b"")
+
+    def end(self) -> bytes:
+        assert self._inference.usage is not None
+        return self._writer.end(self._inference.usage)
+
+    def error(self, error: ApiError) -> bytes:
+        return self._writer.error(error)
+
+
+def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
+    model = context.gateway.find_model(optional(chat, "model", str), context.caller)
+    inference = context.open("chat", fit_to_context(chat, context.gateway.catalog.context_length(model)))
+    writer = writer_for(inference)
+    if inference.prepared.request.stream:
+        return stream_response(inference, _Stream(inference, writer))
+    reply = sse.parse(inference.reply())
+    assert inference.usage is not None
+    return json_response(writer.whole(reply, inference.usage))

@@ -1,0 +1,69 @@
+"""What the KoboldAI and text-generation-webui routes share: the error shape, stopping, and a plain reply's text."""
+
+import math
+
+from flask import Response
+
+from llm_server.front.dialects.textgen.output import read_output
+from llm_server.front.dialects.textgen.request import read_genkey
+from llm_server.front.http.context import RequestContext
+from llm_server.front.http.responses import json_response
+from llm_server.front.inference.count_tokens import stop_requests
+from llm_server.front.inference.lifecycle import Inference
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
+from llm_server.protocol.jsonio import Json
+
+_STOPPED_BY_CALLER = "You stopped this request."
+
+
+def kobold_error(error: ApiError) -> Response:
+    """KoboldAI's `detail`, and the `error` that SillyTavern reads in its place when it streams."""
+    kinds = {400: "bad_input", 401: "unauthorized", 429: "service_unavailable", 503: "service_unavailable"}
+    detail = {"msg": error.message, "type": kinds.get(error.status, error.code or "error")}
+    return json_response({"detail": detail, **error.openai_body()}, error.status)
+
+
+def as_text(error: ApiError) -> str:
+    """For a stream whose front ends read nothing but its text, and would show a broken reply as a whole one."""
+    return f"\n\n[Error: {error.message}]"
+
+
+def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:
+    """What a request must match to be the one that this caller means. None if that could be another person's."""
+    caller = context.caller.as_user(optional(given, "user", str))
+    owner = {"client": caller.id, "user": caller.user}
+    if genkey := read_genkey(given):
+        return owner | {"tag": genkey}
+    return owner if caller.is_one_person else None
+
+
+def stop_own_requests(context: RequestContext) -> bool:
+    if (match := own_requests(context, context.json(allow_empty=True))) is not None:
+        stop_requests(context.gateway, context.caller, _STOPPED_BY_CALLER, **match)
+    return match is not None
+
+
+def was_stopped_by_caller(error: ApiError) -> bool:
+    """Such a reply ends normally. One that the admin cancels is still an error."""
+    return error.code == "cancelled" and error.message == _STOPPED_BY_CALLER
+
+
+def whole_text(inference: Inference) -> tuple[str, str]:
+    """The text of a streamed inference, and why it ended."""
+    texts, finish_reason = [], "stop"
+    try:
+        for item in inference.events(math.inf, math.inf):
+            if isinstance(item, bytes):
+                output = read_output(item)
+                texts.append(output.text)
+                finish_reason = output.finish_reason or finish_reason
+    except ApiError as error:
+        if not was_stopped_by_caller(error):
+            raise
+    return "".join(texts), finish_reason
+
+
+def default_model(context: RequestContext) -> str:
+    """These protocols know one model: the one that a request gets when it names none."""
+    return context.gateway.find_model(None, context.caller)

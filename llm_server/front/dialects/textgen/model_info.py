@@ -1,0 +1,16 @@
+"""What SillyTavern's text-completion types ask, beside the model list, before they call a server connected."""
+
+from flask import Blueprint, Response
+
+from llm_server.front.dialects.textgen import common
+from llm_server.front.http.context import current_context
+from llm_server.front.http.responses import json_response
+
+routes = Blueprint("sillytavern", __name__)
+
+
+@routes.get("/v1/internal/model/info", defaults={"field": "model_name"})  # text-generation-webui
+@routes.get("/v1/model", defaults={"field": "id"})  # TabbyAPI
+@routes.get("/info", defaults={"field": "model_id"})  # Hugging Face
+def default_model(field: str) -> Response:
+    return json_response({field: common.default_model(current_context())})

@@ -1,0 +1,36 @@
+"""The text in a run of OpenAI events, for protocols that carry nothing else."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from llm_server.protocol import sse
+from llm_server.protocol.errors import MalformedOutput
+from llm_server.protocol.jsonio import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    text: str
+    reasoning: str
+    finish_reason: str | None
+
+
+def choices_in(chunks: Iterable[Json]) -> Iterator[Json]:
+    for chunk in chunks:
+        choices = chunk.get("choices") or []
+        if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
+            raise MalformedOutput("an event's choices have the wrong shape")
+        yield from choices
+
+
+def read_output(events: bytes) -> Output:
+    text, reasoning, finish_reason = "", "", None
+    try:
+        for choice in choices_in(sse.chunks(events)):
+            delta = choice.get("delta") or {}
+            text += choice.get("text") or delta.get("content") or ""
+            reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
+            finish_reason = choice.get("finish_reason") or finish_reason
+    except (AttributeError, TypeError) as error:
+        raise MalformedOutput("an event's choices have the wrong shape") from error
+    return Output(text, reasoning, finish_reason)

@@ -1,0 +1,168 @@
+"""text-generation-webui's streaming websocket: requests in turn, each answered by text frames and a `stream_end`."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from flask import Blueprint, Response, current_app
+from wsproto.frame_protocol import CloseReason
+
+from llm_server.front.auth.caller import address_id
+from llm_server.front.dialects.textgen import common
+from llm_server.front.dialects.textgen.output import read_output
+from llm_server.front.dialects.textgen.request import read_generation, read_genkey
+from llm_server.front.http.body_budget import MEGABYTE
+from llm_server.front.http.context import RequestContext, current_context, new_request_id
+from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.responses import as_api_error
+from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.outcome import refused_outcome
+from llm_server.front.server.websocket import Detached, WebSocket
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional, parse_object
+from llm_server.protocol.jsonio import Json
+
+routes = Blueprint("webui_stream", __name__)
+answer_errors_with(routes, common.kobold_error)
+
+MB_BEFORE_A_KEY = 1  # the key may be inside the frame, so this much has to be read from anybody
+QUEUE_UPDATE_SECONDS = 0.5
+DRAIN_CHECK_SECONDS = 0.5
+
+
+@routes.route("/api/v1/stream", websocket=True)
+def stream() -> Response:
+    session = Session(current_context())
+    with _counted(session):
+        session.run()
+    return Detached()
+
+
+@contextlib.contextmanager
+def _counted(session: "Session") -> Iterator[None]:
+    sockets: Counter[str] = current_app.extensions.setdefault("sockets_by_address", Counter())
+    address, most = address_id(session.payer.address), current_context().settings.limits.sockets_per_ip
+    if most is not None and sockets[address] >= most and not session.payer.is_system:
+        message = f"Your address has {most} websockets open (limits.sockets_per_ip). Close one, or reuse it."
+        raise ApiError(429, message, "too_many_sockets", retry_after=1)
+    sockets[address] += 1
+    try:
+        yield
+    finally:
+        sockets[address] -= 1
+        if not sockets[address]:
+            del sockets[address]
+
+
+class Session:
+    def __init__(self, context: RequestContext) -> None:
+        self._gateway = context.gateway
+        self._environ = context.environ
+        self._held = 0
+        self._text_frames = 0
+        self._inference: Inference | None = None
+        try:
+            self.payer, self._is_known = context.caller, True  # who is charged for the frames that this socket holds
+        except ApiError as error:
+            if error.status != 401:
+                raise
+            self.payer, self._is_known = context.gateway.identifier.anonymous(context.environ, context.settings), False
+
+    def run(self) -> None:
+        self._socket = WebSocket(self, self._gateway.settings.current.timeouts)
+        self._socket.on_end = self._abort
+        try:
+            has_explained = False
+            frame = self._socket.receive(DRAIN_CHECK_SECONDS)  # a first request in transit is served even in a drain
+            while frame is not None or (frame := self._next_frame()) is not None:
+                has_explained = self._serve(frame)
+                self._release(len(frame))
+                frame = None
+            if (end := self._socket.end) and not has_explained and end.code != "client_left":
+                self._text_frames = 0
+                self._send_end(end)
+        finally:
+            self._release(self._held)
+            self._socket.close(CloseReason.GOING_AWAY if self._gateway.is_draining else None)
+
+    def take(self, more: int, message_size: int) -> None:
+        settings = self._gateway.settings.current
+        if message_size > settings.limits.body_mb * MEGABYTE:
+            raise ApiError(413, f"The request is over {settings.limits.body_mb:g} MB (limits.body_mb).", "too_large")
+        if not self._is_known and self._held + more > MB_BEFORE_A_KEY * MEGABYTE:
+            message = f"A socket's first request may have {MB_BEFORE_A_KEY} MB, unless the handshake has the key."
+            raise ApiError(413, message, "too_large")
+        self._gateway.body_budget.hold(self.payer, more, settings)
+        self._held += more
+
+    def _release(self, size: int) -> None:
+        self._gateway.body_budget.release(self.payer, size)
+        self._held -= size
+
+    def _next_frame(self) -> bytes | None:
+        """None once the socket has ended, has idled for timeouts.client, or is idle on a front that is draining."""
+        deadline = time.monotonic() + self._gateway.settings.current.timeouts.client
+        while (frame := self._socket.receive(0 if self._gateway.is_draining else DRAIN_CHECK_SECONDS)) is None:
+            if self._socket.end or self._gateway.is_draining or time.monotonic() > deadline:
+                break
+        return frame
+
+    def _serve(self, frame: bytes) -> bool:
+        """Returns whether the reply has told the client why the socket is ending."""
+        gateway, client = self._gateway, self._environ["gunicorn.socket"]
+        request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
+        try:
+            given = parse_object(frame)
+            caller = gateway.identifier.identify(self._environ, gateway.settings.current, _key_in(given))
+            self._is_known = True
+            wants_places = optional(given, "queue_updates", bool)
+            self._inference = gateway.open(request_id, caller, *read_generation(given), read_genkey(given))
+            gateway.connections.mark_busy(client)
+            if self._socket.end:
+                raise self._socket.end
+            self._relay(self._inference, QUEUE_UPDATE_SECONDS if wants_places else math.inf)
+        except Exception as error:
+            self._abort(failure := as_api_error(error))
+            if self._inference is None:
+                gateway.record(refused_outcome(request_id, caller, failure))
+        finally:
+            if self._inference is not None:
+                self._inference.close()
+            self._inference = None
+        self._send_end(None if failure is None or common.was_stopped_by_caller(failure) else failure)
+        gateway.connections.mark_idle(client)
+        return failure is not None and failure is self._socket.end
+
+    def _relay(self, inference: Inference, keep_alive_seconds: float) -> None:
+        for item in inference.events(keep_alive_seconds, keep_alive_seconds):
+            if isinstance(item, KeepAlive):
+                if item.position:
+                    self._send(event="queue", position=item.position, estimated_wait=round(item.wait_seconds or 0, 1))
+                continue
+            output = read_output(item)
+            if output.reasoning:
+                self._send(event="reasoning_stream", text=output.reasoning)
+            if output.text:
+                self._send(event="text_stream", message_num=self._text_frames, text=output.text)
+                self._text_frames += 1
+
+    def _send_end(self, error: ApiError | None) -> None:
+        problem = {"error": error.message, "status": error.status, "code": error.code} if error else {}
+        self._send(event="stream_end", message_num=self._text_frames, **problem)
+
+    def _send(self, **frame: object) -> None:
+        self._socket.send(jsonio.dumps(frame).decode())
+
+    def _abort(self, reason: ApiError) -> None:
+        if self._inference is not None:
+            self._inference.abort(reason)
+
+
+def _key_in(frame: Json) -> str | None:
+    """A browser cannot set headers on a handshake, so clients merge them into the frame."""
+    headers = {name.lower(): value for name, value in frame.items() if isinstance(value, str)}
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else None)

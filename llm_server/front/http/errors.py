@@ -1,0 +1,43 @@
+"""Every failure leaves as JSON, in the shape of the dialect whose route it was."""
+
+from collections.abc import Callable
+
+from flask import Blueprint, Flask, Response, request
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+
+from llm_server.front.http.context import RequestContext, current_context
+from llm_server.front.http.responses import as_api_error, json_response
+from llm_server.front.inference import refusals
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.errors import QueueUnavailable
+
+
+def answer_errors_with(routes: Blueprint | Flask, shape: Callable[[ApiError], Response]) -> None:
+    routes.register_error_handler(Exception, lambda raised: error_response(current_context(), raised, shape))
+
+
+def error_response(context: RequestContext, raised: Exception, shape: Callable[[ApiError], Response]) -> Response:
+    error = _translate(raised)
+    context.note_error(error)
+    response = shape(error)
+    response.headers.update(error.headers)
+    return response
+
+
+def openai_error(error: ApiError) -> Response:
+    return json_response(error.openai_body(), error.status)
+
+
+def _translate(error: Exception) -> ApiError:
+    if isinstance(error, QueueUnavailable):
+        return refusals.queue_unavailable(error)
+    if isinstance(error, NotFound):
+        return ApiError(404, f"There is no route {request.path[:200]!r}. OpenAI's start with /v1/.", "not_found")
+    if isinstance(error, MethodNotAllowed):
+        allowed = ", ".join(sorted(error.valid_methods or ()))
+        refusal = ApiError(405, f"This route takes {allowed}.", "method_not_allowed")
+        refusal.headers["Allow"] = allowed
+        return refusal
+    if isinstance(error, HTTPException):
+        return ApiError(error.code or 400, error.description or error.name, "invalid_request")
+    return as_api_error(error)

@@ -1,0 +1,42 @@
+"""Keeps web pages from using a proxy that their visitor can reach and they cannot."""
+
+from llm_server.front.auth.caller import Environ, parse_address
+from llm_server.protocol.errors import ApiError
+from llm_server.settings.model import Settings
+
+LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.internal"})
+
+
+def refuse_foreign_pages(environ: Environ, settings: Settings, needs_key: bool) -> None:
+    host = environ.get("HTTP_HOST", "").lower()
+    if settings.listens_on_loopback and not needs_key and not _is_known_host(host, settings):
+        # A page whose own name has been pointed at 127.0.0.1 is same-origin, but still sends that name.
+        raise ApiError(403, "This Host is not allowed. If it is yours, add it to allowed_hosts.", "host_not_allowed")
+    origin = environ.get("HTTP_ORIGIN")
+    only_reads = environ["REQUEST_METHOD"] in ("GET", "HEAD", "OPTIONS") and "HTTP_UPGRADE" not in environ
+    if origin is None or only_reads or origin.lower().partition("://")[2] == host or is_cors_origin(environ, settings):
+        return
+    fix = "The admin's routes take no other" if _is_for_admin(environ) else "If it is yours, add it to cors_origins"
+    raise ApiError(403, f"This Origin is not allowed. {fix}.", "origin_not_allowed")
+
+
+def is_cors_origin(environ: Environ, settings: Settings) -> bool:
+    """Whether the request comes from a page that `cors_origins` lets in. It lets none into the admin's routes."""
+    origin = environ.get("HTTP_ORIGIN")
+    if not origin or _is_for_admin(environ):
+        return False
+    return "*" in settings.cors_origins or origin.lower() in settings.cors_origins
+
+
+def _is_for_admin(environ: Environ) -> bool:
+    path: str = environ.get("PATH_INFO", "")
+    return path.lstrip("/").partition("/")[0] == "admin"
+
+
+def _is_known_host(host: str, settings: Settings) -> bool:
+    if not host or parse_address(host[:64]) is not None:  # an address cannot be rebound
+        return True
+    name = host.partition(":")[0].rstrip(".")
+    if name in LOCAL_NAMES or name.endswith(".localhost"):
+        return True
+    return any(allowed.lower() in (name, host, "*") for allowed in settings.allowed_hosts)

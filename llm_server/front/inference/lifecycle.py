@@ -1,0 +1,276 @@
+"""A request's life: one loop of attempts, from admission to a whole reply or an explicit error."""
+
+import dataclasses
+import time
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import gevent
+
+from llm_server.front.inference import refusals
+from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
+from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
+from llm_server.front.inference.outcome import Outcome, Result
+from llm_server.front.inference.prepare import PreparedRequest
+from llm_server.front.inference.retries import Retries
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage, tokens_generated_in
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+
+if TYPE_CHECKING:
+    from llm_server.front.gateway import Gateway
+
+SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
+
+
+@dataclass(frozen=True, slots=True)
+class KeepAlive:
+    """Nothing has arrived for a while: time for a keep-alive."""
+
+    position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
+    wait_seconds: float | None = None
+
+
+class Inference:
+    """Use `events()` for a streamed request, or `reply()` for a plain one. Always `close()` it."""
+
+    def __init__(self, gateway: "Gateway", request_id: str, prepared: PreparedRequest, tag: str = "") -> None:
+        self.id = request_id
+        self.prepared = prepared
+        self.tag = tag  # a name that the client gave it, to stop it by
+        self.headers: dict[str, str] = {}
+        self.transcript = Transcript()
+        self.usage: Usage | None = None  # of the whole reply, once that has ended
+        self.attempt: Attempt | None = None
+        self._gateway = gateway
+        self._ending = b""  # the plain reply, or the backend's usage chunk
+        self._retries = Retries()
+        self._error: ApiError | None = None
+        self._is_admitted = False
+        self._is_closed = False
+        self._arrived = time.monotonic()
+        self._wait_deadline = self._arrived + prepared.settings.timeouts.queue
+        self._wait_seconds: float | None = None
+        self._first_token_seconds: float | None = None
+        self._next_keep_alive = self._keep_alive_seconds = float("inf")
+        self._is_quiet = True
+        gateway.inferences[request_id] = self
+
+    def events(self, first_keep_alive: float, keep_alive_every: float) -> Generator[bytes | KeepAlive, None, None]:
+        """Runs of whole OpenAI events, without the usage chunk or the end marker. Raises ApiError."""
+        self._next_keep_alive, self._keep_alive_seconds = self._arrived + first_keep_alive, keep_alive_every
+        return self._run()
+
+    def reply(self) -> bytes:
+        """The whole OpenAI reply as JSON. Raises ApiError."""
+        for _ in self._run():
+            pass
+        return self._ending
+
+    def usage_chunk(self) -> Json:
+        assert self.usage is not None
+        prepared = self.prepared
+        kind = "chat.completion.chunk" if prepared.request.kind == "chat" else "text_completion"
+        chunk: Json = {
+            "id": prepared.reply_id,
+            "object": kind,
+            "created": prepared.created,
+            "model": prepared.shown_model,
+        }
+        chunk |= jsonio.loads(self._ending or b'{"choices":[]}')
+        return chunk if Usage.reported_in(chunk) == self.usage else chunk | {"usage": self.usage.openai_form()}
+
+    def _run(self) -> Generator[bytes | KeepAlive, None, None]:
+        request, requirements = self.prepared.request, self.prepared.requirements
+        try:
+            while True:
+                attempt = self.attempt = Attempt(
+                    self._gateway, self.prepared, f"{self.id}.{self._retries.attempts}", requirements, self._overflow
+                )
+                try:
+                    if self._is_admitted:
+                        yield from self._resubmit(attempt)
+                    else:
+                        self._admit(attempt)
+                    yield from self._follow(attempt)
+                    return
+                except AttemptFailed as failure:
+                    failed = failure
+                except EchoInDoubt:
+                    failed, self.transcript.starts_over = lost(), True
+                finally:
+                    attempt.close()
+                if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
+                    return
+                self._retries.allow_or_raise(failed, attempt, self.transcript, self.prepared)
+                continues = request.kind if self.transcript.tokens else ""
+                failed_on = "" if failed.cause == "lost" else attempt.backend
+                requirements = dataclasses.replace(requirements, continues=continues, failed_on=failed_on)
+                self._retries.require_backend(failed, requirements, self._gateway.catalog)
+                yield from self._pause(self._retries.pause_seconds(failed, requirements, self._gateway.catalog))
+        except ApiError as error:
+            self._error = error
+            raise
+
+    def _admit(self, attempt: Attempt) -> None:
+        prepared = self.prepared
+        if refusal := self._error or attempt.check_wait(self._arrived, self._wait_deadline):
+            raise refusal
+        try:
+            verdict = attempt.submit(prepared.request.body, is_admitted=False, has_had_turn=False)
+        except QueueUnavailable as error:
+            raise refusals.queue_unavailable(error) from None
+        self.headers |= refusals.rate_headers(verdict, prepared.caller)
+        if verdict.outcome != "accepted":
+            settings = self._gateway.settings.current
+            raise refusals.over_limit(verdict, prepared.caller, settings, attempt.seconds_until_turn(1))
+        self._is_admitted = True
+
+    def _resubmit(self, attempt: Attempt) -> Iterator[KeepAlive]:
+        """A Redis that is out of memory gets as long to recover as one that is away."""
+        timeouts, began = self.prepared.settings.timeouts, time.monotonic()
+        if has_had_turn := self._wait_seconds is not None:
+            self._wait_deadline = began + timeouts.queue
+        body = self.transcript.continued(self.prepared.request)
+        while not self._error:
+            try:
+                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn)
+                return
+            except QueueOutOfMemory as error:
+                if time.monotonic() > began + timeouts.outage:
+                    raise refusals.queue_unavailable(error) from None
+            except QueueUnavailable:
+                raise lost() from None
+            gevent.sleep(SECONDS_BETWEEN_TRIES)
+            if self._is_keep_alive_due(time.monotonic()):
+                yield KeepAlive()
+        raise self._error
+
+    def _follow(self, attempt: Attempt) -> Iterator[bytes | KeepAlive]:
+        transcript = self.transcript
+        seam = None if transcript.is_empty else Seam(transcript, self.prepared.request)
+        try:
+            while True:
+                kind, data = attempt.next_piece()
+                if kind == b"data":
+                    if seam and not (data := seam.trim(data)):
+                        continue
+                    if self._first_token_seconds is None:
+                        self._first_token_seconds = time.monotonic() - self._arrived
+                        self._note_wait(attempt)
+                    self._is_quiet = False
+                    transcript.add(data)
+                    yield data
+                elif kind == b"pulse":
+                    self._note_wait(attempt)
+                    position = attempt.position if attempt.is_waiting else 0
+                    yield KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
+                else:
+                    prompt, generated, cached, estimated, self._ending = data.split(b" ", 4)
+                    usage = Usage(int(prompt), int(generated), int(cached), estimated == b"1")
+                    self.usage = seam.whole_usage(usage) if seam else usage
+                    return
+        except MalformedOutput as error:
+            raise ApiError(502, f"The backend failed: {error}.", "backend_failed") from None
+        finally:
+            self._note_wait(attempt)
+
+    def _note_wait(self, attempt: Attempt) -> None:
+        if self._wait_seconds is None and attempt.started_at is not None:
+            self._wait_seconds = attempt.started_at - self._arrived
+            self.headers["X-Queue-Wait-Ms"] = str(round(self._wait_seconds * 1000))
+
+    def _end_if_nothing_is_missing(self) -> Generator[bytes, None, bool]:
+        request, transcript = self.prepared.request, self.transcript
+        if not transcript.has_finished(request):
+            if request.work > 1 or request.max_tokens is None or transcript.tokens < request.max_tokens:
+                return False
+            if transcript.obstacle(request):
+                return False
+            yield transcript.length_reached(request)
+        self.usage = Usage(self.prepared.prompt_tokens, transcript.tokens, estimated=True)
+        return True
+
+    def _pause(self, seconds: float) -> Iterator[KeepAlive]:
+        """Between attempts: back off, and wait for Redis if it is away."""
+        self.attempt, link = None, self._gateway.link
+        gevent.sleep(seconds)
+        deadline = time.monotonic() + self.prepared.settings.timeouts.outage
+        while not link.connected.wait(SECONDS_BETWEEN_TRIES) and not self._error:
+            if time.monotonic() > deadline:
+                raise refusals.queue_unavailable(QueueUnavailable())
+            if self._is_keep_alive_due(time.monotonic()):
+                yield KeepAlive()
+
+    def tick(self, now: float) -> None:
+        """The gateway calls this a few times a second, so that a wait needs no timer of its own."""
+        if (attempt := self.attempt) is None or not attempt.is_submitted or self._error:
+            return
+        if attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
+            self.abort(reason)
+        elif self._is_keep_alive_due(now):
+            attempt.mailbox.post(b"pulse")
+
+    def _is_keep_alive_due(self, now: float) -> bool:
+        is_time = self._is_quiet and now >= self._next_keep_alive
+        if is_time or not self._is_quiet:
+            self._is_quiet, self._next_keep_alive = True, now + self._keep_alive_seconds
+        return is_time
+
+    def abort(self, reason: ApiError) -> None:
+        """Free the slot now, and end the request with `reason`. Does not block; any greenlet may call it."""
+        if self._error is None and self.usage is None:
+            self._error = reason
+            if self.attempt:
+                self.attempt.close()
+                self.attempt.mailbox.abort(reason)
+
+    def _overflow(self) -> None:
+        self.abort(ApiError(408, "The client read the reply too slowly, and fell over 8 MB behind.", "slow_client"))
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self.usage is None:
+            self.abort(refusals.client_left())
+        self._gateway.inferences.pop(self.id, None)
+        attempt, error = self.attempt, self._error
+        if attempt:
+            self._note_wait(attempt)
+        backend = self._gateway.catalog.backends.get(attempt.backend) if attempt else None
+        outcome = Outcome(
+            id=self.id,
+            caller=self.prepared.caller,
+            model=self.prepared.requirements.model,
+            backend=backend.url if backend else None,
+            result=self._result(),
+            status=error.status if error else 200,
+            code=error.code if error else None,
+            attempts=self._retries.attempts,
+            wait_seconds=self._wait_seconds,
+            first_token_seconds=self._first_token_seconds,
+            seconds=time.monotonic() - self._arrived,
+            usage=self.usage or self._estimate_usage(),
+        )
+        self._gateway.record(outcome)
+        self.attempt = None  # it refers back to this inference, which would keep the body alive
+
+    def _result(self) -> Result:
+        if self._error is None:
+            return "ok"
+        if self._error.code in ("client_left", "cancelled", "slow_client"):
+            return "cancelled"
+        return "refused" if self._error.status < 500 and self.transcript.is_empty else "error"
+
+    def _estimate_usage(self) -> Usage:
+        request, attempt, generated = self.prepared.request, self.attempt, self.transcript.tokens
+        if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
+            return Usage()
+        if attempt and attempt.started_at and not request.stream and request.kind != "embedding":
+            pace = self._gateway.catalog.tokens_per_second(self.prepared.requirements.model)
+            generated = tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens)
+        return Usage(self.prepared.prompt_tokens, generated, estimated=True)

@@ -1,0 +1,86 @@
+"""What can be said about a prompt without a tokenizer: its rough size, and hashes of its prefixes."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.request import Request
+
+BYTES_PER_TOKEN = 4
+TOKENS_PER_MESSAGE = 4
+TOKENS_PER_MEDIA_PART = 500
+SHORTEST_PREFIX = 256  # bytes; anything shorter is cheaper to compute again than to route
+RECENT_MESSAGES = 24
+
+
+class Prompt(NamedTuple):
+    blocks: list[bytes]  # one per message or prompt, in the order in which the engine reads them
+    extra_tokens: int  # token ids, media, the template, and reasoning, which some templates drop
+    known_tokens: int  # token ids alone
+    first_own_block: int  # blocks before this one may be everybody's: tools and system prompts
+
+    @property
+    def estimated_tokens(self) -> int:
+        return max(1, sum(map(len, self.blocks)) // BYTES_PER_TOKEN + self.extra_tokens)
+
+    def fewest_tokens(self) -> int:
+        """A floor that any real tokenizer reaches: a token per word, and per ten bytes that are not spaces."""
+        words = b" ".join(self.blocks).split()
+        return max(len(words), sum(map(len, words)) // 10) + self.known_tokens
+
+
+def read_prompt(request: Request) -> Prompt:
+    body = request.body
+    if not body.get("messages"):
+        given: Any = body.get("input" if request.kind == "embedding" else "prompt")
+        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
+        return Prompt([_utf8(prompt) for prompt in prompts if isinstance(prompt, str)], ids, ids, 0)
+    blocks = [jsonio.dumps(body["tools"])] if body.get("tools") else []
+    extra, first_own = 0, None
+    for message in body["messages"]:
+        if first_own is None and message["role"] == "user":
+            first_own = len(blocks)
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            texts = [part if isinstance(part, str) else part.get("text") for part in content]
+            extra += TOKENS_PER_MEDIA_PART * sum(not isinstance(text, str) for text in texts)
+            content = "\n".join(text for text in texts if isinstance(text, str))
+        calls = message.get("tool_calls")
+        blocks.append(_utf8(content) + jsonio.dumps(calls) if calls else _utf8(content))
+        reasoning = message.get("reasoning") or message.get("reasoning_content")
+        extra += TOKENS_PER_MESSAGE + (len(reasoning) // BYTES_PER_TOKEN if isinstance(reasoning, str) else 0)
+    return Prompt(blocks, extra, 0, first_own or 0)
+
+
+def prefix_hashes(request: Request, prompt: Prompt, model: str) -> list[tuple[str, int]]:
+    """Chained hashes of a few dozen prefixes at most, shortest first, each with its length in bytes."""
+    size = sum(map(len, prompt.blocks))
+    if size < SHORTEST_PREFIX or request.kind == "embedding" or request.prompts > 1:
+        return []
+    text = memoryview(b"".join(prompt.blocks))
+    chain, done, hashes = hashlib.sha256(_utf8(model)), 0, []
+    for end in sorted(_message_ends(prompt) if request.kind == "chat" else _aligned_ends(size)):
+        if end >= SHORTEST_PREFIX:
+            chain.update(text[done:end])
+            hashes.append((chain.hexdigest()[:16], end))
+            done = end
+    return hashes
+
+
+def _message_ends(prompt: Prompt) -> set[int]:
+    ends, end = [], 0
+    for block in prompt.blocks:
+        end += len(block)
+        ends.append(end)
+    own = ends[prompt.first_own_block :]
+    return {*own[:1], *own[-RECENT_MESSAGES:]}
+
+
+def _aligned_ends(size: int) -> set[int]:
+    """Dense near the end and sparse further back, on offsets that a longer version of the text will use too."""
+    return {size, *((size // step - back) * step for step in (32, 256, 2048, 16384) for back in range(8))}
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode("utf-8", "replace")

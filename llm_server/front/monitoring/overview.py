@@ -1,0 +1,124 @@
+"""The whole cluster as its admin sees it: the data behind the admin page and `llm-server status`."""
+
+from collections import Counter, defaultdict
+
+from llm_server.front.catalog import Catalog
+from llm_server.front.monitoring.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
+from llm_server.protocol.jsonio import Json
+from llm_server.queue import cluster, stats
+from llm_server.queue.cluster import BackendView, JobView
+from llm_server.queue.reader import Reader
+
+MOST_WAITING_LISTED = 100
+TOP_CLIENTS = 10
+RESULTS = ("ok", "cancelled", "refused", "error")
+
+
+def overview(link: Reader) -> Json:
+    waiting, running = cluster.sample_of_waiting(link, MOST_WAITING_LISTED), cluster.running_jobs(link)
+    snapshot = cluster.snapshot(link, [job.id for job in waiting])
+    cluster_counts, now, hour = (
+        cluster.cluster_counts(link),
+        stats.read_now(link),
+        stats.read_hour(link, 2 * TOP_CLIENTS),
+    )
+    catalog = Catalog(snapshot)
+    running_on = defaultdict(list)
+    for job in sorted(running, key=lambda job: -job.seconds):
+        running_on[job.backend].append(_request(job))
+    in_line = [_request(job) | {"position": at} for job, at in zip(waiting, snapshot.positions, strict=True) if at]
+    return {
+        "time": hour.now,
+        "config_problems": now.problems,
+        "fronts": cluster_counts.fronts,
+        "daemons": cluster_counts.daemons,
+        "tokens_per_second": round(sum(now.tokens_per_second.values()), 1),
+        "backends": [_backend(backend) | {"requests": running_on[backend.id]} for backend in snapshot.backends],
+        "models": [_model(catalog, model, cluster_counts.waiting.get(model, 0)) for model in sorted(catalog.models)],
+        "queue": {
+            "waiting": snapshot.waiting,
+            "requests": sorted(in_line, key=lambda request: (request["position"], -request["seconds"])),
+        },
+        "minutes": [_minute(start, counts) for start, counts in hour.minutes.items()],
+        "top_clients": _top_clients(hour.clients),
+    }
+
+
+def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) -> float | None:
+    """Seconds until a request that joined the back of the line would start. None while no backend is available."""
+    if not any(backend.available for backend in catalog.models[model]):
+        return None
+    # With a slot free, whoever waits is held by their own limit, and is in nobody's way.
+    return round(catalog.seconds_until_turn(model, waiting + 1), 1) if is_full else 0
+
+
+def is_full(catalog: Catalog, model: str) -> bool:
+    return all(backend.busy >= backend.slots for backend in catalog.models[model] if backend.available)
+
+
+def _model(catalog: Catalog, model: str, waiting: int) -> Json:
+    wait = estimated_wait(catalog, model, waiting, is_full(catalog, model))
+    return {"name": model, "waiting": waiting, "estimated_wait": wait}
+
+
+def _backend(backend: BackendView) -> Json:
+    return {
+        "id": backend.id,
+        "url": backend.url,
+        "engine": backend.engine,
+        "state": _state(backend),
+        "drained": backend.drained,
+        "last_error": backend.last_error,
+        "models": list(backend.contexts),
+        "slots": backend.slots,
+        "slots_guessed": backend.slots_guessed,
+        "busy": backend.busy,
+    }
+
+
+def _state(backend: BackendView) -> str:
+    if backend.removed:
+        return "leaving"
+    if not backend.up:
+        return "down"
+    if backend.drained:
+        return "draining" if backend.busy else "drained"
+    return "up"
+
+
+def _request(job: JobView) -> Json:
+    return {
+        "id": job.request_id,
+        "client": job.client,
+        "model": job.model,
+        "priority": job.priority,
+        "seconds": round(job.seconds, 1),
+    }
+
+
+def _minute(start: int, counts: Counter[str]) -> Json:
+    return {
+        "start": start,
+        "requests": {result: counts[result] for result in RESULTS},
+        "tokens_per_second": round(counts["generated"] / 60, 2),
+        "wait": _timing(counts, WAIT),
+        "first_token": _timing(counts, FIRST_TOKEN),
+    }
+
+
+def _timing(counts: Counter[str], timing: Timing) -> Json | None:
+    if not counts[timing.count]:
+        return None
+    return {
+        "count": counts[timing.count],
+        "mean": round(counts[timing.sum] / counts[timing.count] / MICROSECONDS, 4),
+        "longest": round(counts[timing.longest] / MICROSECONDS, 4),
+    }
+
+
+def _top_clients(clients: list[stats.ClientTotal]) -> list[Json]:
+    """By tokens. The one with most requests is always listed, since a flood of refused requests costs no tokens."""
+    top = sorted(clients, key=lambda total: (-total.tokens, -total.requests, total.client))[:TOP_CLIENTS]
+    if clients and (busiest := max((*top, *clients), key=lambda total: total.requests)) not in top:
+        top[-1] = busiest
+    return [{"client": total.client, "requests": total.requests, "tokens": total.tokens} for total in top]

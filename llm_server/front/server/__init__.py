@@ -1,0 +1,1 @@
+"""The HTTP server under Flask: gunicorn's worker, client connections and websockets."""

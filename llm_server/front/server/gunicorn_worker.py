@@ -1,0 +1,135 @@
+"""The gunicorn worker, and the options that it needs."""
+
+import contextlib
+import functools
+import resource
+import time
+from typing import Any, NamedTuple
+
+import gevent
+from gevent.pool import Pool
+from gevent.server import StreamServer
+from gunicorn.sock import ssl_context
+from gunicorn.workers.ggevent import GeventWorker
+
+from llm_server.front.gateway import Gateway
+from llm_server.front.server.common_http import connection_environ, read_request, respond
+from llm_server.protocol.errors import ApiError
+from llm_server.settings.model import Settings
+
+KEEP_ALIVE_SECONDS = 75  # longer than nginx keeps an idle upstream connection
+FILES_FOR_OTHER_USES = 256
+SECONDS_FOR_REQUESTS_IN_TRANSIT = 0.5
+
+
+def gunicorn_options(settings: Settings) -> dict[str, Any]:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return {
+        "bind": settings.listen,
+        "workers": settings.web_processes,
+        "worker_class": "llm_server.front.server.gunicorn_worker.FrontWorker",
+        "worker_connections": max(64, min(files, 2**20) - FILES_FOR_OTHER_USES),
+        "backlog": 4096,
+        "keepalive": KEEP_ALIVE_SECONDS,
+        "graceful_timeout": 10**6,  # the worker keeps timeouts.drain itself, and that may change while it runs
+        "control_socket_disable": True,
+        "forwarded_allow_ips": "",
+        "loglevel": "error",  # its warnings quote malformed requests
+    }
+
+
+class _Listening(NamedTuple):
+    """Stands in for the listening socket, which a drain closes while its connections go on."""
+
+    address: Any
+
+    def getsockname(self) -> Any:
+        return self.address
+
+
+class FrontWorker(GeventWorker):  # type: ignore[misc]
+    """gunicorn's gevent worker, but it sheds idle connections, drains without cutting a reply, and costs less."""
+
+    def run(self) -> None:
+        self._gateway: Gateway = self.wsgi.extensions["gateway"]
+        self._in_request: set[Any] = set()
+        self._gateway.start(self.worker_connections)
+        tls = {"ssl_context": ssl_context(self.cfg)} if self.cfg.is_ssl else {}
+        pool, servers = Pool(self.worker_connections), []
+        for listener in self.sockets:
+            listener.setblocking(True)
+            handle = functools.partial(self.handle, _Listening(listener.getsockname()))
+            server = StreamServer(listener, handle, spawn=pool, **tls)
+            server.max_accept = 1 if self.cfg.workers > 1 else 100
+            server.start()
+            servers.append(server)
+        while self.alive:
+            self.notify()
+            gevent.sleep(0.25)
+        for server in servers:
+            server.close()
+        self._drain()
+
+    def _drain(self) -> None:
+        gateway, began = self._gateway, time.monotonic()
+        deadline = began + gateway.settings.current.timeouts.drain
+        gateway.is_draining = True
+        while len(gateway.connections) and (now := time.monotonic()) < deadline + 1:
+            if now > began + SECONDS_FOR_REQUESTS_IN_TRANSIT:
+                gateway.connections.close_idle(spare=self._in_request)
+            if now > deadline:
+                for inference in gateway.inferences.values():
+                    message = "The server is shutting down, and this request outlasted timeouts.drain."
+                    inference.abort(ApiError(503, message, "shutting_down", retry_after=1))
+            self.notify()
+            gevent.sleep(0.05)
+        with contextlib.suppress(gevent.Timeout), gevent.Timeout(5):
+            gateway.stop()
+
+    def handle(self, listener: Any, client: Any, addr: Any) -> None:
+        self._gateway.connections.opened(client)
+        try:
+            is_plain_tcp = isinstance(addr, tuple) and not (self.cfg.is_ssl or self.cfg.accesslog)
+            if not is_plain_tcp or self._serve_common_requests(client, addr, listener.getsockname()):
+                super().handle(listener, client, addr)
+        except OSError:
+            pass  # the client has gone, idled, or stopped reading
+        finally:
+            self._gateway.connections.closed(client)
+
+    def _serve_common_requests(self, client: Any, peer: Any, local: Any) -> bool:
+        """Returns whether gunicorn should take over the connection."""
+        base = connection_environ(client, peer, local)
+        while True:
+            client.settimeout(KEEP_ALIVE_SECONDS)
+            if (environ := read_request(client, base)) is None:
+                return True
+            body = environ["wsgi.input"]
+            self._begin_request(client)
+            try:
+                respond(client, self.wsgi, environ, lambda: not self.alive)
+            finally:
+                self._end_request(client)
+            if not self.alive or not body.discard_rest(KEEP_ALIVE_SECONDS):
+                return False
+
+    def handle_request(self, listener_name: Any, req: Any, sock: Any, addr: Any) -> None:
+        self._begin_request(sock)
+        try:
+            super().handle_request(listener_name, req, sock, addr)
+        except TimeoutError:
+            raise StopIteration from None  # the client stopped reading; this is how gunicorn is told to close
+        finally:
+            self._end_request(sock)
+        sock.settimeout(None)
+        if not self.alive:
+            raise StopIteration
+
+    def _begin_request(self, client: Any) -> None:
+        self._in_request.add(client)
+        self._gateway.connections.mark_idle(client)
+        client.settimeout(self._gateway.settings.current.timeouts.client)
+
+    def _end_request(self, client: Any) -> None:
+        self._in_request.discard(client)
+        self._gateway.connections.mark_idle(client)

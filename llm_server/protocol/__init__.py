@@ -1,0 +1,1 @@
+"""What fronts, daemons and the bundled engine all speak: the inner request, errors, usage and framing. No I/O."""

@@ -1,0 +1,77 @@
+"""Reading a client's JSON, with errors that name the field."""
+
+import json
+from typing import Any, TypeVar
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.jsonio import Json
+
+MAX_DEPTH = 100
+MAX_CONTAINERS, MAX_VALUES = 500_000, 2_000_000  # parsing more would stall every stream for seconds
+T = TypeVar("T")
+
+
+def parse_object(data: bytes) -> Json:
+    if len(data) > MAX_CONTAINERS and (
+        data.count(b"[") + data.count(b"{") > MAX_CONTAINERS or data.count(b",") > MAX_VALUES
+    ):
+        raise ApiError(413, "The request holds too many JSON values. Split it into several.", "too_large")
+    try:
+        value = jsonio.loads(data)
+    except ValueError:
+        value = _parse_with_care(data)
+    if not isinstance(value, dict):
+        raise ApiError(400, "The request body must be a JSON object.", "invalid_json")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return value
+    raise _too_deep()
+
+
+def _parse_with_care(data: bytes) -> Any:
+    """The standard parser also reads a BOM and UTF-16, and says where a mistake is."""
+    try:
+        return json.loads(data)
+    except RecursionError:
+        raise _too_deep() from None
+    except UnicodeDecodeError:
+        raise ApiError(400, "The request body is not valid UTF-8. Send it as UTF-8.", "invalid_json") from None
+    except ValueError as error:
+        raise ApiError(400, f"The request body is not valid JSON: {error}.", "invalid_json") from None
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The request body nests deeper than {MAX_DEPTH} levels.", "invalid_json")
+
+
+def optional(body: Json, field: str, expected: type[T], where: str = "") -> T | None:
+    """A field's value, or None if it is missing or null. `float` accepts any number."""
+    value: Any = body.get(field)
+    if value is None or type(value) is expected or (expected is float and type(value) is int):
+        return value  # type: ignore[return-value]
+    if expected is int and type(value) is float and value.is_integer():
+        return int(value)  # type: ignore[return-value]
+    names: dict[type, str] = {
+        str: "a string",
+        int: "an integer",
+        float: "a number",
+        bool: "true or false",
+        list: "a list",
+        dict: "an object",
+    }
+    raise bad_field(where + field, f"must be {names[expected]}")
+
+
+def required(body: Json, field: str, expected: type[T], where: str = "") -> T:
+    value = optional(body, field, expected, where)
+    if value is None:
+        raise bad_field(where + field, "is required")
+    return value

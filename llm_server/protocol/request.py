@@ -1,0 +1,138 @@
+"""The inside form of a request: an OpenAI chat, completion or embedding body, checked and made safe to share."""
+
+from typing import Any, Literal, NamedTuple
+
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.jsonio import Json
+
+Kind = Literal["chat", "completion", "embedding"]
+
+MAX_SEQUENCES = 16
+MAX_MODEL_NAME = 256
+MAX_EMBEDDING_INPUTS = 2048
+
+# These would let one client reorder, reconfigure or run code in an engine that others use.
+ENGINE_CONTROLS = frozenset(
+    {
+        *("priority", "id_slot", "slot_id", "rid", "request_id", "session_params", "data_parallel_rank"),
+        *("keep_alive", "options", "num_ctx", "lora", "lora_path", "chat_template"),
+        *("custom_logit_processor", "logits_processors", "kv_transfer_params"),
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "response_fields"),
+    }
+)
+LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length")
+_FIELD_TYPES: tuple[tuple[str, type], ...] = (
+    *((name, float) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),
+    *((name, dict) for name in ("stream_options", "response_format")),
+    *(("model", str), ("stream", bool), ("seed", int), ("tools", list), ("user", str)),
+)
+
+
+class Request(NamedTuple):
+    kind: Kind
+    body: Json
+    prompts: int  # how many prompts or inputs it holds
+    sequences: int  # how many choices the reply will have
+    work: int  # how many sequences the engine generates; `best_of` makes it more than `sequences`
+    max_tokens: int | None
+
+    @property
+    def stream(self) -> bool:
+        return self.kind != "embedding" and self.body.get("stream") is True
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool((self.body.get("stream_options") or {}).get("include_usage"))
+
+
+def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool) -> Request:
+    body = {key: value for key, value in given.items() if key not in ENGINE_CONTROLS}
+    for field, expected in _FIELD_TYPES:
+        if field in body:
+            optional(body, field, expected)
+    if len(body.get("model") or "") > MAX_MODEL_NAME:  # it is repeated in every event
+        raise bad_field("model", f"may have at most {MAX_MODEL_NAME} characters")
+    if kind == "completion" or (kind == "embedding" and body.get("input") is not None):
+        body.pop("messages", None)  # the engine would ignore it, and it must not be measured in the prompt's place
+    if template_arguments := optional(body, "chat_template_kwargs", dict):
+        body["chat_template_kwargs"] = {k: v for k, v in template_arguments.items() if k != "chat_template"}
+    if kind == "chat" or body.get("messages") is not None:
+        _check_messages(required(body, "messages", list), allow_media_urls)
+    if kind == "embedding":
+        inputs = 1 if body.get("messages") else _count_prompts(body, "input", MAX_EMBEDDING_INPUTS)
+        return Request(kind, body, inputs, inputs, 1, None)
+    stop = body.get("stop")
+    if stop is not None and not all(isinstance(text, str) for text in (stop if isinstance(stop, list) else [stop])):
+        raise bad_field("stop", "must be a string or a list of strings")
+    prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
+    choices = max(_count_choices(body, "n", prompts), _count_choices(body, "n_cmpl", prompts))
+    work = max(choices, _count_choices(body, "best_of", prompts))
+    return Request(kind, body, prompts, prompts * choices, prompts * work, _clamp_length(body, max_output_tokens))
+
+
+def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:
+    if not messages:
+        raise bad_field("messages", "must hold at least one message")
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise bad_field(f"messages[{index}]", "must be an object with a 'role'")
+        content = message.get("content")
+        if content is None or isinstance(content, str):
+            continue
+        if not isinstance(content, list) or not all(isinstance(part, dict | str) for part in content):
+            raise bad_field(f"messages[{index}].content", "must be a string or a list of parts")
+        if not allow_media_urls and _links_to_media(content):
+            raise bad_field(
+                f"messages[{index}].content",
+                "links to media by URL. Send it as a data: URL, or ask the admin to set allow_media_urls",
+            )
+
+
+def _links_to_media(value: Any, key: str = "") -> bool:
+    if isinstance(value, dict):
+        return any(_links_to_media(item, name) for name, item in value.items())
+    if isinstance(value, list):
+        return any(_links_to_media(item, key) for item in value)
+    if not isinstance(value, str) or value.startswith("data:"):
+        return False
+    return key.endswith("url") or (key in ("image", "video", "audio", "data") and "://" in value[:16])
+
+
+def _count_prompts(body: Json, field: str, most: int) -> int:
+    value = body.get(field)
+    if isinstance(value, str) or _is_token_list(value):
+        return 1
+    if not value or not isinstance(value, list) or not all(isinstance(p, str) or _is_token_list(p) for p in value):
+        raise bad_field(field, "must be a string, a list of strings, or token ids")
+    if len(value) > most:
+        raise bad_field(field, f"may hold at most {most} entries; split the request")
+    return len(value)
+
+
+def _is_token_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+
+
+def _count_choices(body: Json, field: str, prompts: int) -> int:
+    count = optional(body, field, int)
+    if count is not None and not 1 <= count * prompts <= MAX_SEQUENCES:
+        raise bad_field(field, f"must be at least 1, and give at most {MAX_SEQUENCES} sequences over all prompts")
+    return count or 1
+
+
+def _clamp_length(body: Json, most: int | None) -> int | None:
+    """Engines disagree on which length field wins, so every one that is present gets clamped."""
+    lengths = []
+    for field in LENGTH_FIELDS:
+        if (length := optional(body, field, int)) is None:
+            body.pop(field, None)
+        elif length < 0:  # "no limit" in llama.cpp's and Ollama's spelling
+            del body[field]
+        else:
+            body[field] = min(max(length, 1), most) if most else min(length, 2**31 - 1)  # some read 0 as no limit
+            lengths.append(body[field])
+    length = lengths[0] if lengths else most
+    if length is not None and not (body.keys() & LENGTH_FIELDS[:2]):
+        body["max_tokens"] = length
+    return length

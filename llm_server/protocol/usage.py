@@ -1,0 +1,43 @@
+"""Token counts."""
+
+from typing import Any, NamedTuple
+
+from llm_server.protocol.jsonio import Json
+
+GUESSED_TOKENS_PER_SECOND = 50
+
+
+class Usage(NamedTuple):
+    prompt: int = 0
+    generated: int = 0
+    cached: int = 0
+    estimated: bool = False
+
+    @classmethod
+    def reported_in(cls, reply: Json | None) -> "Usage | None":
+        usage = reply.get("usage") if reply else None
+        if not isinstance(usage, dict) or not isinstance(usage.get("prompt_tokens"), int):
+            return None
+        details = usage.get("prompt_tokens_details")
+        prompt = _count(usage["prompt_tokens"])
+        cached = _count(details.get("cached_tokens")) if isinstance(details, dict) else 0
+        return cls(prompt, _count(usage.get("completion_tokens")), min(cached, prompt))
+
+    def openai_form(self) -> Json:
+        form: Json = {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.generated,
+            "total_tokens": self.prompt + self.generated,
+        }
+        if self.cached:
+            form["prompt_tokens_details"] = {"cached_tokens": self.cached}
+        return form
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+
+
+def tokens_generated_in(seconds: float, tokens_per_second: float | None, max_tokens: int | None) -> int:
+    """An estimate for one sequence of a plain reply, which shows nothing until it ends."""
+    return min(int(seconds * (tokens_per_second or GUESSED_TOKENS_PER_SECOND)), max_tokens or 2**31)

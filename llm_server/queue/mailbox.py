@@ -1,0 +1,83 @@
+"""Hands inbox entries to the greenlet that waits for them."""
+
+from collections import deque
+from collections.abc import Callable
+
+from gevent.event import Event
+
+from llm_server.protocol.errors import ApiError
+
+MAX_UNREAD_BYTES = 8 * 2**20
+
+Piece = tuple[bytes, bytes]  # kind and data
+
+
+class Mailbox:
+    """The pieces of one job, in order and each once. Nothing that fills it blocks."""
+
+    __slots__ = ("_arrived", "_on_overflow", "_pieces", "_sequence", "_unread", "abort_reason", "is_over")
+
+    def __init__(self, on_overflow: Callable[[], None]) -> None:
+        self._pieces: deque[Piece] = deque()
+        self._arrived = Event()
+        self._sequence = 0
+        self._unread = 0
+        self._on_overflow = on_overflow
+        self.is_over = False  # Redis holds nothing more for this job
+        self.abort_reason: ApiError | None = None
+
+    def receive(self, kind: bytes, sequence: int, data: bytes) -> None:
+        """Pieces from the daemon are numbered from 1; notices from the scripts have 0."""
+        if sequence:
+            if sequence <= self._sequence:
+                return
+            if sequence > self._sequence + 1:
+                self.post(b"gap")
+                return
+            self._sequence = sequence
+        is_behind = self._unread > MAX_UNREAD_BYTES  # before this piece, which may be that large by itself
+        if kind == b"data":
+            self._unread += len(data)
+        elif kind == b"large-data":
+            self._unread += int(data)
+            data = b"%d %b" % (sequence, data)
+        elif kind.startswith(b"large-"):
+            data, self.is_over = b"%d" % sequence, True
+        elif kind in (b"end", b"error", b"lost", b"shed"):
+            self.is_over = True
+        self._pieces.append((kind, data))
+        self._arrived.set()
+        if is_behind and not self.is_over:
+            self._on_overflow()
+
+    def post(self, kind: bytes) -> None:
+        self._pieces.append((kind, b""))
+        self._arrived.set()
+
+    def unread_blobs(self) -> list[bytes]:
+        """Their sequence numbers."""
+        return [data.split()[0] for kind, data in self._pieces if kind.startswith(b"large-")]
+
+    def abort(self, reason: ApiError) -> None:
+        self.abort_reason = reason
+        self._pieces.clear()
+        self.post(b"abort")
+
+    def take(self) -> Piece:
+        """Waits for the next piece. Runs of events that have piled up come as one."""
+        pieces = self._pieces
+        while not pieces:
+            self._arrived.clear()
+            self._arrived.wait()
+        kind, data = pieces.popleft()
+        if kind == b"data":
+            if pieces and pieces[0][0] == b"data":
+                run = [data]
+                while pieces and pieces[0][0] == b"data":
+                    run.append(pieces.popleft()[1])
+                data = b"".join(run)
+            self._unread -= len(data)
+        elif kind == b"large-data":
+            data, size = data.split()
+            self._unread -= int(size)
+        return kind, data

@@ -1,1 +1,0 @@
-"""Framing, errors and translation between protocols: pure code with no I/O."""

@@ -1,1 +1,0 @@
-"""FastChat's requests, errors and conversation templates."""

@@ -1,0 +1,76 @@
+"""Builds the plain reply that a stream of chunks stands for."""
+
+from typing import Any
+
+from llm_server.protocol.errors import MalformedOutput
+from llm_server.protocol.jsonio import Json
+
+_SENT_WHOLE = frozenset({"role", "id", "type", "finish_reason"})
+
+
+class _Pieces(list[str]):
+    """A string that is joined once, at the end."""
+
+
+class Assembler:
+    def __init__(self, kind: str) -> None:
+        self._is_chat = kind == "chat"
+        self._head: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        try:
+            for choice in chunk.get("choices") or ():
+                _merge(self._choices.setdefault(int(choice.get("index") or 0), {}), choice)
+        except (AttributeError, TypeError, ValueError) as error:
+            raise MalformedOutput("an event's choices have the wrong shape") from error
+        self._head.update(chunk)
+
+    def reply(self) -> Json:
+        choices = [self._choice(index) for index in sorted(self._choices)]
+        return {**self._head, "object": "chat.completion" if self._is_chat else "text_completion", "choices": choices}
+
+    def _choice(self, index: int) -> Json:
+        choice: Json = {"index": index, "finish_reason": None, **_joined(self._choices[index])}
+        if not self._is_chat:
+            return {**choice, "text": choice.get("text") or ""}
+        message = {"role": "assistant", "content": None, **(choice.pop("delta", None) or {})}
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [{key: _joined(call[key]) for key in call if key != "index"} for call in calls]
+        elif message["content"] is None:
+            message["content"] = ""
+        return {**choice, "message": message}
+
+
+def _merge(whole: Json, part: Json) -> None:
+    for key, value in part.items():
+        if value is None:
+            continue
+        if key == "tool_calls":
+            for call in value:
+                _merge_call(whole.setdefault(key, []), call)
+        elif isinstance(value, dict):
+            _merge(whole.setdefault(key, {}), value)
+        elif isinstance(value, list):
+            whole.setdefault(key, []).extend(value)
+        elif isinstance(value, str) and key not in _SENT_WHOLE:
+            whole.setdefault(key, _Pieces()).append(value)
+        elif value != "":
+            whole[key] = value
+
+
+def _merge_call(calls: list[Json], part: Json) -> None:
+    """Some engines give every call the index 0, and some repeat its name in each piece."""
+    call = next((call for call in reversed(calls) if call.get("index") == part.get("index")), None)
+    if call is None or (part.get("id") and call.get("id", part["id"]) != part["id"]):
+        calls.append(call := {})
+    function = part.get("function") or {}
+    if function.get("name") == "".join(call.get("function", {}).get("name", ())):
+        part = {**part, "function": {**function, "name": None}}
+    _merge(call, part)
+
+
+def _joined(value: Any) -> Any:
+    if isinstance(value, _Pieces):
+        return "".join(value)
+    return {key: _joined(item) for key, item in value.items()} if isinstance(value, dict) else value

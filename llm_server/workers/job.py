@@ -1,0 +1,196 @@
+"""Runs one job in one slot of a backend."""
+
+import contextlib
+import logging
+import time
+from typing import Any
+
+import gevent
+
+from llm_server.backends.base import Adapter
+from llm_server.backends.transport import BackendBroke, BackendUnreachable
+from llm_server.protocol import jsonio, sse
+from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage, tokens_generated_in
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.link import Link
+from llm_server.queue.messages import Cause, cost
+from llm_server.queue.replies import ReplyChannel
+from llm_server.settings.model import Timeouts
+from llm_server.workers.assemble import Assembler
+from llm_server.workers.embeddings import encode_as_base64
+from llm_server.workers.relay import Relay
+from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
+
+log = logging.getLogger(__name__)
+
+TOKENS_PER_CHARGE = 16
+LONGEST_TRIAL_SECONDS = 30
+SECONDS_TO_CLOSE_AFTER_END = 0.25
+RETRIED_STATUSES = (429, 502, 503, 504)
+
+
+class Cancelled(Exception):
+    """The front no longer wants the reply."""
+
+
+class JobRunner:
+    def __init__(self, job: bytes, backend: ServedBackend, channel: ReplyChannel, timeouts: Timeouts) -> None:
+        self._job = job
+        self._backend = backend
+        self._channel = channel
+        self._timeouts = timeouts
+        self._started = time.monotonic()
+        self._deadline = self._started + timeouts.first_token
+        self._overdue = "first_token"
+        self._payload: Json = {}
+        self._relay: Relay | None = None
+        self._awaits_whole_reply = False
+        self._interruption: Exception | None = None
+        self._calling: Any = None  # the greenlet, while it is talking to the backend
+
+    def interrupt(self, reason: Exception) -> None:
+        """Hang up on the backend. Does not block."""
+        if self._interruption is None:
+            self._interruption = reason
+            gevent.get_hub().loop.run_callback(lambda: self._calling is not None and self._calling.throw(reason))
+
+    def watch(self, now: float) -> None:
+        if now > self._deadline:
+            seconds = getattr(self._timeouts, self._overdue)
+            self.interrupt(TimeoutError(f"it was silent for {seconds:g} s (timeouts.{self._overdue})"))
+        elif self._awaits_whole_reply:
+            self._channel.charge(cost(self._usage_so_far()))
+
+    def run(self, link: Link, payload: bytes) -> None:
+        try:
+            self._payload = jsonio.loads(payload or link.take_blob(self._job.decode()))
+            if not link.has_lease or self._backend.adapter is None:
+                raise QueueUnavailable
+            self._calling = gevent.getcurrent()
+            try:
+                if self._interruption:
+                    raise self._interruption
+                reply, usage = self._call(self._backend.adapter)
+            finally:
+                self._calling = None
+        except Cancelled:
+            self._channel.finish(cost(self._usage_so_far()))
+        except QueueUnavailable:
+            self._channel.finish(None, (b"lost", b""))
+        except BACKEND_FAULTS as error:
+            self._fail(error)
+        except Exception:
+            log.exception("Job %s failed in the daemon", self._job.decode())
+            self._channel.finish(None, (b"error", _error_piece(ApiError(502, "The backend's reply was unusable."))))
+        else:
+            self._backend.job_succeeded(time.monotonic() - self._started, usage.generated)
+            counts = b"%d %d %d %d " % (usage.prompt, usage.generated, usage.cached, usage.estimated)
+            self._channel.finish(cost(usage), (b"end", counts + (jsonio.dumps(reply) if reply else b"")))
+
+    def _call(self, adapter: Adapter) -> tuple[Json | None, Usage]:
+        """Returns the plain reply, or a stream's usage chunk."""
+        kind, body = self._payload["kind"], self._payload["body"]
+        reply: Json | None
+        if self._payload["stream"]:
+            reply = self._stream(adapter, None).usage_chunk
+        elif kind != "embedding" and adapter.always_streams:
+            assembler = Assembler(kind)
+            assembler.add(self._stream(adapter, assembler).usage_chunk or {})
+            reply = assembler.reply()
+            reply.setdefault("usage", self._usage_so_far().openai_form())
+            return reply, self._usage_so_far()
+        else:
+            reply = self._whole_reply(adapter, kind, body)
+        return reply, Usage.reported_in(reply) or self._usage_so_far()
+
+    def _whole_reply(self, adapter: Adapter, kind: Any, body: Json) -> Json:
+        self._deadline, self._overdue = self._started + self._timeouts.plain_reply, "plain_reply"
+        self._awaits_whole_reply = kind != "embedding"
+        reply = adapter.reply(kind, body)
+        self._backend.last_output = time.monotonic()
+        if reply.get("error") or reply.get("object") == "error":
+            raise backend_error(None, reply)
+        if not isinstance(reply.get("data" if kind == "embedding" else "choices"), list):
+            raise MalformedOutput("the reply has no results")
+        if kind != "embedding":
+            reply["id"] = self._payload["id"]
+        elif body.get("encoding_format") == "base64":
+            encode_as_base64(reply)
+        reply["model"] = self._payload["model"]
+        return reply
+
+    def _stream(self, adapter: Adapter, assembler: Assembler | None) -> Relay:
+        order, backend, send = self._payload, self._backend, self._channel.send
+        keep_usage = bool((order["body"].get("stream_options") or {}).get("continuous_usage_stats"))
+        relay = self._relay = Relay(order["id"], order["model"], order["sequences"], keep_usage)
+        next_charge, silence = TOKENS_PER_CHARGE, self._timeouts.between_tokens
+        with contextlib.closing(adapter.stream(order["kind"], order["body"])) as stream:
+            try:
+                for received in stream:
+                    backend.last_output = now = time.monotonic()
+                    events = relay.feed(received)
+                    if relay.events > 1:  # the first may be a role chunk that is sent before the prompt is read
+                        self._deadline, self._overdue = now + silence, "between_tokens"
+                    if assembler is not None:
+                        for chunk in sse.chunks(events):
+                            assembler.add(chunk)
+                    elif events:
+                        send(b"data", events)
+                    if relay.error:
+                        raise relay.error
+                    if relay.saw_end_marker:
+                        # Reading to the end keeps the connection for the next job.
+                        with gevent.Timeout(SECONDS_TO_CLOSE_AFTER_END, TimeoutError):
+                            next(stream, None)
+                        break
+                    if relay.events >= next_charge:
+                        next_charge = relay.events + TOKENS_PER_CHARGE
+                        self._channel.charge(cost(self._usage_so_far()))
+            except (BackendBroke, TimeoutError):
+                if not relay.is_whole:
+                    raise
+        if not relay.is_whole or not relay.events:
+            raise BackendBroke("the stream ended before the reply did")
+        return relay
+
+    def _usage_so_far(self) -> Usage:
+        if reported := Usage.reported_in(self._relay.usage_chunk if self._relay else None):
+            return reported
+        generated = self._relay.tokens if self._relay else 0
+        if self._awaits_whole_reply:
+            seconds, pace = time.monotonic() - self._started, self._backend.tokens_per_second
+            generated = tokens_generated_in(seconds, pace, self._payload["max_tokens"]) * self._payload["sequences"]
+        return Usage(self._payload.get("prompt_tokens", 0), generated, estimated=True)
+
+    def _fail(self, fault: Exception) -> None:
+        has_output = bool(self._relay and self._relay.events)
+        error, cause = _explain(fault, has_output)
+        piece = (b"error", _error_piece(error, cause))
+        total = cost(self._usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
+        self._awaits_whole_reply = False
+        if error.status < 500:
+            self._channel.finish(total, piece)
+            return
+        self._channel.send(*piece)  # first, so that the client's next attempt does not wait for a trial
+        trial_seconds = min(self._timeouts.first_token, LONGEST_TRIAL_SECONDS)
+        try:
+            self._backend.job_failed(fault, self._payload["kind"], self._payload["body"]["model"], trial_seconds)
+        finally:
+            self._channel.finish(total)
+
+
+def _explain(fault: Exception, has_output: bool) -> tuple[ApiError, Cause]:
+    if isinstance(fault, ApiError):
+        return fault, "refused" if fault.status in RETRIED_STATUSES and not has_output else "final"
+    if isinstance(fault, BackendUnreachable):
+        return ApiError(502, "The backend could not be reached.", "backend_unreachable"), "refused"
+    if isinstance(fault, TimeoutError):
+        return ApiError(504, f"The backend timed out: {fault}.", "backend_timeout"), "broken"
+    return ApiError(502, f"The backend failed: {fault}.", "backend_failed"), "broken"
+
+
+def _error_piece(error: ApiError, cause: Cause = "final") -> bytes:
+    fields = {"status": error.status, "message": error.message, "code": error.code, "original": error.original}
+    return jsonio.dumps({"cause": cause, "error": fields})

@@ -1,0 +1,210 @@
+"""A backend that this daemon serves: its adapter, its health and its pace, as reported to the queue."""
+
+import contextlib
+import logging
+import time
+from typing import Any, NoReturn
+
+import gevent
+
+from llm_server.backends.base import Adapter, Description
+from llm_server.backends.recognise import adapter_for
+from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
+from llm_server.queue import redis_keys
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.link import Link
+from llm_server.settings.model import Backend
+from llm_server.workers.health import Health
+from llm_server.workers.relay import Relay
+
+log = logging.getLogger(__name__)
+
+BACKEND_FAULTS = (ApiError, BackendUnreachable, BackendBroke, MalformedOutput, TimeoutError)
+CHECK_TIMEOUT_SECONDS = 5
+NEW_SAMPLE_WEIGHT = 0.1
+
+
+class ServedBackend:
+    def __init__(self, config: Backend, link: Link) -> None:
+        self.config = config
+        self.adapter: Adapter | None = None
+        self.health = Health(link.interval)
+        self.last_output = float("-inf")  # when it last sent anything for a job
+        self.seconds_per_request: float | None = None
+        self.tokens_per_second: float | None = None
+        self._link = link
+        self._description: Description | None = None
+        self._reported: tuple[Json, Json] | None = None
+        self._logged: str | None = None
+        self._checker: gevent.Greenlet[..., Any] | None = None
+        self._trial: gevent.Greenlet[..., Any] | None = None
+
+    @property
+    def is_owned(self) -> bool:
+        return self._checker is not None
+
+    def own(self) -> None:
+        self._reported = None
+        self._checker = gevent.spawn(self._check_forever)
+
+    def disown(self) -> None:
+        if self._checker is not None:
+            self._checker.kill(block=False)
+            self._checker = None
+
+    def reconfigure(self, config: Backend) -> None:
+        was_owned = self.is_owned
+        self.disown()
+        self.config = config
+        if was_owned:
+            self.own()
+
+    def _check_forever(self) -> NoReturn:
+        config, adapter = self.config, None
+        transport = Transport(config)
+        while True:
+            try:
+                with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
+                    adapter = adapter or adapter_for(config, transport)
+                    self._description = adapter.describe()
+                self.adapter = adapter
+                self.health.check_passed()
+            except Exception as error:
+                if not isinstance(error, BACKEND_FAULTS):
+                    log.exception("Could not understand backend %s", config.public_url)
+                adapter = None  # another kind of engine may come back on this address
+                self._check_failed(error)
+            self.report()
+            gevent.sleep(self._link.interval)
+
+    def _check_failed(self, error: Exception) -> None:
+        is_refused = isinstance(error, BackendUnreachable)
+        if not is_refused and time.monotonic() - self.last_output < self._link.interval:
+            self.health.check_passed()  # too busy to answer, but sending tokens
+        else:
+            self.health.check_failed(describe_fault(error), at_once=is_refused)
+
+    def report(self) -> None:
+        if not self.is_owned:
+            return
+        facts, notes = self._facts(), self._notes()
+        is_news = (facts, notes) != self._reported
+        self._reported = facts, notes
+        self._log_change(facts)
+        pace = {"seconds_per_request": self.seconds_per_request, "tokens_per_second": self.tokens_per_second}
+        arguments = (self._link.process, self.config.id, jsonio.dumps(facts), jsonio.dumps(notes | pace))
+        with contextlib.suppress(QueueUnavailable):
+            has_more = self._link.call("report_backend", *arguments, int(is_news))
+            while has_more:
+                has_more = self._link.call("report_backend", self._link.process, *arguments[1:], 0)
+
+    def _contexts(self) -> dict[str, int]:
+        listed = self._description.contexts if self._description else {}
+        return {name: self.config.context_length or listed.get(name, 0) for name in self.config.models or listed}
+
+    def _facts(self) -> Json:
+        config, found = self.config, self._description or Description("", {})
+        if self._description is None and not config.models:
+            return {"up": False}
+        slots = config.concurrent_gens or found.slots or found.guessed_slots
+        continues: dict[Kind, bool] = dict.fromkeys(found.continues, True)
+        if config.continues_replies is not None:
+            continues = {"chat": True, "completion": True} if config.continues_replies else {}
+        return {
+            "up": self.health.is_up,
+            "slots": slots,
+            "reserved": min(config.reserved_slots, slots),
+            "contexts": {redis_keys.safe(name): context for name, context in self._contexts().items()},
+            "unloaded": {redis_keys.safe(name): True for name in found.unloaded},
+            "continues": continues,
+        }
+
+    def _notes(self) -> Json:
+        found = self._description
+        return {
+            "url": self.config.public_url,
+            "engine": found.engine if found else "",
+            "slots_guessed": not (self.config.concurrent_gens or (found and found.slots)),
+            "last_error": self.health.last_error,
+        }
+
+    def _log_change(self, facts: Json) -> None:
+        state = f"up with {facts['slots']} slots" if facts["up"] else "down"
+        if state == self._logged:
+            return
+        self._logged = state
+        if not facts["up"]:
+            log.warning("Backend %s is down: %s", self.config.public_url, self.health.last_error)
+            return
+        guess = " (a guess; set concurrent_gens)" if self._notes()["slots_guessed"] else ""
+        log.info("Backend %s is %s%s: %s", self.config.public_url, state, guess, ", ".join(self._contexts()))
+
+    def job_succeeded(self, seconds: float, tokens: int) -> None:
+        self.health.request_succeeded()
+        self.seconds_per_request = _blend(self.seconds_per_request, seconds)
+        if tokens > 1 and seconds > 0:
+            self.tokens_per_second = _blend(self.tokens_per_second, tokens / seconds)
+
+    def job_failed(self, error: Exception, kind: Kind, model: str, trial_seconds: float) -> None:
+        """Call while still holding the job's slot, which a trial request may use."""
+        if isinstance(error, BackendUnreachable):
+            self.health.check_failed(describe_fault(error), at_once=True)
+            self.report()
+        elif self.health.request_failed(describe_fault(error, quote=False)) and self._trial is None:
+            self._trial = gevent.spawn(self._hold_trial, kind, model, trial_seconds)
+            try:
+                self._trial.join()
+            finally:
+                self._trial = None
+
+    def abandon_trial(self) -> None:
+        """For when the slot that it uses is no longer this daemon's. Does not block."""
+        if self._trial is not None:
+            self._trial.kill(block=False)
+
+    def _hold_trial(self, kind: Kind, model: str, seconds: float) -> None:
+        """Only a request of the daemon's own can take a backend out, so no client's bad requests ever do."""
+        assert self.adapter is not None
+        try:
+            with gevent.Timeout(seconds, TimeoutError()):
+                works = _answers_a_tiny_request(self.adapter, kind, model)
+        except ApiError as error:
+            works = error.status < 500 or error.status == 501  # it is alive, and merely lacks this kind of request
+        except TimeoutError:
+            works = time.monotonic() - self.last_output < seconds
+        except BACKEND_FAULTS:
+            works = False
+        if works:
+            self.health.request_succeeded()
+        else:
+            seconds = self.health.suspend()
+            self.health.last_error = f"{self.health.last_error}; it fails requests, and is left out for {seconds:g} s"
+            self.report()
+
+
+def _answers_a_tiny_request(adapter: Adapter, kind: Kind, model: str) -> bool:
+    if kind == "embedding":
+        return "data" in adapter.reply(kind, {"model": model, "input": "Hi"})
+    prompt = {"messages": [{"role": "user", "content": "Hi"}]} if kind == "chat" else {"prompt": "Hi"}
+    relay = Relay("trial", model, 1)
+    with contextlib.closing(adapter.stream(kind, {"model": model, "max_tokens": 1, **prompt})) as stream:
+        for events in stream:
+            relay.feed(events)
+    return relay.is_whole
+
+
+def describe_fault(error: Exception, quote: bool = True) -> str:
+    """`quote=False` for an answer to a client's request, which may repeat the prompt."""
+    if not isinstance(error, ApiError):
+        return str(error) or type(error).__name__
+    if error.status in (401, 403):
+        return f"it answered {error.status}; check its api_key"
+    return f"it answered {error.status}" + (f": {error.message[:200]}" if quote else "")
+
+
+def _blend(average: float | None, sample: float) -> float:
+    return sample if average is None else average + NEW_SAMPLE_WEIGHT * (sample - average)

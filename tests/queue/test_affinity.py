@@ -1,0 +1,97 @@
+"""Conversations return to the backend that has their prefix."""
+
+import collections
+import threading
+
+import pytest
+
+from llm_server.queue import redis_keys
+from tests.support.real_engines import llama_server
+from tests.support.waiting import wait_until
+
+SYSTEM = "Everyone shares this system prompt. " * 150
+
+
+@pytest.fixture(scope="module")
+def cluster(module_rig):
+    backends = [module_rig.backend() for _ in range(3)]
+    stack = module_rig.stack(*backends, slots=1, scheduler={"warm_wait": 1.5})
+    return stack, backends
+
+
+def say(stack, turns, as_chat=True, system=SYSTEM, **fields):
+    if not as_chat:
+        return stack.post("/v1/completions", {"prompt": "\n".join([system, *turns]), **fields})
+    messages = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    return stack.post(
+        "/v1/chat/completions", {"messages": [{"role": "system", "content": system}, *messages], **fields}
+    )
+
+
+def served_by(cluster, *arguments, **options):
+    stack, backends = cluster
+    before = [len(backend.calls) for backend in backends]
+    assert say(stack, *arguments, **options).ok
+    return next(index for index, backend in enumerate(backends) if len(backend.calls) > before[index])
+
+
+@pytest.mark.parametrize("as_chat", [True, False])
+def test_new_conversations_spread_and_each_then_stays(cluster, as_chat):
+    conversations = [
+        [f"Conversation {number} begins with a secret, and goes on for some words."] for number in range(13)
+    ]
+    homes = [served_by(cluster, turns, as_chat) for turns in conversations]
+    assert max(collections.Counter(homes).values()) <= (5 if as_chat else 7)
+    for turn in range(4):
+        for turns, home in zip(conversations, homes, strict=True):
+            turns += [f"Reply {turn}, which is of an ordinary length.", "And then?"]
+            assert served_by(cluster, turns, as_chat) == home
+    stored = cluster[0].redis.client.hgetall(redis_keys.WARM)
+    assert stored
+    assert b"secret" not in repr(stored).encode()
+
+
+@pytest.mark.parametrize(
+    ("system", "is_released", "stays"),
+    [(SYSTEM * 2, True, True), (SYSTEM * 3, False, False), ("Short. " * 50, False, False)],
+    ids=["waits", "gives up", "not worth it"],
+)
+def test_a_full_warm_backend_is_waited_for_only_briefly(cluster, background, system, is_released, stays):
+    (stack, backends), gate = cluster, threading.Event()
+    home = served_by(cluster, ["first"], system=system)
+    backends[home].script = lambda call: (call.wait(gate), call.count())
+    blocker = background(say, stack, ["first"], system=system)
+    wait_until(lambda: backends[home].open_calls)
+    follower = background(say, stack, ["first", "reply", "second"], system=system, user="follower")
+    if is_released:
+        stack.wait_for_waiting(1)
+        assert stack.chat("a held request blocks nobody").ok
+        gate.set()
+    waited = int(follower.result().headers["X-Queue-Wait-Ms"])
+    gate.set()
+    assert blocker.result().ok
+    assert (backends[home].calls[-1].body.get("user") == "follower") == stays
+    assert stays or (waited >= 1500) == (len(system) > 2048)
+    backends[home].forget()
+    stack.wait_idle()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_real_engines_report_more_cached_tokens_with_affinity(rig):
+    def cached_tokens(affinity, *engines):
+        stack, total = rig.stack(*engines, scheduler={"affinity": affinity}, timeouts={"lease": 10}), 0
+        conversations = [
+            [f"{name} {affinity} wrote: " + f"{name} likes the sea. " * 16] for name in ("Ann", "Bo", "Cy")
+        ]
+        for _ in range(2):
+            for turns in conversations:
+                reply = say(stack, turns, system="Be brief.", max_tokens=2, temperature=0).json()
+                total += reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+                turns += [reply["choices"][0]["message"]["content"], "Go on."]
+        return total
+
+    with llama_server() as first, llama_server() as second:
+        with_affinity, without = cached_tokens(True, first, second), cached_tokens(False, first, second)
+    print(f"cached prompt tokens: {with_affinity} with affinity, {without} without")
+    assert with_affinity > 2 * without
