@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -10,8 +11,9 @@ from llm_server.settings import values
 from llm_server.settings.document import ConfigError
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
+from llm_server.settings.model import Settings
 
-# `serve` gives each daemon that it starts the same instance id, so a new one need not wait out its dead predecessor's lease.
+# `serve` gives each of its daemons the same instance id, so a new one need not wait out a dead one's lease.
 INSTANCE_VARIABLE = "_LLM_SERVER_INSTANCE"
 
 config_option = click.option(
@@ -33,9 +35,22 @@ listen_option = click.option(
 )
 
 
-def load_or_exit(source: Source) -> LiveSettings:
-    try:
+def load_or_exit(source: Source) -> Settings:
+    """The file as it is now, for a command."""
+    with _reporting_mistakes():
+        return source.load()
+
+
+def follow_or_exit(source: Source) -> LiveSettings:
+    """The settings of a server, which keeps the last good ones."""
+    with _reporting_mistakes():
         return LiveSettings(source)
+
+
+@contextlib.contextmanager
+def _reporting_mistakes() -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         raise click.ClickException(str(error)) from None
 

@@ -55,7 +55,7 @@ def check(config: Path | None, probe: bool) -> None:
     source = Source.find(config)
     if source.path is None:
         raise click.ClickException("There is no config file to check. Name one with --config.")
-    settings = load_or_exit(source).current
+    settings = load_or_exit(source)
     for index, backend in enumerate(settings.cluster):
         if backend.chat_template is not None:
             try:

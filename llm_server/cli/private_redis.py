@@ -2,6 +2,9 @@
 
 import contextlib
 import fcntl
+import hashlib
+import logging
+import os
 import re
 import shutil
 import socket
@@ -17,7 +20,10 @@ import click
 
 from llm_server.cli.supervisor import Supervisor
 
+log = logging.getLogger(__name__)
+
 SECONDS_TO_START = 60
+SECONDS_TO_LISTEN = 3
 SECONDS_TO_WAIT_FOR_LOCK = 4  # the children of a killed `serve` hold it while they exit
 QUEUE, RECORDS = "queue", "records"
 
@@ -44,10 +50,32 @@ def socket_url(data_dir: Path, role: str) -> str | None:
 
 
 def _has_own_sockets(data_dir: Path) -> bool:
-    """A copy of a data directory still links to the original's sockets."""
+    """Whether the linked folder was made for this data directory. A copy of one still links to the original's."""
     with contextlib.suppress(OSError):
-        return (data_dir / "sockets" / "owner").samefile(data_dir)
+        folder = (data_dir / "sockets").resolve()
+        # A `serve` of version 0.1 marks its folder with a link back.
+        return folder.name.startswith(_folder_prefix(data_dir)) or (folder / "owner").samefile(data_dir)
     return False
+
+
+def _folder_prefix(data_dir: Path) -> str:
+    found = data_dir.stat()
+    return f"llm-server-{hashlib.sha256(b'%d %d' % (found.st_dev, found.st_ino)).hexdigest()[:8]}-"
+
+
+def restore_sockets(supervisor: Supervisor, data_dir: Path) -> None:
+    """If a cleaner of temporary files has removed a socket, stops that Redis, so that it is restarted and makes one."""
+    folder = (data_dir / "sockets").resolve()
+    for child in supervisor.children:
+        role = child.name.removesuffix(" Redis")
+        has_settled = child.process.poll() is None and time.monotonic() > child.started + SECONDS_TO_LISTEN
+        if role != child.name and has_settled and not (folder / f"{role}.sock").exists():
+            with contextlib.suppress(OSError):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                if folder.lstat().st_uid == os.getuid():  # anyone may have taken the name meanwhile
+                    log.warning("The socket of the %s was removed from %s", child.name, folder)
+                    child.process.terminate()
+                    child.process.wait()
 
 
 @contextlib.contextmanager
@@ -82,13 +110,16 @@ def own_data_dir(data_dir: Path) -> Iterator[Supervisor]:
         if link.is_symlink():  # left by a process that was killed
             _remove_sockets(link)
         # A socket's path is limited to about 100 bytes, so it cannot live under data_dir, or a long TMPDIR.
-        short_enough = len(tempfile.gettempdir()) < 60
-        link.symlink_to(tempfile.mkdtemp(prefix="llm-server-", dir=None if short_enough else "/tmp"))
-        (link / "owner").symlink_to(data_dir.resolve())
+        short_enough = len(tempfile.gettempdir()) < 50
+        link.symlink_to(tempfile.mkdtemp(prefix=_folder_prefix(data_dir), dir=None if short_enough else "/tmp"))
+        folder = os.open(link, os.O_RDONLY)
         try:
+            with contextlib.suppress(OSError):
+                fcntl.flock(folder, fcntl.LOCK_SH)  # systemd-tmpfiles leaves a locked folder alone, however old
             with Supervisor([lock.fileno()]) as supervisor:
                 yield supervisor
         finally:
+            os.close(folder)
             _remove_sockets(link)
 
 

@@ -10,7 +10,7 @@ import click
 from llm_server.backends.recognise import adapter_for
 from llm_server.backends.transport import Transport
 from llm_server.cli.private_redis import find_server
-from llm_server.queue.connection import server_version
+from llm_server.queue.connection import check_server
 from llm_server.settings.model import Backend, Settings
 from llm_server.settings.values import without_credentials
 from llm_server.workers.served_backend import describe_fault
@@ -51,10 +51,7 @@ def _start(probe: Callable[[], str]) -> "queue.SimpleQueue[tuple[bool, str]]":
 
 
 def _try_redis(url: str) -> str:
-    version = server_version(url)
-    if int(version.partition(".")[0]) < 7:
-        raise ValueError(f"version {version} is too old; use Redis 7 or later, or Valkey")
-    return f"version {version}"
+    return f"version {check_server(url)}"
 
 
 def _try_backend(backend: Backend) -> str:

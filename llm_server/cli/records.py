@@ -24,10 +24,11 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 @contextlib.contextmanager
 def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tuple[Store, Settings]]:
     """Whether or not a server is running. A mistake inside the block ends the command with its message."""
-    settings = load_or_exit(Source.find(config)).current
+    settings = load_or_exit(Source.find(config))
     if left_behind and not location.holds_private_records(settings.data_dir):
         raise click.ClickException(f"There are no records in {settings.data_dir}.")
-    is_private = left_behind or _are_private(settings)
+    is_serve_running = private_redis.socket_url(settings.data_dir, private_redis.RECORDS) is not None
+    is_private = left_behind or location.are_private(settings, is_serve_running)
     redis = (
         private_redis.records_redis(settings.data_dir) if is_private else contextlib.nullcontext(records_url(settings))
     )
@@ -38,19 +39,6 @@ def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tup
         raise click.ClickException(error.cause) from None
     except ApiError as error:
         raise click.ClickException(error.message) from None
-
-
-def _are_private(settings: Settings) -> bool:
-    """Without records_url, `serve` and the separate roles keep them in different places. Follow whichever ran last."""
-    data_dir = settings.data_dir
-    if settings.records_url:
-        return False
-    if private_redis.socket_url(data_dir, private_redis.RECORDS):
-        return True
-    place = location.last_place(data_dir)
-    if place == without_credentials(settings.queue_url):
-        return False
-    return settings.redis_url is None or place == location.PRIVATE or location.holds_private_records(data_dir)
 
 
 def place_of(store: Store, settings: Settings) -> str:

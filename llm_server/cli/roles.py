@@ -12,7 +12,7 @@ import gevent
 from gevent import monkey
 
 from llm_server import logs
-from llm_server.cli.common import INSTANCE_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import INSTANCE_VARIABLE, config_option, follow_or_exit, listen_option, raise_open_file_limit
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
 
@@ -24,8 +24,9 @@ def prepare(source: Source) -> LiveSettings:
         monkey.patch_all()
     gevent.config.track_greenlet_tree = False
     raise_open_file_limit()
-    settings = load_or_exit(source)
+    settings = follow_or_exit(source)
     logs.configure(settings.current.log_format)
+    os.environ.update(settings.environment())  # for gunicorn's workers, where they load the settings themselves
     return settings
 
 

@@ -15,7 +15,7 @@ import click
 
 from llm_server import logs
 from llm_server.cli import private_redis
-from llm_server.cli.common import INSTANCE_VARIABLE, config_option, listen_option, load_or_exit, raise_open_file_limit
+from llm_server.cli.common import INSTANCE_VARIABLE, config_option, follow_or_exit, listen_option, raise_open_file_limit
 from llm_server.cli.greeting import Greeter
 from llm_server.cli.supervisor import Supervisor
 from llm_server.settings import values
@@ -44,7 +44,8 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
     With no backend and no config file, it serves a small model on the bundled engine.
     """
     source = Source.find(config).overridden(cluster=[{"backend_url": url} for url in backends], **overrides)
-    settings = load_or_exit(source).current
+    live = follow_or_exit(source)
+    settings = live.current
     wants_engine = model is not None or (source.path is None and not backends)
     if wants_engine and not all(importlib.util.find_spec(name) for name in ("numpy", "tokenizers", "huggingface_hub")):
         raise click.ClickException(
@@ -61,12 +62,12 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
         if wants_engine:
             source = source.overridden(cluster=[*source.overrides["cluster"], _start_engine(supervisor, stop, model)])
         if not stop.is_set:
-            supervisor.start(
-                "daemon", [*LLM_SERVER, "daemon"], source.environment() | {INSTANCE_VARIABLE: secrets.token_hex(4)}
-            )
-            supervisor.start("web front", [*LLM_SERVER, "web"], source.environment())
-            _wait_for_start(supervisor, stop, Greeter(source.load()).greet_if_ready)
+            environment = source.environment() | live.environment()
+            supervisor.start("daemon", [*LLM_SERVER, "daemon"], environment | {INSTANCE_VARIABLE: secrets.token_hex(4)})
+            supervisor.start("web front", [*LLM_SERVER, "web"], environment)
+            _wait_for_start(supervisor, stop, Greeter(settings).greet_if_ready)
         while not stop.is_set:
+            private_redis.restore_sockets(supervisor, settings.data_dir)
             supervisor.restart_the_dead()
             time.sleep(0.1)
         log.info("Stopping once open requests have finished. Press Ctrl-C again to stop now.")

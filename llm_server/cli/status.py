@@ -32,7 +32,7 @@ def status(config: Path | None, as_json: bool) -> None:
     from llm_server.front.monitoring.overview import overview
     from llm_server.queue.reader import ReadOnlyClient
 
-    settings = load_or_exit(Source.find(config)).current
+    settings = load_or_exit(Source.find(config))
     url = _queue_url(settings)
     try:
         state = overview(ReadOnlyClient(url, TIMEOUT_SECONDS))
@@ -47,8 +47,7 @@ def status(config: Path | None, as_json: bool) -> None:
 def _queue_url(settings: Settings) -> str:
     if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
         return url
-    # Whatever listens on the default port is the queue only if separate roles have run here.
-    if location.last_place(settings.data_dir) in (None, location.PRIVATE):
+    if not location.has_run_separate_roles(settings.data_dir):  # whatever listens on the default port is not ours
         raise click.ClickException(f"No `llm-server serve` is running on {settings.data_dir}. {_FIX}")
     return settings.queue_url
 
@@ -64,6 +63,7 @@ def _lines(state: Json) -> Iterator[str]:
     yield f"Last hour  {', '.join(f'{count} {result}' for result, count in hour.items()) or 'no requests'}"
     for problem in state["config_problems"]:
         yield from (f"Config     {line}" for line in problem.splitlines())
+    yield from (f"Records    {problem}" for problem in state["records_problems"])
     yield from _table(
         ("BACKEND", "STATE", "SLOTS", "MODELS", "LAST ERROR"),
         [

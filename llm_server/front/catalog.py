@@ -35,7 +35,7 @@ class Catalog:
         for backend in snapshot.backends:
             for model in () if backend.removed else backend.contexts:
                 self.models.setdefault(model, []).append(backend)
-        # What a route depends on. While this stays the same, no waiting job needs a new one.
+        # What a placement depends on. While this stays the same, no waiting job needs a new one.
         self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues) for b in snapshot.backends]
 
     @property
@@ -48,16 +48,41 @@ class Catalog:
         if not name:
             usable = (model for model in self.models if caller.may_use(model))
             return min(usable, key=lambda model: not any(b.available for b in self.models[model]), default=None)
-        if name not in self.models:
-            globbed = (model for pattern, model in settings.aliases.items() if fnmatchcase(name, pattern))
-            name = settings.aliases.get(name) or next(globbed, name)
+        if (alias := self._alias_for(name, settings)) is not None:
+            name = settings.aliases[alias]
         return next((model for model in (name, f"{name}:latest") if model in self.models), None)
+
+    def _alias_for(self, name: str, settings: Settings) -> str | None:
+        if name in self.models:
+            return None
+        if name in settings.aliases:
+            return name
+        return next((pattern for pattern in settings.aliases if fnmatchcase(name, pattern)), None)
+
+    def allows(self, caller: Caller, name: str | None, model: str, settings: Settings) -> bool:
+        """Whether the caller may use `model`, which it asked for as `name`. Its list may name the model or an alias."""
+        if caller.may_use(model):
+            return True
+        if not name:
+            return False
+        alias = self._alias_for(name, settings)
+        if alias is None or not _is_glob(alias):
+            return caller.may_use(name)
+        # The client makes up a name under a glob alias, so it could make one up that also fits an unrelated entry.
+        return any(self._stands_for(entry, alias) for entry in caller.models or () if fnmatchcase(name, entry))
+
+    def _stands_for(self, entry: str, glob_alias: str) -> bool:
+        """Whether an entry in a list of allowed models was written for the names under a glob alias."""
+        if entry == glob_alias or not _is_glob(entry):
+            return True
+        is_narrower = bool(glob_alias.strip("*?")) and fnmatchcase(entry, glob_alias)
+        return is_narrower and not any(fnmatchcase(model, entry) for model in self.models)
 
     def names_for(self, caller: Caller, settings: Settings) -> dict[str, str]:
         """Every name that the caller can ask for, globs aside, with the model behind it."""
-        names = (*self.models, *(alias for alias in settings.aliases if not set(alias) & set("*?[")))
+        names = (*self.models, *(alias for alias in settings.aliases if not _is_glob(alias)))
         resolved = {name: self.resolve(name, caller, settings) for name in names}
-        return {name: model for name, model in resolved.items() if model and may_use(caller, name, model)}
+        return {name: model for name, model in resolved.items() if model and self.allows(caller, name, model, settings)}
 
     def context_length(self, model: str) -> int | None:
         """The largest that a backend reports."""
@@ -101,9 +126,8 @@ class Catalog:
         return _mean(backend.tokens_per_second for backend in self.models.get(model, ()))
 
 
-def may_use(caller: Caller, name: str | None, model: str) -> bool:
-    """A list of allowed models may name a model, or an alias of it."""
-    return caller.may_use(model) or (name is not None and caller.may_use(name))
+def _is_glob(name: str) -> bool:
+    return not set(name).isdisjoint("*?[")
 
 
 def unknown_model(name: str | None, known: Iterable[str]) -> ApiError:

@@ -8,7 +8,8 @@ from urllib.parse import unquote
 from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
-from llm_server.queue.messages import own_priority
+from llm_server.queue.costs import own_priority
+from llm_server.queue.messages import BackendNotes
 from llm_server.queue.reader import Reader, eval_off_link
 
 MAX_POSITIONS = 256  # per snapshot
@@ -69,29 +70,29 @@ def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
     notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
     clock_offset = time.monotonic() - now_ms / 1000
     backends = [
-        _backend_view(record, jsonio.loads(notes.get(record["id"].encode(), b"{}")), clock_offset)
+        _backend_view(record, BackendNotes.decode(notes.get(record["id"].encode(), b"{}")), clock_offset)
         for record in map(jsonio.loads, records)
     ]
     return Snapshot(sorted(backends, key=lambda backend: backend.url), waiting, positions)
 
 
-def _backend_view(record: Json, notes: Json, clock_offset: float) -> BackendView:
+def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> BackendView:
     return BackendView(
         id=record["id"],
-        url=notes.get("url", ""),
-        engine=notes.get("engine", ""),
+        url=notes.url,
+        engine=notes.engine,
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
         slots=record["slots"],
-        slots_guessed=notes.get("slots_guessed", False),
+        slots_guessed=notes.slots_guessed,
         busy=record["busy"],
         up=bool(record.get("owner") and record.get("up")),
         drained=record.get("drained", False),
         removed=record.get("removed", False),
         down_since=record["down_since"] / 1000 + clock_offset,
-        last_error=notes.get("last_error") if record.get("owner") else "No daemon is serving this backend.",
-        seconds_per_request=notes.get("seconds_per_request"),
-        tokens_per_second=notes.get("tokens_per_second"),
+        last_error=notes.last_error if record.get("owner") else "No daemon is serving this backend.",
+        seconds_per_request=notes.seconds_per_request,
+        tokens_per_second=notes.tokens_per_second,
     )
 
 
@@ -119,8 +120,7 @@ def running_jobs(link: Reader) -> list[JobView]:
 def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
     if not ids:
         return []
-    seconds, microseconds = link.command("TIME")
-    now = int(seconds) + int(microseconds) / 1e6
+    now_ms, stored = eval_off_link(link, "read_jobs", *ids)
     return [
         JobView(
             id=job["id"],
@@ -131,9 +131,9 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             model=unquote(job["model"]),
             priority=own_priority(job["priority"]),
             backend=job.get("backend"),
-            seconds=max(0.0, now - job.get("started", job["submitted"]) / 1000),
+            seconds=max(0.0, now_ms - job.get("started", job["submitted"])) / 1000,
         )
-        for job in map(jsonio.loads, filter(None, link.command("HMGET", redis_keys.JOBS, *ids)))
+        for job in map(jsonio.loads, stored)
     ]
 
 

@@ -7,10 +7,12 @@ import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import AbstractConnection, parse_url
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError
 from redis.retry import Retry
 from redis.sentinel import Sentinel, SentinelConnectionPool
 
 POOL_SIZE = 10_000  # never the limit: callers are bounded by requests in flight
+NO_CLUSTER = "This is a Redis Cluster, which is not supported. Use one Redis, or Redis under Sentinel."
 
 
 def connect(url: str, timeout: float) -> redis.Redis:
@@ -60,7 +62,22 @@ def write(connection: AbstractConnection, commands: list[Any]) -> None:
     connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
 
 
-def server_version(url: str) -> str:
+def describe_failure(error: Exception) -> str:
+    """Why Redis failed, in words for the admin."""
+    is_cluster = isinstance(error, AskError | ClusterDownError | ClusterCrossSlotError)
+    return NO_CLUSTER if is_cluster or "not allowed in cluster mode" in str(error) else str(error)
+
+
+def check_server(url: str) -> str:
+    """Returns the server's version. Raises ValueError if the proxy cannot use that server, or RedisError."""
     with connect(url, timeout=5) as client:
-        info: Any = client.info("server")
+        try:
+            info: Any = client.info()
+            if info.get("cluster_enabled"):
+                raise ValueError(NO_CLUSTER)
+            if int(str(info["redis_version"]).partition(".")[0]) < 7:
+                raise ValueError(f"version {info['redis_version']} is too old; use Redis 7 or later, or Valkey")
+            client.eval("#!lua flags=no-writes\nreturn 1", 0)  # some hosted services refuse scripts that name no keys
+        except redis.ResponseError as error:
+            raise ValueError(describe_failure(error)) from None
     return str(info["redis_version"])

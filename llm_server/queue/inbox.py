@@ -1,20 +1,24 @@
 """One stream per process, read by one greenlet.
 
-An entry's fields are pairs of a header (`kind job sequence`) and data.
+An entry's fields are pairs of a header and data; see `messages`.
 """
 
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import NoReturn
 
 from redis.connection import AbstractConnection
 
 from llm_server.queue import redis_keys
 from llm_server.queue.connection import write
+from llm_server.queue.messages import MessageKind
 
-Receiver = Callable[[bytes, bytes, int, bytes], None]  # kind, job, sequence, data. It must not block.
+Receiver = Callable[[MessageKind, bytes, int, bytes], None]  # kind, job, sequence, data. It must not block.
 
 ENTRIES_PER_READ = 256
 READS_PER_TRIM = 64
+_KINDS = MappingProxyType({kind.value: kind for kind in MessageKind})  # several times quicker than MessageKind()
+_ROLL_CALL = MessageKind.ROLL_CALL
 
 
 def read_forever(connection: AbstractConnection, process: str, block_seconds: float, receive: Receiver) -> NoReturn:
@@ -31,8 +35,10 @@ def read_forever(connection: AbstractConnection, process: str, block_seconds: fl
         for entry_id, fields in reply[0][1] if reply else ():
             last_id, pieces = entry_id, iter(fields)
             for header, data in zip(pieces, pieces, strict=True):
-                kind, job, sequence = header.split()
-                if kind == b"roll":  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
+                name, job, sequence = header.split()
+                if (
+                    kind := _KINDS[name]
+                ) is _ROLL_CALL:  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
                     untrimmed = READS_PER_TRIM
                 receive(kind, job, int(sequence), data)
         untrimmed += 1

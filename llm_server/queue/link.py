@@ -8,15 +8,18 @@ import contextlib
 import logging
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 import gevent
 from gevent.event import Event
 from redis import RedisError
 
+from llm_server.loops import start_loop
 from llm_server.queue import inbox, redis_keys
-from llm_server.queue.connection import connect, has_moved
-from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+from llm_server.queue.connection import connect, describe_failure, has_moved
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
+from llm_server.queue.messages import MessageKind
 from llm_server.queue.outbox import Argument, Call, Outbox
 from llm_server.queue.scripts import all_scripts
 from llm_server.settings.values import without_credentials
@@ -33,12 +36,12 @@ class Member(Protocol):
 
     def joined(self) -> None: ...
     def disconnected(self) -> None: ...
-    def receive(self, kind: bytes, job: bytes, sequence: int, data: bytes) -> None: ...
+    def receive(self, kind: MessageKind, job: bytes, sequence: int, data: bytes) -> None: ...
     def gather(self) -> list[Call]: ...
 
 
 class Link:
-    def __init__(self, url: str, lease_seconds: float, instance_id: str) -> None:
+    def __init__(self, url: str, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
         self.interval = lease_seconds / RENEWALS_PER_LEASE
         # An interval and a timeout together are shorter than the lease, so a cut-off daemon hangs up in time.
@@ -46,21 +49,23 @@ class Link:
         self.process = ""
         self.connected = Event()
         self._where = without_credentials(url)
-        self._instance_id = instance_id
+        self._instance_id = ""
         self._outbox: Outbox | None = None
         self._lease_end = 0.0
         self._epoch: bytes | None = None
         self._last_problem: str | None = None
         self._membership: gevent.Greenlet[..., Any] | None = None
 
-    def start(self, member: Member) -> None:
-        self._membership = gevent.spawn(self._stay_joined, member)
+    def start(self, member: Member, instance_id: str) -> None:
+        """Joins, and stays joined. Any earlier process with this `instance_id` is taken to be gone."""
+        self._instance_id = instance_id
+        self._membership = start_loop("The link to Redis", lambda: self._join_and_serve(member), RECONNECT_SECONDS)
 
     def leave(self) -> None:
         """Give the lease back, after everything that was sent before."""
         try:
             self.call("renew", self.process, 0)
-            self._sweep()
+            _sweep(self.call)
         except QueueUnavailable:
             pass  # the lease runs out by itself
         if self._membership is not None:
@@ -132,19 +137,13 @@ class Link:
 
         gevent.spawn(drop)
 
-    def _stay_joined(self, member: Member) -> NoReturn:
-        while True:
-            try:
-                self._serve(member)
-            except (RedisError, OSError, QueueUnavailable) as error:
-                if str(error) != self._last_problem:
-                    log.warning("Redis at %s is unavailable; trying again. %s", self._where, error)
-                self._last_problem = str(error)
-            except Exception as error:
-                if str(error) != self._last_problem:
-                    log.exception("The link to Redis failed; joining again")
-                self._last_problem = str(error)
-            gevent.sleep(RECONNECT_SECONDS)
+    def _join_and_serve(self, member: Member) -> None:
+        try:
+            self._serve(member)
+        except (RedisError, OSError, QueueUnavailable) as error:
+            if (problem := describe_failure(error)) != self._last_problem:
+                log.warning("Redis at %s is unavailable; trying again. %s", self._where, problem)
+            self._last_problem = problem
 
     def _serve(self, member: Member) -> None:
         pool = self.redis.connection_pool
@@ -182,8 +181,7 @@ class Link:
         lease_ms = int(self.lease_seconds * 1000)
         asked = time.monotonic()
         epoch = outbox.call("join", self.process, lease_ms, secrets.token_hex(8))
-        while outbox.call("sweep"):
-            pass
+        _sweep(outbox.call)
         if self._epoch is not None or self._last_problem:
             restarted = self._epoch not in (None, epoch)
             log.info("Connected to Redis at %s%s", self._where, ", which has lost its data" if restarted else "")
@@ -193,12 +191,11 @@ class Link:
         member.joined()
         while True:
             asked = time.monotonic()
-            has_more = outbox.call("renew", self.process, lease_ms)
+            is_sweep_due = outbox.call("renew", self.process, lease_ms)
             self._lease_end = asked + self.lease_seconds
-            if has_more:
-                self._sweep()
-            else:
-                gevent.sleep(self.interval)
+            if is_sweep_due:
+                _sweep(outbox.call)
+            gevent.sleep(max(0, asked + self.interval - time.monotonic()))
 
     def _follow_master(self, connection: Any) -> NoReturn:
         while True:
@@ -206,8 +203,11 @@ class Link:
             if has_moved(self.redis, connection):
                 raise QueueUnavailable("Sentinel has chosen another master.")
 
-    def _sweep(self) -> None:
-        while self.call("sweep"):
+
+def _sweep(call: Callable[[str], Any]) -> None:
+    """Clears up after lapsed processes. If their state breaks the script, the next renewal tries again."""
+    with contextlib.suppress(ScriptFailed):
+        while call("sweep"):
             pass
 
 

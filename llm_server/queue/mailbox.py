@@ -6,10 +6,12 @@ from collections.abc import Callable
 from gevent.event import Event
 
 from llm_server.protocol.errors import ApiError
+from llm_server.queue.messages import Blob, MessageKind, Piece
 
 MAX_UNREAD_BYTES = 8 * 2**20
 
-Piece = tuple[bytes, bytes]  # kind and data
+_DATA = MessageKind.DATA
+_ENDINGS = (MessageKind.END, MessageKind.ERROR, MessageKind.LOST, MessageKind.SHED)
 
 
 class Mailbox:
@@ -17,7 +19,7 @@ class Mailbox:
 
     __slots__ = ("_arrived", "_on_overflow", "_pieces", "_sequence", "_unread", "abort_reason", "is_over")
 
-    def __init__(self, on_overflow: Callable[[], None]) -> None:
+    def __init__(self, on_overflow: Callable[[], None] = lambda: None) -> None:
         self._pieces: deque[Piece] = deque()
         self._arrived = Event()
         self._sequence = 0
@@ -26,42 +28,40 @@ class Mailbox:
         self.is_over = False  # Redis holds nothing more for this job
         self.abort_reason: ApiError | None = None
 
-    def receive(self, kind: bytes, sequence: int, data: bytes) -> None:
+    def receive(self, kind: MessageKind, sequence: int, data: bytes) -> None:
         """Pieces from the daemon are numbered from 1; notices from the scripts have 0."""
         if sequence:
             if sequence <= self._sequence:
                 return
             if sequence > self._sequence + 1:
-                self.post(b"gap")
+                self.post(MessageKind.GAP)
                 return
             self._sequence = sequence
         is_behind = self._unread > MAX_UNREAD_BYTES  # before this piece, which may be that large by itself
-        if kind == b"data":
+        if kind is _DATA:
             self._unread += len(data)
-        elif kind == b"large-data":
-            self._unread += int(data)
-            data = b"%d %b" % (sequence, data)
-        elif kind.startswith(b"large-"):
-            data, self.is_over = b"%d" % sequence, True
-        elif kind in (b"end", b"error", b"lost", b"shed"):
+        elif kind is MessageKind.LARGE:
+            blob = Blob.decode(data)
+            self._unread += blob.size
+            self.is_over |= blob.kind in _ENDINGS
+        elif kind in _ENDINGS:
             self.is_over = True
         self._pieces.append((kind, data))
         self._arrived.set()
         if is_behind and not self.is_over:
             self._on_overflow()
 
-    def post(self, kind: bytes) -> None:
+    def post(self, kind: MessageKind) -> None:
         self._pieces.append((kind, b""))
         self._arrived.set()
 
-    def unread_blobs(self) -> list[bytes]:
-        """Their sequence numbers."""
-        return [data.split()[0] for kind, data in self._pieces if kind.startswith(b"large-")]
+    def unread_blobs(self) -> list[Blob]:
+        return [Blob.decode(data) for kind, data in self._pieces if kind is MessageKind.LARGE]
 
     def abort(self, reason: ApiError) -> None:
         self.abort_reason = reason
         self._pieces.clear()
-        self.post(b"abort")
+        self.post(MessageKind.ABORT)
 
     def take(self) -> Piece:
         """Waits for the next piece. Runs of events that have piled up come as one."""
@@ -70,14 +70,13 @@ class Mailbox:
             self._arrived.clear()
             self._arrived.wait()
         kind, data = pieces.popleft()
-        if kind == b"data":
-            if pieces and pieces[0][0] == b"data":
+        if kind is _DATA:
+            if pieces and pieces[0][0] is _DATA:
                 run = [data]
-                while pieces and pieces[0][0] == b"data":
+                while pieces and pieces[0][0] is _DATA:
                     run.append(pieces.popleft()[1])
                 data = b"".join(run)
             self._unread -= len(data)
-        elif kind == b"large-data":
-            data, size = data.split()
-            self._unread -= int(size)
+        elif kind is MessageKind.LARGE:
+            self._unread -= Blob.decode(data).size
         return kind, data

@@ -1,14 +1,46 @@
-"""What fronts and daemons say to each other through the queue, and what it costs."""
+"""Everything that fronts, the Lua scripts and daemons say to each other.
 
-from typing import Any, Literal, NamedTuple
+A message is a pair of fields in a process's inbox: a header (`kind job sequence`) and data. The scripts get the kinds
+as the table `M`. docs/architecture.md says who sends each, and when.
+"""
 
+from enum import Enum
+from typing import Any, Literal, NamedTuple, Self
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage
 
-GENERATED_TOKEN_COST = 2
-CACHED_TOKEN_COST = 0.1
-# Added to the priority of a job that has had its turn, and once more if its client is in the middle of a reply.
-RETRY_PRIORITY = 1000
+
+class MessageKind(bytes, Enum):
+    """What a message means. The comments name its data."""
+
+    # To a daemon
+    RUN = b"run"  # Assignment
+    CANCEL = b"cancel"
+    COUNT = b"count"  # Assignment
+    # From the scripts to a front
+    STARTED = b"started"  # the backend's id
+    HELD = b"held"  # how many ms the job should wait for its warm backend
+    SHED = b"shed"
+    # From a daemon to a front, numbered from 1 for each job
+    DATA = b"data"  # whole OpenAI events
+    END = b"end"  # End
+    ERROR = b"error"  # Failure
+    LOST = b"lost"
+    LARGE = b"large"  # Blob
+    # To any process
+    ROLL_CALL = b"roll_call"  # some of the jobs that Redis counts as this process's, with spaces between them
+    CLUSTER = b"cluster"
+    # A front puts these into its own mailboxes
+    KEEP_ALIVE = b"keep_alive"
+    GAP = b"gap"
+    ABORT = b"abort"
+
+
+Piece = tuple[MessageKind, bytes]
 
 # Why an attempt failed, which decides whether there is another.
 #   refused: the backend did not start on it      broken: it started, then died or hung
@@ -16,12 +48,54 @@ RETRY_PRIORITY = 1000
 Cause = Literal["refused", "broken", "lost", "final"]
 
 
-def own_priority(queued_priority: int) -> int:
-    return queued_priority - round(queued_priority / RETRY_PRIORITY) * RETRY_PRIORITY
+def header(kind: MessageKind, job: bytes, sequence: int = 0) -> bytes:
+    return b"%b %b %d" % (kind, job, sequence)
 
 
-def cost(usage: Usage) -> float:
-    return usage.prompt - usage.cached * (1 - CACHED_TOKEN_COST) + usage.generated * GENERATED_TOKEN_COST
+def lua_table(names: set[str]) -> str:
+    entries = (f"{name} = '{MessageKind[name.upper()].decode()}'" for name in sorted(names))
+    return f"local M = {{{', '.join(entries)}}}"
+
+
+def _as_json(fields: Json) -> bytes:
+    """Leaves out what is None, since Lua reads JSON's null as true."""
+    return jsonio.dumps({name: value for name, value in fields.items() if value is not None})
+
+
+class Job(NamedTuple):
+    """What the scheduler knows of one attempt. Names are spelled by `redis_keys.safe`."""
+
+    id: str  # request.attempt
+    client: str
+    user: str
+    model: str
+    priority: int
+    context: int  # the least that a backend must have; 0 for any
+    avoid: str  # a backend
+    continues: str  # the kind of partial reply that the backend must be able to continue
+    prompt_cost: int
+    hashes: list[str] | None = None  # of the prompt's prefixes, shortest first
+    system: bool | None = None
+
+    def encode(self, front: str, size: int, has_blob: bool) -> bytes:
+        return _as_json({**self._asdict(), "front": front, "bytes": size, "has_blob": has_blob or None})
+
+
+class Limits(NamedTuple):
+    """The terms on which a job is admitted and scheduled. None lifts a limit."""
+
+    weight: float
+    running: int | None
+    prefix_sizes: list[int] | None = None  # in bytes, one for each of the job's hashes
+    warm_wait_ms: int | None = None
+    per_minute: int | None = None
+    client_requests: int | None = None
+    client_bytes: float | None = None
+    queue_requests: int | None = None
+    queue_bytes: float | None = None
+
+    def encode(self) -> bytes:
+        return _as_json(self._asdict())
 
 
 class Verdict(NamedTuple):
@@ -32,11 +106,145 @@ class Verdict(NamedTuple):
     window_seconds: float
     backend: str  # empty while the job waits
 
+    @property
+    def is_accepted(self) -> bool:
+        return self.outcome == "accepted"
+
     @classmethod
-    def from_reply(cls, reply: list[Any]) -> "Verdict":
+    def decode(cls, reply: list[Any]) -> Self:
         return cls(reply[0].decode(), reply[1], reply[2] / 1000, reply[3].decode())
 
 
-def without_lifted(limits: Json) -> Json:
-    """Lua reads JSON's null as true, so a lifted limit is left out."""
-    return {name: value for name, value in limits.items() if value is not None}
+class Payload(NamedTuple):
+    """What a daemon needs for one attempt: a small header, and a body that the queue never reads."""
+
+    kind: Kind
+    body: bytes
+    stream: bool = False
+    reply_id: str = ""
+    shown_model: str = ""  # the name that the client used
+    sequences: int = 1
+    max_tokens: int | None = None
+    prompt_tokens: int = 0  # an estimate
+
+    def encode(self) -> bytes:
+        fields = self._asdict()
+        del fields["body"]
+        return b"%b\n%b" % (jsonio.dumps(fields), self.body)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        fields, _, body = data.partition(b"\n")
+        return cls(body=body, **jsonio.loads(fields))
+
+
+class Assignment(NamedTuple):
+    """Work for a daemon. `dispatch` in match.lua writes the same form."""
+
+    backend: str
+    front: bytes
+    payload: bytes  # an encoded Payload; empty if it is stored as a blob under the job's id
+
+    def encode(self) -> bytes:
+        return b"%b %b %b" % (self.backend.encode(), self.front, self.payload)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        backend, front, payload = data.split(b" ", 2)
+        return cls(backend.decode(), front, payload)
+
+
+class End(NamedTuple):
+    """A job has ended whole."""
+
+    usage: Usage
+    reply: bytes  # JSON: the whole reply, a stream's usage chunk or a token count. May be empty
+
+    def encode(self) -> bytes:
+        usage = self.usage
+        return b"%d %d %d %d %b" % (usage.prompt, usage.generated, usage.cached, usage.estimated, self.reply)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        prompt, generated, cached, estimated, reply = data.split(b" ", 4)
+        return cls(Usage(int(prompt), int(generated), int(cached), estimated == b"1"), reply)
+
+
+class Failure(NamedTuple):
+    """A job has ended in an error."""
+
+    error: ApiError
+    cause: Cause = "final"
+
+    def encode(self) -> bytes:
+        error = self.error
+        fields = {"status": error.status, "message": error.message, "code": error.code, "original": error.original}
+        return jsonio.dumps({"cause": self.cause, "error": fields})
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        fields = jsonio.loads(data)
+        return cls(ApiError(**fields["error"]), fields["cause"])
+
+
+class Blob(NamedTuple):
+    """Stands in for a piece that is too large for an inbox, and is stored under a key of its own."""
+
+    kind: MessageKind
+    name: str
+    size: int
+
+    def encode(self) -> bytes:
+        return b"%b %b %d" % (self.kind, self.name.encode(), self.size)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        kind, name, size = data.split()
+        return cls(MessageKind(kind), name.decode(), int(size))
+
+
+class BackendFacts(NamedTuple):
+    """What the scheduler reads of a backend. Without `contexts`, all but `up` stay as they were."""
+
+    up: bool
+    slots: int | None = None
+    reserved: int | None = None
+    contexts: dict[str, int] | None = None  # model -> context length, 0 if unknown
+    unloaded: dict[str, bool] | None = None  # the models that it would have to load first
+    continues: dict[Kind, bool] | None = None  # the kinds of partial reply that it can continue
+
+    def encode(self) -> bytes:
+        return _as_json(self._asdict())
+
+
+class BackendNotes(NamedTuple):
+    """What only people and fronts read of a backend."""
+
+    url: str = ""  # without credentials
+    engine: str = ""
+    slots_guessed: bool = False
+    last_error: str | None = None
+    seconds_per_request: float | None = None
+    tokens_per_second: float | None = None  # of one request
+
+    def encode(self) -> bytes:
+        return _as_json(self._asdict())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return cls(**jsonio.loads(data))
+
+
+class Cancellation(NamedTuple):
+    """News for every front: end the requests whose `request`, `client`, `user` and `tag` equal those in `match`."""
+
+    match: dict[str, str]
+    message: str
+    by_caller: bool = False
+
+    def encode(self) -> bytes:
+        return _as_json(self._asdict())
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return cls(**jsonio.loads(data))

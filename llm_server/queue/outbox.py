@@ -1,15 +1,18 @@
 """Everything that a process wants from the queue in one turn of the event loop leaves in one write."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from gevent.event import AsyncResult, Event
 from redis.connection import AbstractConnection
-from redis.exceptions import OutOfMemoryError
+from redis.exceptions import OutOfMemoryError, ResponseError
 
 from llm_server.queue.connection import write
-from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
 from llm_server.queue.scripts import script
+
+log = logging.getLogger(__name__)
 
 Argument = bytes | str | int | float
 Call = tuple[str, Sequence[Argument]]  # a script's name and its ARGV
@@ -23,6 +26,7 @@ class Outbox:
         self._gather = gather  # batches that are built at the last moment, and go first
         self._waiting: list[tuple[Call, AsyncResult[Any] | None]] = []
         self._in_flight: list[tuple[Call, AsyncResult[Any] | None]] = []
+        self._last_failures: dict[str, str] = {}  # by script, so that each is logged once
         self._ready = Event()
         self.wake = self._ready.set
 
@@ -46,16 +50,27 @@ class Outbox:
 
     def _flush(self) -> None:
         write(self._connection, [("EVALSHA", script(name).sha, 0, *argv) for (name, argv), _ in self._in_flight])
-        for _, result in self._in_flight:
+        for (name, _), result in self._in_flight:
             try:
                 reply = self._connection.read_response()
             except OutOfMemoryError:
                 if result is not None:
                     result.set_exception(QueueOutOfMemory())
+            except ResponseError as error:
+                if type(error) is not ResponseError or "user_script" not in str(error):
+                    raise  # not about this call alone: the lease is gone, say, or Redis has become a replica
+                self._log_failure(name, error)
+                if result is not None:
+                    result.set_exception(ScriptFailed(f"The script {name} failed: {error}"))
             else:
                 if result is not None:
                     result.set(reply)
         self._in_flight = []
+
+    def _log_failure(self, name: str, error: Exception) -> None:
+        if self._last_failures.get(name) != str(error):
+            log.error("The script %s failed in Redis: %s", name, error)
+        self._last_failures[name] = str(error)
 
     def fail_callers(self) -> None:
         for _, result in self._in_flight + self._waiting:

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from redis import RedisError
 
-from llm_server.queue.connection import connect
+from llm_server.queue.connection import connect, describe_failure
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.outbox import Argument
 from llm_server.queue.scripts import script
@@ -28,7 +28,7 @@ class ReadOnlyClient:
         try:
             return self._redis.execute_command(*arguments)  # type: ignore[no-untyped-call]
         except RedisError as error:
-            raise QueueUnavailable(str(error)) from error
+            raise QueueUnavailable(describe_failure(error)) from error
 
 
 def eval_off_link(link: Reader, name: str, *arguments: Argument) -> Any:

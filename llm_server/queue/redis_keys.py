@@ -7,10 +7,12 @@ do; `lua/includes/lanes.lua` has its spelling. Nothing expires unless it says so
 from urllib.parse import quote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
-PREFIX = "{llm-server}:1:"
+PREFIX = "{llm-server}:2:"
 
 STATE = PREFIX + "state"  # JSON: the epoch, the era of the counters, the last sequence number, what is waiting
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
+CLOCK = PREFIX + "clock"  # the latest time that a renewal saw, and how far Redis's clock has been set back, in ms
+NEWS = PREFIX + "news"  # stream of news for every front, and the channel that announces it. Capped. Expires
 INBOX = PREFIX + "inbox:"  # + process. Stream, trimmed by its reader
 JOBS_OF = PREFIX + "jobs-of:"  # + process. Set of the jobs that it owns or runs
 
@@ -20,6 +22,7 @@ BLOB = PREFIX + "blob:"  # + job, or job/sequence. A large request or reply. Exp
 
 BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scheduler reads
 BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON that only people and fronts read
+DRAINED = PREFIX + "drained"  # JSON: the backends that the records list as drained, and the revision of that list
 OPEN = PREFIX + "open:"  # + model. Sorted set: backend with a free slot -> share in use
 HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses

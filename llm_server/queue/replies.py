@@ -2,6 +2,7 @@
 
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
+from llm_server.queue.messages import Blob, MessageKind, Piece, header
 from llm_server.queue.outbox import Argument, Call
 
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
@@ -16,12 +17,12 @@ class ReplyBatcher:
         self._pieces: dict[bytes, list[Argument]] = {}
         self._charges: list[Argument] = []
 
-    def add_piece(self, front: bytes, header: bytes, data: bytes) -> None:
+    def add_piece(self, front: bytes, head: bytes, data: bytes) -> None:
         if (pieces := self._pieces.get(front)) is None:
-            self._pieces[front] = [header, data]
+            self._pieces[front] = [head, data]
             self.link.wake()
         else:
-            pieces += (header, data)
+            pieces += (head, data)
 
     def add_charge(self, job: bytes, total: float) -> None:
         self._charges += (job, total)
@@ -39,6 +40,11 @@ class ReplyBatcher:
         ]
 
 
+def report_lost(link: Link, job: bytes) -> None:
+    """Ends a job that Redis counts as this daemon's, and that it does not hold."""
+    link.send("finish", link.process, job, "", header(MessageKind.LOST, job), b"")
+
+
 class ReplyChannel:
     """Numbers one job's pieces, so that its front can tell a repeat or a gap."""
 
@@ -49,23 +55,24 @@ class ReplyChannel:
         self._job = job
         self._sequence = 0
 
-    def send(self, kind: bytes, data: bytes) -> None:
+    def send(self, kind: MessageKind, data: bytes) -> None:
         self._batcher.add_piece(self._front, *self._piece(kind, data))
 
     def charge(self, total: float) -> None:
         self._batcher.add_charge(self._job, total)
 
-    def finish(self, total_cost: float | None, *last: tuple[bytes, bytes]) -> None:
+    def finish(self, total_cost: float | None, *last: Piece) -> None:
         """Give the slot back, with the last pieces in the same step."""
         pieces = [part for kind, data in last for part in self._piece(kind, data)]
         self._batcher.link.send("finish", self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
 
-    def _piece(self, kind: bytes, data: bytes) -> tuple[bytes, bytes]:
+    def _piece(self, kind: MessageKind, data: bytes) -> tuple[bytes, bytes]:
         if len(data) > LARGE_BYTES:
+            blob = Blob(kind, f"{self._job.decode()}/{self._sequence + 1}", len(data))
             try:
-                self._batcher.link.put_blob(f"{self._job.decode()}/{self._sequence + 1}", data, REPLY_BLOB_SECONDS)
-                kind, data = b"large-" + kind, b"%d" % len(data)
+                self._batcher.link.put_blob(blob.name, data, REPLY_BLOB_SECONDS)
+                kind, data = MessageKind.LARGE, blob.encode()
             except QueueUnavailable:
                 pass  # out of memory, most likely; the script is still allowed, and a running job must finish
         self._sequence += 1
-        return b"%b %b %d" % (kind, self._job, self._sequence), data
+        return header(kind, self._job, self._sequence), data

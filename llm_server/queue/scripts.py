@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from importlib.resources import files
 
-from llm_server.queue import redis_keys
+from llm_server.queue import messages, redis_keys
 
 _INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
 
@@ -29,7 +29,8 @@ def script(name: str) -> Script:
 
     flags, _, body = _read(name).partition("\n")
     body = _INCLUDE.sub(splice, body)
-    source = f"{flags}\n{redis_keys.lua_table(set(re.findall(r'K[.]([a-z_]+)', body)))}\n{body}"
+    keys, kinds = (set(re.findall(rf"\b{table}[.]([a-z_]+)", body)) for table in "KM")
+    source = "\n".join((flags, redis_keys.lua_table(keys), messages.lua_table(kinds), body))
     return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
 
 

@@ -12,7 +12,7 @@ from llm_server.queue.reader import Reader, eval_off_link
 
 Counts = dict[str, int]
 
-NOTE_SECONDS = 5
+STATUS_SECONDS = 5
 _SYSTEM = "|system"
 
 
@@ -32,7 +32,8 @@ class FrontStatus:
 
     waiting: Counts
     running: Counts
-    problem: str | None
+    config_problem: str | None
+    records_problem: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +42,8 @@ class Now:
     public_running: Counter[str]
     public_tokens_per_second: dict[str, float]
     tokens_per_second: dict[str, float]
-    problems: list[str]
+    config_problems: list[str]
+    records_problems: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,17 +75,17 @@ def add(link: Link, sender: str, number: int, batch: Batch) -> None:
     eval_off_link(link, "stats_add", sender, number, jsonio.dumps(encoded))
 
 
-def store_status(link: Link, note: FrontStatus | None) -> None:
-    if note is None:
+def store_status(link: Link, status: FrontStatus | None) -> None:
+    if status is None:
         link.command("DEL", redis_keys.STATS_FRONT + link.process)
     else:
-        encoded = jsonio.dumps([note.waiting, note.running, note.problem])
-        link.command("SET", redis_keys.STATS_FRONT + link.process, encoded, "EX", NOTE_SECONDS)
+        encoded = jsonio.dumps([status.waiting, status.running, status.config_problem, status.records_problem])
+        link.command("SET", redis_keys.STATS_FRONT + link.process, encoded, "EX", STATUS_SECONDS)
 
 
 def read_now(link: Reader) -> Now:
-    stored_notes, periods, span_ms = eval_off_link(link, "stats_now")
-    notes = [FrontStatus(*jsonio.loads(note)) for note in stored_notes]
+    stored_statuses, periods, span_ms = eval_off_link(link, "stats_now")
+    statuses = [FrontStatus(*jsonio.loads(status)) for status in stored_statuses]
     public: Counter[str] = Counter()
     everyone: Counter[str] = Counter()
     for name, tokens in sum(map(_counts, periods), Counter[str]()).items():
@@ -91,11 +93,12 @@ def read_now(link: Reader) -> Now:
         everyone[model] += tokens
         public[model] += 0 if name.endswith(_SYSTEM) else tokens
     return Now(
-        public_waiting=sum((Counter(note.waiting) for note in notes), Counter()),
-        public_running=sum((Counter(note.running) for note in notes), Counter()),
+        public_waiting=sum((Counter(status.waiting) for status in statuses), Counter()),
+        public_running=sum((Counter(status.running) for status in statuses), Counter()),
         public_tokens_per_second={model: tokens * 1000 / span_ms for model, tokens in public.items()},
         tokens_per_second={model: tokens * 1000 / span_ms for model, tokens in everyone.items()},
-        problems=sorted({note.problem for note in notes if note.problem}),
+        config_problems=sorted({status.config_problem for status in statuses if status.config_problem}),
+        records_problems=sorted({status.records_problem for status in statuses if status.records_problem}),
     )
 
 

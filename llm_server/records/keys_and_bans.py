@@ -1,4 +1,4 @@
-"""The managed keys and the bans: reading them, changing them, and merging two copies."""
+"""The managed keys, the bans and the drained backends: reading them, changing them, and merging two copies."""
 
 import dataclasses
 import json
@@ -46,6 +46,7 @@ class Ban:
 class KeysAndBans:
     keys: Mapping[str, ManagedKey] = field(default_factory=dict)  # by SHA-256; revoked ones stay
     bans: Mapping[str, Ban] = field(default_factory=dict)  # by client
+    drained: frozenset[str] = frozenset()  # ids of backends
     origin: int = 0
     revision: int = 0
 
@@ -59,6 +60,10 @@ class KeysAndBans:
 
     def with_bans(self, added: Iterable[Ban]) -> "KeysAndBans":
         return dataclasses.replace(self, bans={**{ban.client: ban for ban in added}, **self.bans})
+
+    def with_drained(self, backends: Iterable[str], drained: bool) -> "KeysAndBans":
+        changed = self.drained.union(backends) if drained else self.drained.difference(backends)
+        return dataclasses.replace(self, drained=changed)
 
     def merged_with(self, others: Iterable[ManagedKey]) -> tuple["KeysAndBans", list[ManagedKey]]:
         """A revocation always stands; else the later copy does. Keys whose name is in use here come back apart."""
@@ -75,11 +80,14 @@ class KeysAndBans:
 
 
 def read_keys_and_bans(store: Store) -> KeysAndBans:
-    meta, (stored_keys, stored_bans) = store.read(("HGETALL", redis_keys.KEYS), ("HGETALL", redis_keys.BANS))
+    meta, (stored_keys, stored_bans, stored_drains) = store.read(
+        ("HGETALL", redis_keys.KEYS), ("HGETALL", redis_keys.BANS), ("SMEMBERS", redis_keys.DRAINED)
+    )
     with store.parsing():
         managed = [ManagedKey(**json.loads(record)) for record in stored_keys.values()]
         bans = [Ban(**json.loads(record)) for record in stored_bans.values()]
-    return KeysAndBans(origin=meta.origin, revision=meta.revision).with_keys(managed).with_bans(bans)
+        drained = frozenset(backend.decode() for backend in stored_drains)
+    return KeysAndBans(drained=drained, origin=meta.origin, revision=meta.revision).with_keys(managed).with_bans(bans)
 
 
 def change_keys_and_bans(store: Store, change: Callable[[KeysAndBans], KeysAndBans]) -> tuple[KeysAndBans, KeysAndBans]:
@@ -93,10 +101,17 @@ def change_keys_and_bans(store: Store, change: Callable[[KeysAndBans], KeysAndBa
                 "keys": _changed_records(before.keys, after.keys),
                 "bans": _changed_records(before.bans, after.bans),
                 "lifted": list(before.bans.keys() - after.bans.keys()),
+                "drained": list(after.drained - before.drained),
+                "resumed": list(before.drained - after.drained),
             }
             if not any(difference.values()):
                 return before, after
-            if store.write("change", [redis_keys.KEYS, redis_keys.BANS], before.revision, difference):
+            if store.write(
+                "change",
+                [redis_keys.KEYS, redis_keys.BANS, redis_keys.DRAINED, redis_keys.CHANGES],
+                before.revision,
+                difference,
+            ):
                 return before, after
             time.sleep(random.uniform(0, 0.02))
     raise RecordsUnavailable(f"The records at {store.where} are too busy to change. Try again.")

@@ -47,6 +47,11 @@ def raise_to(store: Store, usage: dict[Row, list[int]]) -> None:
         _raise_batch(store, Batch(spent=spent))
 
 
+def try_a_write(store: Store) -> None:
+    """Raises RecordsUnavailable unless the records can be written. It changes no count."""
+    _raise_batch(store, Batch())
+
+
 def _raise_batch(store: Store, batch: Batch) -> None:
     store.write("count", [redis_keys.DAYS, redis_keys.WRITER], "", _encode(batch))
 

@@ -1,13 +1,16 @@
-"""What the data directory says about the records: where they were last kept, and whether they have held keys."""
+"""Decides where the records live. The data directory says where they were last kept, and if they have held keys."""
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 from llm_server.settings.model import Settings
+from llm_server.settings.values import without_credentials
 
 PRIVATE = "private"  # in the data directory, under `serve`
 UNDECIDED = "undecided"  # a command put them in redis_url before any server had run
+LEAST_FREE_BYTES = 2**16
 
 
 def private_folder(data_dir: Path) -> Path:
@@ -17,6 +20,31 @@ def private_folder(data_dir: Path) -> Path:
 def is_private(settings: Settings) -> bool:
     """Whether this process was given the private Redis by `serve`."""
     return settings.records_url == f"unix://{(settings.data_dir / 'sockets').resolve() / 'records.sock'}"
+
+
+def are_private(settings: Settings, is_serve_running: bool) -> bool:
+    """Whether a command should use the private records.
+
+    Without records_url, `serve` and the separate roles keep them in different places. It follows whichever ran last.
+    """
+    if settings.records_url:
+        return False
+    if is_serve_running:
+        return True
+    place = last_place(settings.data_dir)
+    if place == without_credentials(settings.queue_url):
+        return False
+    return settings.redis_url is None or place == PRIVATE or holds_private_records(settings.data_dir)
+
+
+def has_run_separate_roles(data_dir: Path) -> bool:
+    return last_place(data_dir) not in (None, PRIVATE)
+
+
+def is_disk_full(data_dir: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return shutil.disk_usage(private_folder(data_dir)).free < LEAST_FREE_BYTES
+    return False
 
 
 def holds_private_records(data_dir: Path) -> bool:

@@ -9,6 +9,8 @@ META = PREFIX + "meta"  # hash: format, origin, revision, tick, and ADDRESSES_FI
 ADDRESSES_FIELD = "addresses:"  # present while SPENT holds IP addresses for that day
 KEYS = PREFIX + "keys"  # hash: SHA-256 of a key -> JSON. Entries are never removed
 BANS = PREFIX + "bans"  # hash: client -> JSON
+DRAINED = PREFIX + "drained"  # set of the backends that the admin has drained
+CHANGES = PREFIX + "changes"  # not a key: the channel on which a change to any of those three is announced
 
 DAYS = PREFIX + "days"  # set of the days that have usage
 USAGE = PREFIX + "usage:"  # + day. Hash: JSON [key name or null, model] -> counts, separated by spaces

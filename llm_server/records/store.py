@@ -12,7 +12,7 @@ from redis import RedisError
 
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.connection import connect
+from llm_server.queue.connection import connect, describe_failure
 from llm_server.records import redis_keys
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
@@ -45,6 +45,7 @@ class Store:
     def __init__(self, url: str, timeout: float) -> None:
         self.where = without_credentials(url)
         self.changing = threading.Lock()  # saves this process's own changes from overtaking each other
+        self.has_failed_a_write = False  # the last one that was tried
         self._redis = connect(url, timeout)
         sources = {name: files(__package__).joinpath(f"lua/{name}.lua").read_bytes() for name in ("change", "count")}
         self._scripts = {name: self._redis.register_script(source) for name, source in sources.items()}
@@ -71,8 +72,13 @@ class Store:
 
     def write(self, script: str, names: list[str], guard: int | str, content: Json) -> bool:
         """False if the script found `guard` out of date."""
-        with self._translating_errors():
-            verdict = self._scripts[script]([redis_keys.META, *names], [FORMAT, guard, json.dumps(content)])
+        try:
+            with self._translating_errors():
+                verdict = self._scripts[script]([redis_keys.META, *names], [FORMAT, guard, json.dumps(content)])
+        except RecordsUnavailable:
+            self.has_failed_a_write = True
+            raise
+        self.has_failed_a_write = False
         if verdict == b"format":
             raise self._newer_format()
         return bool(verdict == b"done")
@@ -104,4 +110,6 @@ class Store:
         try:
             yield
         except (RedisError, OSError) as error:
-            raise RecordsUnavailable(f"The records' Redis at {self.where} is unavailable. {error}") from error
+            raise RecordsUnavailable(
+                f"The records' Redis at {self.where} is unavailable. {describe_failure(error)}"
+            ) from error

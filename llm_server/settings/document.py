@@ -11,6 +11,8 @@ from typing import Any
 
 import yaml
 
+from llm_server.settings import syntax
+
 Place = tuple[str | int, ...]
 _MAX_VALUES = 200_000  # anchors can make a small file expand without end
 _VARIABLE = re.compile(r"\$(\$?)\{([^{}]*)\}")
@@ -30,18 +32,28 @@ class Document:
         self._environment = environment
         self._lines: dict[Place, int] = {(): 1}
         self._budget = _MAX_VALUES
-        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        self._stray_lines: dict[Place, int] = {}
+        self._templates: list[yaml.Node] = []
+        saved = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
         # Text copied from a web page is indented with no-break spaces; tabs at a line's end are never meant.
-        text = re.sub(r"[ \t]+$", "", text.replace("\u00a0", " "), flags=re.MULTILINE)
+        self.data: Any = self._read(re.sub(r"[ \t]+$", "", saved.replace("\u00a0", " "), flags=re.MULTILINE))
+        if self._templates:  # there every character counts
+            self.data = self._read(syntax.untidied(self._text, saved, self._templates))
+
+    def _read(self, text: str) -> Any:
+        self._text, self._lines, self._budget = text, {(): 1}, _MAX_VALUES
         try:
             root = yaml.compose(text, yaml.SafeLoader)
-            self.data: Any = None if root is None else self._convert(root, ())
-        except yaml.YAMLError as error:
-            raise ConfigError(self._syntax_problem(error, text)) from None
+            return None if root is None else self._convert(root, ())
+        except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: an escape that is no character
+            raise ConfigError(f"{self.name}, {syntax.explain(error, text)}") from None
         except RecursionError:
             raise ConfigError(self.problem((), "nests too deeply, or an anchor contains itself")) from None
 
     def problem(self, place: Place, text: str) -> str:
+        """A message about the entry at `place`, with its line."""
+        if place in self._stray_lines:
+            return f"{self.name}, line {self._stray_lines[place]}: {syntax.NO_COLON}"
         line = next(self._lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in self._lines)
         return f"{self.name}, line {line}: " + (f"{show_place(place)}: {text}" if place else text)
 
@@ -54,6 +66,10 @@ class Document:
             return [self._convert(item, (*place, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
+        if place[-1:] == ("chat_template",):
+            self._templates.append(node)
+        elif stray := syntax.stray_line(node, self._text):
+            self._stray_lines[place] = stray
         return None if node.tag.endswith(":null") else self._scalar(node.value, place)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
@@ -91,22 +107,6 @@ class Document:
         if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", text):  # a word processor's quotes
             text = text[1:-1]
         return _VARIABLE.sub(expand, text).strip()
-
-    def _syntax_problem(self, error: yaml.YAMLError, text: str) -> str:
-        mark = getattr(error, "problem_mark", None)
-        number = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
-        lines = text.split("\n")
-        line = lines[min(number, len(lines) - 1)]
-        # Only the key is quoted back: the value may be a secret.
-        key = re.match(r"[\s-]*([\w.-]+):", line)
-        if "\t" in line:
-            fix = "this line has a tab; use spaces"
-        elif "${" in line:
-            fix = 'inside { } or [ ], put quotes around a variable: "${NAME}"'
-        else:
-            problem = getattr(error, "problem", None) or "a character that YAML does not allow"
-            fix = f"{problem}; check the indentation, and put quotes around a value with * [ ] {{ }} or ': ' in it"
-        return f"{self.name}, line {number + 1}: {key[1] + ': ' if key else ''}{fix}"
 
 
 def _decode(raw: bytes) -> str:

@@ -1,57 +1,113 @@
-"""Follows the config file while the process runs."""
+"""Follows the config file while a server runs. A file that is refused leaves the last good settings in force."""
 
+import contextlib
 import logging
-import time
+import os
 from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
+from typing import Any
 
 from llm_server.settings.document import ConfigError
+from llm_server.settings.last_good import LastGood
 from llm_server.settings.loading import Source
+from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.4
 NEEDS_RESTART = ("listen", "web_processes", "data_dir", "redis_url", "records_url", "log_format")
+_DATA_DIR_VARIABLE = "_LLM_SERVER_DATA_DIR"
 
 
 class LiveSettings:
     """`current` is replaced whole, so read it once for each decision."""
 
     def __init__(self, source: Source) -> None:
+        """Raises ConfigError if the file is unusable, unless this process is restarted as part of a running server."""
         self.source = source
-        raw = source.read()
-        self._applied: bytes | None = raw
-        self._seen: bytes | None = raw
-        self.current = source.parse(raw)
         self.problem: str | None = None  # why the file is not, or not wholly, in force
         self.on_change: Callable[[], None] = lambda: None
+        inherited = os.environ.get(_DATA_DIR_VARIABLE)
+        self._data_dir = Path(inherited) if inherited else source.load().data_dir
+        self._copy = LastGood(self._data_dir, source.path) if source.path else None
+        self._applied: bytes | None = None
+        self.current = self._starting_settings()
+        self._seen: bytes | None = self._applied
 
-    def follow(self) -> NoReturn:
-        # Comparing contents covers every way of saving: in place, by rename and by symlink swap.
-        while True:
-            time.sleep(POLL_SECONDS)
+    def _starting_settings(self) -> Settings:
+        last_good = self._last_good()
+        try:
+            raw = self.source.read()
+            settings = self.source.parse(raw)
+            if last_good is not None and raw != last_good[0]:
+                self._require_no_accident(last_good[1], settings, raw)
+        except ConfigError:
+            if last_good is None:
+                raise
+            self._applied = last_good[0]  # so `check` finds the file changed, and says why it is refused
+            return last_good[1]
+        self._applied = raw
+        self._keep(raw)
+        return settings
+
+    def environment(self) -> dict[str, str]:
+        """The variables with which a child process finds the last good settings, even while the file is broken."""
+        return {_DATA_DIR_VARIABLE: str(self._data_dir)}
+
+    def follow(self) -> None:
+        """Catches up with the file, and goes on following it. Call it after any fork."""
+        from llm_server.loops import start_loop  # commands that only read the file need no gevent
+
+        last_good = self._last_good()
+        if last_good is not None and last_good[0] != self._applied:  # accepted since this worker's parent started
+            self._applied = last_good[0]
+            self._put_in_force(last_good[1])
+        before = self.current
+        for _ in range(2):
             self.check()
+        if self._copy and last_good is None and self.current is before and self.problem:
+            closed: dict[str, Any] = {"keys": (), "auth_required": True}
+            # The parent's settings may be long out of date, and nothing says what replaced them.
+            self.current = Settings.model_construct(
+                **{name: getattr(before, name) for name in Settings.model_fields} | closed
+            )
+            self._refuse(f"{self.problem} They were not kept, so the file's keys are refused until it is mended.")
+        # Comparing contents covers every way of saving: in place, by rename and by symlink swap.
+        start_loop("Following the config file", self.check, POLL_SECONDS)
 
     def check(self) -> None:
-        """Apply the file once it has read the same twice running, so that a save in progress is left alone."""
+        """Applies the file once it has read the same twice running, so that a save in progress is left alone."""
         try:
             raw = self.source.read()
         except ConfigError as error:
             if self._seen is None and self._applied is not None:
                 self._applied = None
-                self._refuse(str(error))
+                self._refuse(f"The last good settings stay in force. {error}")
             self._seen = None
             return
-        if raw == self._seen and raw != self._applied:
+        is_settled, self._seen = raw == self._seen, raw
+        if is_settled and raw != self._applied:
             self._applied = raw
             try:
-                self._apply(raw)
+                new = self.source.parse(raw)
+                self._require_no_accident(self.current, new, raw)
             except ConfigError as error:
-                self._refuse(str(error))
-        self._seen = raw
+                self._refuse(f"The last good settings stay in force. {error}")
+            else:
+                self._keep(raw)
+                self._put_in_force(new)
 
-    def _apply(self, raw: bytes) -> None:
-        old, new = self.current, self.source.parse(raw)
+    def _last_good(self) -> tuple[bytes, Settings] | None:
+        if self._copy is not None and (raw := self._copy.read()) is not None:
+            with contextlib.suppress(ConfigError):  # a variable that it names may be gone
+                return raw, self.source.parse(raw)
+        return None
+
+    def _keep(self, raw: bytes) -> None:
+        if self._copy is not None:
+            self._copy.keep(raw)
+
+    def _require_no_accident(self, old: Settings, new: Settings, raw: bytes) -> None:
         if not raw.strip():
             raise ConfigError(f"{self.source.path} is empty. Write {{}} in it if you mean every default.")
         was_closed = old.auth_required or (old.auth_required is None and old.keys)
@@ -60,6 +116,9 @@ class LiveSettings:
                 f"{self.source.path} has no keys and no auth_required, which could open the proxy to everyone. "
                 "Set auth_required to true or false."
             )
+
+    def _put_in_force(self, new: Settings) -> None:
+        old = self.current
         kept = {name: getattr(old, name) for name in NEEDS_RESTART if getattr(old, name) != getattr(new, name)}
         names = list(kept)
         if old.timeouts.lease != new.timeouts.lease:
@@ -70,6 +129,6 @@ class LiveSettings:
         log.log(logging.WARNING if names else logging.INFO, "Reloaded %s. %s", self.source.path, self.problem or "")
         self.on_change()
 
-    def _refuse(self, reason: str) -> None:
-        self.problem = f"The last good settings stay in force. {reason}"
-        log.error("%s", self.problem)
+    def _refuse(self, problem: str) -> None:
+        self.problem = problem
+        log.error("%s", problem)

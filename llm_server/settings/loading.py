@@ -63,6 +63,8 @@ class Source:
             backend = Backend.model_validate(entry)
             cluster.setdefault(backend.id, backend)
         folder = self.path.parent if self.path else Path.cwd()
+        if "\0" in str(settings.data_dir):
+            raise ConfigError(document.problem(("data_dir",), "a path cannot hold a NUL character"))
         data_dir = Path(os.path.normpath(folder / os.path.expanduser(settings.data_dir)))
         return settings.model_copy(update={**changes, "cluster": tuple(cluster.values()), "data_dir": data_dir})
 

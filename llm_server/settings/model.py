@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from llm_server.settings import values
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
+MEGABYTE = 2**20
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -100, 100
 
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)

@@ -1,20 +1,22 @@
-"""Claims backends, hands their jobs to workers, and drains on request."""
+"""Claims backends, runs their jobs, and drains on request."""
 
 import contextlib
 import logging
 import secrets
 import time
-from typing import NoReturn
 
 import gevent
 from gevent.event import Event
 
+from llm_server.loops import start_loop
 from llm_server.protocol import jsonio
-from llm_server.queue import registry
+from llm_server.protocol.usage import Usage
+from llm_server.queue import ownership, registry
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
+from llm_server.queue.messages import Assignment, End, MessageKind, Payload
 from llm_server.queue.outbox import Call
-from llm_server.queue.replies import ReplyBatcher, ReplyChannel
+from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
 from llm_server.workers.job import Cancelled, JobRunner
@@ -24,7 +26,6 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
 COUNT_SECONDS = 10
-LEASES_BEFORE_FORGETTING = 3
 
 
 class Daemon:
@@ -32,7 +33,8 @@ class Daemon:
         """A daemon that is given a dead one's `instance_id` takes over without waiting for that one's lease to end."""
         self._settings = settings
         current = settings.current
-        self._link = Link(current.queue_url, current.timeouts.lease, f"daemon-{instance_id or secrets.token_hex(4)}")
+        self._link = Link(current.queue_url, current.timeouts.lease)
+        self._instance_id = f"daemon-{instance_id or secrets.token_hex(4)}"
         self._batcher = ReplyBatcher(self._link)
         self._registry = registry.Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
@@ -44,17 +46,16 @@ class Daemon:
 
     def run(self) -> None:
         self._settings.on_change = self._changed.set
-        self._link.start(self)
-        claimer = gevent.spawn(self._claim_forever)
-        loops = [claimer, gevent.spawn(self._watch_forever), gevent.spawn(self._settings.follow)]
-        for loop in loops:
-            loop.link_exception(lambda _: self.stop())
+        self._link.start(self, self._instance_id)
+        self._settings.follow()
+        start_loop("Watching running jobs", self._watch, WATCH_SECONDS)
+        seconds = self._link.interval / 2
+        claimer = start_loop(
+            "Claiming backends", self._claim, seconds, wake=self._changed, expected=(QueueUnavailable,)
+        )
         self._stopping.wait()
-        if any(loop.dead for loop in loops):
-            raise SystemExit("A loop of the daemon failed.")
         claimer.kill()
         self._drain()
-        gevent.killall(loops)
 
     def stop(self) -> None:
         self._stopping.set()
@@ -98,26 +99,26 @@ class Daemon:
     def gather(self) -> list[Call]:
         return self._batcher.gather()
 
-    def receive(self, kind: bytes, job: bytes, sequence: int, data: bytes) -> None:
-        if kind == b"run":
-            self._start(job, *data.split(b" ", 2))
-        elif kind == b"cancel" and job in self._runners:
+    def receive(self, kind: MessageKind, job: bytes, sequence: int, data: bytes) -> None:
+        if kind is MessageKind.RUN:
+            self._start(job, Assignment.decode(data))
+        elif kind is MessageKind.CANCEL and job in self._runners:
             self._runners[job].interrupt(Cancelled())
-        elif kind == b"count":
-            gevent.spawn(self._count_tokens, job, *data.split(b" ", 2))
-        elif kind == b"roll":
+        elif kind is MessageKind.COUNT:
+            gevent.spawn(self._count_tokens, job, Assignment.decode(data))
+        elif kind is MessageKind.ROLL_CALL:
             for missing in set(data.split()) - self._runners.keys():
-                self._link.send("finish", self._link.process, missing, "", b"lost %b 0" % missing, b"")
-        elif kind == b"cluster":
+                report_lost(self._link, missing)
+        elif kind is MessageKind.CLUSTER:
             self._changed.set()
 
-    def _start(self, job: bytes, backend_id: bytes, front: bytes, payload: bytes) -> None:
-        channel = ReplyChannel(self._batcher, front, job)
-        if (backend := self._backends.get(backend_id.decode())) is None:
-            channel.finish(None, (b"lost", b""))
+    def _start(self, job: bytes, assignment: Assignment) -> None:
+        channel = ReplyChannel(self._batcher, assignment.front, job)
+        if (backend := self._backends.get(assignment.backend)) is None:
+            channel.finish(None, (MessageKind.LOST, b""))
             return
         self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
-        gevent.spawn_raw(self._work, job, payload)
+        gevent.spawn_raw(self._work, job, assignment.payload)
 
     def _work(self, job: bytes, payload: bytes) -> None:
         try:
@@ -125,27 +126,19 @@ class Daemon:
         finally:
             del self._runners[job]
 
-    def _count_tokens(self, errand: bytes, backend_id: bytes, front: bytes, payload: bytes) -> None:
-        backend, counted = self._backends.get(backend_id.decode()), None
+    def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
+        backend, counted = self._backends.get(assignment.backend), None
         with contextlib.suppress(*BACKEND_FAULTS, QueueUnavailable), gevent.Timeout(COUNT_SECONDS, TimeoutError):
-            order = jsonio.loads(payload or self._link.take_blob(errand.decode()))
+            payload = Payload.decode(assignment.payload or self._link.take_blob(call_id.decode()))
             if backend and backend.adapter:
-                counted = backend.adapter.count_tokens(order["kind"], order["body"])
-        ReplyChannel(self._batcher, front, errand).send(b"end", jsonio.dumps(counted))
+                counted = backend.adapter.count_tokens(payload.kind, jsonio.loads(payload.body))
+        end = End(Usage(), jsonio.dumps(counted))
+        ReplyChannel(self._batcher, assignment.front, call_id).send(MessageKind.END, end.encode())
 
-    def _watch_forever(self) -> NoReturn:
-        while True:
-            gevent.sleep(WATCH_SECONDS)
-            now = time.monotonic()
-            for runner in self._runners.values():
-                runner.watch(now)
-
-    def _claim_forever(self) -> NoReturn:
-        while True:
-            self._changed.wait(self._link.interval / 2)
-            self._changed.clear()
-            with contextlib.suppress(QueueUnavailable):
-                self._claim()
+    def _watch(self) -> None:
+        now = time.monotonic()
+        for runner in self._runners.values():
+            runner.watch(now)
 
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
@@ -165,13 +158,13 @@ class Daemon:
         claimable = set(wanted)
         if time.monotonic() < self._cautious_until:
             claimable &= self._owned_before_rejoining or set()
-        forget_ms = int(LEASES_BEFORE_FORGETTING * self._link.lease_seconds * 1000)
         process = self._link.process
-        for owned in self._link.call("claim", process, forget_ms, *sorted(claimable)):
-            backend = self._backends[owned.decode()]
+        for owned in ownership.claim(self._link, claimable):
+            backend = self._backends[owned]
             if not backend.is_owned and self._link.has_lease and process == self._link.process:
                 backend.own()
+        ownership.rematch(self._link)
 
     def _release(self, backend_id: str, has_left: bool) -> None:
         self._backends[backend_id].disown()
-        self._link.send("release", self._link.process, backend_id, int(has_left))
+        ownership.release(self._link, backend_id, has_left)

@@ -12,10 +12,12 @@ from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage, tokens_generated_in
+from llm_server.queue.costs import cost
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import Cause, cost
+from llm_server.queue.messages import End, Failure, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
 from llm_server.workers.assemble import Assembler
@@ -44,7 +46,8 @@ class JobRunner:
         self._started = time.monotonic()
         self._deadline = self._started + timeouts.first_token
         self._overdue = "first_token"
-        self._payload: Json = {}
+        self._payload = Payload("chat", b"")  # until the real one has been read
+        self._body: Json = {}
         self._relay: Relay | None = None
         self._awaits_whole_reply = False
         self._interruption: Exception | None = None
@@ -65,7 +68,8 @@ class JobRunner:
 
     def run(self, link: Link, payload: bytes) -> None:
         try:
-            self._payload = jsonio.loads(payload or link.take_blob(self._job.decode()))
+            self._payload = Payload.decode(payload or link.take_blob(self._job.decode()))
+            self._body = jsonio.loads(self._payload.body)
             if not link.has_lease or self._backend.adapter is None:
                 raise QueueUnavailable
             self._calling = gevent.getcurrent()
@@ -78,22 +82,23 @@ class JobRunner:
         except Cancelled:
             self._channel.finish(cost(self._usage_so_far()))
         except QueueUnavailable:
-            self._channel.finish(None, (b"lost", b""))
+            self._channel.finish(None, (MessageKind.LOST, b""))
         except BACKEND_FAULTS as error:
             self._fail(error)
         except Exception:
             log.exception("Job %s failed in the daemon", self._job.decode())
-            self._channel.finish(None, (b"error", _error_piece(ApiError(502, "The backend's reply was unusable."))))
+            failure = Failure(ApiError(502, "The backend's reply was unusable."))
+            self._channel.finish(None, (MessageKind.ERROR, failure.encode()))
         else:
             self._backend.job_succeeded(time.monotonic() - self._started, usage.generated)
-            counts = b"%d %d %d %d " % (usage.prompt, usage.generated, usage.cached, usage.estimated)
-            self._channel.finish(cost(usage), (b"end", counts + (jsonio.dumps(reply) if reply else b"")))
+            end = End(usage, jsonio.dumps(reply) if reply else b"")
+            self._channel.finish(cost(usage), (MessageKind.END, end.encode()))
 
     def _call(self, adapter: Adapter) -> tuple[Json | None, Usage]:
         """Returns the plain reply, or a stream's usage chunk."""
-        kind, body = self._payload["kind"], self._payload["body"]
+        kind, body = self._payload.kind, self._body
         reply: Json | None
-        if self._payload["stream"]:
+        if self._payload.stream:
             reply = self._stream(adapter, None).usage_chunk
         elif kind != "embedding" and adapter.always_streams:
             assembler = Assembler(kind)
@@ -105,7 +110,7 @@ class JobRunner:
             reply = self._whole_reply(adapter, kind, body)
         return reply, Usage.reported_in(reply) or self._usage_so_far()
 
-    def _whole_reply(self, adapter: Adapter, kind: Any, body: Json) -> Json:
+    def _whole_reply(self, adapter: Adapter, kind: Kind, body: Json) -> Json:
         self._deadline, self._overdue = self._started + self._timeouts.plain_reply, "plain_reply"
         self._awaits_whole_reply = kind != "embedding"
         reply = adapter.reply(kind, body)
@@ -115,18 +120,18 @@ class JobRunner:
         if not isinstance(reply.get("data" if kind == "embedding" else "choices"), list):
             raise MalformedOutput("the reply has no results")
         if kind != "embedding":
-            reply["id"] = self._payload["id"]
+            reply["id"] = self._payload.reply_id
         elif body.get("encoding_format") == "base64":
             encode_as_base64(reply)
-        reply["model"] = self._payload["model"]
+        reply["model"] = self._payload.shown_model
         return reply
 
     def _stream(self, adapter: Adapter, assembler: Assembler | None) -> Relay:
-        order, backend, send = self._payload, self._backend, self._channel.send
-        keep_usage = bool((order["body"].get("stream_options") or {}).get("continuous_usage_stats"))
-        relay = self._relay = Relay(order["id"], order["model"], order["sequences"], keep_usage)
+        payload, backend, send, data = self._payload, self._backend, self._channel.send, MessageKind.DATA
+        keep_usage = bool((self._body.get("stream_options") or {}).get("continuous_usage_stats"))
+        relay = self._relay = Relay(payload.reply_id, payload.shown_model, payload.sequences, keep_usage)
         next_charge, silence = TOKENS_PER_CHARGE, self._timeouts.between_tokens
-        with contextlib.closing(adapter.stream(order["kind"], order["body"])) as stream:
+        with contextlib.closing(adapter.stream(payload.kind, self._body)) as stream:
             try:
                 for received in stream:
                     backend.last_output = now = time.monotonic()
@@ -137,7 +142,7 @@ class JobRunner:
                         for chunk in sse.chunks(events):
                             assembler.add(chunk)
                     elif events:
-                        send(b"data", events)
+                        send(data, events)
                     if relay.error:
                         raise relay.error
                     if relay.saw_end_marker:
@@ -161,36 +166,31 @@ class JobRunner:
         generated = self._relay.tokens if self._relay else 0
         if self._awaits_whole_reply:
             seconds, pace = time.monotonic() - self._started, self._backend.tokens_per_second
-            generated = tokens_generated_in(seconds, pace, self._payload["max_tokens"]) * self._payload["sequences"]
-        return Usage(self._payload.get("prompt_tokens", 0), generated, estimated=True)
+            generated = tokens_generated_in(seconds, pace, self._payload.max_tokens) * self._payload.sequences
+        return Usage(self._payload.prompt_tokens, generated, estimated=True)
 
     def _fail(self, fault: Exception) -> None:
         has_output = bool(self._relay and self._relay.events)
-        error, cause = _explain(fault, has_output)
-        piece = (b"error", _error_piece(error, cause))
+        failure = _explain(fault, has_output)
+        piece = (MessageKind.ERROR, failure.encode())
         total = cost(self._usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
         self._awaits_whole_reply = False
-        if error.status < 500:
+        if failure.error.status < 500:
             self._channel.finish(total, piece)
             return
         self._channel.send(*piece)  # first, so that the client's next attempt does not wait for a trial
         trial_seconds = min(self._timeouts.first_token, LONGEST_TRIAL_SECONDS)
         try:
-            self._backend.job_failed(fault, self._payload["kind"], self._payload["body"]["model"], trial_seconds)
+            self._backend.job_failed(fault, self._payload.kind, self._body["model"], trial_seconds)
         finally:
             self._channel.finish(total)
 
 
-def _explain(fault: Exception, has_output: bool) -> tuple[ApiError, Cause]:
+def _explain(fault: Exception, has_output: bool) -> Failure:
     if isinstance(fault, ApiError):
-        return fault, "refused" if fault.status in RETRIED_STATUSES and not has_output else "final"
+        return Failure(fault, "refused" if fault.status in RETRIED_STATUSES and not has_output else "final")
     if isinstance(fault, BackendUnreachable):
-        return ApiError(502, "The backend could not be reached.", "backend_unreachable"), "refused"
+        return Failure(ApiError(502, "The backend could not be reached.", "backend_unreachable"), "refused")
     if isinstance(fault, TimeoutError):
-        return ApiError(504, f"The backend timed out: {fault}.", "backend_timeout"), "broken"
-    return ApiError(502, f"The backend failed: {fault}.", "backend_failed"), "broken"
-
-
-def _error_piece(error: ApiError, cause: Cause = "final") -> bytes:
-    fields = {"status": error.status, "message": error.message, "code": error.code, "original": error.original}
-    return jsonio.dumps({"cause": cause, "error": fields})
+        return Failure(ApiError(504, f"The backend timed out: {fault}.", "backend_timeout"), "broken")
+    return Failure(ApiError(502, f"The backend failed: {fault}.", "backend_failed"), "broken")

@@ -3,20 +3,20 @@
 import contextlib
 import logging
 import time
-from typing import Any, NoReturn
+from typing import Any
 
 import gevent
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.recognise import adapter_for
 from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
-from llm_server.protocol import jsonio
+from llm_server.loops import start_loop
 from llm_server.protocol.errors import ApiError, MalformedOutput
-from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
-from llm_server.queue import redis_keys
+from llm_server.queue import ownership, redis_keys
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
+from llm_server.queue.messages import BackendFacts, BackendNotes
 from llm_server.settings.model import Backend
 from llm_server.workers.health import Health
 from llm_server.workers.relay import Relay
@@ -37,8 +37,9 @@ class ServedBackend:
         self.seconds_per_request: float | None = None
         self.tokens_per_second: float | None = None
         self._link = link
+        self._recognised: Adapter | None = None  # until a check fails
         self._description: Description | None = None
-        self._reported: tuple[Json, Json] | None = None
+        self._reported: tuple[BackendFacts, BackendNotes] | None = None
         self._logged: str | None = None
         self._checker: gevent.Greenlet[..., Any] | None = None
         self._trial: gevent.Greenlet[..., Any] | None = None
@@ -48,8 +49,8 @@ class ServedBackend:
         return self._checker is not None
 
     def own(self) -> None:
-        self._reported = None
-        self._checker = gevent.spawn(self._check_forever)
+        self._reported = self._recognised = None
+        self._checker = start_loop(f"Checking {self.config.public_url}", self._check, self._link.interval)
 
     def disown(self) -> None:
         if self._checker is not None:
@@ -63,23 +64,19 @@ class ServedBackend:
         if was_owned:
             self.own()
 
-    def _check_forever(self) -> NoReturn:
-        config, adapter = self.config, None
-        transport = Transport(config)
-        while True:
-            try:
-                with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
-                    adapter = adapter or adapter_for(config, transport)
-                    self._description = adapter.describe()
-                self.adapter = adapter
-                self.health.check_passed()
-            except Exception as error:
-                if not isinstance(error, BACKEND_FAULTS):
-                    log.exception("Could not understand backend %s", config.public_url)
-                adapter = None  # another kind of engine may come back on this address
-                self._check_failed(error)
-            self.report()
-            gevent.sleep(self._link.interval)
+    def _check(self) -> None:
+        try:
+            with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
+                self._recognised = self._recognised or adapter_for(self.config, Transport(self.config))
+                self._description = self._recognised.describe()
+            self.adapter = self._recognised
+            self.health.check_passed()
+        except Exception as error:
+            if not isinstance(error, BACKEND_FAULTS):
+                log.exception("Could not understand backend %s", self.config.public_url)
+            self._recognised = None  # another kind of engine may come back on this address
+            self._check_failed(error)
+        self.report()
 
     def _check_failed(self, error: Exception) -> None:
         is_refused = isinstance(error, BackendUnreachable)
@@ -95,52 +92,49 @@ class ServedBackend:
         is_news = (facts, notes) != self._reported
         self._reported = facts, notes
         self._log_change(facts)
-        pace = {"seconds_per_request": self.seconds_per_request, "tokens_per_second": self.tokens_per_second}
-        arguments = (self._link.process, self.config.id, jsonio.dumps(facts), jsonio.dumps(notes | pace))
+        notes = notes._replace(seconds_per_request=self.seconds_per_request, tokens_per_second=self.tokens_per_second)
         with contextlib.suppress(QueueUnavailable):
-            has_more = self._link.call("report_backend", *arguments, int(is_news))
-            while has_more:
-                has_more = self._link.call("report_backend", self._link.process, *arguments[1:], 0)
+            ownership.report(self._link, self.config.id, facts, notes, is_news)
 
     def _contexts(self) -> dict[str, int]:
         listed = self._description.contexts if self._description else {}
         return {name: self.config.context_length or listed.get(name, 0) for name in self.config.models or listed}
 
-    def _facts(self) -> Json:
+    def _facts(self) -> BackendFacts:
         config, found = self.config, self._description or Description("", {})
         if self._description is None and not config.models:
-            return {"up": False}
+            return BackendFacts(up=False)
         slots = config.concurrent_gens or found.slots or found.guessed_slots
         continues: dict[Kind, bool] = dict.fromkeys(found.continues, True)
         if config.continues_replies is not None:
             continues = {"chat": True, "completion": True} if config.continues_replies else {}
-        return {
-            "up": self.health.is_up,
-            "slots": slots,
-            "reserved": min(config.reserved_slots, slots),
-            "contexts": {redis_keys.safe(name): context for name, context in self._contexts().items()},
-            "unloaded": {redis_keys.safe(name): True for name in found.unloaded},
-            "continues": continues,
-        }
+        return BackendFacts(
+            up=self.health.is_up,
+            slots=slots,
+            reserved=min(config.reserved_slots, slots),
+            contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
+            unloaded={redis_keys.safe(name): True for name in found.unloaded},
+            continues=continues,
+        )
 
-    def _notes(self) -> Json:
+    def _notes(self) -> BackendNotes:
         found = self._description
-        return {
-            "url": self.config.public_url,
-            "engine": found.engine if found else "",
-            "slots_guessed": not (self.config.concurrent_gens or (found and found.slots)),
-            "last_error": self.health.last_error,
-        }
+        return BackendNotes(
+            url=self.config.public_url,
+            engine=found.engine if found else "",
+            slots_guessed=not (self.config.concurrent_gens or (found and found.slots)),
+            last_error=self.health.last_error,
+        )
 
-    def _log_change(self, facts: Json) -> None:
-        state = f"up with {facts['slots']} slots" if facts["up"] else "down"
+    def _log_change(self, facts: BackendFacts) -> None:
+        state = f"up with {facts.slots} slots" if facts.up else "down"
         if state == self._logged:
             return
         self._logged = state
-        if not facts["up"]:
+        if not facts.up:
             log.warning("Backend %s is down: %s", self.config.public_url, self.health.last_error)
             return
-        guess = " (a guess; set concurrent_gens)" if self._notes()["slots_guessed"] else ""
+        guess = " (a guess; set concurrent_gens)" if self._notes().slots_guessed else ""
         log.info("Backend %s is %s%s: %s", self.config.public_url, state, guess, ", ".join(self._contexts()))
 
     def job_succeeded(self, seconds: float, tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""The front reads common requests itself and leaves the rest to gunicorn. A client cannot tell which."""
+"""The forms that HTTP allows, those that it does not, and clients that hang up or read slowly."""
 
 import http.client
 import socket

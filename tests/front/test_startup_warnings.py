@@ -6,7 +6,7 @@ import pytest
 from gevent.event import Event
 
 from llm_server.front.accounts.startup_warnings import warn_about_records
-from llm_server.front.auth.caller import Identifier
+from llm_server.front.auth.access import Access
 from llm_server.records.keys_and_bans import KeysAndBans, ManagedKey
 from llm_server.records.store import Store
 from llm_server.settings.model import Settings
@@ -25,10 +25,8 @@ MANAGED = KeysAndBans().with_keys([ManagedKey("0" * 64, "ann", "0000", "2026-01-
     ],
 )
 def test_listening_beyond_loopback_with_no_authentication(tmp_path, caplog, given, roster, warns):
-    settings = SimpleNamespace(current=Settings(data_dir=tmp_path, **given))
-    gateway = SimpleNamespace(settings=settings, identifier=Identifier())
-    gateway.identifier.access.apply(roster)
-    keeper = SimpleNamespace(has_read=Event(), store=Store(f"unix://{tmp_path}/absent.sock", 1))
-    keeper.has_read.set()
-    warn_about_records(gateway, keeper)
+    records = SimpleNamespace(access=Access(), has_read=Event(), store=Store(f"unix://{tmp_path}/absent.sock", 1))
+    records.access.apply(roster)
+    records.has_read.set()
+    warn_about_records(Settings(data_dir=tmp_path, **given), records)
     assert ("with no authentication" in caplog.text) == warns

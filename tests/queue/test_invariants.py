@@ -190,7 +190,14 @@ class Queue(RuleBasedStateMachine):
     def teardown(self):
         for seat in list(self.processes):
             self.join(seat)
-        lasting = (redis_keys.STATE, redis_keys.LEASES, redis_keys.INBOX, redis_keys.BACKENDS, redis_keys.BACKEND_NOTES)
+        lasting = (
+            redis_keys.CLOCK,
+            redis_keys.STATE,
+            redis_keys.LEASES,
+            redis_keys.INBOX,
+            redis_keys.BACKENDS,
+            redis_keys.BACKEND_NOTES,
+        )
         names = [name.decode() for name in self.redis.scan_iter() if self.redis.ttl(name) == -1]
         assert [name for name in names if not name.startswith(lasting)] == []
 

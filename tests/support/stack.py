@@ -19,6 +19,8 @@ _LASTING_KEYS = (
     redis_keys.BACKEND_NOTES,
     redis_keys.OPEN,
     redis_keys.REGISTERED,
+    redis_keys.CLOCK,
+    redis_keys.DRAINED,
 )
 
 
@@ -56,9 +58,14 @@ class Stack:
         self.daemons.append(Process([*LLM_SERVER, "daemon", "--config", self.path], log))
         return self.daemons[-1]
 
-    def add_front(self):
+    def add_front(self, **own_settings):
+        """With `own_settings` it gets a file of its own, which `save` does not change."""
+        path = self.path
+        if own_settings:
+            path = self.folder / f"front-{len(self.fronts)}.yml"
+            path.write_text(yaml.safe_dump(self.settings | own_settings), "utf-8")
         address, log = f"127.0.0.1:{free_port()}", self.folder / f"front-{len(self.fronts)}.log"
-        front = Process([*LLM_SERVER, "web", "--config", self.path, "--listen", address], log)
+        front = Process([*LLM_SERVER, "web", "--config", path, "--listen", address], log)
         front.url = f"http://{address}"
         self.fronts.append(front)
         return front

@@ -3,21 +3,24 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from typing import NoReturn
 
-import gevent
 from gevent.event import Event
 from gevent.lock import RLock
 
 from llm_server.front.accounts.quotas import over_quota
 from llm_server.front.accounts.usage_buffer import UsageBuffer
+from llm_server.front.auth.access import Access
 from llm_server.front.auth.caller import Caller
-from llm_server.front.gateway import Gateway
+from llm_server.front.inference.open_requests import OpenRequests
 from llm_server.front.inference.outcome import Outcome
+from llm_server.loops import start_loop
 from llm_server.protocol.errors import ApiError
-from llm_server.records import backup, ledger, location
+from llm_server.queue.front_client import FrontClient
+from llm_server.queue.subscription import Subscription
+from llm_server.records import backup, ledger, location, redis_keys
 from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.store import Meta, RecordsUnavailable, Store, records_url
+from llm_server.settings.live import LiveSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +30,36 @@ LONGEST_WAIT_FOR_SYNC = 1
 
 
 class RecordsSync:
-    def __init__(self, gateway: Gateway) -> None:
-        self.store = Store(records_url(gateway.settings.current), REDIS_SECONDS)
+    def __init__(self, settings: LiveSettings, requests: OpenRequests, queue: FrontClient) -> None:
+        url = records_url(settings.current)
+        self.store = Store(url, REDIS_SECONDS)
         self.usage = UsageBuffer()
+        self.access = Access(self._wait_for_sync)
         self.has_read = Event()
-        self._gateway = gateway
-        self._access = gateway.identifier.access
+        self._settings = settings
+        self._requests = requests
+        self._queue = queue
         self._turn = RLock()
         self._next_sync = Event()
+        self._changed = Event()
+        self._subscription = Subscription(url, redis_keys.CHANGES, self._changed)
         self._problems: dict[str, str] = {}  # step -> why it last failed
         self._swept_for: tuple[object, ...] = ()
 
+    @property
+    def problem(self) -> str | None:
+        """Why the records cannot be read or written, for the admin."""
+        if not self._problems:
+            return None
+        settings = self._settings.current
+        is_disk_full = location.is_private(settings) and location.is_disk_full(settings.data_dir)
+        cause = f"The disk under {settings.data_dir} is full." if is_disk_full else next(iter(self._problems.values()))
+        return f"Keys, bans and usage cannot be saved. {cause}"
+
     def start(self) -> None:
-        self._access.has_had_keys = location.has_had_keys(self._gateway.settings.current.data_dir)
-        self._access.wait_for_news = self._wait_for_sync
-        gevent.spawn(self._sync_forever)
+        self.access.has_had_keys = location.has_had_keys(self._settings.current.data_dir)
+        self._subscription.start()
+        start_loop("Following the records", self.sync, SYNC_SECONDS, wake=self._changed)
         self._wait_for_sync()
 
     def stop(self) -> None:
@@ -50,14 +68,14 @@ class RecordsSync:
                 self.usage.send(self.store)
 
     def admit(self, caller: Caller) -> None:
-        """A websocket's caller was identified long ago, so everything is checked again."""
-        settings = self._gateway.settings.current
-        self._access.confirm(caller.id, caller.address, caller.digest, settings)
+        """Refuses a caller who may not begin a request now. A websocket's caller may have been identified long ago."""
+        settings = self._settings.current
+        self.access.confirm(caller.id, caller.address, caller.digest, settings)
         if refusal := over_quota(caller, settings, self.usage):
             raise refusal
 
     def count(self, outcome: Outcome) -> None:
-        self.usage.count(outcome, self._gateway.settings.current.limits.tokens_per_day_per_ip is not None)
+        self.usage.count(outcome, self._settings.current.limits.tokens_per_day_per_ip is not None)
 
     def sync(self) -> None:
         """One pass. A Redis that refuses writes may still be read, so each step stands alone."""
@@ -66,6 +84,8 @@ class RecordsSync:
             has_spent = False
             with self._logging_problems("write"):
                 self.usage.send(self.store)
+                if self._problems or self.store.has_failed_a_write:  # only a write can show that writes work again
+                    ledger.try_a_write(self.store)
             with self._logging_problems("read"):
                 meta = self.store.read_meta()
                 self._follow_keys_and_bans(meta)
@@ -75,19 +95,11 @@ class RecordsSync:
             done.set()
             self._end_forbidden_requests(has_spent)
 
-    def _sync_forever(self) -> NoReturn:
-        while True:
-            try:
-                self.sync()
-            except Exception:
-                log.exception("Following the records failed; trying again")
-            gevent.sleep(SYNC_SECONDS)
-
     def _wait_for_sync(self) -> None:
         self._next_sync.wait(LONGEST_WAIT_FOR_SYNC)
 
     def _follow_keys_and_bans(self, meta: Meta) -> None:
-        known = self._access.keys_and_bans
+        known = self.access.keys_and_bans
         if known is None:
             self._settle_place()
         elif meta.revision == known.revision:
@@ -98,33 +110,35 @@ class RecordsSync:
             log.warning("The records' Redis at %s lost keys or bans; this front has put them back.", self.store.where)
             stored = _repaired(read_keys_and_bans(self.store), known)
         with self.store.parsing():
-            self._access.apply(stored)
+            self.access.apply(stored)
+        self._queue.follow_drains(stored.revision, stored.drained)
+        for backend in self._settings.current.cluster if known is None else ():
+            if backend.id in stored.drained:
+                log.warning("Backend %s is still drained. Resume it on the admin page.", backend.public_url)
         if stored.keys:
-            location.note_keys(self._gateway.settings.current.data_dir)
+            location.note_keys(self._settings.current.data_dir)
 
     def _settle_place(self) -> None:
         """Before any server had run, a command could not know that it would be `serve`, and used redis_url."""
-        settings = self._gateway.settings.current
+        settings = self._settings.current
         is_private = location.is_private(settings)
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
             early = backup.take(Store(settings.queue_url, REDIS_SECONDS))
-            change_keys_and_bans(
-                self.store, lambda keys_and_bans: keys_and_bans.merged_with(early.keys)[0].with_bans(early.bans)
-            )
+            change_keys_and_bans(self.store, lambda stored: stored.merged_with(early.keys)[0].with_bans(early.bans))
             ledger.raise_to(self.store, early.usage)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
 
     def _end_forbidden_requests(self, has_spent: bool) -> None:
         """A ban or a revocation ends open requests. A used-up quota ends only those that still wait."""
-        settings = self._gateway.settings.current
-        rules = (self._access.keys_and_bans, settings.banned)
+        settings = self._settings.current
+        rules = (self.access.keys_and_bans, settings.banned)
         are_rules_new, self._swept_for = rules != self._swept_for, rules
         if not are_rules_new and not has_spent:
             return
-        for inference in list(self._gateway.inferences.values()):
+        for inference in self._requests:
             caller, attempt = inference.prepared.caller, inference.attempt
             if are_rules_new and (
-                reason := self._access.ban_or_revocation(caller.id, caller.address, caller.digest, settings)
+                reason := self.access.ban_or_revocation(caller.id, caller.address, caller.digest, settings)
             ):
                 inference.abort(ApiError(409, reason.message, "cancelled"))
             has_not_begun = attempt is not None and attempt.is_waiting and inference.transcript.is_empty
@@ -150,4 +164,4 @@ def _repaired(stored: KeysAndBans, known: KeysAndBans) -> KeysAndBans:
     merged, clashing = stored.merged_with(known.keys.values())
     merged = merged.with_keys(key.as_revoked() for key in clashing)
     has_gone_back = stored.origin != known.origin or stored.revision < known.revision
-    return merged.with_bans(known.bans.values()) if has_gone_back else merged
+    return merged.with_bans(known.bans.values()).with_drained(known.drained, True) if has_gone_back else merged

@@ -4,15 +4,30 @@ import contextlib
 import logging
 
 from llm_server.front.accounts.records_sync import REDIS_SECONDS, RecordsSync
-from llm_server.front.gateway import Gateway
+from llm_server.queue.link import Link
 from llm_server.records import durability, location
 from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
 
+SHORTEST_SAFE_KEY = 16
 
-def warn_about_records(gateway: Gateway, records: RecordsSync) -> None:
-    settings, access = gateway.settings.current, gateway.identifier.access
+
+def warn_about_short_secrets(settings: Settings) -> None:
+    named = {name: getattr(settings, name) for name in ("admin_key", "metrics_key", "registration_key")}
+    if not settings.listens_on_loopback or settings.trusted_proxies:
+        named |= {f"the key of {key.name!r}": key.key for key in settings.keys}
+    if short := [name for name, secret in named.items() if secret and len(secret) < SHORTEST_SAFE_KEY]:
+        log.warning(
+            "Short enough to be guessed: %s. Use %d characters or more, such as `openssl rand -hex 16` prints.",
+            ", ".join(short[:10]),
+            SHORTEST_SAFE_KEY,
+        )
+
+
+def warn_about_records(settings: Settings, records: RecordsSync) -> None:
+    access = records.access
     if not location.is_private(settings) and location.holds_private_records(settings.data_dir):
         log.warning(
             "Records are left behind in %s: this front uses %s. To bring them along, stop the server, run "
@@ -45,8 +60,8 @@ def warn_about_records(gateway: Gateway, records: RecordsSync) -> None:
             log.warning("%s", risk)
 
 
-def warn_about_queue(gateway: Gateway) -> None:
-    gateway.link.connected.wait()
+def warn_about_queue(settings: Settings, link: Link) -> None:
+    link.connected.wait()
     with contextlib.suppress(RecordsUnavailable):
-        for risk in durability.risks_to_queue(Store(gateway.settings.current.queue_url, REDIS_SECONDS)):
+        for risk in durability.risks_to_queue(Store(settings.queue_url, REDIS_SECONDS)):
             log.warning("%s", risk)

@@ -2,28 +2,27 @@
 
 import contextlib
 
-from flask import Blueprint, Response, current_app, request
+from flask import Blueprint, Response, request
 
 from llm_server.front.accounts.quotas import quotas_of
 from llm_server.front.accounts.records_sync import RecordsSync
-from llm_server.front.http.body_budget import MEGABYTE
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import require_admin
+from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
-from llm_server.front.inference.count_tokens import stop_requests
-from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
+from llm_server.queue.errors import QueueUnavailable
 from llm_server.records import ledger, periods
 from llm_server.records.keyring import Keyring
 from llm_server.records.store import RecordsUnavailable
 from llm_server.records.validation import refuse_unknown
+from llm_server.settings.model import MEGABYTE
 
 LARGEST_BODY = 4 * MEGABYTE
 
 own = Blueprint("own_usage", __name__)
-admin = Blueprint("accounts", __name__, url_prefix="/admin/api")
-admin.before_request(require_admin)
+admin = guarded_by(require_admin)(Blueprint("accounts", __name__, url_prefix="/admin/api"))
 admin.after_request(forbid_caching)
 own.after_request(forbid_caching)
 
@@ -84,8 +83,8 @@ def add_ban() -> Response:
     body = _body()
     refuse_unknown(body, "client", "reason")
     ban = _keyring().ban(required(body, "client", str), optional(body, "reason", str) or "")
-    with contextlib.suppress(ApiError):  # this only makes it sooner: each front ends them as it learns of the ban
-        stop_requests(current_context().gateway, None, "The admin has banned you.", client=ban["client"])
+    with contextlib.suppress(QueueUnavailable):  # each front also ends them as it learns of the ban
+        current_context().gateway.cancel(None, "The admin has banned you.", client=ban["client"])
     return _applied(ban, 201)
 
 
@@ -105,8 +104,7 @@ def usage() -> Response:
 
 
 def _records() -> RecordsSync:
-    records: RecordsSync = current_app.extensions["records"]
-    return records
+    return current_context().gateway.records
 
 
 def _keyring() -> Keyring:

@@ -1,19 +1,20 @@
 """The admin's routes for live state: look at it, drain a backend, cancel a request."""
 
+import contextlib
 import re
 
 from flask import Blueprint, Response
 
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import require_admin
+from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
-from llm_server.front.inference.count_tokens import stop_requests
 from llm_server.front.monitoring.overview import overview
 from llm_server.protocol.errors import ApiError
 from llm_server.queue import cluster
+from llm_server.records.keys_and_bans import change_keys_and_bans
+from llm_server.records.store import RecordsUnavailable
 
-routes = Blueprint("watching", __name__, url_prefix="/admin/api")
-routes.before_request(require_admin)
+routes = guarded_by(require_admin)(Blueprint("cluster", __name__, url_prefix="/admin/api"))
 routes.after_request(forbid_caching)
 
 
@@ -24,10 +25,16 @@ def show_overview() -> Response:
 
 @routes.post("/backends/<backend_id>/<any(drain, resume):action>")
 def switch_backend(backend_id: str, action: str) -> Response:
-    if not cluster.set_drained(current_context().gateway.link, backend_id, action == "drain"):
+    """It is in force at once. It also outlasts a restart, unless the records are away, which `saved` shows."""
+    gateway, drained, saved = current_context().gateway, action == "drain", False
+    if not cluster.set_drained(gateway.link, backend_id, drained):
         message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
         raise ApiError(404, message, "backend_not_found")
-    return json_response({"id": backend_id, "drained": action == "drain"})
+    with contextlib.suppress(RecordsUnavailable):
+        change_keys_and_bans(gateway.records.store, lambda stored: stored.with_drained([backend_id], drained))
+        saved = True
+        gateway.records.sync()
+    return json_response({"id": backend_id, "drained": drained} | ({} if saved else {"saved": False}))
 
 
 @routes.post("/requests/<request_id>/cancel")
@@ -35,5 +42,5 @@ def cancel_request(request_id: str) -> Response:
     """Only the front that owns a request knows whether it is still open, so the answer is 202 either way."""
     if not re.fullmatch("[0-9a-f]{24}", request_id):
         raise ApiError(400, "A request's id is 24 hex digits, as in its X-Request-Id header.", "invalid_value")
-    stop_requests(current_context().gateway, None, "The admin cancelled this request.", request=request_id)
+    current_context().gateway.cancel(None, "The admin cancelled this request.", request=request_id)
     return json_response({"id": request_id}, 202)

@@ -32,10 +32,11 @@ class Networks:
 class Access:
     """A client is given as its id, its address and the SHA-256 of its key, which is empty if it has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, wait_for_news: Callable[[], None] = lambda: None) -> None:
+        """`wait_for_news` returns once the records have been read again."""
         self.keys_and_bans: KeysAndBans | None = None  # None until the records have been read
         self.has_had_keys = False
-        self.wait_for_news: Callable[[], None] = lambda: None  # returns once the records have been read again
+        self._wait_for_news = wait_for_news
         self._banned = Networks()
         self._configured_bans: tuple[tuple[str, ...], Networks] = ((), Networks())
 
@@ -60,7 +61,7 @@ class Access:
         digest = key_digest(secret)
         key = self._key_with(digest, settings)
         if key is None and self.keys_and_bans is not None and secret.startswith(KEY_PREFIX):
-            self.wait_for_news()  # it may have been made a moment ago
+            self._wait_for_news()  # it may have been made a moment ago
             key = self._key_with(digest, settings)
         if key is not None:
             return key, digest

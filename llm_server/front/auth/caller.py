@@ -58,8 +58,8 @@ class Caller:
 
 
 class Identifier:
-    def __init__(self) -> None:
-        self.access = Access()
+    def __init__(self, access: Access) -> None:
+        self.access = access
         self._has_warned_of_forwarding = False
 
     def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:

@@ -43,12 +43,8 @@ class OpenAIStream:
 @routes.post("/v1/chat/completions")
 @routes.post("/v1/completions")
 @routes.post("/v1/embeddings")
-def generate_view() -> Response:
-    """Flask answers other methods on these routes. A POST reaches `generate` by the shortcut in app.py."""
-    return generate(current_context(), KINDS[request.path])
-
-
-def generate(context: RequestContext, kind: Kind) -> Response:
+def generate() -> Response:
+    context, kind = current_context(), KINDS[request.path]
     body = context.json()
     if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
         body = read_completion(body)

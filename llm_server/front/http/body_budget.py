@@ -2,9 +2,7 @@
 
 from llm_server.front.auth.caller import Caller
 from llm_server.protocol.errors import ApiError
-from llm_server.settings.model import Settings
-
-MEGABYTE = 2**20
+from llm_server.settings.model import MEGABYTE, Settings
 
 
 class BodyBudget:

@@ -1,25 +1,27 @@
 """One HTTP request as a view sees it: its id, its caller, its body, and what must be undone when it ends."""
 
 import secrets
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import flask
 import gevent
+from gunicorn.http.errors import ParseException
 
-from llm_server.front.auth.caller import Caller, Environ
+from llm_server.front import refusals
+from llm_server.front.auth.caller import Caller, Environ, address_id
 from llm_server.front.gateway import Gateway
-from llm_server.front.http.body_budget import MEGABYTE
-from llm_server.front.inference import refusals
+from llm_server.front.http.body_budget import BodyBudget
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.outcome import refused_outcome
+from llm_server.front.server.client_socket import ClientSocket, on_hang_up
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
+from llm_server.settings.model import MEGABYTE
 
-ENVIRON_KEY = "llm_server.visit"
+ENVIRON_KEY = "llm_server.context"
 _READ_BYTES = 2**16
 
 
@@ -33,10 +35,13 @@ def current_context() -> "RequestContext":
 
 
 class RequestContext:
-    def __init__(self, gateway: Gateway, environ: Environ) -> None:
+    def __init__(self, gateway: Gateway, body_budget: BodyBudget, environ: Environ) -> None:
         self.id = new_request_id()
         self.gateway = gateway
+        self.body_budget = body_budget
         self.environ = environ
+        opened = environ.get("gunicorn.socket")
+        self._socket = opened if isinstance(opened, ClientSocket) else None  # None under a worker that is not ours
         self.settings = gateway.settings.current
         self.inference: Inference | None = None
         self._caller: Caller | None = None
@@ -44,14 +49,27 @@ class RequestContext:
 
     @property
     def caller(self) -> Caller:
-        """Raises 401 where a key is required."""
-        if self._caller is None:
-            self._caller = self.gateway.identifier.identify(self.environ, self.settings)
+        """Who is calling. On a public route, this raises 401 where a key is required."""
+        return self._caller or self.identify()
+
+    def identify(self, offered_key: str | None = None) -> Caller:
+        """Finds the caller, or raises ApiError. `offered_key` is for a protocol that carries its key elsewhere."""
+        self._caller = self.gateway.identifier.identify(self.environ, self.settings, offered_key)
         return self._caller
 
-    def identify(self, offered_key: str | None) -> None:
-        """For a protocol that carries its key somewhere of its own."""
-        self._caller = self.gateway.identifier.identify(self.environ, self.settings, offered_key)
+    def treat_as_anonymous(self) -> None:
+        """For a guard that has let the request in by other means than a client's key."""
+        self._caller = self.gateway.identifier.anonymous(self.environ, self.settings)
+
+    def holds_secret(self, offered: str, accepted: Iterable[str | None], what: str) -> bool:
+        """Whether `offered` is one of the server's own keys. Wrong guesses from one address are slowed."""
+        client = address_id(self.gateway.identifier.address_of(self.environ, self.settings))
+        return self.gateway.guesses.is_right(offered, accepted, client, what)
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Says whether the connection is serving a request. Any other may be closed to make room."""
+        if self._socket is not None:
+            (self._socket.mark_busy if is_busy else self._socket.mark_idle)()
 
     def json(self, allow_empty: bool = False) -> Json:
         """The body, whatever its Content-Type. The caller is identified before any of it is read."""
@@ -67,14 +85,14 @@ class RequestContext:
             with gevent.Timeout(seconds, slow):
                 while max(size, declared) <= most_bytes and (piece := self.environ["wsgi.input"].read(_READ_BYTES)):
                     if caller:
-                        self.gateway.body_budget.hold(caller, len(piece), self.settings)
+                        self.body_budget.hold(caller, len(piece), self.settings)
                     size += len(piece)
                     pieces.append(piece)
-        except (OSError, ValueError):
+        except (OSError, ValueError, ParseException):  # the last quotes the body, so it must not be logged
             raise ApiError(400, "The request body was cut short or is badly framed.", "invalid_body") from None
         finally:
             if caller and size:
-                self._undo.append(lambda: self.gateway.body_budget.release(caller, size))
+                self._undo.append(lambda: self.body_budget.release(caller, size))
         if max(size, declared) > most_bytes:
             raise ApiError(413, f"The request is over {most_bytes / MEGABYTE:g} MB (limits.body_mb).", "too_large")
         if size < declared:
@@ -84,14 +102,22 @@ class RequestContext:
     def open(self, kind: Kind, body: Json, tag: str = "") -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
         inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag)
-        self._undo.append(inference.close)
+        self._undo.append(lambda: inference.close(self._write_failure()))
+        self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
-            self.gateway.connections.mark_busy(client)
-            self._undo.append(_on_hang_up(client, lambda: inference.abort(refusals.client_left())))
+            self._undo.append(on_hang_up(client.fileno(), lambda: inference.abort(refusals.client_left())))
         return inference
 
+    def _write_failure(self) -> ApiError | None:
+        if self._socket is None or self._socket.write_error is None:
+            return None
+        if not isinstance(self._socket.write_error, TimeoutError):
+            return refusals.client_left()
+        message = f"The client read nothing for {self.settings.timeouts.client:g} s (timeouts.client)."
+        return ApiError(408, message, "slow_client")
+
     def note_error(self, error: ApiError) -> None:
-        """An inference writes its own log line. This covers a request that was turned away before it had one."""
+        """Ends the request with an error. One that was refused before it had an inference is logged here."""
         if self.inference is not None:
             self.inference.abort(error)
         elif self.environ["REQUEST_METHOD"] == "POST":
@@ -102,26 +128,3 @@ class RequestContext:
         while self._undo:
             self._undo.pop()()
         self.environ.pop(ENVIRON_KEY, None)
-
-
-def _on_hang_up(client: Any, react: Callable[[], None]) -> Callable[[], None]:
-    """A write would show a closed connection late, and a waiting request writes nothing. Returns the way to stop."""
-    watcher = gevent.get_hub().loop.io(client.fileno(), 1)
-
-    def readable() -> None:
-        watcher.stop()
-        try:
-            if client.recv(1, socket.MSG_PEEK):
-                return  # the client's next request, sent early
-        except ValueError:
-            return  # a TLS socket cannot be peeked at
-        except OSError:
-            pass
-        react()
-
-    def stop() -> None:
-        watcher.stop()
-        watcher.close()
-
-    watcher.start(readable)
-    return stop

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from flask import Blueprint, Flask, Response, request
 from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
+from llm_server.front import refusals
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.responses import as_api_error, json_response
-from llm_server.front.inference import refusals
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.errors import QueueUnavailable
 
 
 def answer_errors_with(routes: Blueprint | Flask, shape: Callable[[ApiError], Response]) -> None:
-    routes.register_error_handler(Exception, lambda raised: error_response(current_context(), raised, shape))
+    routes.register_error_handler(Exception, lambda raised: _error_response(current_context(), raised, shape))
 
 
-def error_response(context: RequestContext, raised: Exception, shape: Callable[[ApiError], Response]) -> Response:
+def _error_response(context: RequestContext, raised: Exception, shape: Callable[[ApiError], Response]) -> Response:
     error = _translate(raised)
     context.note_error(error)
     response = shape(error)

@@ -2,22 +2,25 @@
 
 from flask import Blueprint, Response
 
+from llm_server.front import refusals
 from llm_server.front.http.context import current_context
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference import refusals
 from llm_server.protocol.errors import ApiError
 from llm_server.queue import cluster
 from llm_server.queue.errors import QueueUnavailable
 
-routes = Blueprint("service", __name__)
+routes = Blueprint("health", __name__)
 
 
 @routes.get("/health")
+@public
 def health() -> Response:
     return json_response({"status": "ok"})
 
 
 @routes.get("/ready")
+@public
 def ready() -> Response:
     gateway = current_context().gateway
     if gateway.is_draining:

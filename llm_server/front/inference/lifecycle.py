@@ -2,28 +2,28 @@
 
 import dataclasses
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import gevent
 
-from llm_server.front.inference import refusals
+from llm_server.front import refusals
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.front.inference.outcome import Outcome, Result
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.retries import Retries
+from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage, tokens_generated_in
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
-
-if TYPE_CHECKING:
-    from llm_server.front.gateway import Gateway
+from llm_server.queue.front_client import JobQueue
+from llm_server.queue.messages import End, MessageKind
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
+_DATA = MessageKind.DATA  # looked up once, since it is needed for every token
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,17 @@ class KeepAlive:
 
 
 class Inference:
-    """Use `events()` for a streamed request, or `reply()` for a plain one. Always `close()` it."""
+    """One request. Use `events()` if it is streamed, or else `reply()`, and always `close()` it."""
 
-    def __init__(self, gateway: "Gateway", request_id: str, prepared: PreparedRequest, tag: str = "") -> None:
+    def __init__(
+        self,
+        queue: JobQueue,
+        catalog: LiveCatalog,
+        request_id: str,
+        prepared: PreparedRequest,
+        on_close: Callable[[Outcome], None],
+        tag: str = "",
+    ) -> None:
         self.id = request_id
         self.prepared = prepared
         self.tag = tag  # a name that the client gave it, to stop it by
@@ -45,23 +53,24 @@ class Inference:
         self.transcript = Transcript()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
         self.attempt: Attempt | None = None
-        self._gateway = gateway
+        self._queue = queue
+        self._catalog = catalog
+        self._on_close = on_close
         self._ending = b""  # the plain reply, or the backend's usage chunk
         self._retries = Retries()
         self._error: ApiError | None = None
         self._is_admitted = False
         self._is_closed = False
-        self._arrived = time.monotonic()
-        self._wait_deadline = self._arrived + prepared.settings.timeouts.queue
+        self.arrived = time.monotonic()
+        self._wait_deadline = self.arrived + prepared.settings.timeouts.queue
         self._wait_seconds: float | None = None
         self._first_token_seconds: float | None = None
         self._next_keep_alive = self._keep_alive_seconds = float("inf")
         self._is_quiet = True
-        gateway.inferences[request_id] = self
 
     def events(self, first_keep_alive: float, keep_alive_every: float) -> Generator[bytes | KeepAlive, None, None]:
         """Runs of whole OpenAI events, without the usage chunk or the end marker. Raises ApiError."""
-        self._next_keep_alive, self._keep_alive_seconds = self._arrived + first_keep_alive, keep_alive_every
+        self._next_keep_alive, self._keep_alive_seconds = self.arrived + first_keep_alive, keep_alive_every
         return self._run()
 
     def reply(self) -> bytes:
@@ -87,9 +96,9 @@ class Inference:
         request, requirements = self.prepared.request, self.prepared.requirements
         try:
             while True:
-                attempt = self.attempt = Attempt(
-                    self._gateway, self.prepared, f"{self.id}.{self._retries.attempts}", requirements, self._overflow
-                )
+                job_id = f"{self.id}.{self._retries.attempts}"
+                attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
+                self.attempt = attempt
                 try:
                     if self._is_admitted:
                         yield from self._resubmit(attempt)
@@ -109,24 +118,23 @@ class Inference:
                 continues = request.kind if self.transcript.tokens else ""
                 failed_on = "" if failed.cause == "lost" else attempt.backend
                 requirements = dataclasses.replace(requirements, continues=continues, failed_on=failed_on)
-                self._retries.require_backend(failed, requirements, self._gateway.catalog)
-                yield from self._pause(self._retries.pause_seconds(failed, requirements, self._gateway.catalog))
+                self._retries.require_backend(failed, requirements, self._catalog.current)
+                yield from self._back_off(self._retries.back_off_seconds(failed, requirements, self._catalog.current))
         except ApiError as error:
             self._error = error
             raise
 
     def _admit(self, attempt: Attempt) -> None:
         prepared = self.prepared
-        if refusal := self._error or attempt.check_wait(self._arrived, self._wait_deadline):
+        if refusal := self._error or attempt.check_wait(self.arrived, self._wait_deadline):
             raise refusal
         try:
             verdict = attempt.submit(prepared.request.body, is_admitted=False, has_had_turn=False)
         except QueueUnavailable as error:
             raise refusals.queue_unavailable(error) from None
         self.headers |= refusals.rate_headers(verdict, prepared.caller)
-        if verdict.outcome != "accepted":
-            settings = self._gateway.settings.current
-            raise refusals.over_limit(verdict, prepared.caller, settings, attempt.seconds_until_turn(1))
+        if not verdict.is_accepted:
+            raise refusals.over_limit(verdict, prepared.caller, prepared.settings, attempt.seconds_until_turn(1))
         self._is_admitted = True
 
     def _resubmit(self, attempt: Attempt) -> Iterator[KeepAlive]:
@@ -155,22 +163,21 @@ class Inference:
         try:
             while True:
                 kind, data = attempt.next_piece()
-                if kind == b"data":
+                if kind is _DATA:
                     if seam and not (data := seam.trim(data)):
                         continue
                     if self._first_token_seconds is None:
-                        self._first_token_seconds = time.monotonic() - self._arrived
+                        self._first_token_seconds = time.monotonic() - self.arrived
                         self._note_wait(attempt)
                     self._is_quiet = False
                     transcript.add(data)
                     yield data
-                elif kind == b"pulse":
+                elif kind is MessageKind.KEEP_ALIVE:
                     self._note_wait(attempt)
                     position = attempt.position if attempt.is_waiting else 0
                     yield KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
                 else:
-                    prompt, generated, cached, estimated, self._ending = data.split(b" ", 4)
-                    usage = Usage(int(prompt), int(generated), int(cached), estimated == b"1")
+                    usage, self._ending = End.decode(data)
                     self.usage = seam.whole_usage(usage) if seam else usage
                     return
         except MalformedOutput as error:
@@ -180,7 +187,7 @@ class Inference:
 
     def _note_wait(self, attempt: Attempt) -> None:
         if self._wait_seconds is None and attempt.started_at is not None:
-            self._wait_seconds = attempt.started_at - self._arrived
+            self._wait_seconds = attempt.started_at - self.arrived
             self.headers["X-Queue-Wait-Ms"] = str(round(self._wait_seconds * 1000))
 
     def _end_if_nothing_is_missing(self) -> Generator[bytes, None, bool]:
@@ -194,25 +201,25 @@ class Inference:
         self.usage = Usage(self.prepared.prompt_tokens, transcript.tokens, estimated=True)
         return True
 
-    def _pause(self, seconds: float) -> Iterator[KeepAlive]:
+    def _back_off(self, seconds: float) -> Iterator[KeepAlive]:
         """Between attempts: back off, and wait for Redis if it is away."""
-        self.attempt, link = None, self._gateway.link
+        self.attempt = None
         gevent.sleep(seconds)
         deadline = time.monotonic() + self.prepared.settings.timeouts.outage
-        while not link.connected.wait(SECONDS_BETWEEN_TRIES) and not self._error:
+        while not self._queue.wait_until_connected(SECONDS_BETWEEN_TRIES) and not self._error:
             if time.monotonic() > deadline:
                 raise refusals.queue_unavailable(QueueUnavailable())
             if self._is_keep_alive_due(time.monotonic()):
                 yield KeepAlive()
 
     def tick(self, now: float) -> None:
-        """The gateway calls this a few times a second, so that a wait needs no timer of its own."""
+        """Checks deadlines and keep-alives. It is called a few times a second, so that a wait needs no timer."""
         if (attempt := self.attempt) is None or not attempt.is_submitted or self._error:
             return
         if attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
             self.abort(reason)
         elif self._is_keep_alive_due(now):
-            attempt.mailbox.post(b"pulse")
+            attempt.mailbox.post(MessageKind.KEEP_ALIVE)
 
     def _is_keep_alive_due(self, now: float) -> bool:
         is_time = self._is_quiet and now >= self._next_keep_alive
@@ -231,17 +238,18 @@ class Inference:
     def _overflow(self) -> None:
         self.abort(ApiError(408, "The client read the reply too slowly, and fell over 8 MB behind.", "slow_client"))
 
-    def close(self) -> None:
+    def close(self, undelivered: ApiError | None = None) -> None:
+        """Ends the request and reports its outcome. `undelivered` says why the reply did not reach the client."""
         if self._is_closed:
             return
         self._is_closed = True
         if self.usage is None:
-            self.abort(refusals.client_left())
-        self._gateway.inferences.pop(self.id, None)
+            self.abort(undelivered or refusals.client_left())
+        self._error = self._error or undelivered
         attempt, error = self.attempt, self._error
         if attempt:
             self._note_wait(attempt)
-        backend = self._gateway.catalog.backends.get(attempt.backend) if attempt else None
+        backend = self._catalog.current.backends.get(attempt.backend) if attempt else None
         outcome = Outcome(
             id=self.id,
             caller=self.prepared.caller,
@@ -253,10 +261,10 @@ class Inference:
             attempts=self._retries.attempts,
             wait_seconds=self._wait_seconds,
             first_token_seconds=self._first_token_seconds,
-            seconds=time.monotonic() - self._arrived,
+            seconds=time.monotonic() - self.arrived,
             usage=self.usage or self._estimate_usage(),
         )
-        self._gateway.record(outcome)
+        self._on_close(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
 
     def _result(self) -> Result:
@@ -271,6 +279,6 @@ class Inference:
         if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
             return Usage()
         if attempt and attempt.started_at and not request.stream and request.kind != "embedding":
-            pace = self._gateway.catalog.tokens_per_second(self.prepared.requirements.model)
+            pace = self._catalog.current.tokens_per_second(self.prepared.requirements.model)
             generated = tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens)
         return Usage(self.prepared.prompt_tokens, generated, estimated=True)

@@ -9,7 +9,7 @@ from llm_server.protocol.errors import ApiError
 MAX_BACKEND_FAILURES = 5
 MAX_BACKENDS_BROKEN = 2  # so a request that crashes engines takes down two at most
 MAX_LOSSES = 10
-FIRST_PAUSE_SECONDS = 0.1
+FIRST_BACK_OFF_SECONDS = 0.1
 
 
 class Retries:
@@ -51,14 +51,14 @@ class Retries:
         if requirements.continues and requirements.model in catalog.models and not catalog.fitting(requirements):
             raise _cannot_continue(failure, "no backend of this model is known to continue replies")
 
-    def pause_seconds(self, failure: AttemptFailed, requirements: Requirements, catalog: Catalog) -> float:
-        """No pause if another backend can take it; else a longer one each time."""
+    def back_off_seconds(self, failure: AttemptFailed, requirements: Requirements, catalog: Catalog) -> float:
+        """None if another backend can take it; else longer each time."""
         if failure.cause == "lost":
-            return FIRST_PAUSE_SECONDS * (self._losses - 1)
+            return FIRST_BACK_OFF_SECONDS * (self._losses - 1)
         others = any(
             backend.available and backend.id != requirements.failed_on for backend in catalog.fitting(requirements)
         )
-        return 0 if others else FIRST_PAUSE_SECONDS * 2.0 ** (self._backend_failures - 1)
+        return 0 if others else FIRST_BACK_OFF_SECONDS * 2.0 ** (self._backend_failures - 1)
 
 
 def _cannot_continue(failure: AttemptFailed, obstacle: str) -> ApiError:

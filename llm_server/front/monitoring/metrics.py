@@ -61,7 +61,10 @@ def _processes(cluster_counts: cluster.ClusterCounts, now: stats.Now) -> Iterato
     processes.add_metric(["daemon"], cluster_counts.daemons)
     yield processes
     yield GaugeMetricFamily(
-        "llm_server_config_in_force", "1 if every front's saved config is wholly in force.", not now.problems
+        "llm_server_config_in_force", "1 if every front's saved config is wholly in force.", not now.config_problems
+    )
+    yield GaugeMetricFamily(
+        "llm_server_records_up", "1 if every front can read and save keys and usage.", not now.records_problems
     )
 
 

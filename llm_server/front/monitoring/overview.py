@@ -29,7 +29,8 @@ def overview(link: Reader) -> Json:
     in_line = [_request(job) | {"position": at} for job, at in zip(waiting, snapshot.positions, strict=True) if at]
     return {
         "time": hour.now,
-        "config_problems": now.problems,
+        "config_problems": now.config_problems,
+        "records_problems": now.records_problems,
         "fronts": cluster_counts.fronts,
         "daemons": cluster_counts.daemons,
         "tokens_per_second": round(sum(now.tokens_per_second.values()), 1),

@@ -3,12 +3,14 @@
 from flask import Blueprint, Response, redirect
 from werkzeug.wrappers import Response as AnyResponse
 
+from llm_server.front.http.guards import public
+
 CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 
-routes = Blueprint("pages", __name__, static_folder="static", static_url_path="/static")
+routes = public(Blueprint("pages", __name__, static_folder="static", static_url_path="/static"))
 
 
 @routes.after_request

@@ -2,12 +2,13 @@
 
 import time
 
-from flask import Blueprint, Response, current_app
+from flask import Blueprint, Response
 from gevent.lock import Semaphore
 
 from llm_server.front.auth.caller import key_in_headers
 from llm_server.front.catalog import Catalog
 from llm_server.front.http.context import RequestContext, current_context
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response
 from llm_server.front.monitoring.overview import estimated_wait
 from llm_server.protocol.jsonio import Json
@@ -16,8 +17,6 @@ from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.reader import Reader
 
 CACHE_SECONDS = 1
-
-routes = Blueprint("public", __name__)
 
 
 class CachedFigures:
@@ -42,12 +41,17 @@ class CachedFigures:
         return self._figures
 
 
-@routes.get("/api/stats")
-def public_stats() -> Response:
+def routes(link: Reader) -> Blueprint:
+    blueprint, figures = public(Blueprint("public", __name__)), CachedFigures(link)
+    blueprint.add_url_rule("/api/stats", "stats", lambda: _public_stats(figures))
+    return blueprint
+
+
+def _public_stats(cached: CachedFigures) -> Response:
     context = current_context()
     catalog, needs_key = context.gateway.catalog, context.gateway.identifier.requires_key(context.settings)
     names = _visible_names(context, catalog, needs_key)
-    now: stats.Now = current_app.extensions["public_figures"].get()
+    now = cached.get()
     figures = {model: _figures(catalog, model, now) for model in names or catalog.models}
     waits = [entry["estimated_wait"] for entry in figures.values() if entry["available"]]
     body = {

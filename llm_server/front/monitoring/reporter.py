@@ -3,13 +3,12 @@
 import contextlib
 import secrets
 from collections import Counter
-from typing import NoReturn
 
-import gevent
 from gevent.lock import Semaphore
 
 from llm_server.front.gateway import Gateway
 from llm_server.front.monitoring.counters import MetricsBuffer
+from llm_server.loops import start_loop
 from llm_server.queue import stats
 from llm_server.queue.errors import QueueUnavailable
 
@@ -23,19 +22,21 @@ class Reporter:
         self._sender = ""
         self._number = 0
         self._unconfirmed: stats.Batch | None = None
-        self._has_left_note = False
+        self._has_stored_status = False
         self._flushing = Semaphore()
 
-    def start(self) -> None:
-        self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own
-        gevent.spawn(self._report_forever)
+    def attach(self) -> None:
+        self._gateway.on_start.append(self._start)
+        self._gateway.on_outcome.append(self.metrics.add)
+        self._gateway.on_stop.append(self.flush)
 
-    def _report_forever(self) -> NoReturn:
-        while True:
-            gevent.sleep(FLUSH_SECONDS)
-            self.flush()
-            with contextlib.suppress(QueueUnavailable):
-                self._update_note()
+    def _start(self) -> None:
+        self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own
+        start_loop("Reporting statistics", self._report, FLUSH_SECONDS, expected=(QueueUnavailable,))
+
+    def _report(self) -> None:
+        self.flush()
+        self._update_status()
 
     def flush(self) -> None:
         """A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
@@ -49,16 +50,16 @@ class Reporter:
             stats.add(self._gateway.link, self._sender, self._number, self._unconfirmed)
             self._unconfirmed = None
 
-    def _update_note(self) -> None:
+    def _update_status(self) -> None:
         waiting: Counter[str] = Counter()
         running: Counter[str] = Counter()
-        for inference in self._gateway.inferences.values():
+        for inference in self._gateway.requests:
             if inference.attempt and not inference.prepared.caller.is_system:
                 (waiting if inference.attempt.started_at is None else running)[
                     inference.prepared.requirements.model
                 ] += 1
-        problem = self._gateway.settings.problem
-        note = stats.FrontStatus(waiting, running, problem) if waiting or running or problem else None
-        if note or self._has_left_note:
-            stats.store_status(self._gateway.link, note)
-            self._has_left_note = note is not None
+        status = stats.FrontStatus(waiting, running, self._gateway.settings.problem, self._gateway.records.problem)
+        has_news = bool(waiting or running or status.config_problem or status.records_problem)
+        if has_news or self._has_stored_status:
+            stats.store_status(self._gateway.link, status if has_news else None)
+            self._has_stored_status = has_news

@@ -13,7 +13,8 @@ from gunicorn.sock import ssl_context
 from gunicorn.workers.ggevent import GeventWorker
 
 from llm_server.front.gateway import Gateway
-from llm_server.front.server.common_http import connection_environ, read_request, respond
+from llm_server.front.server.client_socket import ClientSocket
+from llm_server.front.server.connections import Connections
 from llm_server.protocol.errors import ApiError
 from llm_server.settings.model import Settings
 
@@ -48,12 +49,13 @@ class _Listening(NamedTuple):
 
 
 class FrontWorker(GeventWorker):  # type: ignore[misc]
-    """gunicorn's gevent worker, but it sheds idle connections, drains without cutting a reply, and costs less."""
+    """gunicorn's gevent worker, but it sheds idle connections, and drains without cutting a reply."""
 
     def run(self) -> None:
         self._gateway: Gateway = self.wsgi.extensions["gateway"]
         self._in_request: set[Any] = set()
-        self._gateway.start(self.worker_connections)
+        self._connections = Connections(self.worker_connections)
+        self._gateway.start()
         tls = {"ssl_context": ssl_context(self.cfg)} if self.cfg.is_ssl else {}
         pool, servers = Pool(self.worker_connections), []
         for listener in self.sockets:
@@ -74,11 +76,11 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
         gateway, began = self._gateway, time.monotonic()
         deadline = began + gateway.settings.current.timeouts.drain
         gateway.is_draining = True
-        while len(gateway.connections) and (now := time.monotonic()) < deadline + 1:
+        while len(self._connections) and (now := time.monotonic()) < deadline + 1:
             if now > began + SECONDS_FOR_REQUESTS_IN_TRANSIT:
-                gateway.connections.close_idle(spare=self._in_request)
+                self._connections.close_idle(spare=self._in_request)
             if now > deadline:
-                for inference in gateway.inferences.values():
+                for inference in gateway.requests:
                     message = "The server is shutting down, and this request outlasted timeouts.drain."
                     inference.abort(ApiError(503, message, "shutting_down", retry_after=1))
             self.notify()
@@ -87,31 +89,12 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
             gateway.stop()
 
     def handle(self, listener: Any, client: Any, addr: Any) -> None:
-        self._gateway.connections.opened(client)
+        wrapped = ClientSocket(client, self._connections)
+        self._connections.opened(wrapped)
         try:
-            is_plain_tcp = isinstance(addr, tuple) and not (self.cfg.is_ssl or self.cfg.accesslog)
-            if not is_plain_tcp or self._serve_common_requests(client, addr, listener.getsockname()):
-                super().handle(listener, client, addr)
-        except OSError:
-            pass  # the client has gone, idled, or stopped reading
+            super().handle(listener, wrapped, addr)
         finally:
-            self._gateway.connections.closed(client)
-
-    def _serve_common_requests(self, client: Any, peer: Any, local: Any) -> bool:
-        """Returns whether gunicorn should take over the connection."""
-        base = connection_environ(client, peer, local)
-        while True:
-            client.settimeout(KEEP_ALIVE_SECONDS)
-            if (environ := read_request(client, base)) is None:
-                return True
-            body = environ["wsgi.input"]
-            self._begin_request(client)
-            try:
-                respond(client, self.wsgi, environ, lambda: not self.alive)
-            finally:
-                self._end_request(client)
-            if not self.alive or not body.discard_rest(KEEP_ALIVE_SECONDS):
-                return False
+            self._connections.closed(wrapped)
 
     def handle_request(self, listener_name: Any, req: Any, sock: Any, addr: Any) -> None:
         self._begin_request(sock)
@@ -127,9 +110,9 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
 
     def _begin_request(self, client: Any) -> None:
         self._in_request.add(client)
-        self._gateway.connections.mark_idle(client)
+        self._connections.mark_idle(client)
         client.settimeout(self._gateway.settings.current.timeouts.client)
 
     def _end_request(self, client: Any) -> None:
         self._in_request.discard(client)
-        self._gateway.connections.mark_idle(client)
+        self._connections.mark_idle(client)

@@ -16,7 +16,7 @@ from wsproto.connection import ConnectionState
 from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import ProtocolError
 
-from llm_server.front.inference import refusals
+from llm_server.front import refusals
 from llm_server.protocol.errors import ApiError
 from llm_server.settings.model import Timeouts
 

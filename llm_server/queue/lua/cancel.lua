@@ -7,4 +7,6 @@ local job = get_job(ARGV[2])
 if job and job.front == ARGV[1] then
   cancel(job)
   commit()
+elseif not job then
+  call('SREM', K.jobs_of .. ARGV[1], ARGV[2])  -- left by a submission that failed half way
 end

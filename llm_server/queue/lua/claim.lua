@@ -8,12 +8,13 @@
 local daemon, forget_after_ms = ARGV[1], tonumber(ARGV[2])
 if not has_lease(daemon) then return no_lease() end
 
+local drained = cjson.decode(call('GET', K.drained) or '{"backends": {}}').backends
 local owned = {}
 for index = 3, #ARGV do
   local id = ARGV[index]
   backends[id] = get_backend(id) or {
     id = id, busy = 0, slots = 0, reserved = 0, last_new = 0, down_since = now(),
-    contexts = {}, unloaded = {}, continues = {},
+    contexts = {}, unloaded = {}, continues = {}, drained = drained[id],
   }
   local backend = backends[id]
   if not backend.owner then

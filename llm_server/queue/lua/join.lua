@@ -10,7 +10,7 @@ for _, other in ipairs(call('ZRANGE', K.leases, 0, -1)) do
   if string.sub(other, 1, #instance) == instance then call('ZADD', K.leases, 0, other) end
 end
 call('ZADD', K.leases, now() + ARGV[2], process)
-call('XADD', K.inbox .. process, '*', 'cluster - 0', '')
+call('XADD', K.inbox .. process, '*', M.cluster .. ' - 0', '')
 state.epoch, state_changed = state.epoch or ARGV[3], true
 commit()
 return state.epoch

@@ -12,7 +12,7 @@ local worker = stored and cjson.decode(stored)
 if is_greeting then
   if not stored and call('HLEN', K.registered) >= most_workers then return 0 end
   worker = {url = url, pause = 0, lapses = now() + most_ms}
-  tell_everyone('cluster')
+  tell_everyone(M.cluster)
 elseif worker and worker.url == url and worker.lapses > now() then
   worker.pause = math.max(worker.pause, now() - worker.heard)
   worker.lapses = now() + math.min(most_ms, math.max(least_ms, 3 * worker.pause))

@@ -7,5 +7,5 @@ local backend = get_backend(ARGV[2])
 if not backend or backend.owner ~= ARGV[1] then return end
 backend.removed, backend.unowned_since = ARGV[3] == '1' or nil, now()
 set_availability(backend, 'owner', nil)
-tell_everyone('cluster')
+tell_everyone(M.cluster)
 commit()

@@ -16,7 +16,7 @@ if facts.contexts then
 end
 set_availability(backend, 'up', facts.up)
 call('HSET', K.backend_notes, backend.id, ARGV[4])
-if ARGV[5] == '1' then tell_everyone('cluster') end
+if ARGV[5] == '1' then tell_everyone(M.cluster) end
 local more = match(add_models({}, backend))
 commit()
 return more

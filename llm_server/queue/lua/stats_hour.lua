@@ -28,4 +28,4 @@ each_ranking(function(key, column)
     rows[index][column] = rows[index][column] + (tonumber(score) or 0)
   end
 end)
-return {now(), minutes, rows}
+return {wall, minutes, rows}

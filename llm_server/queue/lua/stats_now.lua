@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Reads what the fronts hold now, and the tokens of the last minute.
--- Returns {each live front's note, the recent periods' hashes, the ms that they cover}.
+-- Returns {each live front's status, the recent periods' hashes, the ms that they cover}.
 --include periods
 
 local notes, periods = {}, {}
@@ -10,4 +10,4 @@ end
 for period = oldest(RECENT), current(RECENT) do
   periods[#periods + 1] = call('HGETALL', K.stats_recent .. period)
 end
-return {notes, periods, now() - oldest(RECENT) * RECENT.seconds * 1000}
+return {notes, periods, wall - oldest(RECENT) * RECENT.seconds * 1000}

@@ -41,7 +41,7 @@ local function refusal()
     local victim = get_job(job_to_shed())
     if victim.id == job.id then return 'queue_requests' end
     drop_waiting(victim)
-    tell(victim.front, 'shed', victim.id)
+    tell(victim.front, M.shed, victim.id)
   end
 end
 

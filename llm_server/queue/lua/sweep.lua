@@ -25,7 +25,7 @@ local models = {}
 for _, id in ipairs(call('SPOP', K.jobs_of .. process, JOBS_PER_SWEEP)) do
   local job = get_job(id)
   if job and job.daemon == process then
-    tell(job.front, 'lost', id)
+    tell(job.front, M.lost, id)
     end_running(job, job.charged, models)
   elseif job then
     cancel(job)
@@ -34,7 +34,7 @@ end
 if call('EXISTS', K.jobs_of .. process) == 0 then
   call('ZREM', K.leases, process)
   call('UNLINK', K.inbox .. process)
-  tell_everyone('cluster')
+  tell_everyone(M.cluster)
 end
 match(models)
 commit()

@@ -1,4 +1,4 @@
-"""Two fronts, two daemons, three engines and Redis under Sentinel."""
+"""Two fronts (the second with two web processes), two daemons, three engines and Redis under Sentinel."""
 
 import threading
 
@@ -67,7 +67,7 @@ class Cluster:
             folder,
             self.engines,
             slots=SLOTS,
-            fronts=2,
+            fronts=1,
             daemons=2,
             redis=self.redis,
             keys=[{"name": "keyed", "key": KEY}],
@@ -75,6 +75,7 @@ class Cluster:
             limits={"requests_per_minute": 10**9},  # its headers tell which requests were accepted
             timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
         )
+        self.stack.add_front(web_processes=2)
         self.front_kills = 0  # odd while the second front is dead
 
     def is_working(self, daemon):

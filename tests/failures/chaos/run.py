@@ -73,8 +73,8 @@ def _check_what_remains(cluster):
     try:
         cluster.stack.wait_idle()
         wait_until(
-            lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 4,
-            "the four processes to have one inbox and one lease each",
+            lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 5,
+            "the five processes to have one inbox and one lease each",
         )
     except AssertionError as error:
         cluster.violations.append(str(error))

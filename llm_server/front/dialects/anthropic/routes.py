@@ -8,7 +8,6 @@ from llm_server.front.dialects.content_blocks.serve import answer
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.count_tokens import count_tokens
 from llm_server.front.inference.lifecycle import Inference
 
 routes = Blueprint("anthropic", __name__)
@@ -30,7 +29,7 @@ def create_message() -> Response:
 def count_message_tokens() -> Response:
     context = current_context()
     chat = to_chat(context.json(), context.settings.allow_media_urls, only_counts=True)
-    counted = count_tokens(context.gateway, context.caller, "chat", chat)
+    counted = context.gateway.count_tokens(context.caller, "chat", chat)
     return json_response({"input_tokens": counted.count, **({"estimated": True} if counted.estimated else {})})
 
 

@@ -6,9 +6,10 @@ from urllib.parse import quote
 from flask import Blueprint, Response, request
 from pydantic import ValidationError
 
-from llm_server.front.auth.caller import Caller, is_trusted, parse_address
+from llm_server.front.auth.caller import is_trusted, parse_address
 from llm_server.front.dialects.fastchat import credentials
 from llm_server.front.http.context import RequestContext, current_context
+from llm_server.front.http.guards import guarded_by, public
 from llm_server.front.http.responses import json_response
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, parse_object, required
@@ -18,13 +19,14 @@ from llm_server.queue.errors import QueueUnavailable
 from llm_server.settings.model import Backend
 
 log = logging.getLogger(__name__)
-routes = Blueprint("fastchat_controller", __name__)
+routes = guarded_by(credentials.identify_client_or_worker)(Blueprint("fastchat_controller", __name__))
 
 MAX_BODY_BYTES = 2**16
 MAX_URL_LENGTH = 2048
 
 
 @routes.post("/register_worker")
+@guarded_by(credentials.require_registration_key)
 def register_worker() -> Response:
     """A stock worker registers before its port is open, so it is the daemon that asks what it serves."""
     context = current_context()
@@ -43,13 +45,13 @@ def register_worker() -> Response:
 
 
 @routes.post("/receive_heart_beat")
+@guarded_by(credentials.require_registration_key)
 def receive_heart_beat() -> Response:
     context = current_context()
     return json_response({"exist": registry.beat(context.gateway.link, _read_worker(context)[0])})
 
 
 def _read_worker(context: RequestContext) -> tuple[Backend, Json]:
-    credentials.require_registration_key(context)
     body = parse_object(context.read_body(None, MAX_BODY_BYTES))
     name = required(body, "worker_name", str)
     refusal = bad_field("worker_name", "must be the worker's URL, such as http://gpu1:21002")
@@ -65,27 +67,25 @@ def _read_worker(context: RequestContext) -> tuple[Backend, Json]:
 @routes.post("/list_language_models")
 def list_models() -> Response:
     context = current_context()
-    return json_response({"models": list(context.gateway.catalog.names_for(_asker(context), context.settings))})
+    return json_response({"models": list(context.gateway.catalog.names_for(context.caller, context.settings))})
 
 
 @routes.post("/list_multimodal_models")
 def list_multimodal_models() -> Response:
     """None, since the worker routes take no images."""
-    _asker(current_context())
     return json_response({"models": []})
 
 
 @routes.post("/refresh_all_workers")
 def refresh_all_workers() -> Response:
     """The daemons check every backend all the time, so the list is fresh already."""
-    _asker(current_context())
     return json_response(None)
 
 
 @routes.post("/get_worker_address")
 def get_worker_address() -> Response:
     context = current_context()
-    caller = _asker(context)
+    caller = context.caller
     name = required(parse_object(context.read_body(None, MAX_BODY_BYTES)), "model", str)
     try:
         context.gateway.find_model(name, caller)
@@ -97,16 +97,9 @@ def get_worker_address() -> Response:
 
 
 @routes.get("/test_connection")
+@public
 def test_connection() -> Response:
     return json_response("success")
-
-
-def _asker(context: RequestContext) -> Caller:
-    """The registration key shows what a client without a key would see."""
-    if credentials.holds_registration_key(context):
-        return context.gateway.identifier.anonymous(context.environ, context.settings)
-    credentials.identify_client(context)
-    return context.caller
 
 
 def _scheme(context: RequestContext) -> str:

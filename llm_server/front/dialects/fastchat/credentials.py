@@ -1,12 +1,10 @@
 """FastChat's programs set no headers. A key reaches the proxy as a URL's userinfo, which becomes Basic auth."""
 
 import base64
-import hmac
 
 from llm_server.front.auth.caller import key_in_headers
 from llm_server.front.http.context import RequestContext
 from llm_server.protocol.errors import ApiError
-from llm_server.settings.model import key_digest
 
 
 def offered_key(context: RequestContext) -> str | None:
@@ -23,7 +21,7 @@ def offered_key(context: RequestContext) -> str | None:
 
 def holds_registration_key(context: RequestContext) -> bool:
     wanted, offered = context.settings.registration_key, offered_key(context)
-    return bool(wanted and offered and hmac.compare_digest(key_digest(wanted), key_digest(offered)))
+    return bool(wanted and offered and context.holds_secret(offered, [wanted], "registration key"))
 
 
 def require_registration_key(context: RequestContext) -> None:
@@ -36,3 +34,13 @@ def require_registration_key(context: RequestContext) -> None:
 
 def identify_client(context: RequestContext) -> None:
     context.identify(offered_key(context))
+
+
+def identify_client_or_worker(context: RequestContext) -> None:
+    """Lets in a client, or else a worker, which is shown what a client without a key would see."""
+    try:
+        identify_client(context)
+    except ApiError:
+        if not holds_registration_key(context):
+            raise
+        context.treat_as_anonymous()

@@ -6,8 +6,8 @@ from llm_server.front.dialects.fastchat import request as fastchat_requests
 from llm_server.front.dialects.fastchat.credentials import identify_client
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.guards import guarded_by
 from llm_server.front.http.responses import json_response, stream_response
-from llm_server.front.inference.count_tokens import count_tokens
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
 from llm_server.protocol import frames, jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
@@ -16,7 +16,7 @@ from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
 
-routes = Blueprint("fastchat_worker", __name__)
+routes = guarded_by(identify_client)(Blueprint("fastchat_worker", __name__))
 
 GUESSED_CONTEXT = 4096  # FastChat's clients need a number
 FRAMES_TYPE = "application/octet-stream"
@@ -35,7 +35,6 @@ def _failure(error: ApiError) -> Response:
 
 
 answer_errors_with(routes, _failure)
-routes.before_request(lambda: identify_client(current_context()))
 
 
 class CumulativeStream:
@@ -116,7 +115,7 @@ def count_token() -> Response:
     context = current_context()
     given = context.json()
     kind, body = fastchat_requests.read_prompt(given)
-    counted = count_tokens(context.gateway, context.caller, kind, body | {"model": given.get("model")})
+    counted = context.gateway.count_tokens(context.caller, kind, body | {"model": given.get("model")})
     return json_response({"count": counted.count, "error_code": 0})
 
 

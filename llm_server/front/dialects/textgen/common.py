@@ -8,13 +8,11 @@ from llm_server.front.dialects.textgen.output import read_output
 from llm_server.front.dialects.textgen.request import read_genkey
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.count_tokens import stop_requests
 from llm_server.front.inference.lifecycle import Inference
+from llm_server.front.refusals import StoppedByCaller
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-
-_STOPPED_BY_CALLER = "You stopped this request."
 
 
 def kobold_error(error: ApiError) -> Response:
@@ -40,13 +38,13 @@ def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:
 
 def stop_own_requests(context: RequestContext) -> bool:
     if (match := own_requests(context, context.json(allow_empty=True))) is not None:
-        stop_requests(context.gateway, context.caller, _STOPPED_BY_CALLER, **match)
+        context.gateway.cancel(context.caller, "You stopped this request.", **match)
     return match is not None
 
 
 def was_stopped_by_caller(error: ApiError) -> bool:
     """Such a reply ends normally. One that the admin cancels is still an error."""
-    return error.code == "cancelled" and error.message == _STOPPED_BY_CALLER
+    return isinstance(error, StoppedByCaller)
 
 
 def whole_text(inference: Inference) -> tuple[str, str]:

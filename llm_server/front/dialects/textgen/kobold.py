@@ -7,6 +7,7 @@ from llm_server.front.dialects.textgen.output import read_output
 from llm_server.front.dialects.textgen.request import DEFAULT_LENGTH, read_generation, read_genkey
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response, place_comment, stream_response
 from llm_server.front.inference.lifecycle import KeepAlive
 from llm_server.protocol import sse
@@ -62,11 +63,8 @@ def text_so_far() -> Response:
     """Only the front that holds a request has its text."""
     context, text = current_context(), ""
     if wanted := common.own_requests(context, context.json(allow_empty=True)):
-        for inference in reversed(context.gateway.inferences.values()):
-            caller = inference.prepared.caller
-            if wanted.items() <= {"client": caller.id, "user": caller.user, "tag": inference.tag}.items():
-                text = inference.transcript.text
-                break
+        matching = context.gateway.requests.matching(wanted)
+        text = matching[-1].transcript.text if matching else ""
     return json_response({"results": [{"text": text}]})
 
 
@@ -85,11 +83,13 @@ def token_count() -> Response:
 
 @routes.get("/api/v1/info/version")
 @routes.get("/api/latest/info/version")
+@public
 def united_version() -> Response:
     return json_response({"result": UNITED_VERSION})
 
 
 @routes.get("/api/extra/version")
+@public
 def koboldcpp_version() -> Response:
     context = current_context()
     is_protected = context.gateway.identifier.requires_key(context.settings)

@@ -5,7 +5,7 @@ from flask import Blueprint, Response
 from llm_server.front.dialects.textgen.request import read_input
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.count_tokens import TokenCount, count_tokens
+from llm_server.front.inference.count_tokens import TokenCount
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 
@@ -35,7 +35,7 @@ def count(context: RequestContext) -> TokenCount:
         body["add_special_tokens"] = optional(given, flag, bool)
     elif text_field == "content":
         body["add_special_tokens"] = False  # llama.cpp's default
-    return count_tokens(context.gateway, context.caller, kind, body)
+    return context.gateway.count_tokens(context.caller, kind, body)
 
 
 def estimate_mark(counted: TokenCount) -> Json:

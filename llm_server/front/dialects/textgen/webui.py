@@ -7,6 +7,7 @@ from llm_server.front.dialects.textgen import common, token_counts
 from llm_server.front.dialects.textgen.request import read_generation, read_genkey
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional
@@ -28,6 +29,7 @@ def generate() -> Response:
 
 @routes.get("/api/v1/model")
 @routes.get("/api/latest/model")
+@public
 def model() -> Response:
     context = current_context()
     try:

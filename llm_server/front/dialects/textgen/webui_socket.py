@@ -6,16 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from flask import Blueprint, Response, current_app
+from flask import Blueprint, Response
 from wsproto.frame_protocol import CloseReason
 
 from llm_server.front.auth.caller import address_id
 from llm_server.front.dialects.textgen import common
 from llm_server.front.dialects.textgen.output import read_output
 from llm_server.front.dialects.textgen.request import read_generation, read_genkey
-from llm_server.front.http.body_budget import MEGABYTE
 from llm_server.front.http.context import RequestContext, current_context, new_request_id
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import as_api_error
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
 from llm_server.front.inference.outcome import refused_outcome
@@ -24,26 +24,30 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional, parse_object
 from llm_server.protocol.jsonio import Json
-
-routes = Blueprint("webui_stream", __name__)
-answer_errors_with(routes, common.kobold_error)
+from llm_server.settings.model import MEGABYTE
 
 MB_BEFORE_A_KEY = 1  # the key may be inside the frame, so this much has to be read from anybody
 QUEUE_UPDATE_SECONDS = 0.5
 DRAIN_CHECK_SECONDS = 0.5
 
 
-@routes.route("/api/v1/stream", websocket=True)
-def stream() -> Response:
-    session = Session(current_context())
-    with _counted(session):
-        session.run()
-    return Detached()
+def routes() -> Blueprint:
+    blueprint = public(Blueprint("webui_socket", __name__))  # the key may come in each frame, where it is checked
+    answer_errors_with(blueprint, common.kobold_error)
+    sockets_by_address: Counter[str] = Counter()
+
+    @blueprint.route("/api/v1/stream", websocket=True)
+    def stream() -> Response:
+        session = Session(current_context())
+        with _counted(session, sockets_by_address):
+            session.run()
+        return Detached()
+
+    return blueprint
 
 
 @contextlib.contextmanager
-def _counted(session: "Session") -> Iterator[None]:
-    sockets: Counter[str] = current_app.extensions.setdefault("sockets_by_address", Counter())
+def _counted(session: "Session", sockets: Counter[str]) -> Iterator[None]:
     address, most = address_id(session.payer.address), current_context().settings.limits.sockets_per_ip
     if most is not None and sockets[address] >= most and not session.payer.is_system:
         message = f"Your address has {most} websockets open (limits.sockets_per_ip). Close one, or reuse it."
@@ -60,7 +64,7 @@ def _counted(session: "Session") -> Iterator[None]:
 class Session:
     def __init__(self, context: RequestContext) -> None:
         self._gateway = context.gateway
-        self._environ = context.environ
+        self._context = context
         self._held = 0
         self._text_frames = 0
         self._inference: Inference | None = None
@@ -95,11 +99,11 @@ class Session:
         if not self._is_known and self._held + more > MB_BEFORE_A_KEY * MEGABYTE:
             message = f"A socket's first request may have {MB_BEFORE_A_KEY} MB, unless the handshake has the key."
             raise ApiError(413, message, "too_large")
-        self._gateway.body_budget.hold(self.payer, more, settings)
+        self._context.body_budget.hold(self.payer, more, settings)
         self._held += more
 
     def _release(self, size: int) -> None:
-        self._gateway.body_budget.release(self.payer, size)
+        self._context.body_budget.release(self.payer, size)
         self._held -= size
 
     def _next_frame(self) -> bytes | None:
@@ -112,15 +116,15 @@ class Session:
 
     def _serve(self, frame: bytes) -> bool:
         """Returns whether the reply has told the client why the socket is ending."""
-        gateway, client = self._gateway, self._environ["gunicorn.socket"]
+        gateway = self._gateway
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         try:
             given = parse_object(frame)
-            caller = gateway.identifier.identify(self._environ, gateway.settings.current, _key_in(given))
+            caller = gateway.identifier.identify(self._context.environ, gateway.settings.current, _key_in(given))
             self._is_known = True
             wants_places = optional(given, "queue_updates", bool)
             self._inference = gateway.open(request_id, caller, *read_generation(given), read_genkey(given))
-            gateway.connections.mark_busy(client)
+            self._context.set_busy(True)
             if self._socket.end:
                 raise self._socket.end
             self._relay(self._inference, QUEUE_UPDATE_SECONDS if wants_places else math.inf)
@@ -133,7 +137,7 @@ class Session:
                 self._inference.close()
             self._inference = None
         self._send_end(None if failure is None or common.was_stopped_by_caller(failure) else failure)
-        gateway.connections.mark_idle(client)
+        self._context.set_busy(False)
         return failure is not None and failure is self._socket.end
 
     def _relay(self, inference: Inference, keep_alive_seconds: float) -> None:

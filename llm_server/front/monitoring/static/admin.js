@@ -48,10 +48,13 @@ const refresh = () => followers.forEach((run) => run());
 
 function showOverview(state) {
   const { waiting, requests } = state.queue;
-  const problem = (text) => el("p", { class: "banner" }, el("strong", null, "Config: "), text);
+  const problem = (subject) => (text) => el("p", { class: "banner" }, el("strong", null, `${subject}: `), text);
   showTrouble("");
   patch(byId("processes"), `${plural(state.fronts, "front")} · ${plural(state.daemons, "daemon")}`);
-  patch(byId("problems"), state.config_problems.map(problem));
+  patch(byId("problems"), [
+    ...state.config_problems.map(problem("Config")),
+    ...state.records_problems.map(problem("Records")),
+  ]);
   patch(byId("figures"), views.figures(state));
   drawCharts(state.minutes);
   patch(byId("backends"), views.backends(state.backends, seats));

@@ -2,13 +2,26 @@
 
 local call = redis.call
 
-local clock
+local function wall_clock()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- In ms. It never runs backwards, so that setting the clock back lengthens no lease and no rate window.
+local clock, set_back
 local function now()
   if not clock then
-    local time = call('TIME')
-    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+    local latest, before = string.match(call('GET', K.clock) or '0 0', '^(%d+) (%d+)$')
+    local wall = wall_clock()
+    clock = math.max(wall + before, latest)
+    set_back = clock - wall
   end
   return clock
+end
+
+local function save_clock()
+  now()
+  call('SET', K.clock, string.format('%.0f %.0f', clock, set_back))
 end
 
 -- A lease of 0 is being swept.

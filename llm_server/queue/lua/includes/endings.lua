@@ -31,7 +31,7 @@ end
 -- A running job keeps its slot until the daemon has hung up on the backend.
 local function cancel(job)
   if job.daemon then
-    tell(job.daemon, 'cancel', job.id)
+    tell(job.daemon, M.cancel, job.id)
   else
     drop_waiting(job)
   end

@@ -44,7 +44,7 @@ local function dispatch(job, backend, payload)
   charge(job, job.prompt_cost)
   save_job(job)
   call('SADD', K.jobs_of .. job.daemon, job.id)
-  tell(job.daemon, 'run', job.id, backend.id .. ' ' .. job.front .. ' ' .. payload)
+  tell(job.daemon, M.run, job.id, backend.id .. ' ' .. job.front .. ' ' .. payload)
 end
 
 local function head_of_lane(lane, open)
@@ -94,11 +94,11 @@ local function match(models)
     if should_hold then
       job.only = job.warm
       enqueue(job)
-      tell(job.front, 'held', job.id, job.hold_ms)
+      tell(job.front, M.held, job.id, job.hold_ms)
     else
       local payload = call('HGET', K.payloads, job.id)
       call('HDEL', K.payloads, job.id)
-      tell(job.front, 'started', job.id, backend.id)
+      tell(job.front, M.started, job.id, backend.id)
       dispatch(job, backend, payload)
     end
   end

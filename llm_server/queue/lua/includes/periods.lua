@@ -5,8 +5,10 @@ local MINUTE = {seconds = 60, kept = 60}
 local RECENT = {seconds = 10, kept = 6}
 local CLIENTS = {seconds = 300, kept = 12}
 
+local wall = wall_clock()
+
 local function current(period)
-  return math.floor(now() / 1000 / period.seconds)
+  return math.floor(wall / 1000 / period.seconds)
 end
 
 local function oldest(period)

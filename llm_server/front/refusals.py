@@ -7,6 +7,10 @@ from llm_server.queue.messages import Verdict
 from llm_server.settings.model import Settings
 
 
+class StoppedByCaller(ApiError):
+    """A client has cancelled its own request."""
+
+
 def over_limit(verdict: Verdict, caller: Caller, settings: Settings, seconds_to_next_slot: float) -> ApiError:
     if verdict.outcome == "per_minute":
         message = f"You have made {caller.requests_per_minute} requests this minute (requests_per_minute)."

@@ -1,0 +1,68 @@
+"""The requests that one front process holds, and what is done for all of them at once."""
+
+import time
+from collections.abc import Iterator
+
+from llm_server.front.inference.lifecycle import Inference
+from llm_server.front.live_catalog import LiveCatalog
+from llm_server.front.refusals import StoppedByCaller
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.cluster import MAX_POSITIONS
+from llm_server.queue.messages import Cancellation
+from llm_server.settings.model import Settings
+
+TICK_SECONDS = 0.25
+REQUESTS_PER_TICK = 4000  # beyond this, ticks are spaced further apart
+
+
+class OpenRequests:
+    def __init__(self) -> None:
+        self._by_id: dict[str, Inference] = {}
+        self._next_to_place = 0
+
+    def __iter__(self) -> Iterator[Inference]:
+        """Oldest first. Requests may open and close meanwhile."""
+        return iter(list(self._by_id.values()))
+
+    def add(self, inference: Inference) -> None:
+        self._by_id[inference.id] = inference
+
+    def remove(self, request_id: str) -> None:
+        self._by_id.pop(request_id, None)
+
+    def matching(self, match: dict[str, str]) -> list[Inference]:
+        """Those whose `request`, `client`, `user` and `tag` equal the values that are given."""
+
+        def names_of(inference: Inference) -> dict[str, str]:
+            caller = inference.prepared.caller
+            return {"request": inference.id, "client": caller.id, "user": caller.user, "tag": inference.tag}
+
+        return [inference for inference in self if match.items() <= names_of(inference).items()]
+
+    def cancel(self, cancellation: Cancellation, announced: float) -> None:
+        """Ends what a cancellation names. News can come late, so a client's later requests are spared."""
+        error_class = StoppedByCaller if cancellation.by_caller else ApiError
+        for inference in self.matching(cancellation.match):
+            if inference.arrived <= announced or "request" in cancellation.match:
+                inference.abort(error_class(409, cancellation.message, "cancelled"))
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        for inference in self:
+            inference.tick(now)
+
+    def seconds_between_ticks(self) -> float:
+        return TICK_SECONDS * (1 + len(self._by_id) // REQUESTS_PER_TICK)
+
+    def refresh_places(self, catalog: LiveCatalog, settings: Settings) -> None:
+        """Refreshes the catalog in one bounded call. In a deep queue, streams take turns to learn their place."""
+        waiting = [
+            attempt
+            for inference in self
+            if (attempt := inference.attempt) and attempt.is_waiting and inference.prepared.request.stream
+        ]
+        start = self._next_to_place if self._next_to_place < len(waiting) else 0
+        self._next_to_place = start + MAX_POSITIONS
+        asked = waiting[start : self._next_to_place]
+        for attempt, position in zip(asked, catalog.refresh(settings, [attempt.id for attempt in asked]), strict=True):
+            attempt.position = position

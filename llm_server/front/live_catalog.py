@@ -1,0 +1,81 @@
+"""Keeps a front's catalog up to date, and answers the questions that depend on how it has changed."""
+
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from gevent.event import Event
+
+from llm_server.front.auth.caller import Caller
+from llm_server.front.catalog import Catalog, Requirements, unknown_model
+from llm_server.front.refusals import no_backend, queue_unavailable
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.cluster import Snapshot
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.settings.model import Settings
+
+REFRESH_SECONDS = 1
+
+
+class ClusterSource(Protocol):
+    joined_at: float  # when this process last joined the queue, on the monotonic clock
+
+    def snapshot(self, jobs: Sequence[str] = ()) -> Snapshot: ...
+    def wait_until_connected(self, seconds: float) -> bool: ...
+
+
+class LiveCatalog:
+    """`current` is replaced whole. `version` rises whenever a waiting job might need another placement."""
+
+    def __init__(self, source: ClusterSource) -> None:
+        self.current = Catalog(Snapshot())
+        self.version = 0
+        self._source = source
+        self._refreshed = Event()
+        self._last_listed: dict[str, float] = {}  # model -> when the catalog last had it
+
+    def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
+        """Reads the cluster. Returns the place in line of each of `jobs`. Raises QueueUnavailable."""
+        snapshot = self._source.snapshot(jobs)
+        catalog, now = Catalog(snapshot), time.monotonic()
+        self.version += catalog.shape != self.current.shape
+        self.current = catalog
+        outage = settings.timeouts.outage
+        self._last_listed = {model: seen for model, seen in self._last_listed.items() if now - seen < outage}
+        self._last_listed |= dict.fromkeys(catalog.models, now)
+        self._refreshed.set()
+        return snapshot.positions
+
+    def wait_for_refresh(self, seconds: float) -> None:
+        self._refreshed.clear()
+        self._refreshed.wait(seconds)
+
+    def find_model(self, name: str | None, caller: Caller, settings: Settings) -> str:
+        """The model that a caller gets for a name. Raises ApiError.
+
+        While a backend has only just gone missing, an unknown name may be one of its models, so this waits.
+        """
+        while (model := self.current.resolve(name, caller, settings)) is None:
+            if not self._source.wait_until_connected(0):
+                raise queue_unavailable(QueueUnavailable())
+            if not self._expects_more_models(settings):
+                if not self.current.models:
+                    raise no_backend(None, settings)
+                raise unknown_model(name, self.current.names_for(caller, settings))
+            self.wait_for_refresh(REFRESH_SECONDS)
+        if not self.current.allows(caller, name, model, settings):
+            fix = "Ask the admin for access" if caller.key else "It needs an API key"
+            raise ApiError(403, f"You may not use the model {model!r}. {fix}.", "model_not_allowed", param="model")
+        return model
+
+    def _expects_more_models(self, settings: Settings) -> bool:
+        backends = self.current.backends
+        since = [backend.down_since for backend in backends.values() if not backend.contexts and not backend.up]
+        if any(backend.id not in backends for backend in settings.cluster):
+            since.append(self._source.joined_at)
+        return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
+
+    def outage_seconds(self, requirements: Requirements, now: float) -> float:
+        """How long no backend that would do has been available, as far as this front has seen."""
+        since = self.current.down_since(requirements) or self._last_listed.get(requirements.model, 0)
+        return now - max(since, self._source.joined_at)

@@ -1,0 +1,127 @@
+"""The queue as a front uses it: it submits jobs, and sorts what comes back into their mailboxes."""
+
+import secrets
+import time
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from gevent.event import Event
+
+from llm_server.protocol import jsonio
+from llm_server.queue import cluster
+from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+from llm_server.queue.link import LARGE_BYTES, Link
+from llm_server.queue.mailbox import Mailbox
+from llm_server.queue.messages import Assignment, Blob, Job, Limits, MessageKind, Piece, Verdict
+from llm_server.queue.outbox import Call
+
+
+class JobQueue(Protocol):
+    """All that a request's life needs of the queue."""
+
+    def submit(self, job: Job, limits: Limits, payload: bytes, mailbox: Mailbox, longest_wait: float) -> Verdict:
+        """Starts or queues a job, whose pieces then arrive in `mailbox`. Raises QueueUnavailable."""
+
+    def reroute(self, job_id: str, context: int, avoid: str) -> None:
+        """Changes which backends a waiting job will take."""
+
+    def fetch(self, blob: Blob) -> Piece:
+        """The piece that a blob stands for. Raises QueueUnavailable."""
+
+    def release(self, job_id: str, mailbox: Mailbox) -> None:
+        """Cancels the job unless it has ended, and drops what is unread. It does not block, and may be repeated."""
+
+    def wait_until_connected(self, seconds: float) -> bool: ...
+
+
+class FrontClient:
+    """The JobQueue on Redis, and the calls of a front that take no slot."""
+
+    def __init__(self, url: str, lease_seconds: float) -> None:
+        self.link = Link(url, lease_seconds)
+        self.cluster_changed = Event()
+        self.joined_at = time.monotonic()
+        self._mailboxes: dict[bytes, Mailbox] = {}
+        self._drains = b""
+
+    def start(self) -> None:
+        """Call it after the fork, so that each gunicorn worker has an instance id of its own."""
+        self.link.start(self, f"front-{secrets.token_hex(4)}")
+
+    def submit(self, job: Job, limits: Limits, payload: bytes, mailbox: Mailbox, longest_wait: float) -> Verdict:
+        link, front, is_large = self.link, self.link.process, len(payload) > LARGE_BYTES
+        if is_large:
+            link.put_blob(job.id, payload, longest_wait + link.lease_seconds)
+        if front != link.process:
+            raise QueueUnavailable  # submitting under a name that has been given up would break the new link
+        self._mailboxes[job.id.encode()] = mailbox
+        encoded = job.encode(front, len(payload), is_large)
+        try:
+            verdict = Verdict.decode(link.call("submit", encoded, limits.encode(), b"" if is_large else payload))
+        except QueueOutOfMemory:
+            self._mailboxes.pop(job.id.encode(), None)  # there is nothing to cancel
+            raise
+        mailbox.is_over |= not verdict.is_accepted
+        return verdict
+
+    def reroute(self, job_id: str, context: int, avoid: str) -> None:
+        self.link.send("reroute", self.link.process, job_id, context, avoid)
+
+    def fetch(self, blob: Blob) -> Piece:
+        return blob.kind, self.link.take_blob(blob.name)
+
+    def release(self, job_id: str, mailbox: Mailbox) -> None:
+        if self._mailboxes.pop(job_id.encode(), None) is not None and not mailbox.is_over:
+            mailbox.is_over = True
+            self.link.send("cancel", self.link.process, job_id)
+        for blob in mailbox.unread_blobs():
+            self.link.drop_blob(blob.name)
+
+    def wait_until_connected(self, seconds: float) -> bool:
+        return bool(self.link.connected.wait(seconds))
+
+    def count_against_rate(self, client: str, per_minute: int) -> Verdict:
+        """For a call that takes no slot."""
+        return Verdict.decode(self.link.call("count_call", client, per_minute))
+
+    def ask_for_count(self, call_id: str, backend: str, payload: bytes, mailbox: Mailbox, seconds: float) -> bool:
+        """Has the backend's daemon count tokens, and returns whether it has one. `release` the mailbox afterwards."""
+        if len(payload) > LARGE_BYTES:
+            self.link.put_blob(call_id, payload, seconds)
+            payload = b""
+        self._mailboxes[call_id.encode()] = mailbox
+        assignment = Assignment(backend, self.link.process.encode(), payload)
+        return bool(self.link.call("send_control", backend, MessageKind.COUNT.value, call_id, assignment.encode()))
+
+    def snapshot(self, jobs: Sequence[str] = ()) -> cluster.Snapshot:
+        return cluster.snapshot(self.link, jobs)
+
+    def follow_drains(self, revision: int, backends: Collection[str]) -> None:
+        """Passes on the records' list of drained backends, now and after each join. Does not block."""
+        self._drains = jsonio.dumps({"revision": str(revision), "backends": dict.fromkeys(backends, True)})
+        self.link.send("follow_drains", self._drains)
+
+    def joined(self) -> None:
+        if self._drains:  # ahead of any job, in case Redis has lost its data
+            self.link.send("follow_drains", self._drains)
+        self.joined_at = time.monotonic()
+        self.cluster_changed.set()
+
+    def disconnected(self) -> None:
+        for mailbox in self._mailboxes.values():
+            mailbox.post(MessageKind.LOST)
+        self._mailboxes.clear()
+
+    def gather(self) -> list[Call]:
+        return []
+
+    def receive(self, kind: MessageKind, job: bytes, sequence: int, data: bytes) -> None:
+        if (mailbox := self._mailboxes.get(job)) is not None:
+            mailbox.receive(kind, sequence, data)
+        elif kind is MessageKind.LARGE:  # its request has ended
+            self.link.drop_blob(Blob.decode(data).name)
+        elif kind is MessageKind.ROLL_CALL:
+            for unknown in set(data.split()) - self._mailboxes.keys():
+                self.link.send("cancel", self.link.process, unknown)
+        elif kind is MessageKind.CLUSTER:
+            self.cluster_changed.set()

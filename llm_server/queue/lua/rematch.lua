@@ -1,0 +1,13 @@
+#!lua flags=allow-oom
+-- Matches once more on a daemon's backends, as a backstop.
+-- ARGV: the daemon.
+-- Returns 1 if it should be called again.
+--include match
+
+local models = {}
+for _, id in ipairs(state.waiting > 0 and call('HKEYS', K.backends) or {}) do
+  if get_backend(id).owner == ARGV[1] then add_models(models, get_backend(id)) end
+end
+local more = match(models)
+commit()
+return more

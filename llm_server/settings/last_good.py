@@ -1,0 +1,39 @@
+"""A copy of the config file as it was last accepted, for a process that starts while the file is refused."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+
+class LastGood:
+    """It may hold keys, so only its owner can read it. Each config file has its own copy in the data directory."""
+
+    def __init__(self, data_dir: Path, config_path: Path) -> None:
+        self.path = data_dir / f"last-good-{hashlib.sha256(os.fsencode(config_path)).hexdigest()[:12]}.yml"
+
+    def read(self) -> bytes | None:
+        try:
+            return self.path.read_bytes()
+        except OSError:
+            return None
+
+    def keep(self, raw: bytes) -> None:
+        if raw == self.read():
+            return
+        draft = None
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, draft = tempfile.mkstemp(dir=self.path.parent, prefix=".last-good-")
+            with open(descriptor, "wb") as file:
+                file.write(raw)
+            os.replace(draft, self.path)
+        except OSError as error:
+            log.warning("Cannot keep a copy of the settings in %s: %s", self.path.parent, error.strerror)
+            for leftover in filter(None, [draft, str(self.path)]):  # an older copy could bring back a removed key
+                with contextlib.suppress(OSError):
+                    os.unlink(leftover)
