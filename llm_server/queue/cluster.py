@@ -19,19 +19,19 @@ MAX_POSITIONS = 256  # per snapshot
 class BackendView:
     id: str
     url: str  # without credentials
-    engine: str
-    contexts: dict[str, int]  # model -> context length, 0 if unknown
-    continues: frozenset[str]  # the kinds of request whose partial replies it can continue
-    slots: int
-    slots_guessed: bool
-    busy: int
-    up: bool  # healthy, and a daemon owns it
-    drained: bool
-    removed: bool  # has left the cluster, and is finishing its jobs
-    down_since: float  # on this process's monotonic clock; means something only while it is not available
-    last_error: str | None
-    seconds_per_request: float | None
-    tokens_per_second: float | None  # of one request
+    engine: str = ""
+    contexts: dict[str, int] = field(default_factory=dict)  # model -> context length, 0 if unknown
+    continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
+    slots: int = 0
+    slots_guessed: bool = False
+    busy: int = 0
+    up: bool = False  # healthy, and a daemon owns it
+    drained: bool = False
+    removed: bool = False  # has left the cluster, and is finishing its jobs
+    down_since: float = 0  # on this process's monotonic clock; means something only while it is not available
+    last_error: str | None = None
+    seconds_per_request: float | None = None
+    tokens_per_second: float | None = None  # of one request
 
     @property
     def available(self) -> bool:

@@ -68,7 +68,7 @@ class Document:
             return self._mapping(node, place)
         if place[-1:] == ("chat_template",):
             self._templates.append(node)
-        elif stray := syntax.stray_line(node, self._text):
+        elif place and (stray := syntax.stray_line(node, self._text)):
             self._stray_lines[place] = stray
         return None if node.tag.endswith(":null") else self._scalar(node.value, place)
 

@@ -47,8 +47,10 @@ def _locate(error: Exception, text: str) -> tuple[int, str | None]:
     if begun and error.context == "while scanning a simple key":
         return begun.line, NO_COLON
     last = next((token for token in reversed(tokens) if isinstance(token, yaml.ScalarToken)), None)
-    if last is not None and last.plain and (stray := _stray_line(last, text, stopped.line)):
-        return stray - 1, NO_COLON
+    if last is not None and last.plain and (start := last.start_mark).line < stopped.line:
+        runs_into_a_key = last.end_mark.line == stopped.line and not _before(start, text).strip(" -")
+        if stray := start.line + 1 if runs_into_a_key else _stray_line(last, text, stopped.line):
+            return stray - 1, NO_COLON
     line = text.split("\n")[stopped.line]
     return stopped.line, NO_COLON if ":" not in line and _KEY_WITHOUT_COLON.match(line) else None
 
@@ -84,12 +86,17 @@ def stray_line(node: yaml.Node, text: str) -> int | None:
 
 def _stray_line(scalar: Any, text: str, before: int) -> int | None:
     start, end = scalar.start_mark, scalar.end_mark
-    has_own_line = not text[start.index - start.column : start.index].strip()
+    has_own_line = not _before(start, text).strip()
     for offset, line in enumerate(text[start.index : end.index].split("\n")):
         is_alone = offset > 0 or has_own_line
         if is_alone and start.line + offset < before and " " in line.strip().replace(":", " ").replace("=", " "):
             return int(start.line) + offset + 1 if _KEY_WITHOUT_COLON.match(line) else None
     return None
+
+
+def _before(mark: yaml.Mark, text: str) -> str:
+    """What comes before a mark on its line."""
+    return text[mark.index - mark.column : mark.index]
 
 
 def untidied(tidy: str, saved: str, scalars: Iterable[yaml.Node]) -> str:

@@ -1,14 +1,18 @@
 """The forms that HTTP allows, those that it does not, and clients that hang up or read slowly."""
 
 import http.client
+import json
 import socket
+import time
 from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support.clients import read_until
 from tests.support.scripted import counting
+from tests.support.waiting import wait_until
 
+SETTINGS = {"timeouts": {"client": 1}}
 BODY = b'{"prompt": "x"}'
 LENGTH = b"Content-Length: %d\r\n" % len(BODY)
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -80,3 +84,57 @@ def test_connection_close_is_honoured(connection):
     connection.sendall(post(LENGTH + b"Connection: close\r\n"))
     assert next_reply(connection)[0] == 200
     assert connection.recv(1) == b""
+
+
+@pytest.mark.parametrize("body", [b'{"prompt": "a zebra"}\r\n\r\n', b"5\r\na zebra\r\n0\r\n\r\n", b"7;\ra zebra\r\n"])
+def test_a_body_that_is_not_in_chunks_as_it_claims_gets_400_and_stays_out_of_the_log(stack, connection, body):
+    connection.sendall(post(b"Transfer-Encoding: chunked\r\n", body))
+    status, text = next_reply(connection)
+    assert status == 400
+    assert "badly framed" in text
+    assert "zebra" not in stack.logs
+
+
+@pytest.mark.parametrize("after", [b"\r\n", HEALTH], ids=["line break", "next request"])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_hang_up_stops_the_engine_whatever_followed_the_body(connection, backend, after, is_late):
+    backend.script = lambda call: call.wait()
+    connection.sendall(post() + after * (not is_late))
+    wait_until(lambda: backend.open_calls, "the engine to start")
+    connection.sendall(after * is_late)
+    connection.close()
+    wait_until(lambda: not backend.open_calls, "the engine to stop")
+
+
+def ask_for_a_large_reply(stack, backend):
+    text = "x" * 6_000_000
+    backend.script = lambda call: call.json({"choices": [{"index": 0, "text": text, "finish_reason": "stop"}]})
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+    connection.connect(("127.0.0.1", urlsplit(stack.url).port))
+    connection.sendall(post())
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    connection.close()  # the response keeps it open
+    return response, text
+
+
+def log_line(stack, response):
+    request_id = response.getheader("X-Request-Id")
+    return wait_until(lambda: next((line for line in stack.logs.splitlines() if request_id in line), None))
+
+
+def test_a_client_that_reads_slowly_but_steadily_gets_the_whole_reply(stack, backend):
+    response, text = ask_for_a_large_reply(stack, backend)
+    pieces = []
+    for _ in range(30):  # 500 kB a second, for three times timeouts.client
+        pieces.append(response.read(50_000))
+        time.sleep(0.1)
+    assert json.loads(b"".join(pieces) + response.read())["choices"][0]["text"] == text
+    assert "outcome=ok" in log_line(stack, response)
+
+
+def test_a_client_that_stops_reading_is_not_logged_as_served(stack, backend):
+    response, _ = ask_for_a_large_reply(stack, backend)
+    with response:
+        assert "outcome=cancelled status=408 code=slow_client" in log_line(stack, response)

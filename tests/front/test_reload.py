@@ -74,3 +74,11 @@ def test_a_half_written_file_never_opens_the_proxy(stack, half):
     stack.path.write_text(half)
     wait_until(lambda: stack.fronts[0].log.count("last good settings") > refusals)
     assert (stack.chat().status_code, stack.chat(key="a").status_code) == (401, 200)
+
+
+def test_an_odd_mistake_does_not_stop_later_reloads(rig):
+    stack = rig.stack(rig.backend())
+    stack.path.write_text('admin_key: "\\UFFFFFFFF"')
+    wait_until(lambda: stack.logs.count("The last good settings stay in force") == 2)
+    stack.save(aliases={"applied": "m"})
+    wait_until(lambda: stack.chat(model="applied").ok, "the next change to apply")

@@ -55,6 +55,25 @@ def check(tmp_path, text, *flags):
         ("timeouts:\n  queue: nan\n", 2, "timeouts.queue"),
         ("cluster:\n- backend_url: a\n  chat_template: '{% if %}'\n", 3, "not valid Jinja"),
         ("listen:\n", 1, "has no value"),
+        ("cluster:\n- backend_url: a\n  concurrent_gens 2\n  mode: openai\n", 3, "needs a colon"),
+        ("cluster:\n- backend_url: a\n  concurrent_gens 2\n\n# note\nfailover: true\n", 3, "needs a colon"),
+        ("cluster:\n- backend_url: a\n  concurrent_gens 2", 3, "needs a colon"),
+        ("cluster:\n- backend_url: a\n  concurrent_gens:2\n  mode: openai\n", 3, "needs a colon"),
+        ("cluster:\n- backend_url: a\n    concurrent_gens 2\n", 3, "needs a colon"),
+        ("cluster:\n- backend_url http://a\n  concurrent_gens: 2\n", 2, "needs a colon"),
+        ("limits:\n  body_mb 2\n  sockets_per_ip: 1\n", 2, "needs a colon"),
+        ("limits:\n  body_mb = 2\nfailover: true\n", 2, "needs a colon"),
+        ("failover true\nlisten: 1\n", 1, "needs a colon"),
+        ("limits\n  body_mb: 2\n", 1, "needs a colon"),
+        ("listen: 1\n  failover: true\n", 2, "check the indentation"),
+        ('listen: 1\nadmin_key: "abc\nfailover: true\n', 2, "admin_key: a quote on this line is never closed"),
+        ('admin_key: "abc\nfailover: true\nmetrics_key: "def"\n', 1, "admin_key: a quote on this line is never"),
+        ("admin_key: 'abc\nkeys:\n- {name: a, key: 'k'}\n", 1, "admin_key: a quote on this line is never closed"),
+        ("listen: 1\nbanned: [10.0.0.1, 10.0.0.2\nfailover: true\nlog_format: json\n", 2, "banned: the [ on this"),
+        ("keys:\n- {name: a, key: k\n- {name: b, key: l}\n", 2, "the { on this line is never closed"),
+        ("banned: [10.0.0.1\n", 1, "the [ on this line is never closed"),
+        ('listen: 1\nadmin_key: "\\UFFFFFFFF"\n', 2, "a character that YAML does not allow"),
+        ('listen: 1\ndata_dir: "a\\0b"\n', 2, "NUL"),
         ("just some words\n", 1, "expected `key: value` lines"),
     ],
 )
@@ -160,3 +179,13 @@ def test_anchors_cannot_blow_up():
     for text in (bomb, "a: &a [*a]", "[" * 5000):
         with pytest.raises(ConfigError):
             parse(text)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["|\n    User: \n     \n\n    a\u00a0b\t\n    Bot: \n", "|-\n    Bot: ", '"a\u00a0b "\n', ">\n    a \n    b \n"],
+)
+def test_a_chat_template_keeps_every_character(value):
+    text = f"failover: true \t\ncluster:\n- backend_url: a\n  chat_template: {value}"
+    expected = yaml.safe_load(text.replace(" \t\ncluster", "\ncluster"))["cluster"][0]["chat_template"]
+    assert parse(text).cluster[0].chat_template == expected

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-import requests
 
 from tests.support.clients import events, text_of
 from tests.support.processes import LLM_SERVER, Process
 from tests.support.scripted import counting
+from tests.support.serve import Serve
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -25,28 +25,6 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-class Serve(Process):
-    def __init__(self, folder, backend):
-        self.data_dir = folder / ("a very long name " * 10) / "data"
-        (folder / "config.yml").write_text(f"data_dir: '{self.data_dir}'")
-        self.url = f"http://127.0.0.1:{free_port()}"
-        flags = ["--config", folder / "config.yml", "--backend", backend.url, "--listen", self.url]
-        super().__init__([*LLM_SERVER, "serve", *flags], folder / "log")
-
-    def start(self):
-        self.log_path.write_text("")
-        super().start()
-        wait_until(lambda: "curl http" in self.log or self.popen.poll() is not None, "the greeting", 60)
-        assert self.popen.poll() is None, self.log
-
-    def descendants(self):
-        return psutil.Process(self.popen.pid).children(recursive=True)
-
-    def chat(self, **fields):
-        body = {"messages": [{"role": "user", "content": "hi"}], **fields}
-        return requests.post(f"{self.url}/v1/chat/completions", json=body, stream=True, timeout=60)
 
 
 @pytest.fixture
@@ -111,16 +89,17 @@ def test_a_second_serve_says_what_is_in_its_way(serve):
     assert (same_data.returncode, b"its own data_dir" in same_data.stderr) == (1, True)
 
 
-def test_the_thin_entry_points_and_plain_gunicorn(rig, backend, tmp_path):
+@pytest.mark.parametrize("folder", [ROOT, ROOT / "tests/startup/entry_files_0.1.0"], ids=["current", "as released"])
+def test_the_thin_entry_points_and_plain_gunicorn(rig, backend, tmp_path, folder):
     stack = rig.stack(backend, fronts=0, daemons=0, ready=False)
     env, ports = {"LLM_SERVER_CONFIG": str(stack.path)}, [free_port(), free_port()]
     gunicorn = [sys.executable, "-m", "gunicorn", "server:app", "--bind", f"127.0.0.1:{ports[1]}"]
-    stack.daemons.append(Process([sys.executable, "daemon.py"], tmp_path / "daemon", env, ROOT))
+    stack.daemons.append(Process([sys.executable, "daemon.py"], tmp_path / "daemon", env, folder))
     for port, command in zip(ports, ([sys.executable, "server.py", "--listen", ports[0]], gunicorn), strict=True):
-        stack.fronts.append(Process(command, tmp_path / str(port), env, ROOT))
+        stack.fronts.append(Process(command, tmp_path / str(port), env, folder))
         stack.fronts[-1].url = f"http://127.0.0.1:{port}"
     stack.wait_ready()
     assert [text_of(events(stack.chat(stream=True, front=front))) for front in (0, 1)] == [counting(3)] * 2
 
-    sync = subprocess.run([*gunicorn, "-k", "sync"], cwd=ROOT, env=os.environ | env, capture_output=True, timeout=60)
+    sync = subprocess.run([*gunicorn, "-k", "sync"], cwd=folder, env=os.environ | env, capture_output=True, timeout=60)
     assert (sync.returncode, b"needs the gevent worker" in sync.stderr) == (1, True)

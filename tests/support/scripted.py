@@ -167,8 +167,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route := backend.routes.get(self.path):
             route(call)
             return
-        with backend.lock:
-            backend.open = [other for other in backend.open if other.is_open and not other.proxy_has_left] + [call]
+        with backend.lock:  # on a busy machine, the proxy may have left this very call before it was read
+            backend.open = [each for each in (*backend.open, call) if each.is_open and not each.proxy_has_left]
             backend.most_open = max(backend.most_open, len(backend.open))
             backend.calls.append(call)
         try:

@@ -50,7 +50,7 @@ class Stack:
     def save(self, **changes):
         self.settings |= changes
         draft = self.path.with_suffix(".new")
-        draft.write_text(yaml.safe_dump(self.settings), "utf-8")
+        draft.write_text(yaml.safe_dump(self.settings, sort_keys=False), "utf-8")
         draft.replace(self.path)
 
     def add_daemon(self):
