@@ -54,7 +54,7 @@ timeouts:                              # seconds
   plain_reply: 1800                    # a reply that the backend does not stream
   outage: 30                           # how long requests wait for a model that has no backend
   keep_alive: 10                       # how long a stream's headers wait for its first event; its longest silence
-  client: 60                           # for a client to send its body or accept a write; an idle websocket
+  client: 60                           # for a client to send its body, or to read more; an idle websocket
   drain: 30                            # for requests to finish after SIGTERM
   lease: 10                            # restart. How long a silent process keeps its slots
 
