@@ -1,5 +1,10 @@
 """The daemon's side of a job: its reply pieces, its charges and its end."""
 
+import time
+from typing import Any
+
+import gevent
+
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.messages import Blob, MessageKind, Piece, header
@@ -7,28 +12,51 @@ from llm_server.queue.outbox import Argument, Call
 
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
+SECONDS_BETWEEN_BATCHES = 0.004
 
 
 class ReplyBatcher:
-    """Collects pieces and charges from all jobs, so that each turn of the loop sends one batch per front."""
+    """Collects pieces and charges from all jobs, and sends one batch per front.
+
+    A batch costs far more CPU than a piece in it, so a busy daemon lets pieces gather for a moment. A piece after a
+    quiet spell leaves at once, and so does the end of any job, with all that has gathered.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self._pieces: dict[bytes, list[Argument]] = {}
         self._charges: list[Argument] = []
+        self._next_batch = 0.0
+        self._timer: Any = None
 
     def add_piece(self, front: bytes, head: bytes, data: bytes) -> None:
         if (pieces := self._pieces.get(front)) is None:
             self._pieces[front] = [head, data]
-            self.link.wake()
+            self._send_soon()
         else:
             pieces += (head, data)
 
     def add_charge(self, job: bytes, total: float) -> None:
         self._charges += (job, total)
+        self._send_soon()
+
+    def _send_soon(self) -> None:
+        if self._timer is not None:
+            return
+        if (seconds := self._next_batch - time.monotonic()) <= 0:
+            self.link.wake()
+        else:
+            self._timer = gevent.get_hub().loop.timer(seconds)
+            self._timer.start(self._time_is_up)
+
+    def _time_is_up(self) -> None:
+        self._timer.close()
+        self._timer = None
         self.link.wake()
 
     def gather(self) -> list[Call]:
+        if self._pieces:
+            self._next_batch = time.monotonic() + SECONDS_BETWEEN_BATCHES
         batches: list[tuple[str, Argument, list[Argument]]] = [("deliver", *batch) for batch in self._pieces.items()]
         if self._charges:
             batches.append(("charge", self.link.process, self._charges))
