@@ -22,6 +22,7 @@ class BackendView:
     engine: str = ""
     contexts: dict[str, int] = field(default_factory=dict)  # model -> context length, 0 if unknown
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
+    withheld: frozenset[str] = frozenset()  # the models that it lists, but takes no jobs for just now
     slots: int = 0
     slots_guessed: bool = False
     busy: int = 0
@@ -83,6 +84,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         engine=notes.engine,
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
+        withheld=frozenset(map(unquote, record["withheld"])),
         slots=record["slots"],
         slots_guessed=notes.slots_guessed,
         busy=record["busy"],

@@ -212,6 +212,7 @@ class BackendFacts(NamedTuple):
     contexts: dict[str, int] | None = None  # model -> context length, 0 if unknown
     unloaded: dict[str, bool] | None = None  # the models that it would have to load first
     continues: dict[Kind, bool] | None = None  # the kinds of partial reply that it can continue
+    withheld: dict[str, bool] | None = None  # the models that it lists, but takes no jobs for just now
 
     def encode(self) -> bytes:
         return _as_json(self._asdict())

@@ -14,7 +14,7 @@ for index = 3, #ARGV do
   local id = ARGV[index]
   backends[id] = get_backend(id) or {
     id = id, busy = 0, slots = 0, reserved = 0, last_new = 0, down_since = now(),
-    contexts = {}, unloaded = {}, continues = {}, drained = drained[id],
+    contexts = {}, unloaded = {}, continues = {}, withheld = {}, drained = drained[id],
   }
   local backend = backends[id]
   if not backend.owner then

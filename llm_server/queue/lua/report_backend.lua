@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Stores what its owner has learnt about a backend.
--- ARGV: the daemon, the backend, facts as JSON (up, slots, reserved, contexts, unloaded, continues), notes as JSON,
+-- ARGV: the daemon, the backend, BackendFacts, BackendNotes,
 -- and 1 if the fronts should hear of it at once.
 -- Returns 1 if it should be called again.
 --include match
@@ -13,6 +13,7 @@ if facts.contexts then
   for model in pairs(backend.contexts) do call('ZREM', K.open .. model, backend.id) end
   backend.slots, backend.reserved = facts.slots, facts.reserved
   backend.contexts, backend.unloaded, backend.continues = facts.contexts, facts.unloaded, facts.continues
+  backend.withheld = facts.withheld or {}
 end
 set_availability(backend, 'up', facts.up)
 call('HSET', K.backend_notes, backend.id, ARGV[4])

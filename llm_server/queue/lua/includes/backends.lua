@@ -13,7 +13,7 @@ local function refresh_backend(backend)
   changed_backends[backend.id] = backend
   local is_open = is_available(backend) and backend.busy < backend.slots
   for model in pairs(backend.contexts) do
-    if is_open then
+    if is_open and not backend.withheld[model] then
       local rank = math.floor(1000 * backend.busy / backend.slots) + (backend.unloaded[model] and 1000 or 0)
       call('ZADD', K.open .. model, rank * SEQ_RANGE + backend.last_new % SEQ_RANGE, backend.id)
     else

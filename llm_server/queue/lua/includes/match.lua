@@ -9,6 +9,7 @@ local MATCH_BUDGET = 128
 local function suits(backend, wish)
   local context = backend.contexts[wish.model]
   return context and (context == 0 or context >= wish.context) and backend.id ~= wish.avoid
+    and not backend.withheld[wish.model]
     and (not wish.only or wish.only == backend.id) and (wish.continues == '' or backend.continues[wish.continues])
 end
 
