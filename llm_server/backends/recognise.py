@@ -3,7 +3,9 @@
 from llm_server.backends.base import Adapter
 from llm_server.backends.fastchat.adapter import FastChatAdapter
 from llm_server.backends.ollama.adapter import OllamaAdapter
-from llm_server.backends.openai.adapter import OpenAIAdapter, dig
+from llm_server.backends.openai import profiles
+from llm_server.backends.openai.adapter import OpenAIAdapter
+from llm_server.backends.reading import dig
 from llm_server.backends.translating.native import NO_SUCH_ROUTE
 from llm_server.backends.transport import Transport
 from llm_server.backends.vllm_demo import VllmDemoAdapter
@@ -11,9 +13,6 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
-
-# Some of these imitate Ollama's routes.
-_NOT_OLLAMA = ("vllm", "llamacpp", "sglang", "llm-server", "koboldcpp")
 
 
 def adapter_for(config: Backend, transport: Transport) -> Adapter:
@@ -32,10 +31,12 @@ def _recognise(transport: Transport) -> str:
     try:
         owner = dig(jsonio.object_or_none(transport.read("/v1/models")), "data", 0, "owned_by")
     except ApiError as error:
-        if error.status not in NO_SUCH_ROUTE:
+        if error.status not in (400, *NO_SUCH_ROUTE):
             raise
     else:
-        return "ollama" if owner not in _NOT_OLLAMA and _ask(transport, "/") == b"Ollama is running" else "openai"
+        profile = profiles.by_owner(owner)
+        may_be_ollama = profile is None or profile.name == "ollama"  # some known engines imitate its routes
+        return "ollama" if may_be_ollama and _ask(transport, "/") == b"Ollama is running" else "openai"
     if "model_names" in _worker_status(transport):
         return "fastchat"
     return "vllm-demo" if _ask(transport, "/generate") == 405 else "openai"  # 405: it exists, for POST

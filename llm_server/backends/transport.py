@@ -38,6 +38,8 @@ class Transport:
     def __init__(self, config: Backend) -> None:
         prepared = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
         self._url = urlsplit(config.public_url)
+        self._query = urlsplit(config.backend_url).query
+        self.has_v1 = True  # whether OpenAI's routes are under /v1; the adapter finds that out
         headers = {
             "Host": self._url.netloc,
             "User-Agent": "llm-server",
@@ -48,6 +50,11 @@ class Transport:
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
         self._idle: deque[Connection] = deque()
         self._tls: ssl.SSLContext | None = None
+
+    def target(self, path: str) -> str:
+        """The path and query to ask for. Callers always spell OpenAI's routes with /v1."""
+        path = self._url.path + (path if self.has_v1 else path.removeprefix("/v1"))
+        return f"{path}{'&' if '?' in path else '?'}{self._query}" if self._query else path
 
     def stream(
         self,
@@ -60,7 +67,7 @@ class Transport:
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
         data = b"" if body is None else jsonio.dumps(body)
-        head = f"{method} {self._url.path}{path} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n"
+        head = f"{method} {self.target(path)} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n"
         connection, piece = self._begin(head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data)
         try:
             if connection.status >= 300:

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 
 from llm_server.backends.base import Adapter, Description
-from llm_server.backends.openai.adapter import dig
+from llm_server.backends.reading import dig
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.cumulative import GrowingText

@@ -42,7 +42,7 @@ class Section(BaseModel):
 
 class Backend(Section):
     backend_url: Annotated[str, AfterValidator(values.backend_url)]
-    """The engine's address, with or without /v1."""
+    """The engine's address, with or without /v1. It may have a path and a query string."""
     concurrent_gens: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Requests that it may have open at once. Default: what it reports, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0

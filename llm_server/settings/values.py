@@ -16,10 +16,11 @@ def backend_url(text: str) -> str:
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
-    if not usable or parts.query or parts.fragment or re.search(r"[^!-~]", url):
+    if not usable or parts.fragment or re.search(r"[^!-~]", url):
         raise ValueError("write a URL such as http://gpu1:8000")
     credentials, at, host = parts.netloc.rpartition("@")
-    return f"{parts.scheme}://{credentials}{at}{host.lower()}{parts.path.rstrip('/').removesuffix('/v1').rstrip('/')}"
+    path = parts.path.rstrip("/").removesuffix("/v1").rstrip("/")
+    return f"{parts.scheme}://{credentials}{at}{host.lower()}{path}{'?' if parts.query else ''}{parts.query}"
 
 
 def without_credentials(url: str) -> str:

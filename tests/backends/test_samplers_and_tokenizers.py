@@ -4,7 +4,7 @@ import pytest
 import requests
 
 from llm_server.backends.openai.adapter import OpenAIAdapter
-from llm_server.backends.openai.samplers import for_engine
+from llm_server.backends.openai.profiles import PROFILES, UNKNOWN
 from llm_server.backends.transport import Transport
 from llm_server.front.dialects.textgen.request import read_samplers
 from llm_server.protocol.errors import ApiError
@@ -50,12 +50,13 @@ def test_a_bad_sampler_is_named_as_the_client_named_it(given):
         ("vllm", {"grammar": "g", "structured_outputs": {"regex": "a"}}, {}),
         ("sglang", {"grammar": "g", "top_k": 0}, {"ebnf": "g", "top_k": -1}),
         ("sglang", {"json_schema": {"type": "object"}}, {"json_schema": '{"type":"object"}'}),
-        ("tgi", {"max_completion_tokens": 5}, {"max_tokens": 5}),
         ("openai", {"repeat_penalty": 1.1, "top_k": 0, "grammar": "g"}, {}),
     ],
 )
 def test_inside_names_become_the_engines(engine, inside, added):
-    assert for_engine(engine, dict(inside)) == inside | added
+    body = dict(inside)
+    next((profile for profile in PROFILES if profile.name == engine), UNKNOWN).translate("completion", body)
+    assert body == inside | added
 
 
 def adapter_for(url):

@@ -156,7 +156,7 @@ class _Handler(BaseHTTPRequestHandler):
         backend = self.server.backend
         call = Call(backend, self, {})
         backend.gets.append(call)
-        if route := backend.routes.get(self.path):
+        if route := backend.route(self.path):
             route(call)
         else:
             call.json({"error": {"message": "no such route"}}, 404)
@@ -164,8 +164,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         backend = self.server.backend
         call = Call(backend, self, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or b"{}"))
-        if route := backend.routes.get(self.path):
+        if route := backend.route(self.path):
             route(call)
+            return
+        if not call.body and self.path.startswith("/v1/"):
+            call.json({"error": {"message": "the request is empty"}}, 400)
             return
         with backend.lock:  # on a busy machine, the proxy may have left this very call before it was read
             backend.open = [each for each in (*backend.open, call) if each.is_open and not each.proxy_has_left]
@@ -197,6 +200,9 @@ class ScriptedBackend:
         self.script = Call.count
         self.routes = {"/v1/models": lambda call: call.json({"data": self.listing})}  # path -> function of a Call
         self.calls, self.gets, self.open, self.most_open = [], [], [], 0
+
+    def route(self, path):
+        return self.routes.get(path) or self.routes.get(path.partition("?")[0])
 
     @property
     def open_calls(self):

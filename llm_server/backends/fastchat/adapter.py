@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.fastchat.templates import Conversation
-from llm_server.backends.openai.adapter import positive
+from llm_server.backends.reading import positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.cumulative import GrowingText

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
-from llm_server.backends.openai.adapter import dig, positive
+from llm_server.backends.reading import dig, positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.native import embedding_reply

@@ -1,91 +1,64 @@
-"""Engines that speak OpenAI's API: vLLM, llama.cpp, SGLang, TGI, the bundled engine and others."""
+"""Engines that speak OpenAI's API. What differs between them is in profiles.py."""
 
 import contextlib
 from collections.abc import Generator
-from typing import Any
+from dataclasses import replace
 
 from llm_server.backends.base import Adapter, Description
-from llm_server.backends.openai.samplers import for_engine
-from llm_server.backends.openai.tokenize import count_with
+from llm_server.backends.openai import checks, profiles
+from llm_server.backends.openai.listing import Listing
+from llm_server.backends.openai.tokenize import prompt_of
+from llm_server.backends.reading import dig, positive
+from llm_server.backends.transport import Transport
 from llm_server.protocol import sse
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
+from llm_server.settings.model import Backend
 
 PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions", "embedding": "/v1/embeddings"}
-_ENGINES_BY_OWNER = {"vllm": "vllm", "llamacpp": "llama.cpp", "sglang": "sglang", "llm-server": "llm-server"}
-_CONTINUE_CHATS = ("vllm", "llama.cpp", "sglang", "llm-server")
-_STOP_AFTER_HANG_UP = ("vllm", "sglang", "tgi", "llm-server")
 
 
 class OpenAIAdapter(Adapter):
-    engine = ""  # until it has been recognised
+    def __init__(self, config: Backend, transport: Transport) -> None:
+        super().__init__(config, transport)
+        self.profile = profiles.UNKNOWN
+        self._listing = Listing(transport)
+        self._found: Description | None = None
 
     def describe(self) -> Description:
-        entries = self._list_models()
-        self.engine = self.engine or self._recognise(entries)
-        self.always_streams = self.engine not in _STOP_AFTER_HANG_UP
-        slots, context = self._capacity(entries)
-        contexts = {entry["id"]: positive(entry.get("max_model_len")) or context or 0 for entry in entries}
-        return Description(
-            self.engine,
-            contexts,
-            slots,
-            guessed_slots={"vllm": 32, "sglang": 32, "ollama": 1}.get(self.engine, 4),
-            continues=("chat", "completion") if self.engine in _CONTINUE_CHATS else ("completion",),
+        entries = self._listing.read()
+        if self._found is None:
+            owner = dig(entries, 0, "owned_by")
+            self.profile = profiles.by_owner(owner) or profiles.by_info(checks.optional(self.transport, "/info"))
+            self.always_streams = not self.profile.stops_after_hang_up
+        profile = self.profile
+        listed = Description(
+            profile.name,
+            checks.listed_contexts(entries),
+            positive(dig(entries, 0, "slots")),
+            profile.guessed_slots,
+            continues=("chat", "completion") if profile.continues_chats else ("completion",),
         )
+        found = profile.check(self.transport, entries, listed)
+        if not (found.contexts or self.config.models or self._listing.has_list):
+            raise MalformedOutput("it has no list of models; name them in its `models`")
+        self._found = self._with_what_was_known(found)
+        return self._found
 
-    def _list_models(self) -> list[Json]:
-        try:
-            listed = self.transport.get("/v1/models").get("data") or []
-        except ApiError as error:
-            if error.status not in (404, 405) or not self.config.models:
-                raise
-            return []
-        if not isinstance(listed, list):
-            raise MalformedOutput("/v1/models holds no list of models")
-        return [entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
-
-    def _recognise(self, entries: list[Json]) -> str:
-        owner = str(entries[0].get("owned_by")) if entries else ""
-        if owner in _ENGINES_BY_OWNER:
-            return _ENGINES_BY_OWNER[owner]
-        if owner == "library":
-            return "ollama"
-        return "tgi" if self._optional("/info").get("router") == "text-generation-router" else "openai"
-
-    def _capacity(self, entries: list[Json]) -> tuple[int | None, int | None]:
-        """Slots, and the context length of models that state none of their own."""
-        if self.engine == "llama.cpp":
-            props = self._optional("/props")
-            context = dig(props, "default_generation_settings", "n_ctx") or dig(entries, 0, "meta", "n_ctx")
-            return positive(props.get("total_slots")), positive(context)
-        if self.engine == "sglang":
-            info = self._optional("/server_info") or self._optional("/get_server_info")
-            return positive(dig(info, "internal_states", 0, "effective_max_running_requests_per_dp")), None
-        if self.engine == "tgi":
-            info = self._optional("/info")
-            return positive(info.get("max_concurrent_requests")), positive(info.get("max_total_tokens"))
-        if self.engine == "vllm":
-            self._optional("/health")  # its model list still answers after the engine behind it has died
-        return positive(dig(entries, 0, "slots")), None
-
-    def _optional(self, path: str) -> Json:
-        try:
-            return self.transport.get(path)
-        except MalformedOutput:
-            return {}
-        except ApiError as error:
-            if error.status == 503:
-                raise
-            return {}
+    def _with_what_was_known(self, found: Description) -> Description:
+        """A model that has been unloaded says nothing of itself."""
+        if (before := self._found) is None or not found.unloaded:
+            return found
+        contexts = {name: context or before.contexts.get(name, 0) for name, context in found.contexts.items()}
+        return replace(found, contexts=contexts, slots=found.slots or before.slots)
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
         options = {**(body.get("stream_options") or {}), "include_usage": True}
-        request = for_engine(self.engine, {**body, "stream": True, "stream_options": options})
+        request = {**body, "stream": True, "stream_options": options}
+        self.profile.translate(kind, request)
         reader = sse.EventReader()
-        # llama-server closes the connection after a stream without saying that it will.
-        pieces = self.transport.stream(PATHS[kind], request, reuse=self.engine != "llama.cpp")
+        pieces = self.transport.stream(PATHS[kind], request, reuse=self.profile.keeps_connections)
         with contextlib.closing(pieces):
             for piece in pieces:
                 if events := reader.feed(piece):
@@ -95,21 +68,9 @@ class OpenAIAdapter(Adapter):
 
     def reply(self, kind: Kind, body: Json) -> Json:
         request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-        return self.transport.post(PATHS[kind], for_engine(self.engine, request))
+        self.profile.translate(kind, request)
+        return self.transport.post(PATHS[kind], request)
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
-        return count_with(self.engine, self.transport, kind, body)
-
-
-def positive(value: Any) -> int | None:
-    return value if type(value) is int and 0 < value < 10**12 else None
-
-
-def dig(value: Any, *path: str | int) -> Any:
-    """A nested value in something that an engine sent, or None."""
-    try:
-        for step in path:
-            value = value[step]
-    except (LookupError, TypeError):
-        return None
-    return value
+        tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None
+        return None if tokens is None else {"count": len(tokens), "tokens": tokens}

@@ -1,4 +1,4 @@
-"""Token counts from an engine's own tokenizer. None of these routes takes a generation slot."""
+"""Tokens from an engine's own tokenizer, or None where it cannot give true ones. No route here takes a slot."""
 
 from typing import Any
 
@@ -11,43 +11,55 @@ from llm_server.protocol.request import Kind
 _CHAT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
 
-def count_with(engine: str, transport: Transport, kind: Kind, body: Json) -> Json | None:
-    """None where the engine cannot give a true count."""
+def prompt_of(kind: Kind, body: Json) -> Json:
+    """The fields that decide what the engine reads."""
     fields = _CHAT_FIELDS if kind == "chat" else ("model", "prompt", "add_special_tokens")
-    request = {field: body[field] for field in fields if body.get(field) is not None}
-    if engine in ("vllm", "sglang", "llm-server"):
-        return _counted(transport.post("/tokenize", request).get("tokens"))
-    if engine not in ("llama.cpp", "tgi") or _has_media(request):  # these two would count a placeholder for it
+    return {field: body[field] for field in fields if body.get(field) is not None}
+
+
+def with_vllm(transport: Transport, request: Json) -> list[int]:
+    return _ids(transport.post("/tokenize", request).get("tokens"))
+
+
+def with_sglang(transport: Transport, request: Json) -> list[int]:
+    """It refuses `add_generation_prompt` beside `continue_final_message`."""
+    left_out = "add_generation_prompt" if request.get("continue_final_message") else None
+    return with_vllm(transport, {field: value for field, value in request.items() if field != left_out})
+
+
+def with_llama_cpp(transport: Transport, request: Json) -> list[int] | None:
+    """Without `autoload=false`, a router would evict a busy model to count for another."""
+    if _has_media(request):
         return None
-    return _counted(_ask_tgi(transport, request) if engine == "tgi" else _ask_llama_cpp(transport, request))
-
-
-def _ask_llama_cpp(transport: Transport, request: Json) -> Any:
-    text = (transport.post("/apply-template", request) if "messages" in request else request).get("prompt")
-    if not isinstance(text, str):
+    if "messages" in request:
+        request = {**request, "prompt": transport.post("/apply-template?autoload=false", request).get("prompt")}
+    if not isinstance(text := request.get("prompt"), str):
         raise MalformedOutput("/apply-template gave no prompt")
     asked = {"model": request.get("model"), "content": text, "add_special": request.get("add_special_tokens", True)}
-    return transport.post("/tokenize", asked).get("tokens")
+    return _ids(transport.post("/tokenize?autoload=false", asked).get("tokens"))
 
 
-def _ask_tgi(transport: Transport, request: Json) -> Any:
+def with_tgi(transport: Transport, request: Json) -> list[int] | None:
+    if _has_media(request):
+        return None
     try:
         if "messages" in request:
             pieces = transport.post("/chat_tokenize", request)["tokenize_response"]
         else:
             pieces = jsonio.loads(transport.read("/tokenize", {"inputs": request["prompt"]}, method="POST"))
-        return [piece["id"] for piece in pieces]
+        return _ids([piece["id"] for piece in pieces])
     except (LookupError, TypeError, ValueError) as error:
         raise MalformedOutput("the tokenizer's reply has the wrong shape") from error
 
 
 def _has_media(request: Json) -> bool:
+    """llama.cpp and TGI would count a placeholder for it."""
     contents = (message.get("content") for message in request.get("messages", ()))
     parts = (part for content in contents if isinstance(content, list) for part in content)
     return any(isinstance(part, dict) and "text" not in part for part in parts)
 
 
-def _counted(tokens: Any) -> Json:
+def _ids(tokens: Any) -> list[int]:
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         raise MalformedOutput("the tokenizer's reply holds no list of token ids")
-    return {"count": len(tokens), "tokens": tokens}
+    return tokens

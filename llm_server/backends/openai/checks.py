@@ -1,0 +1,84 @@
+"""What each engine's health check asks beyond its model list. None of it loads a model or takes a slot.
+
+Each function gets the entries of that list and what they say, and returns all that is known.
+"""
+
+from dataclasses import replace
+from urllib.parse import quote
+
+from llm_server.backends.base import Description
+from llm_server.backends.reading import dig, positive
+from llm_server.backends.transport import Transport
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+
+
+def optional(transport: Transport, path: str) -> Json:
+    """A route that some versions lack. Only a 503 says that the engine cannot serve."""
+    try:
+        return transport.get(path)
+    except MalformedOutput:
+        return {}
+    except ApiError as error:
+        if error.status == 503:
+            raise
+        return {}
+
+
+def listed_contexts(entries: list[Json]) -> dict[str, int]:
+    """A LoRA adapter states no length, and has its parent's."""
+    own = {entry["id"]: positive(entry.get("max_model_len") or entry.get("context_length")) for entry in entries}
+    return {entry["id"]: own[entry["id"]] or own.get(str(entry.get("parent"))) or 0 for entry in entries}
+
+
+def listed_only(transport: Transport, entries: list[Json], found: Description) -> Description:
+    return found
+
+
+def vllm(transport: Transport, entries: list[Json], found: Description) -> Description:
+    optional(transport, "/health")  # its model list still answers after the engine behind it has died
+    return found
+
+
+def sglang(transport: Transport, entries: list[Json], found: Description) -> Description:
+    optional(transport, "/ready")  # its /health generates a token
+    info = optional(transport, "/server_info") or optional(transport, "/get_server_info")
+    slots = positive(dig(info, "internal_states", 0, "effective_max_running_requests_per_dp"))
+    if longest := positive(info.get("max_req_input_len")):  # far below the model's, if KV memory is short
+        found = replace(found, contexts={name: min(size or longest, longest) for name, size in found.contexts.items()})
+    return replace(found, slots=slots)
+
+
+def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> Description:
+    """In router mode every model has its own server, and only one that is loaded can be asked."""
+    contexts, slots, unloaded = {}, [], []
+    for entry in entries:
+        name, status = entry["id"], dig(entry, "status", "value")
+        props: Json = {}
+        if status is None:
+            props = optional(transport, "/props")
+        elif status == "loaded":
+            props = optional(transport, f"/props?model={quote(name, safe='')}&autoload=false")
+        else:
+            unloaded.append(name)
+        context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
+        contexts[name] = positive(context) or found.contexts[name]
+        slots.append(positive(props.get("total_slots")))
+    return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))
+
+
+def tgi(transport: Transport, entries: list[Json], found: Description) -> Description:
+    optional(transport, "/health")  # its router outlives a shard
+    return _from_info(optional(transport, "/info"), "max_total_tokens", found)
+
+
+def tei(transport: Transport, entries: list[Json], found: Description) -> Description:
+    optional(transport, "/health")
+    return _from_info(optional(transport, "/info"), "max_input_length", found)
+
+
+def _from_info(info: Json, context_key: str, found: Description) -> Description:
+    name = info.get("served_model_name") or info.get("model_id")
+    names = list(found.contexts) or ([name] if isinstance(name, str) else [])
+    contexts = dict.fromkeys(names, positive(info.get(context_key)) or 0)
+    return replace(found, contexts=contexts, slots=positive(info.get("max_concurrent_requests")))
