@@ -84,6 +84,7 @@ class Gateway:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
         self.records.admit(caller)
         prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
+        prepared = prepared._replace(request=prepared.request.packed())  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
         self.requests.add(inference)
         return inference

@@ -1,12 +1,13 @@
 """The inside form of a request: an OpenAI chat, completion or embedding body, checked and made safe to share."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from llm_server.protocol.errors import bad_field
+from llm_server.protocol import jsonio
+from llm_server.protocol.endpoints import ENDPOINTS, Endpoint
+from llm_server.protocol.endpoints import Kind as Kind
+from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
-
-Kind = Literal["chat", "completion", "embedding"]
 
 MAX_SEQUENCES = 16
 MAX_MODEL_NAME = 256
@@ -29,21 +30,45 @@ _FIELD_TYPES: tuple[tuple[str, type], ...] = (
 )
 
 
+class Upload(NamedTuple):
+    """A file in a multipart request."""
+
+    field: str
+    filename: str
+    media_type: str
+    data: bytes
+
+
 class Request(NamedTuple):
     kind: Kind
-    body: Json
+    content: Json | bytes  # parsed while it is prepared, then `packed`
     prompts: int  # how many prompts or inputs it holds
     sequences: int  # how many choices the reply will have
     work: int  # how many sequences the engine generates; `best_of` makes it more than `sequences`
     max_tokens: int | None
+    stream: bool = False
+    wants_usage: bool = False
+    uploads: tuple[Upload, ...] = ()
 
     @property
-    def stream(self) -> bool:
-        return self.kind != "embedding" and self.body.get("stream") is True
+    def endpoint(self) -> Endpoint:
+        return ENDPOINTS[self.kind]
 
     @property
-    def wants_usage(self) -> bool:
-        return bool((self.body.get("stream_options") or {}).get("include_usage"))
+    def body(self) -> Json:
+        """Of a packed request, a copy that is parsed anew each time."""
+        return jsonio.loads(self.content) if isinstance(self.content, bytes) else self.content
+
+    def packed(self) -> Self:
+        """With the body as bytes, which take up to a tenth of the memory of its objects. Raises ApiError."""
+        return self._replace(content=encode_body(self.content))
+
+
+def encode_body(body: Json | bytes) -> bytes:
+    try:
+        return body if isinstance(body, bytes) else jsonio.dumps(body, allow_nan=False)
+    except OverflowError:
+        raise ApiError(400, "The request holds NaN or Infinity, which JSON lacks.", "invalid_json") from None
 
 
 def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool) -> Request:
@@ -68,7 +93,9 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
     prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
     choices = max(_count_choices(body, "n", prompts), _count_choices(body, "n_cmpl", prompts))
     work = max(choices, _count_choices(body, "best_of", prompts))
-    return Request(kind, body, prompts, prompts * choices, prompts * work, _clamp_length(body, max_output_tokens))
+    length, stream = _clamp_length(body, max_output_tokens), body.get("stream") is True
+    wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
+    return Request(kind, body, prompts, prompts * choices, prompts * work, length, stream, wants_usage)
 
 
 def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:

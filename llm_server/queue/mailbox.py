@@ -38,7 +38,7 @@ class Mailbox:
                 return
             self._sequence = sequence
         is_behind = self._unread > MAX_UNREAD_BYTES  # before this piece, which may be that large by itself
-        if kind is _DATA:
+        if kind is _DATA or kind is MessageKind.PART:
             self._unread += len(data)
         elif kind is MessageKind.LARGE:
             blob = Blob.decode(data)
@@ -76,6 +76,8 @@ class Mailbox:
                 while pieces and pieces[0][0] is _DATA:
                     run.append(pieces.popleft()[1])
                 data = b"".join(run)
+            self._unread -= len(data)
+        elif kind is MessageKind.PART:
             self._unread -= len(data)
         elif kind is MessageKind.LARGE:
             self._unread -= Blob.decode(data).size

@@ -4,13 +4,14 @@ A message is a pair of fields in a process's inbox: a header (`kind job sequence
 as the table `M`. docs/architecture.md says who sends each, and when.
 """
 
+import io
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Self
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.usage import Usage
 
 
@@ -27,6 +28,8 @@ class MessageKind(bytes, Enum):
     SHED = b"shed"
     # From a daemon to a front, numbered from 1 for each job
     DATA = b"data"  # whole OpenAI events
+    PART = b"part"  # any other reply's next bytes, cut anywhere
+    MEDIA_TYPE = b"media_type"  # of the parts that follow, unless it is JSON
     END = b"end"  # End
     ERROR = b"error"  # Failure
     LOST = b"lost"
@@ -126,16 +129,20 @@ class Payload(NamedTuple):
     sequences: int = 1
     max_tokens: int | None = None
     prompt_tokens: int = 0  # an estimate
+    uploads: tuple[Upload, ...] = ()
 
     def encode(self) -> bytes:
         fields = self._asdict()
         del fields["body"]
-        return b"%b\n%b" % (jsonio.dumps(fields), self.body)
+        fields["uploads"] = [(*upload[:-1], len(upload.data)) for upload in self.uploads]
+        return b"".join([jsonio.dumps(fields), b"\n", *(upload.data for upload in self.uploads), self.body])
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        fields, _, body = data.partition(b"\n")
-        return cls(body=body, **jsonio.loads(fields))
+        stream = io.BytesIO(data)
+        fields = jsonio.loads(stream.readline())
+        fields["uploads"] = tuple(Upload._make([*names, stream.read(size)]) for *names, size in fields["uploads"])
+        return cls(body=stream.read(), **fields)
 
 
 class Assignment(NamedTuple):
@@ -158,7 +165,7 @@ class End(NamedTuple):
     """A job has ended whole."""
 
     usage: Usage
-    reply: bytes  # JSON: the whole reply, a stream's usage chunk or a token count. May be empty
+    reply: bytes  # JSON: the whole reply or the end of its parts, a stream's usage chunk or a token count. May be empty
 
     def encode(self) -> bytes:
         usage = self.usage

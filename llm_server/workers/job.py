@@ -10,6 +10,7 @@ import gevent
 from llm_server.backends.base import Adapter
 from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.protocol import jsonio, sse
+from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
@@ -100,7 +101,7 @@ class JobRunner:
         reply: Json | None
         if self._payload.stream:
             reply = self._stream(adapter, None).usage_chunk
-        elif kind != "embedding" and adapter.always_streams:
+        elif ENDPOINTS[kind].generates_text and adapter.always_streams:
             assembler = Assembler(kind)
             assembler.add(self._stream(adapter, assembler).usage_chunk or {})
             reply = assembler.reply()

@@ -16,7 +16,7 @@ from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, Cause, Failure, MessageKind, Piece, Verdict
 
-_FOR_THE_CLIENT = (MessageKind.DATA, MessageKind.END, MessageKind.KEEP_ALIVE)
+_FOR_THE_CLIENT = (MessageKind.DATA, MessageKind.END, MessageKind.KEEP_ALIVE, MessageKind.PART, MessageKind.MEDIA_TYPE)
 
 
 class AttemptFailed(Exception):
@@ -57,7 +57,7 @@ class Attempt:
     def is_waiting(self) -> bool:
         return self.is_submitted and self.started_at is None
 
-    def submit(self, body: Json, is_admitted: bool, has_had_turn: bool) -> Verdict:
+    def submit(self, body: Json | bytes, is_admitted: bool, has_had_turn: bool) -> Verdict:
         prepared, payload = self._prepared, self._prepared.payload(body).encode()
         job = prepared.job(self.id, self._requirements, self._placement_or_any(), has_had_turn)
         longest_wait = prepared.settings.timeouts.queue
@@ -68,7 +68,7 @@ class Attempt:
         return verdict
 
     def next_piece(self) -> Piece:
-        """Waits for DATA, END or KEEP_ALIVE. Raises AttemptFailed, or ApiError if the request is over."""
+        """Waits for a piece that is for the client. Raises AttemptFailed, or ApiError if the request is over."""
         while True:
             piece = self.mailbox.take()
             if piece[0] in _FOR_THE_CLIENT:

@@ -11,6 +11,7 @@ from llm_server.front import refusals
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.front.inference.outcome import Outcome, Result
+from llm_server.front.inference.parts import Parts
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.retries import Retries
 from llm_server.front.live_catalog import LiveCatalog
@@ -51,6 +52,7 @@ class Inference:
         self.tag = tag  # a name that the client gave it, to stop it by
         self.headers: dict[str, str] = {}
         self.transcript = Transcript()
+        self.parts = Parts()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
         self.attempt: Attempt | None = None
         self._queue = queue
@@ -77,7 +79,13 @@ class Inference:
         """The whole OpenAI reply as JSON. Raises ApiError."""
         for _ in self._run():
             pass
-        return self._ending
+        return b"".join([*self.parts.take(), self._ending])
+
+    def reply_in_parts(self, bytes_to_hold: float) -> Iterator[bytes]:
+        """The reply as it comes. Up to `bytes_to_hold` wait for its end, and come as one. Raises ApiError."""
+        self.parts.bytes_to_hold = bytes_to_hold
+        yield from (part for part in self._run() if isinstance(part, bytes))
+        yield b"".join([*self.parts.take(), self._ending])
 
     def usage_chunk(self) -> Json:
         assert self.usage is not None
@@ -112,6 +120,9 @@ class Inference:
                     failed, self.transcript.starts_over = lost(), True
                 finally:
                     attempt.close()
+                if self.parts.has_begun:
+                    raise failed.error
+                self.parts.take()
                 if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
                     return
                 self._retries.allow_or_raise(failed, attempt, self.transcript, self.prepared)
@@ -129,7 +140,7 @@ class Inference:
         if refusal := self._error or attempt.check_wait(self.arrived, self._wait_deadline):
             raise refusal
         try:
-            verdict = attempt.submit(prepared.request.body, is_admitted=False, has_had_turn=False)
+            verdict = attempt.submit(prepared.request.content, is_admitted=False, has_had_turn=False)
         except QueueUnavailable as error:
             raise refusals.queue_unavailable(error) from None
         self.headers |= refusals.rate_headers(verdict, prepared.caller)
@@ -142,7 +153,8 @@ class Inference:
         timeouts, began = self.prepared.settings.timeouts, time.monotonic()
         if has_had_turn := self._wait_seconds is not None:
             self._wait_deadline = began + timeouts.queue
-        body = self.transcript.continued(self.prepared.request)
+        request = self.prepared.request
+        body = request.content if self.transcript.is_empty else self.transcript.continued(request)
         while not self._error:
             try:
                 attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn)
@@ -176,6 +188,11 @@ class Inference:
                     self._note_wait(attempt)
                     position = attempt.position if attempt.is_waiting else 0
                     yield KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
+                elif kind is MessageKind.PART:
+                    self._note_wait(attempt)
+                    yield from self.parts.add(data)
+                elif kind is MessageKind.MEDIA_TYPE:
+                    self.parts.media_type = data.decode()
                 else:
                     usage, self._ending = End.decode(data)
                     self.usage = seam.whole_usage(usage) if seam else usage
@@ -278,7 +295,9 @@ class Inference:
         request, attempt, generated = self.prepared.request, self.attempt, self.transcript.tokens
         if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
             return Usage()
-        if attempt and attempt.started_at and not request.stream and request.kind != "embedding":
+        if attempt and attempt.started_at and not request.stream and request.endpoint.generates_text:
             pace = self._catalog.current.tokens_per_second(self.prepared.requirements.model)
-            generated = tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens)
+            generated = (
+                tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens) * request.work
+            )
         return Usage(self.prepared.prompt_tokens, generated, estimated=True)

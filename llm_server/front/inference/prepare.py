@@ -7,10 +7,9 @@ from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
 from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
-from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind, Request, check_request
+from llm_server.protocol.request import Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
 from llm_server.queue.costs import RETRY_PRIORITY
 from llm_server.queue.messages import Job, Limits, Payload
@@ -28,22 +27,19 @@ class PreparedRequest(NamedTuple):
     prefixes: list[tuple[str, int]]
     created: int
 
-    def payload(self, body: Json) -> Payload:
+    def payload(self, body: Json | bytes) -> Payload:
         """What the daemon needs to run one attempt."""
-        try:
-            encoded = jsonio.dumps(body, allow_nan=False)
-        except OverflowError:
-            raise ApiError(400, "The request holds NaN or Infinity, which JSON lacks.", "invalid_json") from None
         request = self.request
         return Payload(
             kind=request.kind,
-            body=encoded,
+            body=encode_body(body),
             stream=request.stream,
             reply_id=self.reply_id,
             shown_model=self.shown_model,
             sequences=request.sequences,
             max_tokens=request.max_tokens,
             prompt_tokens=self.prompt_tokens,
+            uploads=request.uploads,
         )
 
     def job(self, job_id: str, requirements: Requirements, placement: Placement, has_had_turn: bool) -> Job:
@@ -105,8 +101,7 @@ def prepare(
             f"The prompt is too long: {requirements.least_context} tokens > {max(contexts)} maximum "
             f"for the model {model!r}, counted at its lowest. Shorten it."
         )
-        field = {"chat": "messages", "completion": "prompt", "embedding": "input"}[kind]
-        raise ApiError(400, message, "context_length_exceeded", param=field)
+        raise ApiError(400, message, "context_length_exceeded", param=request.endpoint.input_field)
     return PreparedRequest(
         request,
         caller.as_user(request.body.get("user")),
