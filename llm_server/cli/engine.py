@@ -34,6 +34,13 @@ ENGINE_LIBRARIES = ("aiohttp", "huggingface_hub", "jinja2", "numpy", "safetensor
     help="Run the model as a Ray actor: on the cluster at ADDRESS, or else on a private local Ray.",
 )
 @click.option(
+    "--ray-workers",
+    default=1,
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Split the model's layers over N Ray actors, each with its own part of the weights and the KV cache.",
+)
+@click.option(
     "--controller",
     metavar="URL",
     envvar="LLM_SERVER_ENGINE_CONTROLLER",

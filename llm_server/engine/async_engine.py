@@ -30,10 +30,14 @@ class AsyncEngine:
     """Making one loads the model, which blocks. It then serves requests inside `async with`.
 
     `ray_address` runs the core as a Ray actor: "local" starts a private Ray, and any other address joins a cluster.
+    `ray_workers` splits the model's layers over that many actors, on a private Ray unless an address is given.
     """
 
-    def __init__(self, options: EngineOptions, ray_address: str | None = None) -> None:
-        self._host: Host = RayHost(options, ray_address) if ray_address else ThreadHost(options)
+    def __init__(self, options: EngineOptions, ray_address: str | None = None, ray_workers: int = 1) -> None:
+        if ray_workers < 1:
+            raise EngineError("The number of Ray workers must be at least 1.")
+        uses_ray = ray_address or ray_workers > 1
+        self._host: Host = RayHost(options, ray_address or "local", ray_workers) if uses_ray else ThreadHost(options)
         self.options = options
         self.card = self._host.card
         # The core knows a request by a ticket, so a late output never reaches a newer request with the same id.

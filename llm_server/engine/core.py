@@ -1,6 +1,8 @@
 """The synchronous engine: requests join and leave between steps, and each step is one forward pass."""
 
 import logging
+from collections.abc import Callable
+from pathlib import Path
 
 from llm_server.engine.errors import EngineError, InvalidRequest
 from llm_server.engine.jobs import Embedding, Generation, Job, Output
@@ -8,7 +10,7 @@ from llm_server.engine.model_card import ModelCard, Prompt
 from llm_server.engine.model_files import find_model
 from llm_server.engine.options import EngineOptions
 from llm_server.engine.pooling import read_pooling
-from llm_server.engine.runners.interface import Floats, Piece
+from llm_server.engine.runners.interface import Floats, Piece, Runner
 from llm_server.engine.runners.loading import load_runner
 from llm_server.engine.sampling import Sampling
 from llm_server.engine.scheduler import Scheduler
@@ -19,10 +21,10 @@ log = logging.getLogger(__name__)
 class Engine:
     """Loads the model when it is made. Use it from one thread at a time."""
 
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, _load: Callable[[Path, str], Runner] = load_runner) -> None:
         folder = find_model(options.model)
         self._pooling = read_pooling(folder)
-        self.runner = load_runner(folder, options.runner)
+        self.runner = _load(folder, options.runner)
         self.card = ModelCard.read(folder, self.runner, options.token_budget)
         self._scheduler = Scheduler(options.slots, options.token_budget, self.runner.prefill_tokens)
 

@@ -99,3 +99,50 @@ def test_the_engine_joins_a_cluster_and_notices_the_death_of_an_idle_actor(rando
             for process in [psutil.Process(head.pid), *descendants(head)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
+
+
+def stages_under(process):
+    return [child for child in descendants(process) if "StageActor" in " ".join(child.cmdline())]
+
+
+def own_megabytes(process):
+    return process.memory_full_info().uss / 2**20
+
+
+def greedy_texts(server, background):
+    """Of requests that join a running stream at different moments, while another is aborted."""
+
+    def ask(prompt, length):
+        body = {"prompt": prompt, "temperature": 0, "max_tokens": length}
+        return requests.post(f"{server.url}/v1/completions", json=body, timeout=300).json()["choices"][0]["text"]
+
+    with endless_stream(server, max_tokens=500) as aborted:
+        lines = aborted.iter_lines()
+        next(lines)
+        asked = [background(ask, "The capital of France is", 12), background(ask, "def fibonacci(n):", 16)]
+        next(lines)
+    asked.append(background(ask, "Once upon a time " * 40, 8))
+    return [finished.result() for finished in asked]
+
+
+def test_a_model_split_over_three_actors_answers_the_same_and_each_holds_its_share(private_ray, background):
+    with bundled_engine() as unsplit:
+        expected, whole = greedy_texts(unsplit, background), own_megabytes(psutil.Process(unsplit.process.pid))
+    with bundled_engine("--ray-workers", 3, python=extras_python(), environment=private_ray) as server:
+        assert greedy_texts(server, background) == expected
+        stages = stages_under(server.process)
+        assert len(stages) == 2
+        sizes = [own_megabytes(actor) for actor in (actor_under(server.process), *stages)]
+        print(f"Unsplit: {whole:.0f} MB. Actors: {[round(size) for size in sizes]} MB.")
+        # Both ends hold the tied embeddings, and every actor has an interpreter and Ray.
+        assert max(sizes) < 0.7 * whole
+
+
+def test_a_dead_stage_fails_its_requests(random_model, private_ray):
+    with on_ray(random_model, private_ray, "local", "--ray-workers", 2) as server, endless_stream(server) as running:
+        lines = running.iter_lines()
+        next(lines)
+        stages_under(server.process)[0].kill()
+        assert "error" in last_event(lines)
+        assert server.process.wait(30) == 1
+        assert "core was lost" in server.log()

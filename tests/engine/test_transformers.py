@@ -72,7 +72,7 @@ def test_the_numpy_runner_matches_on_the_llama_family(measure, family, changes):
     assert_matches(measure("random_model", family, "numpy", changes), "NumpyRunner")
 
 
-@pytest.mark.parametrize(
+each_packed_family = pytest.mark.parametrize(
     ("family", "changes"),
     [
         ("gemma", GROUPED),
@@ -94,8 +94,18 @@ def test_the_numpy_runner_matches_on_the_llama_family(measure, family, changes):
         ("starcoder2", WINDOW),
     ],
 )
+
+
+@each_packed_family
 def test_packed_families_match(measure, family, changes):
     assert_matches(measure("random_model", family, "transformers", changes), "PackedRunner")
+
+
+@each_packed_family
+def test_packed_families_match_when_split_and_no_stage_holds_half_of_the_weights(measure, family, changes):
+    result = measure("random_model", family, "transformers", changes, 4)
+    assert_matches(result, "PipelineRunner")
+    assert max(result["weights"]) < result["all_weights"] * (0.5 if family != "gpt2" else 0.6)  # GPT-2's positions
 
 
 @pytest.mark.parametrize("family", ["bloom", "falcon", "mamba"])

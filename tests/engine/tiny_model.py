@@ -47,7 +47,7 @@ def write_tiny_model(folder, says=None, **config_changes):
         "lm_head": (VOCABULARY_SIZE, width),
         "model.norm": (width,),
     }
-    for layer in range(2):
+    for layer in range(config_changes.get("num_hidden_layers", 2)):
         for name, shape in {
             "input_layernorm": (width,),
             "post_attention_layernorm": (width,),

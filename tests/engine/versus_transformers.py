@@ -12,12 +12,15 @@ import torch
 import transformers
 
 from llm_server.engine import Engine, EngineOptions, Sampling
+from tests.engine.stages import split_engine
 from tests.engine.tiny_model import VOCABULARY_SIZE, write_tokenizer
 
 
-def compare(folder, runner, prompts, reply_tokens):
+def compare(folder, runner, prompts, reply_tokens, stages=1):
     """The first prompt runs alone. Then all run, joining two steps apart, and the second is aborted midway."""
-    engine = Engine(EngineOptions(folder, runner))
+    engine, workers = (
+        (Engine(EngineOptions(folder, runner)), []) if stages == 1 else split_engine(folder, runner, stages)
+    )
     prompts = [engine.card.accept(prompt, None) for prompt in prompts]
     logits_seen = record_logits(engine)
     sampling = Sampling(temperature=0, max_tokens=reply_tokens, ignore_eos=True)
@@ -54,6 +57,8 @@ def compare(folder, runner, prompts, reply_tokens):
     mean = model(torch.tensor([prompts[-1]]), output_hidden_states=True).hidden_states[-1][0].mean(0)
     return {
         "runner": type(engine.runner).__name__,
+        "weights": [sum(weight.numel() for weight in worker.runner._model.parameters()) for worker in workers],
+        "all_weights": sum(weight.numel() for weight in model.parameters()),
         "splits_prompts": engine.runner.prefill_tokens is not None,
         "replies": list(replies.values()),
         "their_replies": their_replies,
@@ -84,7 +89,7 @@ def real_model(folder, runner):
     return compare(folder, runner, prompts, 16)
 
 
-def random_model(family, runner, changes):
+def random_model(family, runner, changes, stages=1):
     shape = {
         "vocab_size": VOCABULARY_SIZE,
         "hidden_size": 64,
@@ -105,7 +110,7 @@ def random_model(family, runner, changes):
     with tempfile.TemporaryDirectory() as folder:
         model.to(getattr(torch, stored_as)).save_pretrained(folder, max_shard_size="200KB")
         write_tokenizer(Path(folder))
-        return compare(folder, runner, prompts, 16)
+        return compare(folder, runner, prompts, 16, stages)
 
 
 def sentence_embeddings(folder, texts):

@@ -36,6 +36,7 @@ class ServerOptions:
     worker_address: str | None = field(repr=False)
     heartbeat_seconds: float
     ray_address: str | None
+    ray_workers: int
 
 
 def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
@@ -47,7 +48,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         # Until it serves, there is nothing to save, and an orderly exit would wait for a download to finish.
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: os._exit(0))
-        service = Service(AsyncEngine(engine_options, options.ray_address), options.model_names)
+        service = Service(AsyncEngine(engine_options, options.ray_address, options.ray_workers), options.model_names)
         address = URL.build(scheme="http", host=listener.getsockname()[0], port=listener.getsockname()[1])
         registration = None
         if controller:

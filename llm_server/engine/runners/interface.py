@@ -27,6 +27,8 @@ class Piece:
     cache: list[Any]
     """The runner's notes on the request's earlier tokens: empty at first, and the runner's to fill."""
     wanted: Wanted
+    arriving: Floats | None = None
+    """In a later stage of a pipeline: each token's hidden state, as the stage before left it."""
 
     @property
     def end(self) -> int:
@@ -42,7 +44,10 @@ class Runner(Protocol):
     """How many prompt tokens suit one step. None means that a prompt cannot be split."""
 
     def forward(self, pieces: Sequence[Piece]) -> list[Floats | None]:
-        """For each piece, what it wanted: the logits after its last token, the hidden state of each token, or None."""
+        """For each piece, what it wanted: the logits after its last token, the hidden state of each token, or None.
+
+        Any stage of a pipeline but the last gives each piece's hidden states, for the next stage.
+        """
 
 
 def packed_rows(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, slice]]:
@@ -51,6 +56,14 @@ def packed_rows(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, slice]]:
     for piece in pieces:
         yield piece, slice(row, row + len(piece.tokens))
         row += len(piece.tokens)
+
+
+def arriving_rows(pieces: Sequence[Piece]) -> Floats:
+    return np.concatenate([piece.arriving for piece in pieces if piece.arriving is not None])
+
+
+def leaving_rows(pieces: Sequence[Piece], hidden: Floats) -> list[Floats | None]:
+    return [hidden[rows] for _, rows in packed_rows(pieces)]
 
 
 def unpack(pieces: Sequence[Piece], logits: Floats | None, hidden: Floats | None) -> list[Floats | None]:

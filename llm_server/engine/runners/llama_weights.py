@@ -1,5 +1,6 @@
 """Reads a Llama-family model's shape and weights into float32 arrays."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import safetensors
 from llm_server.engine.errors import EngineError
 from llm_server.engine.model_files import weight_files
 from llm_server.engine.runners.interface import Floats
+from llm_server.engine.runners.stages import Stage
 
 Config = dict[str, Any]
 
@@ -71,45 +73,54 @@ class Layer:
 
 
 class LlamaWeights:
-    def __init__(self, folder: Path, config: Config) -> None:
+    """Those of one stage. Only the first has `embeddings`, and only the last has `final_norm` and `head`."""
+
+    def __init__(self, folder: Path, config: Config, stage: Stage) -> None:
         tensors = _Tensors(folder)
-        self.layers = [_layer(tensors, f"layers.{index}.") for index in range(config["num_hidden_layers"])]
-        self.final_norm = tensors.take("norm.weight")
-        self.embeddings = tensors.linear("embed_tokens")
+        self.layers = [_layer(tensors, f"layers.{index}.") for index in stage.layers(config)]
+        self.vocabulary_size: int = tensors.describe("embed_tokens.weight")["shape"][0]
         # An embedding model may come without a head.
         has_own_head = "lm_head.weight" in tensors and not config.get("tie_word_embeddings")
         self.has_head = has_own_head or bool(config.get("tie_word_embeddings"))
-        self.head = tensors.linear("lm_head") if has_own_head else self.embeddings
+        if stage.is_first or (stage.is_last and not has_own_head):
+            self.embeddings = tensors.linear("embed_tokens")
+        if stage.is_last:
+            self.final_norm = tensors.take("norm.weight")
+            self.head = tensors.linear("lm_head") if has_own_head else self.embeddings
 
 
 class _Tensors:
-    """The stored tensors, each freed as it is converted."""
+    """The stored tensors, each read when it is asked for. The safetensors package gives numpy no bfloat16."""
 
     def __init__(self, folder: Path) -> None:
         self._stored: dict[str, dict[str, Any]] = {}
-        deserialize: Any = safetensors.deserialize  # typed in some releases only
+        safe_open: Any = safetensors.safe_open  # typed in some releases only
         for path in weight_files(folder):
             try:
-                tensors = deserialize(path.read_bytes())
+                with safe_open(path, "numpy") as checked, path.open("rb") as file:
+                    index = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                    for name in checked.keys():  # noqa: SIM118
+                        place = {"path": path, "offset": file.tell() + index[name]["data_offsets"][0]}
+                        self._stored[name.removeprefix("model.")] = index[name] | place
             except safetensors.SafetensorError as error:
                 raise EngineError(f"{path} is damaged ({error}). Download it again.") from error
-            self._stored.update((name.removeprefix("model."), tensor) for name, tensor in tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
 
-    def take(self, name: str) -> Floats:
+    def describe(self, name: str) -> dict[str, Any]:
         if name not in self:
             raise EngineError(f"The weights lack {name}, which config.json calls for.")
-        tensor = self._stored.pop(name)
-        if tensor["dtype"] == "BF16":  # the upper half of a float32
-            values = np.left_shift(np.frombuffer(tensor["data"], "<u2"), 16, dtype=np.uint32).view(np.float32)
-        elif tensor["dtype"] in ("F16", "F32"):
-            values = np.frombuffer(tensor["data"], "<f2" if tensor["dtype"] == "F16" else "<f4").astype(np.float32)
-        else:
+        return self._stored[name]
+
+    def take(self, name: str) -> Floats:
+        tensor = self.describe(name)
+        if (stored_as := {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}.get(tensor["dtype"])) is None:
             raise EngineError(f"The numpy runner lacks {tensor['dtype']} weights. Use the transformers runner.")
-        shaped: Floats = values.reshape(tensor["shape"])
-        return shaped
+        values: Any = np.memmap(tensor["path"], stored_as, "r", tensor["offset"], tuple(tensor["shape"]))
+        if tensor["dtype"] == "BF16":  # the upper half of a float32
+            return np.asarray(np.left_shift(values, 16, dtype=np.uint32)).view(np.float32)
+        return np.array(values, np.float32)
 
     def take_if_present(self, name: str) -> Floats | None:
         return self.take(name) if name in self else None

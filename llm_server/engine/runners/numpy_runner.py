@@ -7,8 +7,17 @@ import numpy as np
 
 from llm_server.engine.errors import EngineError
 from llm_server.engine.model_files import read_json
-from llm_server.engine.runners.interface import Floats, Piece, cache_capacity, packed_rows, unpack
+from llm_server.engine.runners.interface import (
+    Floats,
+    Piece,
+    arriving_rows,
+    cache_capacity,
+    leaving_rows,
+    packed_rows,
+    unpack,
+)
 from llm_server.engine.runners.llama_weights import Layer, LlamaWeights, rotary_frequencies
+from llm_server.engine.runners.stages import WHOLE, Stage
 
 # BLAS works on four rows at a time, and takes longer over three rows than over four.
 ROW_GROUP = 4
@@ -18,7 +27,8 @@ class NumpyRunner:
     name = "numpy"
     prefill_tokens: int | None = 128
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stage: Stage = WHOLE) -> None:
+        self._stage = stage
         config = read_json(folder / "config.json")
         try:
             self.context_length: int = config["max_position_embeddings"]
@@ -27,10 +37,10 @@ class NumpyRunner:
             self._head_size: int = config.get("head_dim") or config["hidden_size"] // self._heads
             self._epsilon: float = config.get("rms_norm_eps", 1e-6)
             self._frequencies = rotary_frequencies(config, self._head_size)
-            self._weights = LlamaWeights(folder, config)
+            self._weights = LlamaWeights(folder, config, stage)
         except KeyError as error:
             raise EngineError(f"{folder / 'config.json'} lacks {error}.") from error
-        self.vocabulary_size: int = self._weights.embeddings.weight.shape[1]
+        self.vocabulary_size: int = self._weights.vocabulary_size
         self.generates = self._weights.has_head
 
     def forward(self, pieces: Sequence[Piece]) -> list[Floats | None]:
@@ -38,10 +48,16 @@ class NumpyRunner:
         positions = _padded([position for piece in pieces for position in range(piece.start, piece.end)])
         angles = np.array(positions, np.float32)[:, None, None] * self._frequencies
         rotation = np.cos(angles), np.sin(angles)
-        hidden = np.ascontiguousarray(self._weights.embeddings.weight[:, tokens].T)
+        if self._stage.is_first:
+            hidden = np.ascontiguousarray(self._weights.embeddings.weight[:, tokens].T)
+        else:
+            hidden = arriving_rows(pieces)
+            hidden = np.pad(hidden, ((0, len(tokens) - len(hidden)), (0, 0)))
         for index, layer in enumerate(self._weights.layers):
             hidden += self._attention(layer, index, self._norm(hidden, layer.attention_norm), rotation, pieces)
             hidden += _mlp(layer, self._norm(hidden, layer.mlp_norm))
+        if not self._stage.is_last:
+            return leaving_rows(pieces, hidden)
         hidden = self._norm(hidden, self._weights.final_norm)
         last_rows = [rows.stop - 1 for piece, rows in packed_rows(pieces) if piece.wanted == "logits"]
         return unpack(pieces, self._weights.head(hidden[_padded(last_rows)]), hidden)

@@ -32,8 +32,8 @@ def packed_attention(
 
 
 def _extend_cache(piece: Piece, index: int, new: Any) -> Any:
-    if index == len(piece.cache):
-        piece.cache.append(new[:, :, :0])
+    while index >= len(piece.cache):  # a later stage of a pipeline starts past the first layer
+        piece.cache.append(new.new_empty(1, new.shape[1], 0, new.shape[3]))
     cache = piece.cache[index]
     if cache.shape[2] < piece.end:
         grown = new.new_empty(1, new.shape[1], cache_capacity(piece.end), new.shape[3])

@@ -12,8 +12,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from llm_server.engine.errors import EngineError
 from llm_server.engine.model_files import read_json
-from llm_server.engine.runners.interface import Floats, Piece, Runner, packed_rows, unpack
+from llm_server.engine.runners.interface import Floats, Piece, Runner, arriving_rows, leaving_rows, packed_rows, unpack
 from llm_server.engine.runners.packed_attention import packed_attention
+from llm_server.engine.runners.stages import WHOLE, Stage
+from llm_server.engine.runners.transformers_stage import StageEnds, stage_class
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +27,10 @@ PACKED_FAMILIES = frozenset(
 UNSTATED_CONTEXT_LENGTH = 2048
 
 
-def load_transformers_runner(folder: Path) -> Runner:
+def load_transformers_runner(folder: Path, stage: Stage) -> Runner:
     try:
-        return _choose_runner(*_load_model(folder), folder)
+        model, generates = _load_model(folder, stage)
+        return _choose_runner(model, generates, folder) if stage == WHOLE else PackedRunner(model, folder, stage)
     except EngineError:
         raise
     except Exception as error:
@@ -43,7 +46,7 @@ def _choose_runner(model: Any, generates: bool, folder: Path) -> Runner:
     return TurnTakingRunner(model, folder)
 
 
-def _load_model(folder: Path) -> tuple[Any, bool]:
+def _load_model(folder: Path, stage: Stage) -> tuple[Any, bool]:
     library: Any = transformers
     config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if config.is_encoder_decoder:
@@ -52,10 +55,21 @@ def _load_model(folder: Path) -> tuple[Any, bool]:
     headless = (folder / "modules.json").exists()
     generates = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder and not headless
     device = torch.accelerator.current_accelerator(check_available=True)
-    model = (library.AutoModelForCausalLM if generates else library.AutoModel).from_pretrained(
+    loader = library.AutoModelForCausalLM if generates else library.AutoModel
+    if stage != WHOLE:
+        if not generates or not _can_pack(config):
+            raise EngineError(f"This {config.model_type} model cannot be split. Run it without --ray-workers.")
+        whole = getattr(library, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type])
+        loader = stage_class(whole, stage, _own_layers(config, stage))
+    model = loader.from_pretrained(
         folder, dtype="auto" if device else torch.float32, use_safetensors=True, trust_remote_code=False
     )
     return model.to(device or "cpu").eval(), generates
+
+
+def _own_layers(config: Any, stage: Stage) -> range:
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "vocab_size")
+    return stage.layers({name: getattr(config, name, None) for name in names})
 
 
 def _can_pack(config: Any) -> bool:
@@ -82,23 +96,34 @@ class _TransformersRunner:
 class PackedRunner(_TransformersRunner):
     """One forward pass for all requests, laid end to end."""
 
-    def __init__(self, model: Any, folder: Path) -> None:
+    def __init__(self, model: Any, folder: Path, stage: Stage = WHOLE) -> None:
         super().__init__(model, folder)
+        self._stage = stage
+        self._ends = StageEnds(model, _own_layers(model.config, stage))
         transformers.AttentionInterface.register("llm_server_packed", packed_attention)
         model.set_attn_implementation("llm_server_packed")
 
     def forward(self, pieces: Sequence[Piece]) -> list[Floats | None]:
         wants_hidden = any(piece.wanted == "hidden" for piece in pieces)
         last_rows = [rows.stop - 1 for piece, rows in packed_rows(pieces) if piece.wanted == "logits"]
+        if self._stage.is_first:
+            given = {"input_ids": self._tensor([[token for piece in pieces for token in piece.tokens]])}
+        else:
+            self._ends.arriving = torch.from_numpy(arriving_rows(pieces)).to(self._model.device, self._model.dtype)[
+                None
+            ]
+            given = {"inputs_embeds": self._ends.arriving}
         with torch.inference_mode():
             result = self._model(
-                input_ids=self._tensor([[token for piece in pieces for token in piece.tokens]]),
+                **given,
                 position_ids=self._tensor([[at for piece in pieces for at in range(piece.start, piece.end)]]),
                 logits_to_keep=self._tensor(last_rows),
                 output_hidden_states=wants_hidden,
                 use_cache=False,
                 pieces=pieces,
             )
+        if not self._stage.is_last:
+            return leaving_rows(pieces, _floats(self._ends.leaving[0]))
         return unpack(pieces, _floats(result.logits[0]), _floats(result.hidden_states[-1][0]) if wants_hidden else None)
 
 
