@@ -15,9 +15,10 @@ cluster:
   - backend_url: http://127.0.0.1:8000 # with or without /v1
     concurrent_gens: 8                 # default: what it reports, else a guess (vLLM 32, Ollama 1, others 4)
     reserved_slots: 0                  # kept for clients with nothing running, or a priority above 0
+    # name: gpu1                       # for logs, usage and metrics. Default: its URL
     # mode: openai                     # or ollama, fastchat, vllm-demo. Default: recognised
     # api_key: ${BACKEND_KEY}
-    # models: [llama-3]                # default: all that it lists
+    # models: [llama-3]                # or {our-name: its-name}. Default: all that it lists
     # context_length: 8192             # default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
     # chat_template: ...               # Jinja, for vllm-demo and fastchat
@@ -26,6 +27,7 @@ cluster:
 aliases:
   # gpt-4o: llama-3
   # "claude-*": llama-3
+  # precise: {model: llama-3, defaults: {temperature: 0}}
 
 limits:                                # null lifts one
   simultaneous_requests_per_ip: 32     # running; further requests wait

@@ -13,6 +13,7 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from llm_server.backends.connection import Connection
+from llm_server.backends.model_names import ModelNames
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
@@ -38,6 +39,7 @@ class Transport:
     def __init__(self, config: Backend) -> None:
         prepared = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
         self._url = urlsplit(config.public_url)
+        self.names = ModelNames(config.models)
         self._query = urlsplit(config.backend_url).query
         self.has_v1 = True  # whether OpenAI's routes are under /v1; the adapter finds that out
         headers = {
@@ -66,7 +68,7 @@ class Transport:
         most_bytes: float = MAX_REPLY_BYTES,
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
-        data = b"" if body is None else jsonio.dumps(body)
+        data = b"" if body is None else jsonio.dumps(self.names.outgoing(body))
         head = f"{method} {self.target(path)} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n"
         connection, piece = self._begin(head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data)
         try:

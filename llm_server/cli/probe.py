@@ -24,7 +24,7 @@ def probe_all(settings: Settings) -> bool:
     for url in (settings.redis_url, settings.records_url):
         name = f"Redis at {without_credentials(url)}" if url else "The private Redis"
         probes[name] = partial(_try_redis, url) if url else find_server
-    probes |= {backend.public_url: partial(_try_backend, backend) for backend in settings.cluster}
+    probes |= {backend.label: partial(_try_backend, backend) for backend in settings.cluster}
     results = {name: _start(probe) for name, probe in probes.items()}
     all_work = True
     for name, result in results.items():

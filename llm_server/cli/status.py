@@ -67,7 +67,7 @@ def _lines(state: Json) -> Iterator[str]:
     yield from _table(
         ("BACKEND", "STATE", "SLOTS", "MODELS", "LAST ERROR"),
         [
-            (b["url"], b["state"], f"{b['busy']}/{b['slots']}", ", ".join(b["models"]) or "-", b["last_error"] or "-")
+            (b["name"], b["state"], f"{b['busy']}/{b['slots']}", ", ".join(b["models"]) or "-", b["last_error"] or "-")
             for b in backends
         ],
     )

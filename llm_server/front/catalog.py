@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llm_server.front.auth.caller import Caller
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import BackendView, Snapshot
 from llm_server.settings.model import Settings
 
@@ -49,7 +50,7 @@ class Catalog:
             usable = (model for model in self.models if caller.may_use(model))
             return min(usable, key=lambda model: not any(b.available for b in self.models[model]), default=None)
         if (alias := self._alias_for(name, settings)) is not None:
-            name = settings.aliases[alias]
+            name = settings.aliases[alias].model
         return next((model for model in (name, f"{name}:latest") if model in self.models), None)
 
     def _alias_for(self, name: str, settings: Settings) -> str | None:
@@ -57,7 +58,16 @@ class Catalog:
             return None
         if name in settings.aliases:
             return name
+        if f"{name}:latest" in self.models:
+            return None
         return next((pattern for pattern in settings.aliases if fnmatchcase(name, pattern)), None)
+
+    def defaults_for(self, name: str | None, settings: Settings) -> Json:
+        """The request fields that go with a name, if it is an alias."""
+        alias = (
+            self._alias_for(name or settings.default_model or "", settings) if name or settings.default_model else None
+        )
+        return {} if alias is None else settings.aliases[alias].defaults
 
     def allows(self, caller: Caller, name: str | None, model: str, settings: Settings) -> bool:
         """Whether the caller may use `model`, which it asked for as `name`. Its list may name the model or an alias."""

@@ -19,6 +19,7 @@ MAX_POSITIONS = 256  # per snapshot
 class BackendView:
     id: str
     url: str  # without credentials
+    name: str = ""  # as configured, else the URL
     engine: str = ""
     contexts: dict[str, int] = field(default_factory=dict)  # model -> context length, 0 if unknown
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
@@ -81,6 +82,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
     return BackendView(
         id=record["id"],
         url=notes.url,
+        name=notes.name,
         engine=notes.engine,
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),

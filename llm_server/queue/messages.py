@@ -229,6 +229,7 @@ class BackendNotes(NamedTuple):
     """What only people and fronts read of a backend."""
 
     url: str = ""  # without credentials
+    name: str = ""  # as configured, else the URL
     engine: str = ""
     slots_guessed: bool = False
     last_error: str | None = None

@@ -70,6 +70,8 @@ class Document:
             self._templates.append(node)
         elif place and (stray := syntax.stray_line(node, self._text)):
             self._stray_lines[place] = stray
+        if place[:1] == ("aliases",) and place[2:3] == ("defaults",) and getattr(node, "style", "") is None:
+            return _as_json_value(self._scalar(node.value, place))  # no model says which type an engine wants
         return None if node.tag.endswith(":null") else self._scalar(node.value, place)
 
     def _mapping(self, node: yaml.MappingNode, place: Place) -> dict[str, Any]:
@@ -107,6 +109,15 @@ class Document:
         if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", text):  # a word processor's quotes
             text = text[1:-1]
         return _VARIABLE.sub(expand, text).strip()
+
+
+def _as_json_value(text: str) -> Any:
+    """An unquoted number, true, false or null as that; anything else as text."""
+    if text.lower() in ("true", "false", "null", "~", ""):
+        return {"true": True, "false": False}.get(text.lower())
+    if re.fullmatch(r"[-+]?(\d{1,18}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", text, re.ASCII):
+        return int(text) if text.lstrip("-+").isdigit() else float(text)
+    return text
 
 
 def _decode(raw: bytes) -> str:

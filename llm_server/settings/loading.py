@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from llm_server.settings.document import ConfigError, Document, Place
-from llm_server.settings.model import Backend, Section, Settings
+from llm_server.settings.model import Alias, Backend, Section, Settings
 
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 _OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
@@ -89,9 +89,10 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _suggest(place: Place) -> str:
-    known = _keys_under(Settings, ())
+    known = [*_keys_under(Settings, ()), *_keys_under(Alias, ("aliases",))]
     typed = str(place[-1]).lower().replace("-", "_")
     parent = tuple(part for part in place[:-1] if isinstance(part, str))
+    parent = parent[:1] if parent[:1] == ("aliases",) else parent  # an alias's name is the admin's own
     siblings = [path[-1] for path in known if path[:-1] == parent]
     if typed not in siblings and (homes := [path for path in known if path[-1] == typed]):
         return f"unknown key here; it belongs {'under ' + homes[0][-2] if len(homes[0]) > 1 else 'at the top level'}"

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from llm_server.settings import values
 
@@ -21,6 +30,9 @@ Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
 Name = Annotated[str, AfterValidator(values.name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
+ModelNames = Annotated[
+    dict[Name, Name], BeforeValidator(values.name_mapping, json_schema_input_type=list[str] | dict[str, str])
+]
 Secret = Annotated[str, AfterValidator(values.secret)]
 RedisUrl = Annotated[str, AfterValidator(values.redis_url)]
 Networks = Annotated[tuple[Annotated[str, AfterValidator(values.network)], ...], BeforeValidator(values.one_or_many)]
@@ -43,6 +55,8 @@ class Section(BaseModel):
 class Backend(Section):
     backend_url: Annotated[str, AfterValidator(values.backend_url)]
     """The engine's address, with or without /v1. It may have a path and a query string."""
+    name: Name | None = None
+    """For logs, usage and metrics. Default: its URL."""
     concurrent_gens: Annotated[int, Field(ge=1, le=100_000)] | None = None
     """Requests that it may have open at once. Default: what it reports, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
@@ -51,8 +65,8 @@ class Backend(Section):
     """Its protocol. Default: recognised by asking it."""
     api_key: Secret | None = Field(default=None, repr=False)
     """Sent to it as a Bearer token."""
-    models: Names | None = None
-    """The models to serve from it. Default: all that it lists."""
+    models: ModelNames | None = None
+    """The models to serve from it: a list, or a mapping from our name to the engine's. Default: all that it lists."""
     context_length: Count | None = None
     """Tokens per request. Default: what it reports."""
     chat_template: str | None = None
@@ -60,19 +74,33 @@ class Backend(Section):
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
 
+    _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
+
     @property
     def public_url(self) -> str:
         return values.without_credentials(self.backend_url)
 
+    @property
+    def label(self) -> str:
+        return self.name or self.public_url
+
     @cached_property
     def id(self) -> str:
-        return hashlib.sha256(self.public_url.encode()).hexdigest()[:10]
+        """It follows the URL, so that naming a backend while it runs does not give its slots out twice."""
+        identity = f"{self.public_url} {self.name}" if self._repeats_a_url else self.public_url
+        return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
     @model_validator(mode="after")
     def _reserve_fewer_than_all(self) -> Self:
         if self.concurrent_gens and self.reserved_slots > self.concurrent_gens:
             raise ValueError("reserved_slots cannot be more than concurrent_gens")
         return self
+
+
+class Alias(Section):
+    model: Name
+    defaults: Annotated[dict[str, Any], AfterValidator(values.request_defaults)] = {}
+    """Fields in OpenAI's form, for a request that does not set them itself."""
 
 
 class Limits(Section):
@@ -185,8 +213,8 @@ class Settings(Section):
     records_url: RedisUrl | None = Field(default=None, repr=False)
     """The Redis for keys and usage. Default: a private one under `serve`, else redis_url."""
     cluster: tuple[Backend, ...] = ()
-    aliases: dict[Name, Name] = {}
-    """Other names for models. A name may be a glob."""
+    aliases: dict[Name, Annotated[Alias, BeforeValidator(values.alias, json_schema_input_type=str | Alias)]] = {}
+    """Other names for models, each with a model's name or with {model, defaults}. A name may be a glob."""
     default_model: Name | None = None
     """For a request that names none. Default: the first model that the caller may use."""
     limits: Limits = Limits()
@@ -221,8 +249,14 @@ class Settings(Section):
     @field_validator("cluster")
     @classmethod
     def _distinct_backends(cls, cluster: tuple[Backend, ...]) -> tuple[Backend, ...]:
-        if (repeat := _first_repeat([backend.public_url for backend in cluster])) is not None:
-            raise ValueError(f"{cluster[repeat].public_url} is listed twice; keep one entry")
+        if (repeat := _first_repeat([f"{backend.backend_url} {backend.api_key}" for backend in cluster])) is not None:
+            raise ValueError(f"{cluster[repeat].public_url} is listed twice with the same key; keep one entry")
+        if (repeat := _first_repeat([backend.label for backend in cluster])) is not None:
+            raise ValueError(f"{cluster[repeat].label} is listed twice; give each entry a `name` of its own")
+        seen = set()
+        for backend in cluster:
+            backend._repeats_a_url = backend.public_url in seen
+            seen.add(backend.public_url)
         return cluster
 
     @field_validator("keys")

@@ -85,3 +85,23 @@ def name(text: str) -> str:
 def one_or_many(value: Any) -> Any:
     """A single value where a list is expected means a list of one."""
     return [value] if isinstance(value, str) else value
+
+
+def name_mapping(value: Any) -> Any:
+    """A list of names maps each to itself."""
+    names = one_or_many(value)
+    if not isinstance(names, list | tuple):
+        return value
+    if not all(isinstance(each, str) for each in names):
+        raise ValueError("write a list of names, or `our-name: the-engine's-name` lines with no dash before them")
+    return {each: each for each in names}
+
+
+def alias(value: Any) -> Any:
+    return {"model": value} if isinstance(value, str) else value
+
+
+def request_defaults(fields: dict[str, Any]) -> dict[str, Any]:
+    if taken := fields.keys() & {"model", "messages", "prompt", "input", "stream", "stream_options", "user"}:
+        raise ValueError(f"{min(taken)} is for each request to say; remove it")
+    return fields

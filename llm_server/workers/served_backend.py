@@ -50,7 +50,7 @@ class ServedBackend:
 
     def own(self) -> None:
         self._reported = self._recognised = None
-        self._checker = start_loop(f"Checking {self.config.public_url}", self._check, self._link.interval)
+        self._checker = start_loop(f"Checking {self.config.label}", self._check, self._link.interval)
 
     def disown(self) -> None:
         if self._checker is not None:
@@ -73,7 +73,7 @@ class ServedBackend:
             self.health.check_passed()
         except Exception as error:
             if not isinstance(error, BACKEND_FAULTS):
-                log.exception("Could not understand backend %s", self.config.public_url)
+                log.exception("Could not understand backend %s", self.config.label)
             self._recognised = None  # another kind of engine may come back on this address
             self._check_failed(error)
         self.report()
@@ -121,6 +121,7 @@ class ServedBackend:
         found = self._description
         return BackendNotes(
             url=self.config.public_url,
+            name=self.config.label,
             engine=found.engine if found else "",
             slots_guessed=not (self.config.concurrent_gens or (found and found.slots)),
             last_error=self.health.last_error,
@@ -132,10 +133,10 @@ class ServedBackend:
             return
         self._logged = state
         if not facts.up:
-            log.warning("Backend %s is down: %s", self.config.public_url, self.health.last_error)
+            log.warning("Backend %s is down: %s", self.config.label, self.health.last_error)
             return
         guess = " (a guess; set concurrent_gens)" if self._notes().slots_guessed else ""
-        log.info("Backend %s is %s%s: %s", self.config.public_url, state, guess, ", ".join(self._contexts()))
+        log.info("Backend %s is %s%s: %s", self.config.label, state, guess, ", ".join(self._contexts()))
 
     def job_succeeded(self, seconds: float, tokens: int) -> None:
         self.health.request_succeeded()

@@ -128,14 +128,15 @@ def greedy_texts(server, background):
 def test_a_model_split_over_three_actors_answers_the_same_and_each_holds_its_share(private_ray, background):
     with bundled_engine() as unsplit:
         expected, whole = greedy_texts(unsplit, background), own_megabytes(psutil.Process(unsplit.process.pid))
-    with bundled_engine("--ray-workers", 3, python=extras_python(), environment=private_ray) as server:
+    split = ("--ray-workers", 3, "--runner", "numpy")  # `auto` would import torch to look for a GPU
+    with bundled_engine(*split, python=extras_python(), environment=private_ray) as server:
         assert greedy_texts(server, background) == expected
         stages = stages_under(server.process)
         assert len(stages) == 2
         sizes = [own_megabytes(actor) for actor in (actor_under(server.process), *stages)]
         print(f"Unsplit: {whole:.0f} MB. Actors: {[round(size) for size in sizes]} MB.")
         # Both ends hold the tied embeddings, and every actor has an interpreter and Ray.
-        assert max(sizes) < 0.7 * whole
+        assert max(sizes) < 0.6 * whole
 
 
 def test_a_dead_stage_fails_its_requests(random_model, private_ray):

@@ -23,7 +23,7 @@ CALLER = Caller("ip:127.0.0.1", ipaddress.ip_address("127.0.0.1"), None, 0, 1, N
 
 
 def backend(name):
-    return BackendView(name, f"http://{name}", contexts={"m": 0}, continues=frozenset({"chat"}), slots=1, up=True)
+    return BackendView(name, f"http://{name}", name, contexts={"m": 0}, continues=frozenset({"chat"}), slots=1, up=True)
 
 
 def token(text):

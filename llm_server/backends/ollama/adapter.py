@@ -53,7 +53,8 @@ class OllamaAdapter(Adapter):
         entries = self.transport.get(path).get("models") or []
         if not isinstance(entries, list):
             raise MalformedOutput(f"{path} holds no list of models")
-        return {entry["name"]: entry for entry in entries if isinstance(dig(entry, "name"), str)}
+        named = (entry for entry in entries if isinstance(dig(entry, "name"), str))
+        return {entry["name"]: entry for entry in self.transport.names.incoming(named, "name")}
 
     def _stated_context(self, model: str) -> int:
         """The Modelfile's `num_ctx`. Without one the server's own default applies, which shows only once loaded."""

@@ -58,7 +58,7 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         if status is None:
             props = optional(transport, "/props")
         elif status == "loaded":
-            props = optional(transport, f"/props?model={quote(name, safe='')}&autoload=false")
+            props = optional(transport, f"/props?model={quote(transport.names.theirs(name), safe='')}&autoload=false")
         else:
             unloaded.append(name)
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")

@@ -53,7 +53,8 @@ class Listing:
             return None
         if not isinstance(listed := answer["data"] or [], list):
             raise MalformedOutput("/v1/models holds no list of models")
-        return [entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str)]
+        named = (entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str))
+        return self._transport.names.incoming(named, "id")
 
     def _exists(self, route: str) -> bool:
         """An empty request makes nothing generate, and a route that exists refuses it."""

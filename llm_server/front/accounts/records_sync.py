@@ -114,7 +114,7 @@ class RecordsSync:
         self._queue.follow_drains(stored.revision, stored.drained)
         for backend in self._settings.current.cluster if known is None else ():
             if backend.id in stored.drained:
-                log.warning("Backend %s is still drained. Resume it on the admin page.", backend.public_url)
+                log.warning("Backend %s is still drained. Resume it on the admin page.", backend.label)
         if stored.keys:
             location.note_keys(self._settings.current.data_dir)
 

@@ -271,7 +271,7 @@ class Inference:
             id=self.id,
             caller=self.prepared.caller,
             model=self.prepared.requirements.model,
-            backend=backend.url if backend else None,
+            backend=backend.name if backend else None,
             result=self._result(),
             status=error.status if error else 200,
             code=error.code if error else None,

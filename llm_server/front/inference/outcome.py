@@ -16,7 +16,7 @@ class Outcome(NamedTuple):
     id: str
     caller: Caller
     model: str | None  # None unless it names a model that exists
-    backend: str | None  # its URL, without credentials
+    backend: str | None  # its name, else its URL without credentials
     result: Result
     status: int
     code: str | None

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
+from llm_server.front.inference.defaults import with_defaults
 from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
@@ -83,6 +85,7 @@ def prepare(
     catalog: LiveCatalog, settings: Settings, request_id: str, caller: Caller, kind: Kind, body: Json
 ) -> PreparedRequest:
     """Checks a request, finds its model and measures it. Raises ApiError."""
+    body = with_defaults(body, catalog.current.defaults_for(optional(body, "model", str), settings))
     request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls)
     name = request.body.get("model")
     model = request.body["model"] = catalog.find_model(name, caller, settings)

@@ -86,7 +86,7 @@ def _backends(catalog: Catalog) -> Iterator[Metric]:
     for name, attribute, description in _BACKEND_GAUGES:
         gauge = GaugeMetricFamily(f"llm_server_backend_{name}", description, labels=["backend"])
         for backend in catalog.backends.values():
-            gauge.add_metric([backend.url or backend.id], getattr(backend, attribute))
+            gauge.add_metric([backend.name or backend.id], getattr(backend, attribute))
         yield gauge
 
 

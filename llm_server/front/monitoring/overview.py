@@ -66,6 +66,7 @@ def _backend(backend: BackendView) -> Json:
     return {
         "id": backend.id,
         "url": backend.url,
+        "name": backend.name,
         "engine": backend.engine,
         "state": _state(backend),
         "drained": backend.drained,
