@@ -60,10 +60,14 @@ timeouts:                              # seconds
   drain: 30                            # for requests to finish after SIGTERM
   lease: 10                            # restart. How long a silent process keeps its slots
 
-# auth_required: false                 # default: true once any client key exists
+# auth_required: false                 # default: true once any client key exists, or with sign_on
+groups:
+  # - name: cs101                      # takes every term of a key; its keys inherit those that they do not set
+  #   tokens_per_month: 50000000       # quotas and weight are shared by the whole group
 keys:
   # - name: alice
   #   key: ${ALICE_KEY}                # or key_sha256: its SHA-256 in hex
+  #   group: cs101
   #   priority: 10                     # -100 to 100; larger goes first. Without a key: 0
   #   weight: 1                        # its share of tokens within a priority
   #   models: ["llama-*"]              # default: all
@@ -76,9 +80,33 @@ keys:
   #   tokens_per_month: 20000000
   #   expires: 2030-12-31
   #   per_user: false                  # true for a front end that sends all its users under this key
+  #   each_user: {tokens_per_day: 200000}  # quotas and limits for each of those users, or each member of a group
+  #   max_users: 2000                  # users that it may name in a month; further ones count as one
   #   system: false                    # true lifts limits, and keeps it out of public figures
 # anonymous_models: [llama-3]          # what clients without a key may use. Default: all
 banned: []                             # addresses or CIDRs
+
+# sign_on:                             # people sign in at /account and make their own keys
+#   oidc:
+#     issuer: https://login.example.com
+#     client_id: llm-server
+#     client_secret: ${OIDC_SECRET}
+#     public_url: https://llm.example.com  # register PUBLIC_URL/account/callback with the provider
+#     scopes: [openid, email, profile]
+#     groups_claim: groups
+#   headers:                           # instead of oidc: what a proxy in trusted_proxies sends
+#     user: X-Forwarded-User
+#     name: X-Forwarded-Preferred-Username
+#     email: X-Forwarded-Email
+#     groups: X-Forwarded-Groups
+#     separator: ","
+#   allow: [staff, "email:*@example.com"]  # the provider's groups, or emails. "*" is everyone
+#   admins: [llm-admins]
+#   groups: {cs101-students: cs101}    # the first that matches
+#   each_user: {tokens_per_day: 200000}
+#   max_keys: 3
+#   lapse_days: 90                     # keys stop working this long after the last sign-in
+#   session_hours: 12
 
 # admin_key: ${ADMIN_KEY}              # default: made at first start, in data_dir
 # metrics_key: ${METRICS_KEY}          # opens /metrics and nothing else

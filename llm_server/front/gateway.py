@@ -82,6 +82,7 @@ class Gateway:
 
     def open(self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "") -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
+        caller = caller.as_user(body.get("user"))
         self.records.admit(caller)
         prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed())  # it may have long to wait

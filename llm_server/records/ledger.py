@@ -1,48 +1,82 @@
-"""Usage by day, key and model, and the running totals that quotas are checked against."""
+"""Usage by day, its sums by month, and the running totals that quotas are checked against."""
 
 import collections
 import contextlib
 import json
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import date, timedelta
+from typing import NamedTuple
 
-from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.records import periods, redis_keys
 from llm_server.records.store import Meta, RecordsUnavailable, Store
 
-COLUMNS = ("day", "key", "model")
 COUNTS = ("requests", "prompt_tokens", "generated_tokens", "errors", "estimated")  # in their stored order
-DEFAULT_DAYS = 30
-ROWS_PER_WRITE = 2000
+ROWS_PER_CALL = 2000
 
-Row = tuple[str, str | None, str]  # as COLUMNS; all clients without a key share the key None
-Spent = dict[tuple[str, str], int]  # (period, client) -> tokens
+
+class Source(NamedTuple):
+    """Whose usage it is, and of what. Format 1 has the first two."""
+
+    key: str | None  # all clients without a key share None
+    model: str
+    user: str | None = None  # an id
+    group: str | None = None
+    backend: str | None = None
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Source":
+        return cls(*json.loads(text))
+
+    def encode(self) -> str:
+        """Without the nulls at its end, so that a row of format 1 keeps its spelling."""
+        values = list(self)
+        while values[-1] is None:
+            values.pop()
+        return json.dumps(values)
+
+    def encode_total(self) -> str:
+        """The field in its day's totals."""
+        return self._replace(key=None, user=None).encode()
+
+
+class User(NamedTuple):
+    """A person as their last request described them."""
+
+    name: str
+    email: str
+    last_seen: str  # a day
+
+
+Row = tuple[str, Source]  # with its day
+Spent = dict[tuple[str, str], int]  # (period, account) -> tokens
 
 
 @dataclass
 class Batch:
     usage: dict[Row, list[int]] = field(default_factory=dict)
     spent: Spent = field(default_factory=dict)
+    users: dict[str, User] = field(default_factory=dict)  # by id
 
 
 def add_batch(store: Store, writer: str, number: int, batch: Batch) -> None:
     """Counts once, however often it is sent. A writer numbers its batches from 1."""
-    store.write("count", [redis_keys.DAYS, redis_keys.WRITER + writer], number, _encode(batch))
+    store.write("count", [redis_keys.USERS, redis_keys.WRITER + writer], number, _encode(batch))
 
 
-def raise_to(store: Store, usage: dict[Row, list[int]]) -> None:
-    """Makes each stored count at least the given one, and the quotas' totals follow."""
-    rows = list(usage.items())
-    for start in range(0, len(rows), ROWS_PER_WRITE):
-        _raise_batch(store, Batch(usage=dict(rows[start : start + ROWS_PER_WRITE])))
+def raise_to(store: Store, usage: dict[Row, list[int]], users: dict[str, User]) -> None:
+    """Makes each stored count at least the given one, and the quotas' totals follow. Unknown users are added."""
+    rows, people = list(usage.items()), list(users.items())
+    for start in range(0, max(len(rows), len(people)), ROWS_PER_CALL):
+        part = slice(start, start + ROWS_PER_CALL)
+        _raise_batch(store, Batch(usage=dict(rows[part]), users=dict(people[part])))
     today, month = periods.current()
     spent: Spent = collections.Counter()
-    for (day, key, _), (_, prompt, generated, *_) in read_usage(store, f"{month}-01", today):
-        for period in (day, month) if key is not None else ():
-            spent[period, f"key:{key}"] += prompt + generated
+    for (day, source), (_, prompt, generated, *_) in read_usage(store, f"{month}-01", today):
+        accounts = (source.user, source.key and f"key:{source.key}", source.group and f"group:{source.group}")
+        for account in filter(None, accounts):
+            for period in (day, month):
+                spent[period, account] += prompt + generated
     if spent:
         _raise_batch(store, Batch(spent=spent))
 
@@ -53,20 +87,31 @@ def try_a_write(store: Store) -> None:
 
 
 def _raise_batch(store: Store, batch: Batch) -> None:
-    store.write("count", [redis_keys.DAYS, redis_keys.WRITER], "", _encode(batch))
+    store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", _encode(batch))
+
+
+def hashes_of(day: str) -> Json:
+    """Where a day's usage is kept, for a script."""
+    return {
+        "day": day,
+        "hash": redis_keys.USAGE + day,
+        "month": redis_keys.USAGE + periods.month_of(day),
+        "totals": redis_keys.TOTALS + day,
+    }
 
 
 def _encode(batch: Batch) -> Json:
-    usage: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for (day, key, model), counts in batch.usage.items():
-        usage[day][json.dumps([key, model])] = " ".join(map(str, counts))
+    usage = collections.defaultdict(list)
+    for (day, source), counts in batch.usage.items():
+        usage[day].append((source.encode(), source.encode_total(), " ".join(map(str, counts))))
     spent: dict[str, dict[str, str]] = collections.defaultdict(dict)
     running = periods.current()
     for (period, client), tokens in batch.spent.items():
         if period in running:
             spent[period][client] = str(tokens)
     return {
-        "usage": [{"day": day, "hash": redis_keys.USAGE + day, "counts": counts} for day, counts in usage.items()],
+        "usage": [hashes_of(day) | {"rows": rows} for day, rows in usage.items()],
+        "users": {user_id: json.dumps(user._asdict()) for user_id, user in batch.users.items()},
         "spent": [
             {
                 "hash": redis_keys.SPENT + p,
@@ -111,40 +156,32 @@ def forget_old_addresses(store: Store, meta: Meta) -> None:
                         store.call("BGREWRITEAOF")
 
 
+def read_users(store: Store, ids: Sequence[str] | None = None) -> dict[str, User]:
+    """Those of `ids` that are known, or else everyone."""
+    if ids is None:
+        stored = {user_id.decode(): record for user_id, record in read_hash(store, redis_keys.USERS).items()}
+    else:
+        stored = dict(zip(ids, store.call("HMGET", redis_keys.USERS, *ids), strict=True)) if ids else {}
+    with store.parsing():
+        return {user_id: User(**json.loads(record)) for user_id, record in stored.items() if record}
+
+
 def read_usage(store: Store, since: str = "", until: str = "9999") -> Iterator[tuple[Row, list[int]]]:
-    """Reads a day at a time, so that a long history never holds up Redis."""
     _, (days,) = store.read(("SMEMBERS", redis_keys.DAYS))
     for day in sorted(day.decode() for day in days if since <= day.decode() <= until):
-        for name, counts in store.call("HGETALL", redis_keys.USAGE + day).items():
+        for name, counts in read_hash(store, redis_keys.USAGE + day).items():
             with store.parsing():
-                key, model = json.loads(name)
+                source = Source.decode(name)
                 numbers = [int(count) for _, count in zip(COUNTS, counts.split(), strict=True)]
-            yield (day, key, model), numbers
+            yield (day, source), numbers
 
 
-def report(
-    store: Store,
-    since: str | None = None,
-    until: str | None = None,
-    key: str | None = None,
-    model: str | None = None,
-    by: Iterable[str] = COLUMNS,
-) -> Json:
-    """Sums over the columns that are not in `by`."""
-    last = periods.read_day(until, "until") if until else periods.current()[0]
-    span = timedelta(min(DEFAULT_DAYS, date.fromisoformat(last).toordinal()) - 1)
-    first = periods.read_day(since, "since") if since else (date.fromisoformat(last) - span).isoformat()
-    if first > last:
-        raise bad_field("since", f"must not be after {last}")
-    asked = {name.strip() for name in by} - {""}
-    if not asked <= set(COLUMNS):
-        raise bad_field("by", f"must be some of {','.join(COLUMNS)}")
-    kept = [index for index, name in enumerate(COLUMNS) if name in asked]
-    sums: dict[tuple[str | None, ...], list[int]] = {}
-    for row, counts in read_usage(store, first, last):
-        if key in (None, row[1]) and model in (None, row[2]):
-            group = tuple(row[index] for index in kept)
-            sums[group] = list(map(operator.add, sums[group], counts)) if group in sums else counts
-    names = [*(COLUMNS[index] for index in kept), *COUNTS]
-    groups = sorted(sums, key=lambda group: [value or "" for value in group])
-    return {"since": first, "until": last, "usage": [dict(zip(names, (*g, *sums[g]), strict=True)) for g in groups]}
+def read_hash(store: Store, name: str, containing: str = "") -> dict[bytes, bytes]:
+    """Reads a piece at a time, so that a long history never holds up Redis. `containing` has no glob's characters."""
+    fields: dict[bytes, bytes] = {}
+    cursor, match = 0, ("MATCH", f"*{containing}*") if containing else ()
+    while True:
+        cursor, piece = store.call("HSCAN", name, cursor, *match, "COUNT", ROWS_PER_CALL)
+        fields |= piece
+        if not cursor:
+            return fields

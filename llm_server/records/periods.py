@@ -20,6 +20,10 @@ def _named(day_number: int) -> tuple[str, str]:
     return day, day[:7]
 
 
+def month_of(day: str) -> str:
+    return day[: len("2026-03")]
+
+
 def end_of(period: str) -> int:
     """In Unix time."""
     if len(period) > len("2026-03"):

@@ -17,7 +17,8 @@ from llm_server.records import redis_keys
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
-FORMAT = 1
+FORMAT = 2
+OLDEST_FORMAT = 1  # it is read as it is, and the first write upgrades it
 
 
 class RecordsUnavailable(ApiError):
@@ -31,6 +32,7 @@ class RecordsUnavailable(ApiError):
 
 @dataclass(frozen=True)
 class Meta:
+    format: int
     origin: int  # the first revision; it changes only if Redis loses everything
     revision: int  # of keys and bans
     tick: int  # of usage
@@ -41,14 +43,19 @@ def records_url(settings: Settings) -> str:
     return settings.records_url or settings.queue_url
 
 
+def _source(script: str) -> str:
+    folder = files(__package__).joinpath("lua")
+    common = folder.joinpath("common.lua").read_text("utf-8")
+    return folder.joinpath(f"{script}.lua").read_text("utf-8").replace("--include common\n", common)
+
+
 class Store:
     def __init__(self, url: str, timeout: float) -> None:
         self.where = without_credentials(url)
         self.changing = threading.Lock()  # saves this process's own changes from overtaking each other
         self.has_failed_a_write = False  # the last one that was tried
         self._redis = connect(url, timeout)
-        sources = {name: files(__package__).joinpath(f"lua/{name}.lua").read_bytes() for name in ("change", "count")}
-        self._scripts = {name: self._redis.register_script(source) for name, source in sources.items()}
+        self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "sum_day")}
 
     def call(self, *command: str | int) -> Any:
         with self._translating_errors():
@@ -74,7 +81,8 @@ class Store:
         """False if the script found `guard` out of date."""
         try:
             with self._translating_errors():
-                verdict = self._scripts[script]([redis_keys.META, *names], [FORMAT, guard, json.dumps(content)])
+                names = [redis_keys.META, redis_keys.DAYS, redis_keys.UNSUMMED, *names]
+                verdict = self._scripts[script](names, [FORMAT, guard, json.dumps(content)])
         except RecordsUnavailable:
             self.has_failed_a_write = True
             raise
@@ -92,12 +100,14 @@ class Store:
             raise RecordsUnavailable(f"{problem} Restore a backup into an empty Redis.") from None
 
     def _parse_meta(self, fields: dict[bytes, bytes]) -> Meta:
-        if fields.get(b"format", b"%d" % FORMAT) != b"%d" % FORMAT:
+        found = fields.get(b"format", b"%d" % FORMAT)
+        if found not in (b"%d" % OLDEST_FORMAT, b"%d" % FORMAT):
             raise self._newer_format()
         with self.parsing():
             names = [name.decode() for name in fields if name.startswith(redis_keys.ADDRESSES_FIELD.encode())]
             origin, revision, tick = (int(fields.get(name, 0)) for name in (b"origin", b"revision", b"tick"))
-            return Meta(origin, revision, tick, tuple(name.removeprefix(redis_keys.ADDRESSES_FIELD) for name in names))
+            days = tuple(name.removeprefix(redis_keys.ADDRESSES_FIELD) for name in names)
+            return Meta(int(found), origin, revision, tick, days)
 
     def _newer_format(self) -> RecordsUnavailable:
         return RecordsUnavailable(

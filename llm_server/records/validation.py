@@ -1,6 +1,8 @@
 """Checks what an admin asks for: a key's name and terms, and whom to ban. The YAML's own model sets the bounds."""
 
 import contextlib
+import re
+from collections.abc import Mapping
 from types import MappingProxyType
 
 from pydantic import ValidationError
@@ -20,28 +22,23 @@ TERMS = MappingProxyType(
         "limits": dict,
         "system": bool,
         "per_user": bool,
+        "each_user": dict,
+        "max_users": int,
         "expires": str,
         "tokens_per_day": int,
         "tokens_per_month": int,
     }
 )
+KEY_TERMS = MappingProxyType({**TERMS, "group": str})
+EACH_USER = MappingProxyType({"tokens_per_day": int, "tokens_per_month": int, "limits": dict})
 DEFAULT = "default"  # takes one limit back to the per-IP value, since null lifts it
 
 
-def changed_terms(terms: Json, changes: Json) -> Json:
-    """Null takes a term back to its default, which is not stored."""
-    refuse_unknown(changes, *TERMS)
-    changed = dict(terms)
-    for name, value in changes.items():
-        changed[name] = [value] if name == "models" and isinstance(value, str) else optional(changes, name, TERMS[name])
-    if changes.get("limits") is not None:
-        limits = terms.get("limits", {}) | changes["limits"]
-        refuse_unknown(limits, *KeyLimits.model_fields)
-        kept = (name for name, value in limits.items() if value != DEFAULT)
-        changed["limits"] = {name: optional(limits, name, int, "limits.") for name in kept} or None
-    if changed.get("expires") is not None:
+def changed_terms(terms: Json, changes: Json, known: Mapping[str, type] = KEY_TERMS) -> Json:
+    """Null takes a term back to its default, which is not stored. A group's are `known` as TERMS."""
+    changed = _merged(terms, changes, known, "")
+    if "expires" in changed:
         changed["expires"] = periods.read_day(changed["expires"], "expires")
-    changed = {name: value for name, value in changed.items() if value is not None}
     try:
         as_key("any", "0" * 64, changed)
     except ValidationError as error:
@@ -49,6 +46,24 @@ def changed_terms(terms: Json, changes: Json) -> Json:
         reason = problem["msg"].replace("Value error, ", "must ").replace("Input should", "must")
         raise bad_field(".".join(map(str, problem["loc"])), reason) from None
     return changed
+
+
+def _merged(terms: Json, changes: Json, known: Mapping[str, type], where: str) -> Json:
+    refuse_unknown(changes, *known)
+    changed = dict(terms)
+    for name, value in changes.items():
+        is_one_model = name == "models" and isinstance(value, str)
+        changed[name] = [value] if is_one_model else optional(changes, name, known[name], where)
+    if changes.get("limits") is not None:
+        limits = terms.get("limits", {}) | changes["limits"]
+        refuse_unknown(limits, *KeyLimits.model_fields)
+        kept = (name for name, value in limits.items() if value != DEFAULT)
+        changed["limits"] = {name: optional(limits, name, int, f"{where}limits.") for name in kept} or None
+    if changes.get("each_user") is not None:
+        changed["each_user"] = (
+            _merged(terms.get("each_user", {}), changes["each_user"], EACH_USER, "each_user.") or None
+        )
+    return {name: value for name, value in changed.items() if value is not None}
 
 
 def refuse_unknown(given: Json, *known: str) -> None:
@@ -74,10 +89,19 @@ def check_name(name: object) -> str:
 
 
 def read_client(text: str) -> str:
-    """`key:NAME` or `ip:NETWORK`, in one spelling. A bare address or CIDR will do."""
+    """`key:NAME`, `group:NAME`, a user's id or `ip:NETWORK`, in one spelling. A bare address or CIDR will do."""
     with contextlib.suppress(ValueError):
-        if text.startswith("key:"):
-            return f"key:{values.name(text.removeprefix('key:'))}"
+        kind, _, name = text.partition(":")
+        if kind in ("key", "group"):
+            return f"{kind}:{values.name(name)}"
+        if is_user_id(text):
+            return text
         network = values.network(text.strip().removeprefix("ip:").partition("%")[0])
         return f"ip:{network.removesuffix('/128' if ':' in network else '/32')}"
-    raise bad_field("client", "must be an IP address, a CIDR range such as 10.0.0.0/8, or key:NAME")
+    raise bad_field(
+        "client", "must be an IP address, a CIDR range such as 10.0.0.0/8, key:NAME, group:NAME or a user's id"
+    )
+
+
+def is_user_id(text: str) -> bool:
+    return text.isprintable() and bool(re.fullmatch(r"user:(.{1,200}/([0-9a-f]{16}|others)|[0-9a-f]{32})", text))

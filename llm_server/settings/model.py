@@ -15,6 +15,7 @@ from pydantic import (
     ConfigDict,
     Field,
     PrivateAttr,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -34,6 +35,7 @@ ModelNames = Annotated[
     dict[Name, Name], BeforeValidator(values.name_mapping, json_schema_input_type=list[str] | dict[str, str])
 ]
 Secret = Annotated[str, AfterValidator(values.secret)]
+WebUrl = Annotated[str, AfterValidator(values.web_url)]
 RedisUrl = Annotated[str, AfterValidator(values.redis_url)]
 Networks = Annotated[tuple[Annotated[str, AfterValidator(values.network)], ...], BeforeValidator(values.one_or_many)]
 Origins = Annotated[tuple[Annotated[str, AfterValidator(values.origin)], ...], BeforeValidator(values.one_or_many)]
@@ -128,12 +130,18 @@ class KeyLimits(Section):
     max_output_tokens: Count | None = None
 
 
-class Key(Section):
+class EachUser(Section):
+    """One person's quotas and limits."""
+
+    tokens_per_day: Count | None = None
+    tokens_per_month: Count | None = None
+    limits: KeyLimits = KeyLimits()
+
+
+class Terms(Section):
+    """What a key or a group is granted."""
+
     name: Name
-    key: Secret | None = Field(default=None, repr=False)
-    """The key as text. Give this or key_sha256."""
-    key_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = Field(default=None, repr=False)
-    """The SHA-256 of the key, in hex."""
     priority: Annotated[int, Field(ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
     """Larger goes first."""
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
@@ -144,11 +152,28 @@ class Key(Section):
     system: bool = False
     """Lifts its limits, and keeps its traffic out of public figures."""
     per_user: bool = False
-    """The users of the front end that holds this key take fair turns."""
+    """The users of the front end that holds this key take fair turns, and each has their own usage."""
+    each_user: EachUser = EachUser()
+    """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
+    max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000
+    """Users that a per_user key may name in a month. Further ones count as one."""
     expires: date | None = None
     """The last day, in UTC, on which it works."""
     tokens_per_day: Count | None = None
     tokens_per_month: Count | None = None
+
+
+class Group(Terms):
+    """Its keys share its quotas and its weight, and inherit the other terms that they do not set."""
+
+
+class Key(Terms):
+    key: Secret | None = Field(default=None, repr=False)
+    """The key as text. Give this or key_sha256."""
+    key_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = Field(default=None, repr=False)
+    """The SHA-256 of the key, in hex."""
+    group: Name | None = None
+    """A group from `groups`, or a managed one."""
 
     @property
     def digest(self) -> str:
@@ -163,6 +188,57 @@ class Key(Section):
 
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()
+
+
+class Oidc(Section):
+    issuer: WebUrl
+    """The provider's address, before /.well-known/openid-configuration."""
+    client_id: Name
+    client_secret: Secret | None = Field(default=None, repr=False)
+    """Leave it out for a public client."""
+    public_url: WebUrl
+    """This server as people reach it. Register PUBLIC_URL/account/callback with the provider."""
+    scopes: Names = ("openid", "email", "profile")
+    groups_claim: Name = "groups"
+    """The claim that lists a person's groups. Dots reach inside one, as in realm_access.roles."""
+
+
+class TrustedHeaders(Section):
+    """The headers in which a reverse proxy names whom it has signed in."""
+
+    user: Name
+    """It holds an id that never passes to another person, such as X-Forwarded-User."""
+    name: Name | None = None
+    email: Name | None = None
+    groups: Name | None = None
+    separator: Name = ","
+    """Between groups."""
+
+
+class SignOn(Section):
+    """A rule is one of the provider's groups, `email:ADDRESS`, or "*" for everyone. Globs work."""
+
+    oidc: Oidc | None = None
+    headers: TrustedHeaders | None = None
+    allow: Names
+    """Rules for who may sign in."""
+    admins: Names = ()
+    """Rules for who may also use the admin page and API."""
+    groups: dict[Name, Name] = {}
+    """Rule -> a group here. The first that matches counts."""
+    each_user: EachUser = EachUser()
+    """For each person, where their group's each_user does not say."""
+    max_keys: Annotated[int, Field(ge=1, le=20)] = 3
+    """Keys that one person may hold at once."""
+    lapse_days: Annotated[int, Field(ge=1, le=3650)] = 90
+    """A person's keys stop working this long after they last signed in."""
+    session_hours: Annotated[float, Field(ge=0.0003, le=720)] = 12
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.oidc is None) == (self.headers is None):
+            raise ValueError("give exactly one of oidc and headers")
+        return self
 
 
 class Queue(Section):
@@ -224,7 +300,8 @@ class Settings(Section):
     failover: bool = True
     """Continue a broken stream on another backend."""
     auth_required: bool | None = None
-    """Default: true once any client key exists."""
+    """Default: true once any client key exists, or with sign_on."""
+    groups: tuple[Group, ...] = ()
     keys: tuple[Key, ...] = ()
     anonymous_models: Names | None = None
     """The models that clients without a key may use; globs work. Default: all."""
@@ -238,6 +315,8 @@ class Settings(Section):
     """Lets FastChat-style workers join. They see users' prompts."""
     trusted_proxies: Networks = ()
     """Addresses or CIDRs whose X-Forwarded-For counts."""
+    sign_on: SignOn | None = None
+    """Lets people sign in at /account and make their own keys."""
     allowed_hosts: Names = ()
     """Host names, beside local ones, under which a keyless proxy on loopback answers."""
     cors_origins: Origins = ()
@@ -258,6 +337,20 @@ class Settings(Section):
             backend._repeats_a_url = backend.public_url in seen
             seen.add(backend.public_url)
         return cluster
+
+    @field_validator("groups")
+    @classmethod
+    def _distinct_groups(cls, groups: tuple[Group, ...]) -> tuple[Group, ...]:
+        if (repeat := _first_repeat([group.name for group in groups])) is not None:
+            raise ValueError(f"two groups are named {groups[repeat].name!r}; rename one")
+        return groups
+
+    @field_validator("sign_on")
+    @classmethod
+    def _headers_need_a_proxy(cls, sign_on: SignOn | None, info: ValidationInfo) -> SignOn | None:
+        if sign_on and sign_on.headers and info.data.get("trusted_proxies") == ():
+            raise ValueError("`headers` count only from trusted_proxies; list your reverse proxy there")
+        return sign_on
 
     @field_validator("keys")
     @classmethod

@@ -23,6 +23,12 @@ def backend_url(text: str) -> str:
     return f"{parts.scheme}://{credentials}{at}{host.lower()}{path}{'?' if parts.query else ''}{parts.query}"
 
 
+def web_url(text: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", text, re.ASCII):
+        raise ValueError("write a URL such as https://login.example.com")
+    return text.rstrip("/")
+
+
 def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0]
 

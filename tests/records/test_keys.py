@@ -9,7 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from llm_server.records import redis_keys as names
-from llm_server.records.validation import TERMS
+from llm_server.records.validation import KEY_TERMS
 from llm_server.settings.model import Key
 from tests.records.helpers import (
     ADMIN_KEY,
@@ -49,7 +49,7 @@ def wait_for_tokens(stack, tokens, front=1, **who):
 
 
 def test_a_managed_key_has_every_term_of_a_yaml_key():
-    assert set(TERMS) == set(Key.model_fields) - {"name", "key", "key_sha256"}
+    assert set(KEY_TERMS) == set(Key.model_fields) - {"name", "key", "key_sha256"}
 
 
 def test_a_key_works_at_once_on_every_front_and_is_never_seen_again(stack):

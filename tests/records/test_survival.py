@@ -19,6 +19,14 @@ V1 = Path(__file__).parent / "fixtures" / "v1"  # never edit: every later releas
 V1_KEYS = {"ann": "sk-llm-fixture-ann", "Zoë": "sk-llm-fixture-zoe", "old": "sk-llm-fixture-old"}
 
 
+def v1_as_it_is_now():
+    """All that format 1 held, with nothing in the fields that format 2 adds."""
+    old = json.loads((V1 / "backup.json").read_bytes())
+    keys = [key | {"owner": None} for key in old["keys"]]
+    usage = [row | {"user": None, "group": None, "backend": None} for row in old["usage"]]
+    return old | {"format": 2, "created": None, "keys": keys, "usage": usage, "groups": [], "members": [], "users": []}
+
+
 class Site:
     """One config file and its data directory."""
 
@@ -143,7 +151,7 @@ def test_commands_at_the_same_time_need_no_server(site):
 def test_the_backup_of_version_1_opens(site):
     place = site()
     run(place.config, "restore", V1 / "backup.json")
-    assert place.contents() == json.loads((V1 / "backup.json").read_bytes()) | {"created": None}
+    assert place.contents() == v1_as_it_is_now()
 
 
 def test_the_data_directory_of_version_1_opens(site):
@@ -153,7 +161,7 @@ def test_the_data_directory_of_version_1_opens(site):
     assert [place.get("/v1/models", key).status_code for key in (*V1_KEYS.values(), None)] == [200, 200, 401, 401]
     assert place.get("/v1/usage", V1_KEYS["ann"]).json()["day"]["limit"] == 1000
     assert place.get("/v1/models", V1_KEYS["ann"], **{"X-Forwarded-For": "192.0.2.9"}).status_code == 403
-    assert place.contents() == json.loads((V1 / "backup.json").read_bytes()) | {"created": None}
+    assert place.contents() == v1_as_it_is_now()
 
 
 def test_records_that_were_left_behind_keep_the_proxy_closed_and_can_be_fetched(site, redis):
@@ -185,7 +193,7 @@ def test_restoring_undoes_no_revocation_and_replaces_no_key(site, redis):
 @pytest.mark.parametrize(
     ("old", "new", "says"),
     [
-        ('"format": 1', '"format": 2', "Upgrade llm-server"),
+        ('"format": 1', '"format": 3', "Upgrade llm-server"),
         ("llm-server-backup", "other", "not written by"),
         ("\n]}", "", "cut short"),
         ('"revoked": "', '"revokd": "', "revokd"),

@@ -1,38 +1,45 @@
 """Token quotas."""
 
 import time
+from typing import NamedTuple
 
 from llm_server.front.accounts.usage_buffer import UsageBuffer
 from llm_server.front.auth.caller import Caller
 from llm_server.protocol.errors import ApiError
 from llm_server.records import periods
-from llm_server.settings.model import Settings
 
 
-def quotas_of(caller: Caller, settings: Settings) -> tuple[int | None, int | None]:
-    """Tokens per day and per month."""
-    if caller.key is None:
-        return settings.limits.tokens_per_day_per_ip, None
-    return caller.key.tokens_per_day, caller.key.tokens_per_month
+class Quota(NamedTuple):
+    account: str
+    period: str
+    tokens: int
 
-
-def over_quota(caller: Caller, settings: Settings, usage: UsageBuffer) -> ApiError | None:
-    per_day, per_month = quotas_of(caller, settings)
-    if per_day is None and per_month is None:
-        return None
-    day, month = periods.current()
-    if per_month is not None and usage.spent(month, caller.id) >= per_month:
-        return _used_up(f"this month's {per_month} tokens (tokens_per_month)", month)
-    if per_day is not None and usage.spent(day, caller.id) >= per_day:
-        return _used_up(
-            f"today's {per_day} tokens ({'tokens_per_day' if caller.key else 'tokens_per_day_per_ip'})", day
+    def used_up(self) -> ApiError:
+        kind, _, name = self.account.partition(":")
+        is_monthly = self.period == periods.month_of(self.period)
+        when, setting = ("this month's", "tokens_per_month") if is_monthly else ("today's", "tokens_per_day")
+        setting = {"ip": f"{setting}_per_ip", "user": f"each_user.{setting}"}.get(kind, setting)
+        who = f"Your group {name!r} has" if kind == "group" else "You have"
+        end = periods.end_of(self.period)
+        message = (
+            f"{who} used {when} {self.tokens} tokens ({setting}). The quota starts again at {periods.timestamp(end)}."
         )
+        error = ApiError(429, message, "insufficient_quota", retry_after=end - time.time())
+        error.headers["x-should-retry"] = "false"
+        return error
+
+
+def quotas_of(caller: Caller) -> list[Quota]:
+    """Every quota in force. The monthly ones come first, since they say more about when to come back."""
+    day, month = periods.current()
+    return [
+        *(Quota(account.id, month, account.per_month) for account in caller.accounts if account.per_month),
+        *(Quota(account.id, day, account.per_day) for account in caller.accounts if account.per_day),
+    ]
+
+
+def over_quota(caller: Caller, usage: UsageBuffer) -> ApiError | None:
+    for quota in quotas_of(caller):
+        if usage.spent(quota.period, quota.account) >= quota.tokens:
+            return quota.used_up()
     return None
-
-
-def _used_up(quota: str, period: str) -> ApiError:
-    end = periods.end_of(period)
-    message = f"You have used {quota}. The quota starts again at {periods.timestamp(end)}."
-    error = ApiError(429, message, "insufficient_quota", retry_after=end - time.time())
-    error.headers["x-should-retry"] = "false"
-    return error

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+import gevent
 from gevent.event import Event
 from gevent.lock import RLock
 
@@ -17,14 +18,16 @@ from llm_server.loops import start_loop
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.subscription import Subscription
-from llm_server.records import backup, ledger, location, redis_keys
+from llm_server.records import backup, ledger, location, migration, redis_keys
 from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
-from llm_server.records.store import Meta, RecordsUnavailable, Store, records_url
+from llm_server.records.store import FORMAT, Meta, RecordsUnavailable, Store, records_url
 from llm_server.settings.live import LiveSettings
 
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 0.5
+UPGRADE_SECONDS = 60
+PAUSE_BETWEEN_DAYS = 0.02  # the queue may share this Redis
 REDIS_SECONDS = 2
 LONGEST_WAIT_FOR_SYNC = 1
 
@@ -33,8 +36,8 @@ class RecordsSync:
     def __init__(self, settings: LiveSettings, requests: OpenRequests, queue: FrontClient) -> None:
         url = records_url(settings.current)
         self.store = Store(url, REDIS_SECONDS)
-        self.usage = UsageBuffer()
         self.access = Access(self._wait_for_sync)
+        self.usage = UsageBuffer(self.access.roster)
         self.has_read = Event()
         self._settings = settings
         self._requests = requests
@@ -60,6 +63,7 @@ class RecordsSync:
         self.access.has_had_keys = location.has_had_keys(self._settings.current.data_dir)
         self._subscription.start()
         start_loop("Following the records", self.sync, SYNC_SECONDS, wake=self._changed)
+        start_loop("Upgrading the records", self._upgrade, UPGRADE_SECONDS, expected=(RecordsUnavailable,))
         self._wait_for_sync()
 
     def stop(self) -> None:
@@ -69,13 +73,12 @@ class RecordsSync:
 
     def admit(self, caller: Caller) -> None:
         """Refuses a caller who may not begin a request now. A websocket's caller may have been identified long ago."""
-        settings = self._settings.current
-        self.access.confirm(caller.id, caller.address, caller.digest, settings)
-        if refusal := over_quota(caller, settings, self.usage):
+        self.access.confirm(caller, self._settings.current)
+        if refusal := over_quota(caller, self.usage):
             raise refusal
 
     def count(self, outcome: Outcome) -> None:
-        self.usage.count(outcome, self._settings.current.limits.tokens_per_day_per_ip is not None)
+        self.usage.count(outcome)
 
     def sync(self) -> None:
         """One pass. A Redis that refuses writes may still be read, so each step stands alone."""
@@ -94,6 +97,14 @@ class RecordsSync:
                 ledger.forget_old_addresses(self.store, meta)
             done.set()
             self._end_forbidden_requests(has_spent)
+
+    def _upgrade(self) -> None:
+        """It keeps looking, since Redis may yet come back from a snapshot that an earlier release wrote."""
+        if self.store.read_meta().format < FORMAT:
+            ledger.try_a_write(self.store)
+            log.info("The records now have format %d. Fronts of an earlier release can no longer use them.", FORMAT)
+        while migration.sum_a_day(self.store):
+            gevent.sleep(PAUSE_BETWEEN_DAYS)
 
     def _wait_for_sync(self) -> None:
         self._next_sync.wait(LONGEST_WAIT_FOR_SYNC)
@@ -124,8 +135,8 @@ class RecordsSync:
         is_private = location.is_private(settings)
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
             early = backup.take(Store(settings.queue_url, REDIS_SECONDS))
-            change_keys_and_bans(self.store, lambda stored: stored.merged_with(early.keys)[0].with_bans(early.bans))
-            ledger.raise_to(self.store, early.usage)
+            change_keys_and_bans(self.store, lambda stored: early.merged_into(stored)[0])
+            ledger.raise_to(self.store, early.usage, early.users)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
 
     def _end_forbidden_requests(self, has_spent: bool) -> None:
@@ -137,12 +148,10 @@ class RecordsSync:
             return
         for inference in self._requests:
             caller, attempt = inference.prepared.caller, inference.attempt
-            if are_rules_new and (
-                reason := self.access.ban_or_revocation(caller.id, caller.address, caller.digest, settings)
-            ):
+            if are_rules_new and (reason := self.access.ban_or_revocation(caller, settings)):
                 inference.abort(ApiError(409, reason.message, "cancelled"))
             has_not_begun = attempt is not None and attempt.is_waiting and inference.transcript.is_empty
-            if has_not_begun and (refusal := over_quota(caller, settings, self.usage)):
+            if has_not_begun and (refusal := over_quota(caller, self.usage)):
                 inference.abort(refusal)
 
     @contextlib.contextmanager
@@ -163,5 +172,7 @@ def _repaired(stored: KeysAndBans, known: KeysAndBans) -> KeysAndBans:
     """Keys are never removed and revocations never undone, so whatever Redis lacks of them, it has lost."""
     merged, clashing = stored.merged_with(known.keys.values())
     merged = merged.with_keys(key.as_revoked() for key in clashing)
-    has_gone_back = stored.origin != known.origin or stored.revision < known.revision
-    return merged.with_bans(known.bans.values()).with_drained(known.drained, True) if has_gone_back else merged
+    merged = merged.with_members(known.members.values())
+    if stored.origin == known.origin and stored.revision >= known.revision:
+        return merged
+    return merged.with_bans(known.bans.values()).with_groups(known.groups.values()).with_drained(known.drained, True)

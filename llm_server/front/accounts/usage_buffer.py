@@ -2,13 +2,15 @@
 
 import secrets
 
+from llm_server.front.auth.roster import Roster
 from llm_server.front.inference.outcome import Outcome
 from llm_server.records import ledger, periods
 from llm_server.records.store import Store
 
 
 class UsageBuffer:
-    def __init__(self) -> None:
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._open = ledger.Batch()
         self._sealed = ledger.Batch()  # kept as it is until it is stored, so that sending it again is safe
         self._is_sealed_stored = True
@@ -18,20 +20,25 @@ class UsageBuffer:
         self._tick = 0
         self._day = ""
 
-    def count(self, outcome: Outcome, counts_addresses: bool) -> None:
+    def count(self, outcome: Outcome) -> None:
         if outcome.model is None:
             return
         caller, usage, batch = outcome.caller, outcome.usage, self._open
         day, month = periods.current()
-        counts = batch.usage.setdefault((day, caller.key.name if caller.key else None, outcome.model), [0, 0, 0, 0, 0])
+        key = caller.key.name if caller.key else None
+        source = ledger.Source(key, outcome.model, caller.user_id or None, caller.group, outcome.backend)
+        counts = batch.usage.setdefault((day, source), [0, 0, 0, 0, 0])
         counts[0] += 1
         counts[1] += usage.prompt
         counts[2] += usage.generated
         counts[3] += outcome.result in ("error", "refused")
         counts[4] += usage.estimated
-        if tokens := usage.prompt + usage.generated:
-            for period in (day, month) if caller.key else (day,) if counts_addresses else ():
-                batch.spent[period, caller.id] = batch.spent.get((period, caller.id), 0) + tokens
+        if caller.user_id:
+            batch.users[caller.user_id] = ledger.User(caller.user_name, caller.user_email, day)
+        tokens = usage.prompt + usage.generated
+        for account in caller.accounts:  # even for no tokens, since the month's totals are how fronts count users
+            for period in (day, month) if caller.key else (day,) if account.per_day and tokens else ():
+                batch.spent[period, account.id] = batch.spent.get((period, account.id), 0) + tokens
 
     def spent(self, period: str, client: str) -> int:
         entry = (period, client)
@@ -66,6 +73,7 @@ class UsageBuffer:
         if starts_over:
             self._stored.clear()
         self._stored.update(changed)
+        self._roster.learn(account for period, account in changed if period == running[1])
         self._tick, self._day = tick, running[0]
         if self._is_sealed_stored:
             self._sealed = ledger.Batch()

@@ -1,10 +1,11 @@
 """The admin's routes for keys, bans and usage, and the route that shows callers their own use."""
 
 import contextlib
+import re
 
 from flask import Blueprint, Response, request
 
-from llm_server.front.accounts.quotas import quotas_of
+from llm_server.front.accounts.allowance import allowance
 from llm_server.front.accounts.records_sync import RecordsSync
 from llm_server.front.http.context import current_context
 from llm_server.front.http.guards import guarded_by, require_admin
@@ -13,7 +14,7 @@ from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
-from llm_server.records import ledger, periods
+from llm_server.records import reports
 from llm_server.records.keyring import Keyring
 from llm_server.records.store import RecordsUnavailable
 from llm_server.records.validation import refuse_unknown
@@ -35,16 +36,9 @@ def own_usage() -> Response:
         raise RecordsUnavailable
     key = caller.key
     body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
-    for name, period, quota in zip(
-        ("day", "month"), periods.current(), quotas_of(caller, context.settings), strict=True
-    ):
-        tokens = records.usage.spent(period, caller.id)
-        body[name] = {
-            "tokens": tokens if key or quota else None,  # an address is counted only where a quota needs it
-            "limit": quota,
-            "remaining": quota and max(0, quota - tokens),
-            "resets": periods.timestamp(periods.end_of(period)),
-        }
+    if caller.user_id or caller.group:
+        body |= {"user": caller.user_name or None, "group": caller.group}
+    body |= allowance(caller.accounts, records.usage)
     return json_response(body)
 
 
@@ -96,11 +90,24 @@ def lift_ban() -> Response:
 @admin.get("/usage")
 def usage() -> Response:
     asked = request.args.to_dict()
-    refuse_unknown(asked, "since", "until", "key", "model", "by")
-    by = asked.pop("by").split(",") if "by" in asked else ledger.COLUMNS
+    refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "format")
+    by = asked["by"].split(",") if "by" in asked else reports.DEFAULT_COLUMNS
+    asked = {name: text for name, text in asked.items() if text}
+    if not re.fullmatch("[0-9]{1,9}", asked.get("limit", "1")):
+        raise bad_field("limit", "must be a whole number")
+    if asked.get("format") not in (None, "json", "csv"):
+        raise bad_field("format", "must be json or csv")
+    filters = {name: asked[name] for name in reports.FILTERS if name in asked}
+    limit = int(asked["limit"]) if "limit" in asked else None
     records = _records()
     records.sync()
-    return json_response(ledger.report(records.store, **{name: text or None for name, text in asked.items()}, by=by))
+    report = reports.report(
+        records.store, asked.get("since"), asked.get("until"), by, filters, asked.get("sort"), limit
+    )
+    if asked.get("format") != "csv":
+        return json_response(report.as_json())
+    disposition = f'attachment; filename="usage-{report.since}-to-{report.until}.csv"'
+    return Response(report.as_csv(), mimetype="text/csv", headers={"Content-Disposition": disposition})
 
 
 def _records() -> RecordsSync:

@@ -2,15 +2,30 @@
 
 import ipaddress
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
+from llm_server.front.auth.roster import Roster
 from llm_server.protocol.errors import ApiError
 from llm_server.records import periods
+from llm_server.records.grants import Grant, Grants
 from llm_server.records.keyring import KEY_PREFIX
 from llm_server.records.keys_and_bans import KeysAndBans
 from llm_server.records.store import RecordsUnavailable
-from llm_server.settings.model import Key, Settings, key_digest
+from llm_server.settings.model import Settings, key_digest
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_NOTHING_STORED = KeysAndBans()
+
+
+class Client(Protocol):
+    """What access depends on. A Caller is one."""
+
+    @property
+    def address(self) -> Address: ...
+    @property
+    def digest(self) -> str: ...
+    @property
+    def ban_ids(self) -> tuple[str, ...]: ...
 
 
 class Networks:
@@ -30,12 +45,12 @@ class Networks:
 
 
 class Access:
-    """A client is given as its id, its address and the SHA-256 of its key, which is empty if it has none."""
-
     def __init__(self, wait_for_news: Callable[[], None] = lambda: None) -> None:
         """`wait_for_news` returns once the records have been read again."""
         self.keys_and_bans: KeysAndBans | None = None  # None until the records have been read
         self.has_had_keys = False
+        self.roster = Roster()
+        self._grants: Grants | None = None
         self._wait_for_news = wait_for_news
         self._banned = Networks()
         self._configured_bans: tuple[tuple[str, ...], Networks] = ((), Networks())
@@ -48,62 +63,78 @@ class Access:
     def requires_key(self, settings: Settings) -> bool:
         if settings.auth_required is not None:
             return settings.auth_required
-        return self.has_had_keys or self.keys_and_bans is None or bool(settings.keys)
+        return self.has_had_keys or self.keys_and_bans is None or bool(settings.keys or settings.sign_on)
 
     def require_records(self, settings: Settings) -> None:
         if self.keys_and_bans is None and settings.auth_required is not False:
             raise RecordsUnavailable
 
-    def find_key(self, secret: str | None, settings: Settings) -> tuple[Key | None, str]:
-        """The key and its SHA-256. An unknown one counts as none, since many clients must send something."""
+    def grants(self, settings: Settings) -> Grants:
+        grants, stored = self._grants, self.keys_and_bans or _NOTHING_STORED
+        if grants is None or grants.settings is not settings or grants.stored is not stored:
+            grants = self._grants = Grants(settings, stored)
+        return grants
+
+    def find_key(self, secret: str | None, settings: Settings) -> str:
+        """The key's SHA-256, or "" for none. An unknown one counts as none, since many clients must send something."""
         if not secret:
-            return None, ""
+            return ""
         digest = key_digest(secret)
-        key = self._key_with(digest, settings)
-        if key is None and self.keys_and_bans is not None and secret.startswith(KEY_PREFIX):
+        if not self.grants(settings).of_key(digest) and self.keys_and_bans and secret.startswith(KEY_PREFIX):
             self._wait_for_news()  # it may have been made a moment ago
-            key = self._key_with(digest, settings)
-        if key is not None:
-            return key, digest
+        if self.grants(settings).of_key(digest):
+            return digest
         self.require_records(settings)
         if self.requires_key(settings):
             raise _unauthorized("This API key is not valid")
-        return None, ""
+        return ""
 
-    def confirm(self, client: str, address: Address, digest: str, settings: Settings) -> None:
+    def confirm(self, client: Client, settings: Settings) -> None:
         """Raises ApiError unless this client may make a request now."""
-        if refusal := self.ban_or_revocation(client, address, digest, settings):
+        if refusal := self.ban_or_revocation(client, settings):
             raise refusal
-        if not digest:
+        if not client.digest:
             if self.requires_key(settings):
                 if not (settings.auth_required or settings.keys):
                     self.require_records(settings)
                 raise _unauthorized("An API key is required")
-        elif (key := self._key_with(digest, settings)) is None:
+        elif (grant := self.grants(settings).of_key(client.digest)) is None:
             raise _unauthorized("This API key is no longer valid")
-        elif key.expires and key.expires.isoformat() < periods.current()[0]:
-            raise ApiError(401, f"This API key expired on {key.expires}. Ask the admin for a new one.", "expired_key")
+        elif obstacle := grant.obstacle(periods.current()[0]):
+            raise self._refusal(obstacle, grant)
 
-    def ban_or_revocation(self, client: str, address: Address, digest: str, settings: Settings) -> ApiError | None:
+    def ban_or_revocation(self, client: Client, settings: Settings) -> ApiError | None:
         """The error for a client that the admin has put out, by a revocation or a ban."""
-        keys_and_bans = self.keys_and_bans
-        if keys_and_bans and (managed := keys_and_bans.keys.get(digest)) and managed.revoked:
-            return ApiError(401, "This API key has been revoked. Ask the admin for a new one.", "revoked_key")
-        is_banned = keys_and_bans and keys_and_bans.bans and (client in keys_and_bans.bans or address in self._banned)
-        if is_banned or (settings.banned and address in self._networks_in(settings.banned)):
-            return ApiError(403, "The admin has banned you from this server.", "banned")
-        return None
+        stored = self.keys_and_bans or _NOTHING_STORED
+        if (managed := stored.keys.get(client.digest)) and managed.revoked:
+            fix = "Sign in at /account to make a new one" if managed.owner else "Ask the admin for a new one"
+            return ApiError(401, f"This API key has been revoked. {fix}.", "revoked_key")
+        return banned() if self.is_banned(client.ban_ids, client.address, settings) else None
 
-    def _key_with(self, digest: str, settings: Settings) -> Key | None:
-        if (key := settings.keys_by_digest.get(digest)) is not None:
-            return key
-        managed = self.keys_and_bans.keys.get(digest) if self.keys_and_bans else None
-        return managed.key if managed else None
+    def is_banned(self, ids: Iterable[str], address: Address, settings: Settings) -> bool:
+        bans = (self.keys_and_bans or _NOTHING_STORED).bans
+        if bans and (not bans.keys().isdisjoint(ids) or address in self._banned):
+            return True
+        return bool(settings.banned) and address in self._networks_in(settings.banned)
+
+    def _refusal(self, obstacle: str, grant: Grant) -> ApiError:
+        if obstacle == "expired":
+            message = f"This API key expired on {grant.key.expires}. Ask the admin for a new one."
+            return ApiError(401, message, "expired_key")
+        if obstacle == "lapsed":
+            return ApiError(401, "This API key has lapsed. Sign in at /account, and it works again.", "lapsed_key")
+        if self.keys_and_bans is None:
+            return RecordsUnavailable()  # its group may be a managed one
+        return ApiError(403, f"This API key's group {grant.key.group!r} does not exist. Tell the admin.", "no_group")
 
     def _networks_in(self, banned: tuple[str, ...]) -> Networks:
         if banned is not self._configured_bans[0]:
             self._configured_bans = (banned, Networks(banned))
         return self._configured_bans[1]
+
+
+def banned() -> ApiError:
+    return ApiError(403, "The admin has banned you from this server.", "banned")
 
 
 def _unauthorized(problem: str) -> ApiError:

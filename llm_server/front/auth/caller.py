@@ -8,20 +8,25 @@ import logging
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
+from urllib.parse import unquote
 
 from llm_server.front.auth.access import Access, Address
+from llm_server.front.auth.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
-from llm_server.settings.model import LOWEST_PRIORITY, Key, Settings
+from llm_server.records.grants import Account, Grant, account
+from llm_server.settings.model import LOWEST_PRIORITY, Key, KeyLimits, Settings, key_digest
 
 log = logging.getLogger(__name__)
 
 Environ = dict[str, Any]
+_NO_LIMITS = KeyLimits()
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    id: str  # "key:NAME" or "ip:ADDRESS"; the unit of limits and of fair shares
+    id: str  # "key:NAME" or "ip:ADDRESS"; see also queue_id and share_id
     address: Address
     key: Key | None
     priority: int
@@ -33,10 +38,32 @@ class Caller:
     max_output_tokens: int | None
     user: str = ""  # a hash of the user behind a per_user key
     digest: str = dataclasses.field(default="", repr=False)  # the SHA-256 of the key
+    user_id: str = ""  # the person: that user, or the key's owner
+    user_name: str = ""
+    user_email: str = ""
+    group: str | None = None
+    accounts: tuple[Account, ...] = ()  # what its tokens count against, the narrowest first
+    roster: Roster | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def queue_id(self) -> str:
-        return redis_keys.safe(self.id)
+        """The unit of limits. All the keys that one person has made are one."""
+        return redis_keys.safe(self.user_id if self.user_id and not self.user else self.id)
+
+    @property
+    def share_id(self) -> str:
+        """The unit of fair shares."""
+        return redis_keys.safe(f"group:{self.group}") if self.group else self.queue_id
+
+    @property
+    def user_limits(self) -> KeyLimits:
+        """The limits of the user behind a per_user key, which hold inside the key's own."""
+        return self.key.each_user.limits if self.key and self.user else _NO_LIMITS
+
+    @property
+    def ban_ids(self) -> tuple[str, ...]:
+        """A ban on any of these holds. A user who counts among their key's others still has an id of their own."""
+        return (*(entry.id for entry in self.accounts), *([user_id(self.key, self.user)] if self.key else ()))
 
     @property
     def is_system(self) -> bool:
@@ -50,11 +77,38 @@ class Caller:
     def may_use(self, model: str) -> bool:
         return self.models is None or any(model == name or fnmatchcase(model, name) for name in self.models)
 
-    def as_user(self, user: str | None) -> "Caller":
+    def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
         """The first user that is named stands: the header's, else the body's."""
-        if not user or self.user or self.key is None or not self.key.per_user:
+        if not user or not isinstance(user, str) or self.user or self.key is None or not self.key.per_user:
             return self
-        return dataclasses.replace(self, user=hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16])
+        digest = hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
+        return self.as_hashed_user(digest, shown(name) or shown(email) or shown(user) or digest, shown(email))
+
+    def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
+        if not user or self.key is None or not self.key.per_user:
+            return self
+        person, each_user = user_id(self.key, user), self.key.each_user
+        if self.roster and not self.roster.has_room_for(self.key, user):
+            person, name, email = user_id(self.key, OTHERS), OTHERS_NAME, ""
+        return dataclasses.replace(
+            self,
+            user=user,
+            user_id=person,
+            user_name=name,
+            user_email=email,
+            accounts=(account(person, each_user), *self.accounts),
+            max_output_tokens=min(
+                filter(None, (self.max_output_tokens, each_user.limits.max_output_tokens)), default=None
+            ),
+        )
+
+    def stored(self) -> Json:
+        """What `Identifier.restore` needs, for work that outlasts its request."""
+        return {
+            "digest": self.digest,
+            "address": str(self.address),
+            "user": [self.user, self.user_name, self.user_email],
+        }
 
 
 class Identifier:
@@ -64,13 +118,41 @@ class Identifier:
 
     def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
         """Reads headers only. `offered_key` is for protocols that carry the key elsewhere."""
-        address = self.address_of(environ, settings)
-        key, digest = self.access.find_key(offered_key or key_in_headers(environ), settings)
-        caller = _anonymous(address, settings) if key is None else _key_holder(key, digest, address, settings)
-        self.access.confirm(caller.id, address, digest, settings)
+        caller = self._named_in(
+            environ, settings, self.access.find_key(offered_key or key_in_headers(environ), settings)
+        )
+        self.access.confirm(caller, settings)
         if (asked := environ.get("HTTP_X_PRIORITY")) is not None:
             caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
-        return caller.as_user(environ.get("HTTP_X_OPENWEBUI_USER_ID"))
+        return caller
+
+    def presented(self, environ: Environ, settings: Settings) -> Caller:
+        """Whom the headers name, even with a key that no longer works. It is for the log, and lets nobody in."""
+        return self._named_in(environ, settings, key_digest(key_in_headers(environ) or ""))
+
+    def restore(self, stored: Json, settings: Settings) -> Caller:
+        """The caller that `Caller.stored` described, on today's terms. Raises ApiError if they are now refused."""
+        caller = self._holder_of(stored["digest"], ipaddress.ip_address(stored["address"]), settings)
+        if stored["digest"] and not caller.digest:
+            self.access.require_records(settings)
+        caller = dataclasses.replace(caller, digest=stored["digest"]).as_hashed_user(*stored["user"])
+        self.access.confirm(caller, settings)
+        return caller
+
+    def _named_in(self, environ: Environ, settings: Settings, digest: str) -> Caller:
+        caller = self._holder_of(digest, self.address_of(environ, settings), settings)
+        if not (user := environ.get("HTTP_X_OPENWEBUI_USER_ID")):
+            return caller
+        name = unquote(header_text(environ, "X-OpenWebUI-User-Name"))
+        return caller.as_user(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
+
+    def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
+        grant = self.access.grants(settings).of_key(digest) if digest else None
+        return (
+            _key_holder(grant, digest, address, settings, self.access.roster)
+            if grant
+            else _anonymous(address, settings)
+        )
 
     def requires_key(self, settings: Settings) -> bool:
         return self.access.requires_key(settings)
@@ -97,6 +179,12 @@ class Identifier:
 def key_in_headers(environ: Environ) -> str | None:
     scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     return (token.strip() if scheme.lower() == "bearer" else "") or environ.get("HTTP_X_API_KEY") or None
+
+
+def header_text(environ: Environ, name: str) -> str:
+    """WSGI hands over a header's bytes as Latin-1, and senders write UTF-8."""
+    value: str = environ.get("HTTP_" + name.upper().replace("-", "_"), "")
+    return value.encode("latin-1").decode("utf-8", "replace")
 
 
 def is_trusted(address: Address, settings: Settings) -> bool:
@@ -128,16 +216,21 @@ def _read_priority(text: str) -> int:
 
 
 def _anonymous(address: Address, settings: Settings) -> Caller:
-    limits = _limits_per_ip(settings)
-    return Caller(address_id(address), address, None, 0, 1, settings.anonymous_models, **limits)
+    client, limits = address_id(address), _limits_per_ip(settings)
+    accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
+    return Caller(client, address, None, 0, 1, settings.anonymous_models, **limits, accounts=accounts)
 
 
-def _key_holder(key: Key, digest: str, address: Address, settings: Settings) -> Caller:
-    limits: dict[str, Any] = _limits_per_ip(settings)
+def _key_holder(grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster) -> Caller:
+    key, owner = grant.key, grant.owner
+    fields: dict[str, Any] = _limits_per_ip(settings)
     if key.system:
-        limits = dict.fromkeys(limits)
-    limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
-    return Caller(f"key:{key.name}", address, key, key.priority, key.weight, key.models, digest=digest, **limits)
+        fields = dict.fromkeys(fields)
+    fields |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
+    if owner:
+        fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
+    fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}
+    return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
 
 
 def _limits_per_ip(settings: Settings) -> dict[str, Any]:

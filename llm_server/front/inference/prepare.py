@@ -107,7 +107,7 @@ def prepare(
         raise ApiError(400, message, "context_length_exceeded", param=request.endpoint.input_field)
     return PreparedRequest(
         request,
-        caller.as_user(request.body.get("user")),
+        caller,
         settings,
         reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
         shown_model=name or model,

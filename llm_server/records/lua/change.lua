@@ -1,25 +1,24 @@
 #!lua flags=allow-oom
--- Writes keys, bans and drains, unless someone else has since the caller read them.
--- KEYS: meta, keys, bans, drained, and the channel for announcing the change.
--- ARGV: the caller's format, the revision that it read, JSON {keys, bans: field -> value; lifted: list of clients;
---   drained, resumed: lists of backends}.
+-- Writes keys, bans, groups, members and drains, unless someone else has since the caller read them.
+-- KEYS: the common three, drained, the channel for announcing the change, then the hashes.
+-- ARGV: the caller's format, the revision that it read, JSON {hashes: for each {changed: field -> value; removed: list
+--   of fields}; drained, resumed: lists of backends}.
 -- Returns 'done', 'stale' or 'format'.
-local meta, keys, bans, drained, channel = unpack(KEYS)
-local format, seen, change = ARGV[1], tonumber(ARGV[2]), cjson.decode(ARGV[3])
+--include common
+local drained, channel = KEYS[4], KEYS[5]
+local seen, change = tonumber(ARGV[2]), cjson.decode(ARGV[3])
 
-if (redis.call('HGET', meta, 'format') or format) ~= format then return 'format' end
-if tonumber(redis.call('HGET', meta, 'revision') or 0) ~= seen then return 'stale' end
+if tonumber(call('HGET', meta, 'revision') or 0) ~= seen then return 'stale' end
 
-for digest, record in pairs(change.keys) do redis.call('HSET', keys, digest, record) end
-for client, record in pairs(change.bans) do redis.call('HSET', bans, client, record) end
-for _, client in ipairs(change.lifted) do redis.call('HDEL', bans, client) end
-for _, backend in ipairs(change.drained) do redis.call('SADD', drained, backend) end
-for _, backend in ipairs(change.resumed) do redis.call('SREM', drained, backend) end
+for index, difference in ipairs(change.hashes) do
+  for field, record in pairs(difference.changed) do call('HSET', KEYS[5 + index], field, record) end
+  for _, field in ipairs(difference.removed) do call('HDEL', KEYS[5 + index], field) end
+end
+for _, backend in ipairs(change.drained) do call('SADD', drained, backend) end
+for _, backend in ipairs(change.resumed) do call('SREM', drained, backend) end
 
--- From the clock, so that a Redis which lost data does not hand out the same revision twice.
-local now = redis.call('TIME')
-local revision = string.format('%.0f', math.max(seen + 1, now[1] * 1000000 + now[2]))
-redis.call('HSET', meta, 'format', format, 'revision', revision)
-redis.call('HSETNX', meta, 'origin', revision)
+local revision = number_after(seen)
+call('HSET', meta, 'revision', revision)
+call('HSETNX', meta, 'origin', revision)
 redis.pcall('PUBLISH', channel, '')  -- where the user may not publish, the fronts' poll finds it
 return 'done'
