@@ -28,6 +28,8 @@ aliases:
   # gpt-4o: llama-3
   # "claude-*": llama-3
   # precise: {model: llama-3, defaults: {temperature: 0}}
+fallbacks:                             # for while none of a model's backends is up
+  # llama-3: [llama-3-small]
 
 limits:                                # null lifts one
   simultaneous_requests_per_ip: 32     # running; further requests wait

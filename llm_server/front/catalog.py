@@ -1,5 +1,6 @@
 """The cluster as this front last saw it: which models exist, and which backends would do for a request."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -87,6 +88,22 @@ class Catalog:
             return True
         is_narrower = bool(glob_alias.strip("*?")) and fnmatchcase(entry, glob_alias)
         return is_narrower and not any(fnmatchcase(model, entry) for model in self.models)
+
+    def fallback(self, wanted: Requirements, caller: Caller, settings: Settings) -> str | None:
+        """The first of a model's `fallbacks` that the caller may use, and that has a backend for the request."""
+        for name in settings.fallbacks.get(wanted.model) or settings.fallbacks.get(
+            wanted.model.removesuffix(":latest"), ()
+        ):
+            model = self.resolve(name, caller, settings)
+            is_allowed = model is not None and self.allows(caller, name, model, settings)
+            if model and is_allowed and self.placement(dataclasses.replace(wanted, model=model)) is not None:
+                return model
+        return None
+
+    def target_of(self, name: str | None, settings: Settings) -> str:
+        """The model that a name stands for, whether or not any backend lists it."""
+        name = name or settings.default_model or ""
+        return settings.aliases[alias].model if name and (alias := self._alias_for(name, settings)) else name
 
     def names_for(self, caller: Caller, settings: Settings) -> dict[str, str]:
         """Every name that the caller can ask for, globs aside, with the model behind it."""

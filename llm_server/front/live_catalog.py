@@ -15,6 +15,7 @@ from llm_server.queue.errors import QueueUnavailable
 from llm_server.settings.model import Settings
 
 REFRESH_SECONDS = 1
+SECONDS_BEFORE_FALLING_BACK = 1
 
 
 class ClusterSource(Protocol):
@@ -50,14 +51,17 @@ class LiveCatalog:
         self._refreshed.clear()
         self._refreshed.wait(seconds)
 
-    def find_model(self, name: str | None, caller: Caller, settings: Settings) -> str:
+    def find_model(self, name: str | None, caller: Caller, settings: Settings, may_substitute: bool = True) -> str:
         """The model that a caller gets for a name. Raises ApiError.
 
-        While a backend has only just gone missing, an unknown name may be one of its models, so this waits.
+        While a backend has only just gone missing, an unknown name may be one of its models, so this waits. A
+        model that no backend lists is answered by its fallback, if it has one.
         """
         while (model := self.current.resolve(name, caller, settings)) is None:
             if not self._source.wait_until_connected(0):
                 raise queue_unavailable(QueueUnavailable())
+            if may_substitute and (substitute := self._fallback_for_unlisted(name, caller, settings)):
+                return substitute
             if not self._expects_more_models(settings):
                 if not self.current.models:
                     raise no_backend(None, settings)
@@ -67,6 +71,18 @@ class LiveCatalog:
             fix = "Ask the admin for access" if caller.key else "It needs an API key"
             raise ApiError(403, f"You may not use the model {model!r}. {fix}.", "model_not_allowed", param="model")
         return model
+
+    def _fallback_for_unlisted(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
+        wanted = Requirements(self.current.target_of(name, settings), 0, 0)
+        if wanted.model not in settings.fallbacks or not self.current.allows(caller, name, wanted.model, settings):
+            return None
+        return self.current.fallback(wanted, caller, settings) if self.has_been_down(wanted, settings) else None
+
+    def has_been_down(self, requirements: Requirements, settings: Settings) -> bool:
+        """Whether it is time for a fallback. Backends look down for an instant while a daemon or Redis restarts."""
+        patience = min(SECONDS_BEFORE_FALLING_BACK, settings.timeouts.outage)
+        is_down = self.current.placement(requirements) is None
+        return is_down and self.outage_seconds(requirements, time.monotonic()) >= patience
 
     def _expects_more_models(self, settings: Settings) -> bool:
         backends = self.current.backends

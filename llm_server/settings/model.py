@@ -291,6 +291,8 @@ class Settings(Section):
     cluster: tuple[Backend, ...] = ()
     aliases: dict[Name, Annotated[Alias, BeforeValidator(values.alias, json_schema_input_type=str | Alias)]] = {}
     """Other names for models, each with a model's name or with {model, defaults}. A name may be a glob."""
+    fallbacks: dict[Name, Names] = {}
+    """Model -> the models to try, in order, while none of its backends is up."""
     default_model: Name | None = None
     """For a request that names none. Default: the first model that the caller may use."""
     limits: Limits = Limits()

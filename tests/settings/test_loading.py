@@ -119,7 +119,7 @@ def test_yaml_does_not_guess_at_values(monkeypatch):
         "cluster:\n- &a {backend_url: a, concurrent_gens: '${SLOTS}', models: [1.10, no]}\n- {<<: *a, backend_url: b}\n"
         "admin_key: 00123\nmetrics_key: $${literal}\nfailover: off\nlimits: {requests_per_minute: null}\n"
     )
-    assert [(b.concurrent_gens, b.models) for b in settings.cluster] == [(10, ("1.10", "no"))] * 2
+    assert [(b.concurrent_gens, tuple(b.models)) for b in settings.cluster] == [(10, ("1.10", "no"))] * 2
     assert (settings.admin_key, settings.metrics_key, settings.failover) == ("00123", "${literal}", False)
     assert settings.limits.requests_per_minute is None
 

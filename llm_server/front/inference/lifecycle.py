@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import gevent
 
 from llm_server.front import refusals
+from llm_server.front.inference import fallback
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.front.inference.outcome import Outcome, Result
@@ -104,6 +105,9 @@ class Inference:
         request, requirements = self.prepared.request, self.prepared.requirements
         try:
             while True:
+                if model := self._substitute():
+                    self.prepared = fallback.with_model(self.prepared, model)
+                    request, requirements = self.prepared.request, self.prepared.requirements
                 job_id = f"{self.id}.{self._retries.attempts}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
@@ -134,6 +138,9 @@ class Inference:
         except ApiError as error:
             self._error = error
             raise
+
+    def _substitute(self) -> str | None:
+        return fallback.substitute_for(self.prepared, self._catalog) if self.transcript.is_empty else None
 
     def _admit(self, attempt: Attempt) -> None:
         prepared = self.prepared
@@ -233,7 +240,9 @@ class Inference:
         """Checks deadlines and keep-alives. It is called a few times a second, so that a wait needs no timer."""
         if (attempt := self.attempt) is None or not attempt.is_submitted or self._error:
             return
-        if attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
+        if attempt.is_waiting and self._substitute():
+            attempt.mailbox.post(MessageKind.LOST)  # so that the next attempt is made, for the other model
+        elif attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
             self.abort(reason)
         elif self._is_keep_alive_due(now):
             attempt.mailbox.post(MessageKind.KEEP_ALIVE)

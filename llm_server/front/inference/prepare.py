@@ -28,6 +28,7 @@ class PreparedRequest(NamedTuple):
     prompt_tokens: int  # an estimate
     prefixes: list[tuple[str, int]]
     created: int
+    asked_model: str = ""  # set once a fallback has taken its place
 
     def payload(self, body: Json | bytes) -> Payload:
         """What the daemon needs to run one attempt."""
@@ -88,7 +89,8 @@ def prepare(
     body = with_defaults(body, catalog.current.defaults_for(optional(body, "model", str), settings))
     request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls)
     name = request.body.get("model")
-    model = request.body["model"] = catalog.find_model(name, caller, settings)
+    model = request.body["model"] = catalog.find_model(name, caller, settings, kind != "embedding")
+    is_substitute = catalog.current.resolve(name, caller, settings) != model
     prompt = read_prompt(request)
     tokens_each = prompt.estimated_tokens // request.prompts
     contexts = [backend.contexts[model] for backend in catalog.current.models.get(model, ())]
@@ -110,7 +112,8 @@ def prepare(
         caller,
         settings,
         reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
-        shown_model=name or model,
+        shown_model=model if is_substitute else name or model,
+        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
         requirements=requirements,
         prompt_tokens=prompt.estimated_tokens,
         prefixes=prefix_hashes(request, prompt, model) if settings.scheduler.affinity else [],
