@@ -10,6 +10,7 @@ from llm_server.front.auth.caller import Caller, Identifier
 from llm_server.front.auth.secrets import Guesses, prepare_admin_key
 from llm_server.front.catalog import Catalog
 from llm_server.front.inference.count_tokens import TokenCount, count_tokens
+from llm_server.front.inference.documents import Documents, holds_files
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.open_requests import OpenRequests
 from llm_server.front.inference.outcome import Outcome, log_outcome
@@ -17,6 +18,7 @@ from llm_server.front.inference.prepare import prepare
 from llm_server.front.inference.rate import count_against_rate
 from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.queue.errors import QueueUnavailable
@@ -42,6 +44,7 @@ class Gateway:
         self.records = RecordsSync(settings, self.requests, self.queue)
         self.identifier = Identifier(self.records.access)
         self.guesses = Guesses()
+        self._documents = Documents()
         self.is_started = False
         self.is_draining = False
         self.on_start: list[Callable[[], None]] = []
@@ -84,6 +87,7 @@ class Gateway:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
         caller = caller.as_user(body.get("user"))
         self.records.admit(caller)
+        body = self.with_files_read(caller, body)
         prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed())  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
@@ -99,7 +103,15 @@ class Gateway:
     def find_model(self, name: str | None, caller: Caller) -> str:
         return self.live_catalog.find_model(name, caller, self.settings.current)
 
+    def with_files_read(self, caller: Caller, body: Json) -> Json:
+        """A chat with each file's text in the file's place."""
+        if not holds_files(body):
+            return body
+        model = self.find_model(optional(body, "model", str), caller)
+        return self._documents.inline(body, caller.queue_id, self.catalog.context_length(model))
+
     def count_tokens(self, caller: Caller, kind: Kind, body: Json) -> TokenCount:
+        body = self.with_files_read(caller, body)
         return count_tokens(self.queue, self.live_catalog, self.settings.current, caller, kind, body)
 
     def cancel(self, asker: Caller | None, message: str, **match: str) -> None:

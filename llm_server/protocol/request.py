@@ -7,6 +7,7 @@ from llm_server.protocol.endpoints import ENDPOINTS, Endpoint
 from llm_server.protocol.endpoints import Kind as Kind
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
+from llm_server.protocol.history import with_whole_arguments
 from llm_server.protocol.jsonio import Json
 
 MAX_SEQUENCES = 16
@@ -84,6 +85,7 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
         body["chat_template_kwargs"] = {k: v for k, v in template_arguments.items() if k != "chat_template"}
     if kind == "chat" or body.get("messages") is not None:
         _check_messages(required(body, "messages", list), allow_media_urls)
+        body["messages"] = [with_whole_arguments(message) for message in body["messages"]]
     if kind == "embedding":
         inputs = 1 if body.get("messages") else _count_prompts(body, "input", MAX_EMBEDDING_INPUTS)
         return Request(kind, body, inputs, inputs, 1, None)

@@ -217,7 +217,16 @@ def test_a_request_like_claude_codes(stack, backend):
     ]
     assert 2000 < body["max_tokens"] < 20_000 - len(rules) / 4
     assert len(body["tools"]) == 1
-    assert body.keys() == {"model", "messages", "max_tokens", "tools", "user", "stream", "stream_options"}
+    assert body.keys() == {
+        "model",
+        "messages",
+        "max_tokens",
+        "tools",
+        "user",
+        "stream",
+        "stream_options",
+        "reasoning_effort",
+    }
 
 
 def test_pings_come_before_the_first_token_and_between_tokens(stack, backend):
@@ -267,7 +276,7 @@ def _from_user(block):
     ("given", "field"),
     [
         ({"max_tokens": None}, "max_tokens"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"model": ["m"]}, "model"),
         ({"system": 5}, "system"),
         ({"stop_sequences": [1]}, "stop_sequences"),
@@ -275,7 +284,7 @@ def _from_user(block):
         ({"tools": [{"name": "weather"}]}, "tools[0].input_schema"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice"),
         (_from_user({"type": "tool_result"}), "messages[0].content[0].tool_use_id"),
-        (_from_user({"type": "document", "source": {"type": "base64"}}), "messages[0].content[0].source.type"),
+        (_from_user({"type": "document", "source": {"type": "base64"}}), "messages[0].content[0].source.data"),
         (
             _from_user({"type": "image", "source": {"type": "url", "url": "http://images.invalid/a.png"}}),
             "messages[0].content[0].source.url",

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_server.front.dialects.anthropic import request as anthropic
-from llm_server.front.dialects.anthropic.reply import MessageWriter
+from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt
+from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.front.dialects.content_blocks.context import fit_to_context
 from llm_server.front.dialects.content_blocks.parts import PartReader
 from llm_server.front.dialects.responses import request as responses
@@ -22,6 +23,7 @@ from llm_server.protocol.usage import Usage
 from tests.front.dialects.chat_scripts import chat_call, fragment
 
 TEXT = {"type": "text", "text": "a"}
+BASH = {"type": "bash_20250124", "name": "bash", "input_examples": [{}]}
 COMMON = {"model": "m", "stream": True, "temperature": 1, "chat_template_kwargs": {"a": 1}}
 MESSAGES = COMMON | {
     "max_tokens": 5,
@@ -32,6 +34,7 @@ MESSAGES = COMMON | {
             "content": [
                 {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}},
                 {"type": "document", "title": "t", "source": {"type": "content", "content": [TEXT]}},
+                {"type": "document", "source": {"type": "base64", "data": "AA"}},
                 {"type": "search_result", "title": "t", "source": "s", "content": [TEXT]},
             ],
         },
@@ -42,15 +45,16 @@ MESSAGES = COMMON | {
                 {"type": "tool_use", "id": "c", "name": "f", "input": {}},
             ],
         },
-        {"role": "system", "content": "a"},
+        {"role": "system", "content": [TEXT, {"type": "tool_addition", "tool": {"definition": BASH}}]},
+        {"role": "assistant", "content": [{"type": "compaction", "content": "", "tool_changes": []}]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [TEXT], "is_error": True}]},
     ],
     "tools": [{"type": "custom", "name": "f", "description": "d", "input_schema": {}, "strict": True}],
     "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
-    "thinking": {"type": "enabled"},
+    "thinking": {"type": "enabled", "budget_tokens": 5},
     "stop_sequences": ["a"],
     "metadata": {"user_id": "u"},
-    "output_config": {"format": {"schema": {}}},
+    "output_config": {"effort": "low", "format": {"schema": {}}},
 }
 RESPONSES = COMMON | {
     "max_output_tokens": 5,
@@ -61,11 +65,17 @@ RESPONSES = COMMON | {
         {"type": "reasoning", "summary": [TEXT], "content": [TEXT]},
         {"type": "function_call", "call_id": "c", "namespace": "n", "name": "f", "arguments": "{}"},
         {"type": "custom_tool_call", "call_id": "d", "name": "g", "input": "a"},
-        {"type": "function_call_output", "call_id": "c", "output": [TEXT]},
+        {"type": "function_call_output", "call_id": "c", "output": [TEXT, {"type": "input_file", "file_data": "AA"}]},
+        {"type": "tool_search_call", "call_id": "e", "execution": "client", "arguments": {"query": "a"}},
+        {"type": "tool_search_output", "call_id": "e", "tools": [{"type": "function", "name": "h"}]},
+        {"type": "compaction", "encrypted_content": "a"},
+        {"type": "configuration_update", "reasoning": {"effort": "low"}},
     ],
     "tools": [
         {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f", "parameters": {}}]},
         {"type": "custom", "name": "g", "description": "d", "format": {"definition": "a"}},
+        {"type": "tool_search", "execution": "client", "parameters": {}},
+        {"type": "shell", "environment": {"type": "local"}},
     ],
     "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "g"}]},
     "parallel_tool_calls": True,
@@ -134,7 +144,7 @@ def test_a_mistyped_reply_is_the_backends_fault():
     for path in paths(chunk):
         for value in WRONG:
             broken = replaced(chunk, path, value)
-            for writer in (MessageWriter("1", "m", []), ResponseWriter("1", "m", 0, {}, Toolbox())):
+            for writer in (MessageWriter("1", "m", {}, Prompt()), ResponseWriter("1", "m", 0, {}, Toolbox())):
                 with contextlib.suppress(MalformedOutput):
                     assert writer.events(sse.event(broken)) + writer.end(Usage())
                 with contextlib.suppress(MalformedOutput):
@@ -144,13 +154,13 @@ def test_a_mistyped_reply_is_the_backends_fault():
 
 def read(deltas):
     """Each part as (name, id, text), checking that no two are ever open together."""
-    reader, parts, current = PartReader("1"), [], None
+    reader, parts, current = PartReader(CallIds("1")), [], None
     steps = [step for delta in deltas for step in reader.feed({"choices": [{"delta": delta}]})]
     for step, part, text in (*steps, *reader.finish()):
         assert current is (None if step == "open" else part)
         current = None if step == "close" else part
         if step == "open":
-            parts.append([part.name, part.call_id, ""])
+            parts.append([part.name, part.engine_id, ""])
         parts[part.index][2] += text
     assert current is None
     return parts
@@ -178,7 +188,7 @@ def test_calls_come_out_whole_however_they_interleave(inputs, random):
         ([{"tool_calls": [chat_call(name, "f", {})]} for name in "ab"], [["f", "a", "{}"], ["f", "b", "{}"]]),
         ([fragment(0, "", "a", "we"), fragment(0, "{}", None, "ather")], [["weather", "a", "{}"]]),
         ([fragment(0, "{", "a", "f"), fragment(0, "}", "a", "f")], [["f", "a", "{}"]]),
-        ([fragment(0, "", None, "f"), fragment(1, "", None, "f")], [["f", "call_1_0", "{}"], ["f", "call_1_1", "{}"]]),
+        ([fragment(0, "", None, "f"), fragment(1, "", None, "f")], [["f", "", "{}"], ["f", "", "{}"]]),
         ([fragment(0, {"a": 1}, "a", "f")], [["f", "a", '{"a":1}']]),
     ],
     ids=["no index", "split name", "repeated name", "no id or arguments", "arguments as an object"],

@@ -282,7 +282,7 @@ def _from_user(part):
         ({"max_output_tokens": "many"}, "max_output_tokens"),
         ({"tools": [{"type": "function", "function": {"name": "weather"}}]}, "tools[0].name"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-        (_from_user({"type": "input_file", "file_id": "f"}), "input[0].content[0].type"),
+        (_from_user({"type": "input_file", "file_id": "f"}), "input[0].content[0].file_id"),
         (_from_user(IMAGE | {"image_url": "http://images.invalid/a.png"}), "input[0].content[0].image_url"),
     ],
 )

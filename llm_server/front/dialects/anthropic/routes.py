@@ -2,8 +2,9 @@
 
 from flask import Blueprint, Response
 
-from llm_server.front.dialects.anthropic.reply import MessageWriter, error_body
+from llm_server.front.dialects.anthropic.reply import ASKED, MessageWriter, Prompt, error_body
 from llm_server.front.dialects.anthropic.request import to_chat
+from llm_server.front.dialects.content_blocks.call_ids import ids_in
 from llm_server.front.dialects.content_blocks.serve import answer
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
@@ -18,11 +19,16 @@ answer_errors_with(routes, lambda error: json_response(error_body(error, current
 def create_message() -> Response:
     context = current_context()
     body = context.json()
+    chat = to_chat(body, context.settings.allow_media_urls)
+    call_ids = ids_in(chat["messages"])
+    body = {name: body.get(name) for name in ASKED}  # the rest is not kept while the request waits
 
     def writer(inference: Inference) -> MessageWriter:
-        return MessageWriter(inference.id, inference.prepared.shown_model, body.get("stop_sequences") or [])
+        prepared = inference.prepared
+        length = context.gateway.catalog.context_length(prepared.requirements.model)
+        return MessageWriter(inference.id, prepared.shown_model, body, Prompt(call_ids, prepared.prompt_tokens, length))
 
-    return answer(context, to_chat(body, context.settings.allow_media_urls), writer)
+    return answer(context, chat, writer)
 
 
 @routes.post("/v1/messages/count_tokens")
@@ -30,7 +36,13 @@ def count_message_tokens() -> Response:
     context = current_context()
     chat = to_chat(context.json(), context.settings.allow_media_urls, only_counts=True)
     counted = context.gateway.count_tokens(context.caller, "chat", chat)
-    return json_response({"input_tokens": counted.count, **({"estimated": True} if counted.estimated else {})})
+    return json_response(
+        {
+            "input_tokens": counted.count,
+            "context_management": None,
+            **({"estimated": True} if counted.estimated else {}),
+        }
+    )
 
 
 @routes.after_request

@@ -1,14 +1,18 @@
 """Builds chat messages in the plainest form, since that is what every chat template accepts."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from llm_server.front.dialects.content_blocks.call_ids import for_engine
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional
+from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
 
 Content = list[str | Json]  # texts, and media parts in the OpenAI form
 _SEVERAL_CHOICES = frozenset({"n", "n_cmpl", "best_of"})
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left where a client cut a text in the middle of an emoji
 
 
 class Conversation:
@@ -16,7 +20,8 @@ class Conversation:
 
     def __init__(self) -> None:
         self._turns: list[Json] = []
-        self._callers: dict[str, Json] = {}  # a call's id -> the turn that made it
+        self._calls: dict[str, tuple[Json, str]] = {}  # the client's id -> the turn that made it, and the engine's id
+        self._engine_ids: set[str] = set()
 
     def add_system(self, content: Content) -> None:
         """A late one joins the user's turn: many templates refuse it, and moving it up would spoil prefix caches."""
@@ -35,25 +40,36 @@ class Conversation:
             self._turn("assistant").setdefault("reasoning", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        turn = self._callers[call_id] = self._turn("assistant")
-        turn.setdefault("tool_calls", []).append(call)
+        """The engine gets its own id back, unless an earlier call has that."""
+        choices = (for_engine(call_id), call_id, f"call_{len(self._engine_ids):04}_{len(self._turns)}")
+        engine_id = next((choice for choice in choices if choice and choice not in self._engine_ids), choices[-1])
+        self._engine_ids.add(engine_id)
+        function = {"name": name, "arguments": _whole_characters(arguments)}
+        turn = self._turn("assistant")
+        turn.setdefault("tool_calls", []).append({"id": engine_id, "type": "function", "function": function})
+        self._calls[call_id] = turn, engine_id
 
     def add_result(self, call_id: str, content: Content) -> None:
-        """A tool message holds only text, so its images follow in a user's turn."""
-        if call_id not in self._callers:  # the client trimmed its history, and templates refuse a result alone
+        """A tool message holds only text and files, so its images follow in a user's turn."""
+        if call_id not in self._calls:  # the client trimmed its history, and templates refuse a result alone
             self.add_user(content)
             return
-        texts = [part for part in content if isinstance(part, str)]
-        media = [part for part in content if not isinstance(part, str)]
-        text = "\n\n".join(filter(None, texts)) or ("The result is the image that follows." if media else "")
-        result = {"role": "tool", "tool_call_id": call_id, "content": text}
-        self._callers[call_id].setdefault("results", []).append(result)
+        turn, engine_id = self._calls[call_id]
+        texts: Content = [part for part in content if part and (isinstance(part, str) or part["type"] == "file")]
+        media: Content = [part for part in content if isinstance(part, dict) and part["type"] != "file"]
+        result = turn.setdefault("results", {}).setdefault(engine_id, [])
+        result += texts or (["The result is the image that follows."] if media else [])
         if media:
-            self.add_user([*media])
+            self.add_user(media)
+
+    def forget_turns(self) -> None:
+        """All but the system message."""
+        self._turns = [turn for turn in self._turns if turn["role"] == "system"]
+        self._calls.clear()
 
     def messages(self) -> list[Json]:
-        return [message for turn in self._turns for message in (_message(turn), *_results(turn))]
+        turns = self._turns
+        return [message for turn in turns for message in (_message(turn), *_results(turn, turn is turns[-1]))]
 
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role or "results" in self._turns[-1]:
@@ -62,20 +78,31 @@ class Conversation:
 
 
 def _message(turn: Json) -> Json:
-    parts, message = turn["content"], {key: value for key, value in turn.items() if key != "results"}
-    if all(isinstance(part, str) for part in parts):
-        message["content"] = "\n\n".join(filter(None, parts))
-    else:
-        message["content"] = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    message = {key: value for key, value in turn.items() if key != "results"} | {"content": _joined(turn["content"])}
     if "reasoning" in turn:  # engines read one name or the other
-        message["reasoning"] = message["reasoning_content"] = "\n\n".join(turn["reasoning"])
+        message["reasoning"] = message["reasoning_content"] = _joined(turn["reasoning"])
     return message
 
 
-def _results(turn: Json) -> list[Json]:
-    """In the order of their calls: agents send them as they finish, and many templates show no ids."""
-    places = {call["id"]: place for place, call in enumerate(turn.get("tool_calls", ()))}
-    return sorted(turn.get("results", ()), key=lambda result: places[result["tool_call_id"]])
+def _results(turn: Json, is_last: bool) -> list[Json]:
+    """One for each call, in the calls' order: agents send them as they finish, and many templates show no ids."""
+    if is_last and "results" not in turn:
+        return []
+    results, missing = turn.get("results", {}), [notice("This call has no result")]
+    ids = [call["id"] for call in turn.get("tool_calls", ())]
+    return [{"role": "tool", "tool_call_id": each, "content": _joined(results.get(each, missing))} for each in ids]
+
+
+def _joined(content: Content) -> str | list[Json]:
+    texts = [part for part in content if isinstance(part, str)]
+    if len(texts) == len(content):
+        return _whole_characters("\n\n".join(filter(None, texts)))
+    return [{"type": "text", "text": _whole_characters(part)} if isinstance(part, str) else part for part in content]
+
+
+def _whole_characters(text: str) -> str:
+    """Engines refuse half a character."""
+    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
 
 
 def objects(parent: Json, field: str, where: str = "") -> Iterator[tuple[Json, str]]:
@@ -98,12 +125,6 @@ def text_or_objects(parent: Json, field: str, where: str, text_type: str) -> Ite
 
 def not_one_of(field: str, *choices: str) -> ApiError:
     return bad_field(field, f"must be {', '.join(choices[:-1])} or {choices[-1]}")
-
-
-def image_part(url: str, field: str, allow_media_urls: bool, detail: str | None = None) -> Json:
-    if not allow_media_urls and not url.startswith("data:"):
-        raise bad_field(field, "links to an image. Send the image itself, or ask the admin to set allow_media_urls")
-    return {"type": "image_url", "image_url": without_nulls(url=url, detail=detail)}
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:

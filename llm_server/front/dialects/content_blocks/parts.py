@@ -3,14 +3,17 @@
 A chat stream may interleave its calls. Here one part is open at a time, and the others are held until it is whole.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage
 
 T = TypeVar("T")
 
@@ -19,7 +22,8 @@ T = TypeVar("T")
 class Part:
     kind: Literal["reasoning", "text", "call"]
     index: int
-    call_id: str = ""
+    engine_id: str = ""
+    call_id: str = ""  # the client's, once the part is open
     name: str = ""
     pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments
     sent: int = 0
@@ -34,24 +38,28 @@ Step = tuple[Literal["open", "add", "close"], Part, str]
 
 
 class PartReader:
-    def __init__(self, request_id: str) -> None:
+    def __init__(self, ids: CallIds) -> None:
         self.parts: list[Part] = []
         self.finish_reason = ""
         self.stop_string: str | None = None  # the one that ended the reply, where the engine says
-        self._request_id = request_id
+        self._ids = ids
         self._unclosed: deque[Part] = deque()
         self._calls: dict[int, Part] = {}
 
-    @classmethod
-    def of_reply(cls, request_id: str, reply: Json) -> "PartReader":
-        reader = cls(request_id)
+    def read_whole(self, reply: Json) -> None:
         if not (choices := _objects(reply, "choices")):
             raise MalformedOutput("its reply has no choices")
         message = _field(choices[0], "message", dict)
         calls = [{**call, "index": index} for index, call in enumerate(_objects(message, "tool_calls"))]
-        reader._read({**choices[0], "delta": {**message, "tool_calls": calls}})
-        list(reader.finish())
-        return reader
+        self._read({**choices[0], "delta": {**message, "tool_calls": calls}})
+        list(self.finish())
+
+    def reasoning_tokens(self, usage: Usage) -> int:
+        """The engine's count, or else reasoning's share of the reply's characters."""
+        sizes = [(part.kind, sum(map(len, part.pieces))) for part in self.parts]
+        if not (reasoned := sum(size for kind, size in sizes if kind == "reasoning")):
+            return 0
+        return math.ceil(usage.generated * reasoned / sum(size for _, size in sizes))
 
     @property
     def is_holding(self) -> bool:
@@ -84,9 +92,9 @@ class PartReader:
         arguments = jsonio.dumps(given).decode() if isinstance(given, dict) else _field(function, "arguments", str)
         call = self._calls.get(index)
         # Some engines give every call the index 0, or none. Then a name under a new id starts the next.
-        if call is None or (name and call.name and call_id != call.call_id and (call_id or _is_whole(call))):
+        if call is None or (name and call.name and call_id != call.engine_id and (call_id or _is_whole(call))):
             call = self._calls[index] = self._new("call")
-        call.call_id = call.call_id or call_id
+        call.engine_id = call.engine_id or call_id
         if call.state == "held" and name != call.name:
             call.name += name
         if call.state == "closed" and arguments.strip():
@@ -124,7 +132,7 @@ class PartReader:
     def _complete(self, call: Part) -> None:
         if not call.name and self.finish_reason != "length":
             raise MalformedOutput("a tool call has no name")
-        call.call_id = call.call_id or f"call_{self._request_id}_{call.index}"
+        call.call_id = self._ids.for_client(call.engine_id, call.index)
         call.pieces = call.pieces or ["{}"]
 
 

@@ -17,6 +17,8 @@ from llm_server.protocol.usage import Usage
 
 
 class Writer(Protocol):
+    model: str
+
     def whole(self, reply: Json, usage: Usage) -> Json: ...
 
     def events(self, events: bytes) -> bytes: ...
@@ -31,7 +33,12 @@ class Writer(Protocol):
 class _Stream:
     def __init__(self, inference: Inference, writer: Writer) -> None:
         self._inference = inference
-        self._writer = writer
+        self._given = writer
+
+    @property
+    def _writer(self) -> Writer:
+        self._given.model = self._inference.prepared.shown_model  # a fallback changes it while the request waits
+        return self._given
 
     def events(self, events: bytes) -> bytes:
         return self._writer.events(events)
@@ -49,10 +56,12 @@ class _Stream:
 
 def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
     model = context.gateway.find_model(optional(chat, "model", str), context.caller)
+    chat = context.gateway.with_files_read(context.caller, chat)  # before it is measured
     inference = context.open("chat", fit_to_context(chat, context.gateway.catalog.context_length(model)))
     writer = writer_for(inference)
     if inference.prepared.request.stream:
         return stream_response(inference, _Stream(inference, writer))
     reply = sse.parse(inference.reply())
     assert inference.usage is not None
+    writer.model = inference.prepared.shown_model
     return json_response(writer.whole(reply, inference.usage))

@@ -1,0 +1,147 @@
+"""A Messages request's `system` and `messages` as chat messages."""
+
+from collections.abc import Iterator
+
+from llm_server.front.dialects.content_blocks.history import Content, Conversation, not_one_of, objects, text_or_objects
+from llm_server.front.dialects.content_blocks.media import Media, file_part
+from llm_server.front.dialects.content_blocks.sealed import unseal
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.history import notice
+from llm_server.protocol.jsonio import Json
+
+# Claude Code's first system block. It differs between requests, so no prefix cache would ever hit.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+# What only Anthropic can read or run. The text around such a block says what came of it.
+_SKIPPED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result", "_tool_listing", "fallback")
+
+
+class History:
+    def __init__(self, allow_media_urls: bool) -> None:
+        self.tool_changes: list[tuple[Json, str]] = []  # blocks that add or remove a tool, each with its place
+        self._media = Media(allow_media_urls)
+        self._conversation = Conversation()
+
+    def read(self, body: Json) -> Json:
+        if not (given := required(body, "messages", list)):
+            raise bad_field("messages", "must hold at least one message")
+        for block, where in _blocks(body, "system", ""):
+            self._add_system_block(block, where)
+        for message, where in objects(body, "messages"):
+            role = required(message, "role", str, where)
+            if role not in ("user", "assistant", "system"):
+                raise not_one_of(where + "role", "user", "assistant", "system")
+            if message.get("content") is None:
+                raise bad_field(where + "content", "is required")
+            for block, inner in _blocks(message, "content", where):
+                self._add_block(role, block, inner, is_last=message is given[-1])
+        messages = self._conversation.messages()
+        if messages and messages[-1] == {"role": "assistant", "content": ""}:
+            messages.pop()
+        if not messages:
+            raise bad_field("messages", "must hold some content")
+        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+        return {"messages": messages}
+
+    def _add_block(self, role: str, block: Json, where: str, is_last: bool) -> None:
+        kind, conversation = optional(block, "type", str, where) or "", self._conversation
+        if kind in ("tool_addition", "tool_removal"):
+            self.tool_changes.append((block, where))
+        elif kind == "compaction":
+            self._add_compaction(block, where)
+        elif kind.endswith(_SKIPPED_ENDINGS):
+            return
+        elif role == "system":
+            self._add_system_block(block, where)
+        elif role == "assistant":
+            self._add_assistant_block(block, where)
+        elif kind == "tool_result":
+            content = _nested(block, where, self._media)
+            if optional(block, "is_error", bool, where) or block.get("status") == "failed":
+                content.insert(0, "The tool failed.")
+            conversation.add_result(required(block, "tool_use_id", str, where), content)
+        else:
+            conversation.add_user(_content(block, where, Media(self._media.allows_urls, is_newest=is_last)))
+
+    def _add_system_block(self, block: Json, where: str) -> None:
+        text = required(block, "text", str, where)
+        if text.startswith(_BILLING_HEADER):
+            text = text.partition("\n")[2]
+        self._conversation.add_system([text] if text else [])
+
+    def _add_assistant_block(self, block: Json, where: str) -> None:
+        kind = required(block, "type", str, where)
+        if kind == "thinking":
+            text = required(block, "thinking", str, where)
+            self._conversation.add_reasoning(text or unseal(optional(block, "signature", str, where)) or "")
+        elif kind == "tool_use":
+            call_id, name = required(block, "id", str, where), required(block, "name", str, where)
+            given = block.get("input") or {}  # a text, where a client kept arguments that were cut short
+            self._conversation.add_call(
+                call_id, name, given if isinstance(given, str) else jsonio.dumps(given).decode()
+            )
+        else:
+            self._conversation.add_assistant(_content(block, where, self._media))
+
+    def _add_compaction(self, block: Json, where: str) -> None:
+        """Its summary stands for all the turns before it. One with no summary failed, and changes nothing."""
+        if summary := optional(block, "content", str, where):
+            self._conversation.forget_turns()
+            self._conversation.add_user([f"A summary of the conversation so far:\n\n{summary}"])
+        self.tool_changes += objects(block, "tool_changes", where)
+
+
+def _content(block: Json, where: str, media: Media) -> Content:
+    kind = required(block, "type", str, where)
+    if kind == "text":
+        return [required(block, "text", str, where)]
+    if kind == "image":
+        return [_image(required(block, "source", dict, where), where + "source.", media)]
+    if kind == "document":
+        labels = [optional(block, field, str, where) for field in ("title", "context")]
+        return [*filter(None, labels), *_document(required(block, "source", dict, where), where + "source.", media)]
+    if kind == "search_result":
+        return [*(required(block, field, str, where) for field in ("title", "source")), *_nested(block, where, media)]
+    if kind == "tool_reference":
+        return [required(block, "tool_name", str, where)]
+    if kind == "browser_state":
+        return [jsonio.dumps({field: block.get(field) for field in ("tabs", "state_changes")}).decode()]
+    if kind == "container_upload":
+        return [notice("A file for a code container was left out, since this server has none")]
+    problem = "must be text, image, document, search_result or (in a user's turn) tool_result"
+    return [media.unusable("An attachment", where + "type", problem)]
+
+
+def _nested(parent: Json, where: str, media: Media) -> Content:
+    return [part for block, inner in _blocks(parent, "content", where) for part in _content(block, inner, media)]
+
+
+def _image(source: Json, where: str, media: Media) -> str | Json:
+    if source.get("type") == "base64":
+        url = f"data:{required(source, 'media_type', str, where)};base64,{required(source, 'data', str, where)}"
+    elif source.get("type") == "url":
+        url = required(source, "url", str, where)
+    elif source.get("type") == "file":
+        return media.elsewhere("An image", where + "file_id")
+    else:
+        return media.unusable("An image", where + "type", "must be base64 or url")
+    return media.image(url, where + "url")
+
+
+def _document(source: Json, where: str, media: Media) -> Content:
+    kind = source.get("type")
+    if kind == "text":
+        return [required(source, "data", str, where)]
+    if kind == "content":
+        return _nested(source, where, media)
+    if kind == "base64":
+        return [file_part(required(source, "data", str, where))]
+    if kind in ("url", "file"):
+        return [media.elsewhere("A document", where + ("url" if kind == "url" else "file_id"))]
+    return [media.unusable("A document", where + "type", "must be text, content or base64")]
+
+
+def _blocks(parent: Json, field: str, where: str) -> Iterator[tuple[Json, str]]:
+    return text_or_objects(parent, field, where, "text")
