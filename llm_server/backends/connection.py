@@ -29,12 +29,14 @@ class Connection:
         self._bytes_this_turn = 0
         self._ends_by_closing = True
         self.status = 0  # until the reply's head has arrived
+        self.media_type = ""
         self.is_complete = False
         self.is_reusable = False
         self.idle_since = 0.0
 
     def send(self, request: bytes) -> None:
         self.status, self.is_complete, self._ends_by_closing, self._bytes_without_body = 0, False, True, 0
+        self.media_type = ""
         self._socket.sendall(request)
 
     def read(self) -> bytes:
@@ -69,6 +71,8 @@ class Connection:
     def on_header(self, name: bytes, value: bytes) -> None:
         if name.lower() in (b"content-length", b"transfer-encoding"):
             self._ends_by_closing = False
+        elif name.lower() == b"content-type":
+            self.media_type = value.decode("latin-1")
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:

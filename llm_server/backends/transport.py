@@ -5,6 +5,7 @@ import ssl
 import time
 from collections import deque
 from collections.abc import Generator
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import requests
@@ -33,6 +34,18 @@ class BackendBroke(Exception):
     """The connection failed after the request was sent."""
 
 
+class Reply(Protocol):
+    """An answer whose head has arrived."""
+
+    status: int
+    media_type: str
+
+    def read(self) -> bytes:
+        """Whatever has arrived of the body, or b"" at its end. Raises OSError if the connection breaks."""
+
+    def close(self) -> None: ...
+
+
 class Transport:
     """A caller's deadline arrives as a TimeoutError thrown into a read, and is passed on as it is."""
 
@@ -45,11 +58,11 @@ class Transport:
         headers = {
             "Host": self._url.netloc,
             "User-Agent": "llm-server",
-            "Content-Type": "application/json",
             "Accept-Encoding": "identity",
             "Authorization": f"Bearer {config.api_key}" if config.api_key else prepared.headers.get("Authorization"),
         }
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items() if value)
+        self._headers = {name: value for name, value in headers.items() if isinstance(value, str)}
+        self._head = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         self._idle: deque[Connection] = deque()
         self._tls: ssl.SSLContext | None = None
 
@@ -69,8 +82,7 @@ class Transport:
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
         data = b"" if body is None else jsonio.dumps(self.names.outgoing(body))
-        head = f"{method} {self.target(path)} HTTP/1.1\r\n{self._headers}Content-Length: {len(data)}\r\n"
-        connection, piece = self._begin(head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data)
+        connection, piece = self._begin(method, self.target(path), "application/json", data, reuse)
         try:
             if connection.status >= 300:
                 while len(piece) < MAX_ERROR_BYTES and (more := connection.read()):
@@ -88,7 +100,7 @@ class Transport:
         except OSError as error:
             raise BackendBroke("the connection broke during the reply") from error
         finally:
-            if reuse and connection.is_complete and connection.is_reusable:
+            if reuse and isinstance(connection, Connection) and connection.is_complete and connection.is_reusable:
                 connection.idle_since = time.monotonic()
                 self._idle.append(connection)
             else:
@@ -103,8 +115,12 @@ class Transport:
     def post(self, path: str, body: Json) -> Json:
         return _as_object(self.read(path, body, method="POST"))
 
-    def _begin(self, request: bytes) -> tuple[Connection, bytes]:
+    def _begin(self, method: str, target: str, media_type: str, data: bytes, reuse: bool) -> tuple[Reply, bytes]:
         """Sends the request, and waits for the start of the reply's body."""
+        head = (
+            f"{method} {target} HTTP/1.1\r\n{self._head}Content-Type: {media_type}\r\nContent-Length: {len(data)}\r\n"
+        )
+        request = head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data
         idle = self._idle
         while idle and time.monotonic() - idle[0].idle_since > IDLE_SECONDS:
             idle.popleft().close()

@@ -7,8 +7,8 @@ from functools import partial
 
 import click
 
+from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
-from llm_server.backends.transport import Transport
 from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import check_server
 from llm_server.settings.model import Backend, Settings
@@ -55,6 +55,6 @@ def _try_redis(url: str) -> str:
 
 
 def _try_backend(backend: Backend) -> str:
-    found = adapter_for(backend, Transport(backend)).describe()
+    found = adapter_for(backend, transport_for(backend)).describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
     return f"{found.engine}, {slots} slots, models: {', '.join(map(ascii, backend.models or found.contexts))}"

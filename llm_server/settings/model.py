@@ -75,12 +75,18 @@ class Backend(Section):
     """A Jinja template that turns messages into a prompt, for modes vllm-demo and fastchat."""
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
+    overflow_after: Annotated[float, Field(ge=0, le=10**6)] | None = None
+    """Makes it a hosted API, which takes a request only after this many seconds of waiting, expected or real."""
 
     _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
 
     @property
     def public_url(self) -> str:
         return values.without_credentials(self.backend_url)
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.overflow_after is not None
 
     @property
     def label(self) -> str:
@@ -153,6 +159,8 @@ class Terms(Section):
     """Lifts its limits, and keeps its traffic out of public figures."""
     per_user: bool = False
     """The users of the front end that holds this key take fair turns, and each has their own usage."""
+    overflow: bool = True
+    """false keeps its prompts from any backend that has overflow_after."""
     each_user: EachUser = EachUser()
     """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
     max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000

@@ -8,8 +8,9 @@ from typing import Any
 import gevent
 
 from llm_server.backends.base import Adapter, Description
+from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
-from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
+from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.loops import start_loop
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.request import Kind
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 BACKEND_FAULTS = (ApiError, BackendUnreachable, BackendBroke, MalformedOutput, TimeoutError)
 CHECK_TIMEOUT_SECONDS = 5
+HOSTED_CHECK_SECONDS = 60
 NEW_SAMPLE_WEIGHT = 0.1
 
 
@@ -40,6 +42,7 @@ class ServedBackend:
         self._recognised: Adapter | None = None  # until a check fails
         self._description: Description | None = None
         self._reported: tuple[BackendFacts, BackendNotes] | None = None
+        self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
         self._checker: gevent.Greenlet[..., Any] | None = None
         self._trial: gevent.Greenlet[..., Any] | None = None
@@ -50,6 +53,7 @@ class ServedBackend:
 
     def own(self) -> None:
         self._reported = self._recognised = None
+        self._next_check = 0.0
         self._checker = start_loop(f"Checking {self.config.label}", self._check, self._link.interval)
 
     def disown(self) -> None:
@@ -65,9 +69,22 @@ class ServedBackend:
             self.own()
 
     def _check(self) -> None:
+        if time.monotonic() >= self._next_check:
+            self._ask_engine()
+        if self.config.is_hosted and time.monotonic() >= self._next_check:  # it may count, or bill, every request
+            self._next_check = time.monotonic() + HOSTED_CHECK_SECONDS * (1 if self.health.is_up else 0.1)
+        self.report()
+
+    def _rest(self, seconds: float) -> None:
+        """Gives it no jobs for as long as its Retry-After has asked."""
+        self._resting_until = self._next_check = time.monotonic() + seconds
+        self.health.last_error = f"it asked for no requests for {seconds:g} s (Retry-After)"
+        self.report()
+
+    def _ask_engine(self) -> None:
         try:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
-                self._recognised = self._recognised or adapter_for(self.config, Transport(self.config))
+                self._recognised = self._recognised or adapter_for(self.config, transport_for(self.config, self._rest))
                 self._description = self._recognised.describe()
             self.adapter = self._recognised
             self.health.check_passed()
@@ -76,7 +93,6 @@ class ServedBackend:
                 log.exception("Could not understand backend %s", self.config.label)
             self._recognised = None  # another kind of engine may come back on this address
             self._check_failed(error)
-        self.report()
 
     def _check_failed(self, error: Exception) -> None:
         is_refused = isinstance(error, BackendUnreachable)
@@ -115,6 +131,9 @@ class ServedBackend:
             contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
             unloaded={redis_keys.safe(name): True for name in found.unloaded},
             continues=continues,
+            withheld={
+                redis_keys.safe(name): True for name in self._contexts() if time.monotonic() < self._resting_until
+            },
         )
 
     def _notes(self) -> BackendNotes:
