@@ -63,7 +63,7 @@ class Greeter:
         else:
             found = ", ".join(json.dumps(name)[1:-1] for name in models) or "see /v1/models, with a key"
         return (
-            f"\nllm-server is running at {url} (API: {url}/v1)\nModels: {found}\n\n"
+            f"\nllm-server is running at {url} (API: {url}/v1, admin page: {url}/admin)\nModels: {found}\n\n"
             f"  curl {url}/v1/chat/completions{login} -H 'Content-Type: application/json' "
             f"-d {shlex.quote(json.dumps(body | question))}\n"
         )

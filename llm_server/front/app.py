@@ -8,7 +8,7 @@ from flask import Flask, request
 from gevent import monkey
 from werkzeug.wsgi import ClosingIterator
 
-from llm_server.front.admin import accounts, cluster
+from llm_server.front.admin import accounts, cluster, requests
 from llm_server.front.auth.caller import Environ
 from llm_server.front.dialects.blueprints import dialect_blueprints
 from llm_server.front.gateway import Gateway
@@ -18,7 +18,7 @@ from llm_server.front.http.context import ENVIRON_KEY, RequestContext, current_c
 from llm_server.front.http.errors import answer_errors_with, openai_error
 from llm_server.front.http.guards import apply_guard
 from llm_server.front.http.origins import add_cors_headers, refuse_foreign_pages
-from llm_server.front.monitoring import pages, public, scrape
+from llm_server.front.monitoring import markdown, pages, public, scrape
 from llm_server.front.monitoring.reporter import Reporter
 from llm_server.front.server.pacing import Pacer
 from llm_server.settings.live import LiveSettings
@@ -49,7 +49,9 @@ def create_app(settings: LiveSettings) -> Flask:
         accounts.own,
         accounts.admin,
         cluster.routes,
+        requests.routes,
         pages.routes,
+        markdown.routes(),
         public.routes(gateway.link),
         scrape.routes,
     ):

@@ -1,12 +1,12 @@
 """Statistics that all fronts add to. They live in the queue's Redis, and start from zero if that loses its data."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 from llm_server.protocol import jsonio
-from llm_server.queue import redis_keys
+from llm_server.queue import history, redis_keys
 from llm_server.queue.link import Link
 from llm_server.queue.reader import Reader, eval_off_link
 
@@ -24,6 +24,7 @@ class Batch:
     generated: dict[tuple[str, bool], int]  # by model, and whether the key was a system key
     requests_by_client: Counts
     tokens_by_client: Counts
+    history: list[tuple[str, str]] = field(default_factory=list)  # each ended request's result and JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,7 @@ def add(link: Link, sender: str, number: int, batch: Batch) -> None:
             "requests": _safely_named(batch.requests_by_client),
             "tokens": _safely_named(batch.tokens_by_client),
         },
+        "history": [batch.history, dict(history.KEPT), history.KEPT_SECONDS],
     }
     eval_off_link(link, "stats_add", sender, number, jsonio.dumps(encoded))
 

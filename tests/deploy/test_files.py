@@ -129,7 +129,7 @@ def test_the_image_s_python_steps_give_a_server_that_passes_its_health_check(rig
     server = Process(command, tmp_path / "log", environment, cwd=tmp_path)
     try:
         wait_until(is_healthy, "the health check to pass", 60)
-        for route in ("/", "/admin", "/static/admin.js"):
+        for route in ("/", "/admin", "/static/api.js"):
             assert requests.get(f"http://127.0.0.1:{port}{route}", timeout=10).ok
         wait_until(Path(moved(image()["VOLUME"]), "admin_key").exists, "the admin key to be in the volume")
     finally:

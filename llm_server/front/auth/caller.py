@@ -126,9 +126,9 @@ class Identifier:
             caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
         return caller
 
-    def presented(self, environ: Environ, settings: Settings) -> Caller:
+    def presented(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
         """Whom the headers name, even with a key that no longer works. It is for the log, and lets nobody in."""
-        return self._named_in(environ, settings, key_digest(key_in_headers(environ) or ""))
+        return self._named_in(environ, settings, key_digest(offered_key or key_in_headers(environ) or ""))
 
     def restore(self, stored: Json, settings: Settings) -> Caller:
         """The caller that `Caller.stored` described, on today's terms. Raises ApiError if they are now refused."""

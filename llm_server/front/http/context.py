@@ -13,7 +13,7 @@ from llm_server.front.auth.caller import Caller, Environ, address_id
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.body_budget import BodyBudget
 from llm_server.front.inference.lifecycle import Inference
-from llm_server.front.inference.outcome import refused_outcome
+from llm_server.front.inference.outcome import LONGEST_NAME, names_in, refused_outcome
 from llm_server.front.server.client_socket import ClientSocket, on_hang_up
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object
@@ -44,6 +44,8 @@ class RequestContext:
         self._socket = opened if isinstance(opened, ClientSocket) else None  # None under a worker that is not ours
         self.settings = gateway.settings.current
         self.inference: Inference | None = None
+        self.is_traffic = True  # False keeps a refusal out of the log, the history and the figures
+        self._names: Json = {}
         self._caller: Caller | None = None
         self._undo: list[Callable[[], Any]] = []
 
@@ -51,6 +53,10 @@ class RequestContext:
     def caller(self) -> Caller:
         """Who is calling. On a public route, this raises 401 where a key is required."""
         return self._caller or self.identify()
+
+    @property
+    def client_request_id(self) -> str | None:
+        return self.environ.get("HTTP_X_REQUEST_ID", "")[:LONGEST_NAME] or None
 
     def identify(self, offered_key: str | None = None) -> Caller:
         """Finds the caller, or raises ApiError. `offered_key` is for a protocol that carries its key elsewhere."""
@@ -74,7 +80,9 @@ class RequestContext:
     def json(self, allow_empty: bool = False) -> Json:
         """The body, whatever its Content-Type. The caller is identified before any of it is read."""
         data = self.read_body(self.caller, self.settings.limits.body_mb * MEGABYTE)
-        return {} if allow_empty and not data.strip() else parse_object(data)
+        body = {} if allow_empty and not data.strip() else parse_object(data)
+        self._names = names_in(body)
+        return body
 
     def read_body(self, caller: Caller | None, most_bytes: float) -> bytes:
         """`caller` is charged for the bytes. Without one, keep `most_bytes` small."""
@@ -101,7 +109,9 @@ class RequestContext:
 
     def open(self, kind: Kind, body: Json, tag: str = "") -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
+        self._names = names_in(body)
         inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag)
+        inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
@@ -120,9 +130,9 @@ class RequestContext:
         """Ends the request with an error. One that was refused before it had an inference is logged here."""
         if self.inference is not None:
             self.inference.abort(error)
-        elif self.environ["REQUEST_METHOD"] == "POST":
-            caller = self._caller or self.gateway.identifier.anonymous(self.environ, self.settings)
-            self.gateway.record(refused_outcome(self.id, caller, error))
+        elif self.environ["REQUEST_METHOD"] == "POST" and self.is_traffic:
+            caller = self._caller or self.gateway.identifier.presented(self.environ, self.settings)
+            self.gateway.record(refused_outcome(self.id, caller, error, self._names, self.client_request_id))
 
     def close(self) -> None:
         while self._undo:

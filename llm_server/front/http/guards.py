@@ -55,6 +55,7 @@ def require_admin(context: RequestContext, *also_accepted: str | None) -> None:
         raise _unauthorized("This route needs the admin key")
     if not context.holds_secret(offered, [admin_key_or_none(context.settings), *also_accepted], "admin key"):
         raise _unauthorized("This is not the admin key")
+    context.is_traffic = False
 
 
 def _unauthorized(problem: str) -> ApiError:

@@ -48,6 +48,10 @@ class Transcript:
         self._read()
         return self._tokens
 
+    def rough_tokens(self) -> int:
+        """Parses nothing, so it also counts the few events that carry no output."""
+        return self._tokens + b"".join(self._unread).count(b"\n\n")
+
     def has_finished(self, request: Request) -> bool:
         self._read()
         return len(self._finished) >= request.sequences

@@ -14,11 +14,14 @@ from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcrip
 from llm_server.front.inference.outcome import Outcome, Result
 from llm_server.front.inference.parts import Parts
 from llm_server.front.inference.prepare import PreparedRequest
+from llm_server.front.inference.redaction import without_quotations
 from llm_server.front.inference.retries import Retries
+from llm_server.front.inference.timeline import Ending, Timeline
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import encode_body
 from llm_server.protocol.usage import Usage, tokens_generated_in
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
@@ -51,6 +54,7 @@ class Inference:
         self.id = request_id
         self.prepared = prepared
         self.tag = tag  # a name that the client gave it, to stop it by
+        self.client_request_id: str | None = None
         self.headers: dict[str, str] = {}
         self.transcript = Transcript()
         self.parts = Parts()
@@ -65,6 +69,7 @@ class Inference:
         self._is_admitted = False
         self._is_closed = False
         self.arrived = time.monotonic()
+        self._timeline = Timeline(self.arrived)
         self._wait_deadline = self.arrived + prepared.settings.timeouts.queue
         self._wait_seconds: float | None = None
         self._first_token_seconds: float | None = None
@@ -124,6 +129,7 @@ class Inference:
                     failed, self.transcript.starts_over = lost(), True
                 finally:
                     attempt.close()
+                self._note_ending(attempt, failed.error, failed.cause)
                 if self.parts.has_begun:
                     raise failed.error
                 self.parts.take()
@@ -214,6 +220,19 @@ class Inference:
             self._wait_seconds = attempt.started_at - self.arrived
             self.headers["X-Queue-Wait-Ms"] = str(round(self._wait_seconds * 1000))
 
+    def _note_ending(self, attempt: Attempt, error: ApiError | None, cause: str = "") -> None:
+        if error is None:
+            ending = Ending()
+        elif cause == "paused":
+            ending = Ending("paused", None)
+        else:
+            ending = Ending((error.code or "error")[:40], error.status)
+            if error.status >= 500:
+                body = encode_body(self.prepared.request.content)
+                ending = ending._replace(message=without_quotations(error.message, body, self.transcript.text))
+        backend = self._catalog.current.backends.get(attempt.backend)
+        self._timeline.add(attempt.id, backend.name if backend else None, attempt.started_at, ending)
+
     def _end_if_nothing_is_missing(self) -> Generator[bytes, None, bool]:
         request, transcript = self.prepared.request, self.transcript
         if not transcript.has_finished(request):
@@ -275,6 +294,7 @@ class Inference:
         attempt, error = self.attempt, self._error
         if attempt:
             self._note_wait(attempt)
+            self._note_ending(attempt, error)
         backend = self._catalog.current.backends.get(attempt.backend) if attempt else None
         outcome = Outcome(
             id=self.id,
@@ -289,6 +309,8 @@ class Inference:
             first_token_seconds=self._first_token_seconds,
             seconds=time.monotonic() - self.arrived,
             usage=self.usage or self._estimate_usage(),
+            client_request_id=self.client_request_id,
+            timeline=self._timeline,
         )
         self._on_close(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive

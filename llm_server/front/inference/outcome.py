@@ -4,10 +4,14 @@ import logging
 from typing import Literal, NamedTuple
 
 from llm_server.front.auth.caller import Caller
+from llm_server.front.inference.timeline import Timeline
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
 
 log = logging.getLogger("llm_server.requests")
+
+LONGEST_NAME = 128  # of what a client may put in the log and the history
 
 Result = Literal["ok", "cancelled", "refused", "error"]  # refused: the client's fault or a limit, before any output
 
@@ -25,19 +29,32 @@ class Outcome(NamedTuple):
     first_token_seconds: float | None  # from its arrival; None for a plain reply
     seconds: float
     usage: Usage
+    client_request_id: str | None = None  # its own X-Request-Id
+    asked_model: str | None = None  # of a request that was refused before it had a model
+    timeline: Timeline | None = None
 
 
-def refused_outcome(request_id: str, caller: Caller, error: ApiError) -> Outcome:
-    """For a request that ended before it had an inference."""
+def names_in(body: Json) -> Json:
+    """The little of a body that a refusal's outcome needs."""
+    return {field: body[field] for field in ("model", "user") if isinstance(body.get(field), str)}
+
+
+def refused_outcome(
+    request_id: str, caller: Caller, error: ApiError, names: Json | None = None, client_request_id: str | None = None
+) -> Outcome:
+    """For a request that ended before it had an inference. `names` is from `names_in`, if its body was read."""
+    model, caller = (names or {}).get("model"), caller.as_user((names or {}).get("user"))
     result: Result = "refused" if error.status < 500 else "error"
-    return Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
+    outcome = Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
+    asked_model = model and model[:LONGEST_NAME]
+    return outcome._replace(asked_model=asked_model, client_request_id=client_request_id)
 
 
 def log_outcome(outcome: Outcome) -> None:
     fields = {
         "id": outcome.id,
         "client": outcome.caller.id,
-        "model": outcome.model,
+        "model": outcome.model or outcome.asked_model,
         "backend": outcome.backend,
         "wait_ms": _milliseconds(outcome.wait_seconds),
         "first_token_ms": _milliseconds(outcome.first_token_seconds),
@@ -48,6 +65,8 @@ def log_outcome(outcome: Outcome) -> None:
         "outcome": outcome.result,
         "status": outcome.status,
         "code": outcome.code,
+        "user": outcome.caller.user_name or None,
+        "client_request_id": outcome.client_request_id,
     }
     # Made by hand, since log.info() would walk the stack to find a line number that is never shown.
     log.handle(log.makeRecord(log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": fields}))

@@ -1,6 +1,7 @@
 """Sends this front's counts to Redis, once a second."""
 
 import contextlib
+import dataclasses
 import secrets
 from collections import Counter
 
@@ -8,6 +9,8 @@ from gevent.lock import Semaphore
 
 from llm_server.front.gateway import Gateway
 from llm_server.front.monitoring.counters import MetricsBuffer
+from llm_server.front.monitoring.history import HistoryBuffer
+from llm_server.front.monitoring.live_tokens import LiveTokens
 from llm_server.loops import start_loop
 from llm_server.queue import stats
 from llm_server.queue.errors import QueueUnavailable
@@ -18,6 +21,8 @@ FLUSH_SECONDS = 1
 class Reporter:
     def __init__(self, gateway: Gateway) -> None:
         self.metrics = MetricsBuffer()
+        self._history = HistoryBuffer()
+        self._live_tokens = LiveTokens()
         self._gateway = gateway
         self._sender = ""
         self._number = 0
@@ -27,7 +32,7 @@ class Reporter:
 
     def attach(self) -> None:
         self._gateway.on_start.append(self._start)
-        self._gateway.on_outcome.append(self.metrics.add)
+        self._gateway.on_outcome += [self.metrics.add, self._history.add, self._live_tokens.settle]
         self._gateway.on_stop.append(self.flush)
 
     def _start(self) -> None:
@@ -42,8 +47,12 @@ class Reporter:
         """A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
         with self._flushing, contextlib.suppress(QueueUnavailable):
             self._send_unconfirmed()
-            self._number, self._unconfirmed = self._number + 1, self.metrics.take()
+            self._number, self._unconfirmed = self._number + 1, self._take()
             self._send_unconfirmed()
+
+    def _take(self) -> stats.Batch | None:
+        batch = self._live_tokens.add_to(self.metrics.take(), self._gateway.requests)
+        return batch and dataclasses.replace(batch, history=self._history.take())
 
     def _send_unconfirmed(self) -> None:
         if self._unconfirmed is not None:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
+MARKUP = "<img src=x onerror=alert(1)><b>'bold'</b>"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
 
 
@@ -32,3 +33,20 @@ def expect(locator):
 
     expect.set_options(timeout=20_000)
     return expect(locator)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def sign_in(page, key):
+    page.get_by_label("Admin key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def clipboard(page):
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def page_width(page):
+    return page.evaluate("document.documentElement.scrollWidth")

@@ -10,6 +10,7 @@ from flask import Blueprint, Response
 from wsproto.frame_protocol import CloseReason
 
 from llm_server.front.auth.caller import address_id
+from llm_server.front.catalog import Catalog
 from llm_server.front.dialects.textgen import common
 from llm_server.front.dialects.textgen.output import read_output
 from llm_server.front.dialects.textgen.request import read_generation, read_genkey
@@ -18,7 +19,7 @@ from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
 from llm_server.front.http.responses import as_api_error
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
-from llm_server.front.inference.outcome import refused_outcome
+from llm_server.front.inference.outcome import names_in, refused_outcome
 from llm_server.front.server.websocket import Detached, WebSocket
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
@@ -67,6 +68,7 @@ class Session:
         self._context = context
         self._held = 0
         self._text_frames = 0
+        self._details: Json | None = None  # for `stream_end`, if the request asks for status_updates
         self._inference: Inference | None = None
         try:
             self.payer, self._is_known = context.caller, True  # who is charged for the frames that this socket holds
@@ -118,11 +120,15 @@ class Session:
         """Returns whether the reply has told the client why the socket is ending."""
         gateway = self._gateway
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
+        self._details, names = None, {}
         try:
             given = parse_object(frame)
+            names = names_in(given)
+            caller = gateway.identifier.presented(self._context.environ, gateway.settings.current, _key_in(given))
+            self._details = {"request_id": request_id} if optional(given, "status_updates", bool) else None
             caller = gateway.identifier.identify(self._context.environ, gateway.settings.current, _key_in(given))
             self._is_known = True
-            wants_places = optional(given, "queue_updates", bool)
+            wants_places = optional(given, "queue_updates", bool) or self._details
             self._inference = gateway.open(request_id, caller, *read_generation(given), read_genkey(given))
             self._context.set_busy(True)
             if self._socket.end:
@@ -131,7 +137,7 @@ class Session:
         except Exception as error:
             self._abort(failure := as_api_error(error))
             if self._inference is None:
-                gateway.record(refused_outcome(request_id, caller, failure))
+                gateway.record(refused_outcome(request_id, caller, failure, names))
         finally:
             if self._inference is not None:
                 self._inference.close()
@@ -143,10 +149,14 @@ class Session:
     def _relay(self, inference: Inference, keep_alive_seconds: float) -> None:
         for item in inference.events(keep_alive_seconds, keep_alive_seconds):
             if isinstance(item, KeepAlive):
-                if item.position:
+                if self._details:
+                    self._send(event="status", **_status(inference, item, self._gateway.catalog))
+                elif item.position:
                     self._send(event="queue", position=item.position, estimated_wait=round(item.wait_seconds or 0, 1))
                 continue
             output = read_output(item)
+            if output.finish_reason and self._details:
+                self._details["finish_reason"] = output.finish_reason
             if output.reasoning:
                 self._send(event="reasoning_stream", text=output.reasoning)
             if output.text:
@@ -155,7 +165,9 @@ class Session:
 
     def _send_end(self, error: ApiError | None) -> None:
         problem = {"error": error.message, "status": error.status, "code": error.code} if error else {}
-        self._send(event="stream_end", message_num=self._text_frames, **problem)
+        if self._details and error and "Retry-After" in error.headers:
+            self._details["retry_after"] = int(error.headers["Retry-After"])
+        self._send(event="stream_end", message_num=self._text_frames, **problem, **self._details or {})
 
     def _send(self, **frame: object) -> None:
         self._socket.send(jsonio.dumps(frame).decode())
@@ -163,6 +175,16 @@ class Session:
     def _abort(self, reason: ApiError) -> None:
         if self._inference is not None:
             self._inference.abort(reason)
+
+
+def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Json:
+    """Why nothing has come for a moment."""
+    if inference.attempt and inference.attempt.started_at is not None:
+        return {"state": "running"}
+    if catalog.placement(inference.prepared.requirements) is None:
+        return {"state": "down"}
+    wait = keep_alive.wait_seconds and round(keep_alive.wait_seconds, 1)
+    return {"state": "waiting", "position": keep_alive.position, "estimated_wait": wait}
 
 
 def _key_in(frame: Json) -> str | None:

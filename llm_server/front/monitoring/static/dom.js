@@ -15,7 +15,7 @@ export function el(tag, attributes, ...children) {
   return node;
 }
 
-const present = (children) => children.flat().filter((child) => child != null && child !== false);
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false && child !== "");
 
 // Makes `parent` hold `children`, reusing the nodes that it has, so that focus and selection outlive a refresh.
 // A node with a data-key is only ever reused for the same key.
@@ -41,7 +41,8 @@ function update(old, node) {
   if (old instanceof Text) {
     if (old.data !== node.data) old.data = node.data;
   } else if (!old.isEqualNode(node)) {
-    for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+    // Whether a fold is open is its reader's choice.
+    for (const name of old.getAttributeNames()) if (name !== "open" && !node.hasAttribute(name)) old.removeAttribute(name);
     for (const { name, value } of node.attributes) old.setAttribute(name, value);
     patch(old, ...node.childNodes);
   }
@@ -69,17 +70,20 @@ export function table(rows, keyOf, columns, whenEmpty) {
   return el("table", null, el("thead", null, el("tr", null, headings)), el("tbody", null, rows.map(line)));
 }
 
-// Over plain HTTP there is no clipboard, so the text is selected for the reader to copy.
 export function copyOnClick(button, source) {
-  const label = button.textContent;
-  button.addEventListener("click", async () => {
-    try {
-      await navigator.clipboard.writeText(source.textContent);
-      button.textContent = "Copied";
-    } catch {
-      getSelection().selectAllChildren(source);
-      button.textContent = "Selected";
-    }
-    setTimeout(() => (button.textContent = label), 1500);
-  });
+  button.addEventListener("click", () => copy(button, source));
+}
+
+// Over plain HTTP there is no clipboard API, so the text is selected and copied the old way.
+export async function copy(button, source, text = source.textContent) {
+  let isCopied = true;
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    getSelection().selectAllChildren(source);
+    isCopied = document.execCommand("copy");
+  }
+  const label = (button.dataset.label ??= button.textContent);
+  button.textContent = isCopied ? "Copied" : "Selected";
+  setTimeout(() => (button.textContent = label), 1500);
 }

@@ -1,6 +1,7 @@
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+const DAY = new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short" });
 
 const tenths = (number) => String(Number(number.toFixed(1)));
 
@@ -22,4 +23,11 @@ export const roughly = (seconds) => duration(Math.ceil(seconds));
 export function wait(seconds) {
   if (seconds == null) return "–";
   return seconds ? roughly(seconds) : "None";
+}
+
+// In the reader's own time zone, with the day unless that is today.
+export function moment(unixSeconds, withSeconds = false) {
+  const date = new Date(unixSeconds * 1000);
+  const time = withSeconds ? date.toLocaleTimeString(undefined, { hourCycle: "h23" }) : clock(unixSeconds);
+  return date.toDateString() === new Date().toDateString() ? time : `${DAY.format(date)}, ${time}`;
 }

@@ -1,19 +1,16 @@
-"""Both pages in headless Chromium."""
+"""The admin page's overview, in headless Chromium."""
 
 import re
-import subprocess
 
 import pytest
 
-from tests.front.monitoring.browser import DESKTOP, PHONE, chromium, expect
+from tests.front.monitoring.browser import MARKUP, PHONE, button, expect, sign_in
 from tests.front.monitoring.figures import ADMIN_KEY, once
 from tests.support.clients import events
-from tests.support.scripted import counting
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.large
 
-MARKUP = "<img src=x onerror=alert(1)><b>'bold'</b>"
 LONG_NAME, MEMBER_KEY = "long" * 15, "member-0123456789"
 BACKEND = {"models": ("m", MARKUP, "members-only")}
 SETTINGS = {
@@ -26,115 +23,8 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, stack):
-    """Fails its test on a script error, a breach of the content policy, or a request to another origin."""
-    context, faults = browser.new_context(viewport=DESKTOP, base_url=stack.url), []
-    page = context.new_page()
-    page.on("pageerror", faults.append)
-    page.on("dialog", faults.append)
-    page.on("console", lambda message: re.search("Security Policy|Trusted", message.text) and faults.append(message))
-    page.on("request", lambda request: request.url.startswith(stack.url) or faults.append(request.url))
-    yield page
-    context.close()
-    assert faults == []
-
-
-@pytest.fixture
-def admin(page):
-    page.goto("/admin")
-    sign_in(page, ADMIN_KEY)
-    expect(page.get_by_role("heading", name="Backends")).to_be_visible()
-    return page
-
-
-def sign_in(page, key):
-    page.get_by_label("Admin key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def say(page, text):
-    page.get_by_label("Message", exact=True).fill(text)
-    page.keyboard.press("Enter")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def test_chat_shows_its_place_in_line_then_streams_and_remembers(page, stack, backend, background, release):
-    for _ in range(3):
-        background(stack.chat, key=MEMBER_KEY, model="m")
-    stack.wait_for_waiting(1)
-    page.goto("/")
-    expect(page.locator("#state")).to_have_text("Busy")
-    say(page, "first")
-    expect(page.locator("#progress")).to_contain_text(re.compile(r"You are number [12] in line\. About \d+ s"))
-    expect(page.locator("#figures .card", has_text="In line").locator(".value")).to_have_text("2")
-    release.set()
-    expect(page.locator(".message.assistant")).to_have_text(counting(3))
-    expect(button(page, "Send")).to_be_visible()
-    say(page, "second")
-    expect(page.locator(".message.assistant")).to_have_text([counting(3)] * 2)
-    assert [message["content"] for message in backend.calls[-1].body["messages"]] == ["first", counting(3), "second"]
-
-
-def test_stop_frees_the_slot_and_keeps_the_text(page, backend, release):
-    page.goto("/")
-    say(page, "hi")
-    expect(page.locator(".message.assistant")).to_have_text("0")
-    button(page, "Stop").click()
-    wait_until(lambda: not backend.open_calls, "the backend to be hung up on")
-    expect(page.locator(".message")).to_have_text(["hi", "0"])
-
-
-def test_a_failed_message_goes_back_to_the_box(page, backend):
-    backend.script = lambda call: call.json({"error": {"message": f"Too long {MARKUP}"}}, 400)
-    page.goto("/")
-    say(page, "keep this")
-    expect(page.locator("#chat-error")).to_contain_text(f"Too long {MARKUP}")
-    expect(page.get_by_label("Message", exact=True)).to_have_value("keep this")
-
-
-def test_a_key_opens_more_models(page, stack, backend):
-    page.goto("/")
-    expect(page.locator("#model option")).to_have_text(["m", MARKUP])
-    page.get_by_label("API key").fill(MEMBER_KEY)
-    page.keyboard.press("Enter")
-    page.get_by_label("Model", exact=True).select_option("members-only")
-    say(page, "hi")
-    expect(page.locator(".message.assistant")).to_have_text(counting(3))
-    assert backend.calls[0].body["model"] == "members-only"
-
-
-def test_markup_in_a_model_name_or_a_reply_is_text_and_the_example_runs(page, backend):
-    def echo(call):
-        call.send(call.text, finish="stop")
-        call.end()
-
-    backend.script = echo
-    page.goto("/")
-    page.get_by_label("Model", exact=True).select_option(MARKUP)
-    say(page, MARKUP)
-    expect(page.locator(".message")).to_have_text([MARKUP, MARKUP])
-    expect(page.locator("#models")).to_contain_text(MARKUP)
-    expect(page.locator("#example")).to_contain_text("onerror")
-    expect(page.locator("main img, main b")).to_have_count(0)
-
-    backend.forget()
-    reply = subprocess.run(page.locator("#example").inner_text(), shell=True, capture_output=True, text=True)
-    assert counting(3) in reply.stdout, reply.stderr
-    assert backend.calls[0].body["model"] == MARKUP
-
-
 def test_the_admin_key_is_asked_for_and_kept_only_in_the_tab(page):
-    page.goto("/admin")
+    page.goto("admin")
     sign_in(page, "wrong")
     expect(page.get_by_role("alert")).to_have_text("This is not the admin key.")
     sign_in(page, ADMIN_KEY)
@@ -255,7 +145,7 @@ def test_both_pages_fit_a_phone_in_light_and_dark(admin, stack, background, rele
         background(stack.chat, key=MEMBER_KEY, model=MARKUP)
     once(lambda: stack.get("/api/stats").json(), lambda figures: figures["waiting"] == 2)
     admin.set_viewport_size(PHONE)
-    for route, loaded in (("/admin", "#queue td"), ("/", "#models td")):
+    for route, loaded in (("admin", "#queue td"), ("", "#models td")):
         admin.goto(route)
         expect(admin.locator(loaded).first).to_be_visible()
         assert admin.evaluate("document.documentElement.scrollWidth") == PHONE["width"]

@@ -1,0 +1,46 @@
+"""The admin's route for finding recent requests."""
+
+import re
+
+from flask import Blueprint, Response, request
+
+from llm_server.front.http.context import current_context
+from llm_server.front.http.guards import guarded_by, require_admin
+from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.monitoring.history import FILTERS, Query, search
+from llm_server.protocol.errors import bad_field
+from llm_server.queue.history import KEPT
+from llm_server.records.validation import refuse_unknown
+
+DEFAULT_LIMIT, LARGEST_LIMIT = 50, 1000
+
+routes = guarded_by(require_admin)(Blueprint("requests", __name__, url_prefix="/admin/api"))
+routes.after_request(forbid_caching)
+
+
+@routes.get("/requests")
+def find_requests() -> Response:
+    asked = {name: text.strip() for name, text in request.args.items() if text.strip()}
+    refuse_unknown(asked, *FILTERS, "search", "outcome", "slower_than", "before", "limit")
+    results = asked["outcome"].split(",") if "outcome" in asked else list(KEPT)
+    if not KEPT.keys() >= set(results):
+        raise bad_field("outcome", f"must be one or more of {', '.join(KEPT)}, with commas between them")
+    limit = int(_matching(asked, "limit", r"\d{1,9}", "a whole number") or DEFAULT_LIMIT)
+    if not 1 <= limit <= LARGEST_LIMIT:
+        raise bad_field("limit", f"must be from 1 to {LARGEST_LIMIT}")
+    milliseconds, _, number = _matching(asked, "before", r"[1-9]\d{0,14}-\d{1,15}", "an answer's `next`").partition("-")
+    query = Query(
+        results=list(set(results)),
+        filters={name: asked[name] for name in FILTERS if name in asked},
+        text=asked.get("search", ""),
+        least_seconds=float(_matching(asked, "slower_than", r"\d{1,9}(\.\d+)?", "a number of seconds") or 0),
+        before=(int(milliseconds), int(number)) if number else None,
+        limit=limit,
+    )
+    return json_response(search(current_context().gateway.link, query))
+
+
+def _matching(asked: dict[str, str], name: str, pattern: str, what: str) -> str:
+    if name in asked and not re.fullmatch(pattern, asked[name], re.ASCII):
+        raise bad_field(name, f"must be {what}")
+    return asked.get(name, "")

@@ -1,0 +1,26 @@
+// How to reach this server from elsewhere: its addresses, and a command that runs as it is pasted.
+
+import { byId, copyOnClick, el, patch, showMessage } from "../dom.js";
+import { savedKey } from "./saved.js";
+
+export const BASE_URL = new URL(".", location.href).href.replace(/\/$/, "");
+
+const forShell = (text) => text.replaceAll("'", "'\\''");
+
+export function showExample(model, needsKey) {
+  const key = savedKey() ? el("span", { class: "secret" }, forShell(savedKey())) : needsKey && "YOUR_KEY";
+  patch(
+    byId("example"),
+    `curl '${forShell(BASE_URL)}/v1/chat/completions' \\\n`,
+    key && ["  -H 'Authorization: Bearer ", key, "' \\\n"],
+    "  -H 'Content-Type: application/json' -d '{\n",
+    model && `  "model": ${forShell(JSON.stringify(model))},\n`,
+    `  "messages": [{"role": "user", "content": "Hi"}]}'`,
+  );
+  const missing = needsKey ? "Put your API key in place of YOUR_KEY, or enter it above to have it filled in." : "";
+  showMessage(byId("example-note"), savedKey() ? "Your key is covered here, and is copied with the command." : missing);
+}
+
+byId("openai-url").textContent = `${BASE_URL}/v1`;
+byId("base-url").textContent = BASE_URL;
+copyOnClick(byId("copy"), byId("example"));

@@ -1,0 +1,194 @@
+"""The request history and the log line: why a request was slow, or failed."""
+
+import json
+import threading
+
+import pytest
+import requests
+
+from llm_server.front.inference.redaction import without_quotations
+from llm_server.queue import history, redis_keys, stats
+from llm_server.queue.reader import ReadOnlyClient
+from tests.front.monitoring.figures import ADMIN_KEY, once, overview
+from tests.support.processes import RedisServer
+from tests.support.waiting import wait_until
+
+PROMPT = "my diagnosis is a secret between us"
+BACKEND = {"models": ("m", "other")}
+SETTINGS = {
+    "admin_key": ADMIN_KEY,
+    "fronts": 2,
+    "slots": 1,
+    "default_model": "m",
+    "groups": [{"name": "staff"}],
+    "keys": [
+        {"name": "ann", "key": "key-of-ann"},
+        {"name": "bob", "key": "key-of-bob", "models": ["other"]},
+        {"name": "old", "key": "key-of-old", "expires": "2020-01-01"},
+        {"name": "webui", "key": "key-of-webui", "per_user": True, "group": "staff"},
+    ],
+}
+
+
+def find(stack, query=""):
+    response = stack.get(f"/admin/api/requests?{query}", key=ADMIN_KEY)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def entry_of(stack, response):
+    return wait_until(lambda: find(stack, f"id={response.headers['X-Request-Id']}")["requests"], "its entry")[0]
+
+
+def log_line_of(stack, response):
+    wanted = f"id={response.headers['X-Request-Id']}"
+    return wait_until(lambda: [line for line in stack.logs.splitlines() if wanted in line], "its log line")[0]
+
+
+def test_a_request_on_any_front_is_found_by_each_of_its_names(stack, backend):
+    response = stack.chat(key="key-of-bob", model="other", front=1, headers={"X-Request-Id": "trace 7"})
+    entry = entry_of(stack, response)
+    expected = {"key": "bob", "backend": backend.url, "outcome": "ok", "prompt_tokens": 7, "generated_tokens": 3}
+    assert {name: entry[name] for name in expected} == expected
+    entry_of(stack, stack.chat(key="key-of-ann"))
+    for query in (
+        "id=trace 7",
+        "key=b*",
+        "model=other&outcome=ok,error",
+        "search=BOB",
+        f"search={response.json()['id']}",
+    ):
+        assert find(stack, query)["requests"] == [entry], query
+    assert find(stack, "key=bob&outcome=cancelled")["requests"] == []
+    assert find(stack, "key=bob&slower_than=1000")["requests"] == []
+    assert 'client_request_id="trace 7"' in log_line_of(stack, response)
+
+
+def test_it_shows_the_wait_and_each_attempt_with_the_engines_message(stack, backend, background):
+    go_on = threading.Event()
+
+    def script(call):
+        if call.text == "first":
+            call.wait(go_on)
+        elif len(backend.calls) == 2:
+            return call.json({"error": {"message": "Loading the weights"}}, 503)
+        return call.count()
+
+    backend.script = script
+    background(stack.chat, "first", key="key-of-ann")
+    wait_until(lambda: backend.calls)
+    waiting = background(stack.chat, key="key-of-ann")
+    once(lambda: overview(stack)["queue"]["requests"], lambda line: line and line[0]["seconds"] >= 0.5)
+    go_on.set()
+    entry = entry_of(stack, waiting.result())
+    failed, served = entry["timeline"]
+    assert entry["attempts"] == 2
+    assert failed["waited_seconds"] >= 0.4
+    assert (failed["status"], failed["message"]) == (503, "Loading the weights")
+    assert (served["ending"], served["backend"]) == ("ok", backend.url)
+    assert entry["waited_seconds"] == pytest.approx(failed["waited_seconds"] + served["waited_seconds"], abs=0.01)
+
+
+def test_an_engines_message_is_kept_without_the_prompt(stack, backend):
+    backend.script = lambda call: call.json({"error": {"message": f"CUDA out of memory on {call.text} again"}}, 500)
+    entry = entry_of(stack, stack.chat(PROMPT, key="key-of-ann"))
+    assert entry["timeline"][0]["message"] == "CUDA out of memory on … again"
+    assert "secret" not in str(stack.redis.client.xrange(redis_keys.HISTORY + "error")) + stack.logs
+
+
+@pytest.mark.parametrize(
+    ("message", "kept"),
+    [
+        ("'NoneType' object has no attribute 'shape'", "'NoneType' object has no attribute 'shape'"),
+        ("It can't be done: the engine's busy", "It can't be done: the engine's busy"),
+        ("KeyError: 'diagnosis'", "KeyError: …"),
+        ("Bad token near 'anything at all'", "Bad token near …"),
+        ("Failed to parse input at pos 0: a reply that never arrived", "Failed to parse input at pos 0: …"),
+        ('Invalid body {"messages": []}', "Invalid body …"),
+        ("Cannot encode \\u05e9\\u05dc here", "Cannot encode … here"),
+        ("Stopped at the reply so far, sadly", "Stopped at … sadly"),
+        ("No template for pin 1234 here", "No template for … here"),
+    ],
+)
+def test_what_an_engine_quotes_is_left_out(message, kept):
+    body = json.dumps({"messages": [{"content": PROMPT}, {"content": "pin 1234"}]}).encode()
+    assert without_quotations(message, body, "the reply so far") == kept
+
+
+def test_a_refused_model_is_named(stack):
+    response = stack.chat(key="key-of-bob", model="m\nforged " + "x" * 200)
+    assert entry_of(stack, response)["model"] == ("m\nforged " + "x" * 200)[:128]
+    assert 'client=key:bob model="m\\nforged x' in log_line_of(stack, response)
+
+
+def test_a_key_that_has_expired_or_been_revoked_is_named(stack):
+    (made,) = stack.post("/admin/api/keys", {"name": "gone"}, key=ADMIN_KEY).json()["keys"]
+    assert requests.delete(f"{stack.url}/admin/api/keys/gone", headers={"Authorization": f"Bearer {ADMIN_KEY}"}).ok
+    for name, key, code in (("old", "key-of-old", "expired_key"), ("gone", made["key"], "revoked_key")):
+        response = stack.chat(key=key)
+        assert f"client=key:{name} " in log_line_of(stack, response)
+        assert entry_of(stack, response)["code"] == code
+        assert key not in stack.logs
+
+
+def test_the_person_behind_a_front_end_is_named_whether_served_or_refused(stack):
+    names = {"Id": "7", "Name": "Zo%C3%AB Smith", "Email": "zoe@uni.example"}
+    served = stack.chat(key="key-of-webui", headers={f"X-OpenWebUI-User-{name}": text for name, text in names.items()})
+    assert 'user="Zo\\u00eb Smith"' in log_line_of(stack, served)
+    entry = entry_of(stack, served)
+    for query in ("user=Zoë Smith", "user=*@uni.example", f"user={entry['user_id']}", "group=staff", "search=ZOË"):
+        assert find(stack, query)["requests"] == [entry], query
+    assert entry_of(stack, stack.chat(key="key-of-webui", user="carl", model="nothing"))["user"] == "carl"
+
+
+def test_the_admins_own_mistakes_are_not_traffic(stack):
+    mistake = stack.post("/admin/api/bans", {"client": "nobody"}, key=ADMIN_KEY)
+    assert mistake.status_code == 400
+    entry_of(stack, stack.chat(key="key-of-ann"))
+    assert find(stack, f"id={mistake.headers['X-Request-Id']}")["requests"] == []
+    assert mistake.headers["X-Request-Id"] not in stack.logs
+
+
+def test_pages_follow_each_other_through_every_outcome(stack):
+    responses = [stack.chat(key="key-of-ann", model=model, headers={"X-Request-Id": "paged"}) for model in "mxmxm"]
+    entry_of(stack, responses[-1])
+    found, before = [], ""
+    while before is not None:
+        page = find(stack, f"id=paged&limit=2&before={before}")
+        found, before = found + [entry["id"] for entry in page["requests"]], page["next"]
+    assert found == [response.headers["X-Request-Id"] for response in reversed(responses)]
+
+
+@pytest.mark.parametrize("query", ["outcome=fine", "limit=0", "limit=x", "before=0-0", "slower_than=nan", "colour=red"])
+def test_a_bad_query_names_its_field(stack, query):
+    response = stack.get(f"/admin/api/requests?{query}", key=ADMIN_KEY)
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == query.partition("=")[0]
+
+
+def test_throughput_shows_while_a_stream_runs_and_its_tokens_count_once(stack, backend):
+    def counted():
+        return round(60 * sum(minute["tokens_per_second"] for minute in overview(stack)["minutes"]))
+
+    entry_of(stack, stack.chat(key="key-of-ann"))
+    before, go_on = counted(), threading.Event()
+    backend.script = lambda call: call.count(before_token=lambda number: number == 590 and call.wait(go_on))
+    response = stack.chat(key="key-of-ann", stream=True, max_tokens=600)
+    once(lambda: overview(stack)["tokens_per_second"], lambda rate: rate >= 580 / 60)
+    go_on.set()
+    assert response.text
+    entry_of(stack, response)
+    assert counted() - before == pytest.approx(600, abs=2)
+
+
+def test_a_flood_of_one_outcome_is_bounded_and_pushes_out_no_other(tmp_path):
+    redis = RedisServer(tmp_path)
+    try:
+        link = ReadOnlyClient(redis.url, 10)
+        entries = [("error", "the one"), *[("refused", "")] * (history.KEPT["refused"] + 500)]
+        for _ in range(2):  # as after a lost confirmation
+            stats.add(link, "front", 1, stats.Batch({}, {}, {}, {}, {}, {}, entries))
+        kept = [entry.data for entry in history.newest_first(link, list(history.KEPT), None, 0)]
+        assert kept == [b""] * history.KEPT["refused"] + [b"the one"]
+    finally:
+        redis.kill()
