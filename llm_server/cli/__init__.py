@@ -15,6 +15,8 @@ COMMANDS = MappingProxyType(
         "init": "config",
         "status": "status",
         "keys": "keys",
+        "groups": "groups",
+        "users": "groups",
         "usage": "usage",
         "backup": "backup",
         "restore": "backup",

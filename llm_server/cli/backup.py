@@ -20,7 +20,10 @@ from llm_server.records import location
 @click.option("--left-behind", is_flag=True, help="Read the records in data_dir, wherever the config now keeps them.")
 @config_option
 def backup(file: str, force: bool, left_behind: bool, config: Path | None) -> None:
-    """Write the keys' hashes, the bans and all usage to FILE; - means stdout."""
+    """Write the keys' hashes, groups, people, bans and all usage to FILE; - means stdout.
+
+    Files, batches and stored responses are not included.
+    """
     if file != "-" and os.path.exists(file):
         if not os.path.isfile(file):
             raise click.ClickException(f"{file} is not a plain file. Write - to print the backup.")

@@ -1,72 +1,31 @@
 """`llm-server keys`: the managed keys."""
 
-import functools
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
 from llm_server.cli.common import config_option
-from llm_server.cli.records import json_option, note_change, open_records, place_of, print_json, print_table
+from llm_server.cli.records import (
+    json_option,
+    note_change,
+    open_records,
+    place_of,
+    print_json,
+    print_listing,
+    reporting_mistakes,
+)
+from llm_server.cli.terms import changes_in, term_options
+from llm_server.cli.warnings import warn, warn_about
 from llm_server.protocol.jsonio import Json
-from llm_server.records import location
+from llm_server.records import location, reports
+from llm_server.records.class_list import ClassList, read_class_list
 from llm_server.records.keyring import Keyring
-from llm_server.records.validation import DEFAULT
-from llm_server.settings.model import KeyLimits
+from llm_server.records.listings import Listings
 
-NONE = "none"
-Command = Callable[..., None]
-
-
-def _or_word(read: Callable[[str], object], expected: str) -> Callable[[str], object]:
-    """An option's type that also takes the words `none` and `default`."""
-
-    def convert(text: str) -> object:
-        try:
-            return text.lower() if text.lower() in (NONE, DEFAULT) else read(text)
-        except ValueError:
-            raise click.BadParameter(f"write {expected}, `{NONE}` or `{DEFAULT}`") from None
-
-    return convert
-
-
-def term_options(command: Command) -> Command:
-    number = functools.partial(click.option, type=_or_word(int, "a whole number"), metavar="N")
-    weight, text = _or_word(float, "a number"), _or_word(str, "a date")
-    options = (
-        number("--priority", help="Larger goes first. Default: 0."),
-        number("--weight", type=weight, help="Its share of tokens within a priority. Default: 1."),
-        click.option("--models", multiple=True, metavar="A,B", help="The models that it may use; globs work."),
-        click.option("--expires", type=text, metavar="YYYY-MM-DD", help="The last day, in UTC, on which it works."),
-        number("--tokens-per-day", help="Prompt and generated tokens per UTC day."),
-        number("--tokens-per-month", help="The same per calendar month."),
-        number("--simultaneous-requests", help="Running requests; further ones wait."),
-        number("--queued-requests", help="Waiting requests; further ones get 429."),
-        number("--requests-per-minute", help="Further ones get 429."),
-        number("--max-output-tokens", help="Clamps max_tokens."),
-        click.option("--system/--no-system", default=None, help="Lift its limits; keep it out of public figures."),
-        click.option("--per-user/--no-per-user", default=None, help="The users of its front end take fair turns."),
-    )
-    for option in reversed(options):
-        command = option(command)
-    return command
-
-
-def _changes(flags: Json) -> Json:
-    """The flags that were given, as the admin API takes them."""
-    given = {name: value for name, value in flags.items() if value is not None and value != ()}
-    if "models" in given:
-        models = [name.strip() for listed in given["models"] for name in listed.split(",")]
-        if models == [NONE]:
-            raise click.BadParameter("write `default` to allow all, or revoke the key", param_hint="--models")
-        given["models"] = DEFAULT if models == [DEFAULT] else models
-    limits = {name: given.pop(name) for name in KeyLimits.model_fields if name in given}
-    changes = {name: None if value in (NONE, DEFAULT) else value for name, value in given.items()}
-    if limits:
-        changes["limits"] = {name: None if value == NONE else value for name, value in limits.items()}
-    return changes
+group_option = click.option("--group", metavar="NAME", help="The group that it belongs to.")
+in_group_option = click.option("--in-group", metavar="NAME", help="Only keys of this group; all, if none is named.")
 
 
 @click.group()
@@ -76,101 +35,109 @@ def keys() -> None:
 
 @keys.command()
 @click.argument("names", nargs=-1)
-@click.option("--from", "listing", type=click.File("rb"), help="A file with one name on each line; - reads stdin.")
+@click.option("--from", "file", type=click.File("rb"), help="A list of names, or a CSV table of people; - is stdin.")
+@group_option
 @term_options
 @json_option
+@click.option("--csv", "as_csv", is_flag=True, help="Print names and keys as CSV, for a mail merge.")
 @config_option
-def add(names: tuple[str, ...], listing: BinaryIO | None, as_json: bool, config: Path | None, **flags: Any) -> None:
+def add(
+    names: tuple[str, ...], file: BinaryIO | None, as_json: bool, as_csv: bool, config: Path | None, **flags: Any
+) -> None:
     """Make a key for each name, and show it this once.
 
-    A limit that is left out takes the per-IP value, and `none` lifts it.
+    A limit that is left out takes the per-IP value, and `none` lifts it. A table's cells override the flags.
     """
-    wanted = [*names, *(_read_names(listing) if listing else ())]
-    if not wanted:
+    if as_json and as_csv:
+        raise click.UsageError("Give either --json or --csv.")
+    with reporting_mistakes():
+        listed, changes = _read_list(file) if file else ClassList([], []), changes_in(flags)
+    if not names and not listed.keys:
         raise click.UsageError("Give at least one name, or a file of names with --from.")
     with open_records(config) as (store, settings):
-        was_open = settings.auth_required is None and not settings.keys and not location.has_had_keys(settings.data_dir)
-        made = Keyring(store, settings).add(wanted, _changes(flags))
+        was_closed = settings.keys or settings.sign_on or location.has_had_keys(settings.data_dir)
+        made = Keyring(store, settings).add([*((name, {}) for name in names), *listed.keys], changes)
+        if as_json:
+            print_json({"keys": made})
+        elif as_csv:
+            click.echo(reports.as_csv(["name", "key"], [(entry["name"], entry["key"]) for entry in made]), nl=False)
+        elif file is None and len(made) == 1:
+            click.echo(made[0]["key"])
+        else:
+            click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
+        click.echo(f"Copy the key now: only its hash is stored, in {place_of(store, settings)}.", err=True)
         note_change(store, settings)
-    if as_json:
-        print_json({"keys": made})
-    elif listing is None and len(made) == 1:
-        click.echo(made[0]["key"])
-    else:
-        click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
-    click.echo(f"Copy the key now: only its hash is stored, in {place_of(store, settings)}.", err=True)
-    if made[0]["status"] == "expired":
-        click.echo(f"Warning: {made[0]['expires']} is in the past, so the key has already expired.", err=True)
-    if was_open:
+        warn(listed.warnings)
+        warn_about(made, store, settings)
+    if settings.auth_required is None and not was_closed:
         click.echo(
             "From now on every client needs a key. To allow clients without one, set auth_required: false.", err=True
         )
 
 
-def _read_names(listing: BinaryIO) -> list[str]:
-    data = listing.read()
+def _read_list(file: BinaryIO) -> ClassList:
+    data = file.read()
     try:
         text = data.decode(json.detect_encoding(data))  # it knows BOMs and UTF-16, which Windows programs write
     except UnicodeDecodeError:
-        raise click.BadParameter("the file is not UTF-8; save it as that", param_hint="--from") from None
-    return [name for line in text.splitlines() if (name := line.strip())]
+        raise click.BadParameter('the file is not UTF-8; save it as "CSV UTF-8"', param_hint="--from") from None
+    return read_class_list(text)
 
 
 @keys.command("list")
+@click.option("--in-group", "--group", metavar="NAME", help="Only the keys of this group.")
 @json_option
 @config_option
-def list_keys(as_json: bool, config: Path | None) -> None:
+def list_keys(in_group: str | None, as_json: bool, config: Path | None) -> None:
     """List the keys, the config file's too. --json shows all their terms."""
     with open_records(config) as (store, settings):
-        listed = Keyring(store, settings).list_keys()
+        listed = [entry for entry in Listings(store, settings).describe_keys() if in_group in (None, entry["group"])]
     if listed or as_json:
         _show(listed, as_json)
     else:
-        click.echo("There are no keys. Make one with `llm-server keys add NAME`.")
+        click.echo(f"There are no {'such ' if in_group else ''}keys. Make one with `llm-server keys add NAME`.")
 
 
 @keys.command()
-@click.argument("name")
+@click.argument("names", nargs=-1)
+@in_group_option
+@group_option
 @term_options
 @json_option
 @config_option
-def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
-    """Change a key's terms. The key itself stays the same.
+def update(names: tuple[str, ...], in_group: str | None, as_json: bool, config: Path | None, **flags: Any) -> None:
+    """Change the terms of keys, given by name or by a glob. The keys themselves stay the same.
 
-    `none` lifts a limit, a quota or the expiry, and `default` takes any term back to its default.
+    `none` lifts a limit, a quota or the expiry, and `default` takes any term back to its default. In a group, both
+    give a quota or the expiry back to the group.
     """
-    if not (changes := _changes(flags)):
-        raise click.UsageError("Give at least one term to change, such as --priority 5.")
+    _require_keys(names, in_group)
     with open_records(config) as (store, settings):
-        changed = Keyring(store, settings).update(name, changes)
-    _show([changed], as_json)
+        if not (changes := changes_in(flags)):
+            raise click.UsageError("Give at least one term to change, such as --priority 5.")
+        changed = Keyring(store, settings).update(names, changes, in_group)
+        _show(changed, as_json)
+        warn_about(changed, store, settings)
 
 
 @keys.command()
-@click.argument("names", nargs=-1, required=True)
+@click.argument("names", nargs=-1)
+@click.option("--in-group", "--group", metavar="NAME", help="Only keys of this group; all, if none is named.")
 @json_option
 @config_option
-def revoke(names: tuple[str, ...], as_json: bool, config: Path | None) -> None:
-    """Revoke keys for good, and end their open requests. Their names may be used again."""
+def revoke(names: tuple[str, ...], in_group: str | None, as_json: bool, config: Path | None) -> None:
+    """Revoke keys for good, by name or by a glob, and end their open requests. Their names may be used again."""
+    _require_keys(names, in_group)
     with open_records(config) as (store, settings):
-        revoked = Keyring(store, settings).revoke(names)
-    _show(revoked, as_json)
+        _show(Keyring(store, settings).revoke(names, in_group), as_json)
+        warn_about([], store, settings)
+
+
+def _require_keys(names: tuple[str, ...], group: str | None) -> None:
+    if not names and group is None:
+        raise click.UsageError("Say which keys: give names, a glob such as 'cs101-*', or --in-group NAME.")
 
 
 def _show(listed: list[Json], as_json: bool) -> None:
-    if as_json:
-        print_json({"keys": listed})
-        return
-    columns = {
-        "name": "name",
-        "status": "status",
-        "source": "source",
-        "ends in": "hint",
-        "priority": "priority",
-        "expires": "expires",
-        "today": "tokens_today",
-        "per day": "tokens_per_day",
-        "this month": "tokens_this_month",
-        "per month": "tokens_per_month",
-    }
-    print_table(list(columns), [[entry[field] for field in columns.values()] for entry in listed])
+    group = ["group"] if any(entry["group"] for entry in listed) else []
+    print_listing("keys", listed, ["name", "status", "source", "hint", *group, "priority", "expires"], as_json)

@@ -10,6 +10,7 @@ import click
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.records import durability, location
 from llm_server.records.store import RecordsUnavailable, Store, records_url
 from llm_server.settings.loading import Source
@@ -32,9 +33,14 @@ def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tup
     redis = (
         private_redis.records_redis(settings.data_dir) if is_private else contextlib.nullcontext(records_url(settings))
     )
+    with reporting_mistakes(), redis as url:
+        yield Store(url, REDIS_SECONDS), settings
+
+
+@contextlib.contextmanager
+def reporting_mistakes() -> Iterator[None]:
     try:
-        with redis as url:
-            yield Store(url, REDIS_SECONDS), settings
+        yield
     except RecordsUnavailable as error:
         raise click.ClickException(error.cause) from None
     except ApiError as error:
@@ -58,6 +64,16 @@ def note_change(store: Store, settings: Settings) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def print_listing(what: str, listed: Sequence[Json], fields: Sequence[str], as_json: bool) -> None:
+    """Keys, groups or users: these fields, and then their tokens."""
+    if as_json:
+        print_json({what: listed})
+        return
+    fields = [*fields, "tokens_today", "tokens_per_day", "tokens_this_month", "tokens_per_month"]
+    headings = ["ends in" if name == "hint" else name.removeprefix("tokens_").replace("_", " ") for name in fields]
+    print_table(headings, [[entry[name] for name in fields] for entry in listed])
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,5 +1,6 @@
 """`status`: the cluster at a glance. It reads the queue's Redis, so it works while the fronts do not."""
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,10 @@ import click
 
 from llm_server.cli import private_redis
 from llm_server.cli.common import config_option, load_or_exit
+from llm_server.cli.records import open_records
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
-from llm_server.records import location
+from llm_server.records import listings, location
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
@@ -29,27 +31,34 @@ def status(config: Path | None, as_json: bool) -> None:
     Exits with 1 if no front is running, or no backend is available.
     """
     # Imported here, since `--help` imports every command.
-    from llm_server.front.monitoring.overview import overview
+    from llm_server.front.monitoring.overview import add_names, overview
     from llm_server.queue.reader import ReadOnlyClient
 
     settings = load_or_exit(Source.find(config))
-    url = _queue_url(settings)
+    url = queue_url_of(settings)
     try:
         state = overview(ReadOnlyClient(url, TIMEOUT_SECONDS))
     except QueueUnavailable as error:
         problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
         raise click.ClickException(f"{problem} {_FIX}") from None
+    add_names(state, lambda user_ids: _names_of(user_ids, config))
     click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(_printable, _lines(state))))
     if not state["fronts"] or not any(backend["state"] == "up" for backend in state["backends"]):
         raise SystemExit(1)
 
 
-def _queue_url(settings: Settings) -> str:
+def queue_url_of(settings: Settings) -> str:
     if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
         return url
     if not location.has_run_separate_roles(settings.data_dir):  # whatever listens on the default port is not ours
         raise click.ClickException(f"No `llm-server serve` is running on {settings.data_dir}. {_FIX}")
     return settings.queue_url
+
+
+def _names_of(user_ids: list[str], config: Path | None) -> dict[str, str]:
+    with contextlib.suppress(click.ClickException), open_records(config) as (store, _):
+        return listings.names_of(store, None, user_ids)
+    return {}
 
 
 def _lines(state: Json) -> Iterator[str]:
@@ -80,7 +89,7 @@ def _lines(state: Json) -> Iterator[str]:
     )
     yield from _table(
         ("CLIENT, LAST HOUR", "REQUESTS", "TOKENS"),
-        [(c["client"], f"{c['requests']:,}", f"{c['tokens']:,}") for c in state["top_clients"]],
+        [(c["name"] or c["client"], f"{c['requests']:,}", f"{c['tokens']:,}") for c in state["top_clients"]],
     )
 
 

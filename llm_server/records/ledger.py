@@ -137,6 +137,11 @@ def read_spent(store: Store, wanted: Sequence[str], clients: Sequence[str]) -> S
         }
 
 
+def read_all_spent(store: Store, period: str) -> dict[str, int]:
+    with store.parsing():
+        return {name.decode(): int(tokens) for name, tokens in read_hash(store, redis_keys.SPENT + period).items()}
+
+
 def read_spent_since(store: Store, period: str, tick: int) -> Spent:
     """The totals that have changed since that tick."""
     clients = [

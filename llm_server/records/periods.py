@@ -1,6 +1,7 @@
 """Days and months, in UTC. A period is written 2026-03-01 or 2026-03."""
 
 import functools
+import re
 import time
 from datetime import UTC, date, datetime, timedelta
 
@@ -38,7 +39,13 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 def read_day(text: str, field: str) -> str:
+    """Also takes 31.01.2027 and 2027/01/31, and a spreadsheet's midnight. 01/02/2027 could be either of two days."""
+    day = re.sub(r"[ T]00:00(:00)?Z?$", "", text)
     try:
-        return date.fromisoformat(text).isoformat()
+        if day_first := re.fullmatch(r"(\d\d?)\. ?(\d\d?)\. ?(\d{4})", day):
+            return date(*map(int, reversed(day_first.groups()))).isoformat()
+        if year_first := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", day):
+            return date(*map(int, year_first.groups())).isoformat()
+        return date.fromisoformat(day).isoformat()
     except ValueError:
-        raise bad_field(field, "must be a date such as 2027-01-31") from None
+        raise bad_field(field, f"must be a date such as 2027-01-31, not {text[:40]!r}") from None

@@ -37,10 +37,15 @@ class Report(NamedTuple):
         return {"since": self.since, "until": self.until, "usage": usage}
 
     def as_csv(self) -> bytes:
-        text = io.StringIO()
-        csv.writer(text).writerow(self.headings)
-        csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_defused, row) for row in taking_turns(self.rows))
-        return text.getvalue().encode()
+        return as_csv(self.headings, self.rows)
+
+
+def as_csv(headings: list[str], rows: Iterable[Iterable[object]]) -> bytes:
+    """Safe to open in a spreadsheet."""
+    text = io.StringIO()
+    csv.writer(text).writerow(headings)
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_defused, row) for row in taking_turns(rows))
+    return text.getvalue().encode()
 
 
 def report(

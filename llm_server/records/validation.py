@@ -21,6 +21,7 @@ TERMS = MappingProxyType(
         "models": list,
         "limits": dict,
         "system": bool,
+        "overflow": bool,
         "per_user": bool,
         "each_user": dict,
         "max_users": int,
@@ -31,6 +32,7 @@ TERMS = MappingProxyType(
 )
 KEY_TERMS = MappingProxyType({**TERMS, "group": str})
 EACH_USER = MappingProxyType({"tokens_per_day": int, "tokens_per_month": int, "limits": dict})
+NONE = "none"  # how a flag or a cell spells null
 DEFAULT = "default"  # takes one limit back to the per-IP value, since null lifts it
 
 

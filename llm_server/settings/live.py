@@ -110,10 +110,10 @@ class LiveSettings:
     def _require_no_accident(self, old: Settings, new: Settings, raw: bytes) -> None:
         if not raw.strip():
             raise ConfigError(f"{self.source.path} is empty. Write {{}} in it if you mean every default.")
-        was_closed = old.auth_required or (old.auth_required is None and old.keys)
-        if was_closed and not new.keys and new.auth_required is None:
+        was_closed = old.auth_required or (old.auth_required is None and (old.keys or old.sign_on))
+        if was_closed and not (new.keys or new.sign_on) and new.auth_required is None:
             raise ConfigError(
-                f"{self.source.path} has no keys and no auth_required, which could open the proxy to everyone. "
+                f"{self.source.path} has no keys, sign_on or auth_required, which could open the proxy to everyone. "
                 "Set auth_required to true or false."
             )
 

@@ -18,7 +18,7 @@ from llm_server.loops import start_loop
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.subscription import Subscription
-from llm_server.records import backup, ledger, location, migration, redis_keys
+from llm_server.records import backup, ledger, listings, location, migration, redis_keys
 from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.store import FORMAT, Meta, RecordsUnavailable, Store, records_url
 from llm_server.settings.live import LiveSettings
@@ -79,6 +79,15 @@ class RecordsSync:
 
     def count(self, outcome: Outcome) -> None:
         self.usage.count(outcome)
+
+    def names_of(self, user_ids: list[str]) -> dict[str, str]:
+        """As far as they are known. A person whose first request is still open here has no record yet."""
+        callers = (inference.prepared.caller for inference in self._requests)
+        names = {caller.user_id: caller.user_name for caller in callers if caller.user_id}
+        if "read" not in self._problems:
+            with contextlib.suppress(RecordsUnavailable):
+                names |= listings.names_of(self.store, self.access.keys_and_bans, user_ids)
+        return names
 
     def sync(self) -> None:
         """One pass. A Redis that refuses writes may still be read, so each step stands alone."""

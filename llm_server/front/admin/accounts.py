@@ -1,7 +1,9 @@
-"""The admin's routes for keys, bans and usage, and the route that shows callers their own use."""
+"""The admin's routes for keys, groups, people, bans and usage, and the route that shows callers their own use."""
 
 import contextlib
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 from flask import Blueprint, Response, request
 
@@ -10,17 +12,25 @@ from llm_server.front.accounts.records_sync import RecordsSync
 from llm_server.front.http.context import current_context
 from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.records import reports
+from llm_server.records.bans import Bans
+from llm_server.records.class_list import ClassList, read_class_list
+from llm_server.records.doubts import doubts_about
+from llm_server.records.groups import Groups
 from llm_server.records.keyring import Keyring
-from llm_server.records.store import RecordsUnavailable
+from llm_server.records.listings import Listings
+from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.records.turns import taking_turns
 from llm_server.records.validation import refuse_unknown
-from llm_server.settings.model import MEGABYTE
+from llm_server.settings.model import MEGABYTE, Settings
 
 LARGEST_BODY = 4 * MEGABYTE
+T = TypeVar("T")
 
 own = Blueprint("own_usage", __name__)
 admin = guarded_by(require_admin)(Blueprint("accounts", __name__, url_prefix="/admin/api"))
@@ -44,39 +54,84 @@ def own_usage() -> Response:
 
 @admin.get("/keys")
 def list_keys() -> Response:
-    return json_response({"keys": _keyring().list_keys()})
+    return _listing("keys", _open(Listings).describe_keys())
 
 
 @admin.post("/keys")
 def add_keys() -> Response:
     body = _body()
     name, names = optional(body, "name", str), optional(body, "names", list)
-    if (name is None) == (names is None):
-        raise bad_field("name", "or 'names' is required, and not both")
-    terms = {field: value for field, value in body.items() if field not in ("name", "names")}
-    return _applied({"keys": _keyring().add([name] if names is None else names, terms)}, 201)
+    text = optional(body, "class_list", str)
+    if [name, names, text].count(None) != 2:
+        raise bad_field("name", "or 'names' or 'class_list' is required, and only one of them")
+    names = [name] if names is None else names
+    listed = ClassList([(each, {}) for each in names], []) if text is None else read_class_list(text)
+    terms = {field: value for field, value in body.items() if field not in ("name", "names", "class_list")}
+    made = _open(Keyring).add(listed.keys, terms)
+    return _applied({"keys": made, "warnings": listed.warnings + _doubts(made)}, 201)
 
 
 @admin.patch("/keys/<path:name>")
 def update_key(name: str) -> Response:
-    return _applied(_keyring().update(name, _body()))
+    changed = _open(Keyring).update([name], _body(), exact=True)
+    return _applied(changed[0] | {"warnings": _doubts(changed)})
 
 
 @admin.delete("/keys/<path:name>")
 def revoke_key(name: str) -> Response:
-    return _applied(_keyring().revoke([name])[0])
+    return _applied(_open(Keyring).revoke([name], exact=True)[0])
+
+
+@admin.patch("/keys")
+def update_keys() -> Response:
+    names, group = _selection()
+    changed = _open(Keyring).update(names, _body(), group)
+    return _applied({"keys": changed, "warnings": _doubts(changed)})
+
+
+@admin.delete("/keys")
+def revoke_keys() -> Response:
+    return _applied({"keys": _open(Keyring).revoke(*_selection())})
+
+
+@admin.get("/groups")
+def list_groups() -> Response:
+    return _listing("groups", _open(Listings).describe_groups())
+
+
+@admin.post("/groups")
+def add_group() -> Response:
+    terms = _body()
+    made = _open(Groups).add(terms.pop("name", None), terms)
+    return _applied(made | {"warnings": _doubts([made])}, 201)
+
+
+@admin.patch("/groups/<path:name>")
+def update_group(name: str) -> Response:
+    changed = _open(Groups).update(name, _body())
+    return _applied(changed | {"warnings": _doubts([changed])})
+
+
+@admin.delete("/groups/<path:name>")
+def remove_group(name: str) -> Response:
+    return _applied(_open(Groups).remove(name))
+
+
+@admin.get("/users")
+def list_users() -> Response:
+    return _listing("users", _open(Listings).describe_users())
 
 
 @admin.get("/bans")
 def list_bans() -> Response:
-    return json_response({"bans": _keyring().list_bans()})
+    return json_response({"bans": _open(Bans).listed()})
 
 
 @admin.post("/bans")
 def add_ban() -> Response:
     body = _body()
     refuse_unknown(body, "client", "reason")
-    ban = _keyring().ban(required(body, "client", str), optional(body, "reason", str) or "")
+    ban = _open(Bans).add(required(body, "client", str), optional(body, "reason", str) or "")
     with contextlib.suppress(QueueUnavailable):  # each front also ends them as it learns of the ban
         current_context().gateway.cancel(None, "The admin has banned you.", client=ban["client"])
     return _applied(ban, 201)
@@ -84,7 +139,7 @@ def add_ban() -> Response:
 
 @admin.delete("/bans")
 def lift_ban() -> Response:
-    return _applied(_keyring().lift_ban(required(request.args.to_dict(), "client", str)))
+    return _applied(_open(Bans).lift(required(request.args.to_dict(), "client", str)))
 
 
 @admin.get("/usage")
@@ -114,8 +169,24 @@ def _records() -> RecordsSync:
     return current_context().gateway.records
 
 
-def _keyring() -> Keyring:
-    return Keyring(_records().store, current_context().settings)
+def _open(part: Callable[[Store, Settings], T]) -> T:
+    return part(_records().store, current_context().settings)
+
+
+def _selection() -> tuple[list[str], str | None]:
+    refuse_unknown(request.args.to_dict(), "name", "group")
+    return request.args.getlist("name"), request.args.get("group")
+
+
+def _doubts(changed: list[Json]) -> list[str]:
+    context = current_context()
+    return doubts_about(changed, context.settings, context.gateway.catalog.models)
+
+
+def _listing(what: str, entries: list[Json]) -> Response:
+    """Encodes an entry at a time, since 10,000 at once would hold up every stream."""
+    encoded = b",".join(map(jsonio.dumps, taking_turns(entries)))
+    return Response(b'{"%s":[%s]}' % (what.encode(), encoded), mimetype="application/json")
 
 
 def _body() -> Json:

@@ -8,7 +8,7 @@ from flask import Blueprint, Response
 from llm_server.front.http.context import current_context
 from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
-from llm_server.front.monitoring.overview import overview
+from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.errors import ApiError
 from llm_server.queue import cluster
 from llm_server.records.keys_and_bans import change_keys_and_bans
@@ -20,7 +20,8 @@ routes.after_request(forbid_caching)
 
 @routes.get("/overview")
 def show_overview() -> Response:
-    return json_response(overview(current_context().gateway.link))
+    gateway = current_context().gateway
+    return json_response(add_names(overview(gateway.link), gateway.records.names_of))
 
 
 @routes.post("/backends/<backend_id>/<any(drain, resume):action>")

@@ -63,7 +63,7 @@ class Caller:
     @property
     def ban_ids(self) -> tuple[str, ...]:
         """A ban on any of these holds. A user who counts among their key's others still has an id of their own."""
-        return (*(entry.id for entry in self.accounts), *([user_id(self.key, self.user)] if self.key else ()))
+        return (*(entry.id for entry in self.accounts), *([user_id(self.key.name, self.user)] if self.key else ()))
 
     @property
     def is_system(self) -> bool:
@@ -87,9 +87,9 @@ class Caller:
     def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
         if not user or self.key is None or not self.key.per_user:
             return self
-        person, each_user = user_id(self.key, user), self.key.each_user
+        person, each_user = user_id(self.key.name, user), self.key.each_user
         if self.roster and not self.roster.has_room_for(self.key, user):
-            person, name, email = user_id(self.key, OTHERS), OTHERS_NAME, ""
+            person, name, email = user_id(self.key.name, OTHERS), OTHERS_NAME, ""
         return dataclasses.replace(
             self,
             user=user,

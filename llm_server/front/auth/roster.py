@@ -11,8 +11,8 @@ OTHERS_NAME = "(further users)"
 LONGEST_NAME = 100
 
 
-def user_id(key: Key, user: str) -> str:
-    return f"user:{key.name}/{user}"
+def user_id(key_name: str, user: str) -> str:
+    return f"user:{key_name}/{user}"
 
 
 def shown(text: str) -> str:

@@ -47,9 +47,10 @@ class MetricsBuffer:
             self._time(counts, WAIT, outcome.wait_seconds)
         if outcome.first_token_seconds is not None:
             self._time(counts, FIRST_TOKEN, outcome.first_token_seconds)
-        if len(self._requests) < MOST_CLIENTS or caller.id in self._requests:
-            self._requests[caller.id] += 1
-            self._tokens[caller.id] += usage.prompt + usage.generated
+        client = caller.user_id or caller.id
+        if len(self._requests) < MOST_CLIENTS or client in self._requests:
+            self._requests[client] += 1
+            self._tokens[client] += usage.prompt + usage.generated
 
     def _time(self, counts: defaultdict[str, int], timing: Timing, seconds: float) -> None:
         microseconds = int(seconds * MICROSECONDS)

@@ -1,7 +1,9 @@
 """The whole cluster as its admin sees it: the data behind the admin page and `llm-server status`."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
+from llm_server.front.auth.roster import user_id
 from llm_server.front.catalog import Catalog
 from llm_server.front.monitoring.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
 from llm_server.protocol.jsonio import Json
@@ -92,6 +94,7 @@ def _request(job: JobView) -> Json:
     return {
         "id": job.request_id,
         "client": job.client,
+        "user_id": user_id(job.client.removeprefix("key:"), job.user) if job.user else _if_person(job.client),
         "model": job.model,
         "priority": job.priority,
         "seconds": round(job.seconds, 1),
@@ -123,4 +126,27 @@ def _top_clients(clients: list[stats.ClientTotal]) -> list[Json]:
     top = sorted(clients, key=lambda total: (-total.tokens, -total.requests, total.client))[:TOP_CLIENTS]
     if clients and (busiest := max((*top, *clients), key=lambda total: total.requests)) not in top:
         top[-1] = busiest
-    return [{"client": total.client, "requests": total.requests, "tokens": total.tokens} for total in top]
+    return [
+        {
+            "client": total.client,
+            "user_id": _if_person(total.client),
+            "requests": total.requests,
+            "tokens": total.tokens,
+        }
+        for total in top
+    ]
+
+
+def _if_person(client: str) -> str | None:
+    return client if client.startswith("user:") else None
+
+
+def add_names(state: Json, names_of: Callable[[list[str]], dict[str, str]]) -> Json:
+    """Gives each client and request in an overview the `name` of its person, which the queue does not know."""
+    entries = [*state["top_clients"], *state["queue"]["requests"]]
+    entries += [request for backend in state["backends"] for request in backend["requests"]]
+    ids = [entry["user_id"] for entry in entries if entry["user_id"]]
+    names = names_of(ids) if ids else {}
+    for entry in entries:
+        entry["name"] = names.get(entry["user_id"])
+    return state

@@ -137,7 +137,8 @@ def test_counters_are_the_sum_over_all_fronts(stack, backend):
         assert found["time_to_first_token_seconds_count", "counted"] == 1
         assert [found["request_duration_seconds_bucket", bound, "counted"] for bound in ("0.1", "+Inf")] == [0, 2]
         assert 0.22 < found["request_duration_seconds_sum", "counted"] < 60
-    assert {"client": "ip:192.0.2.77", "requests": 3, "tokens": 314} in overview(stack)["top_clients"]
+    top = {"client": "ip:192.0.2.77", "user_id": None, "name": None, "requests": 3, "tokens": 314}
+    assert top in overview(stack)["top_clients"]
 
 
 def test_the_hour_s_minutes_add_up_to_the_totals(stack):

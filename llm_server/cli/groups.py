@@ -1,0 +1,92 @@
+"""`llm-server groups` and `llm-server users`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llm_server.cli.common import config_option
+from llm_server.cli.records import json_option, note_change, open_records, print_listing
+from llm_server.cli.terms import changes_in, term_options
+from llm_server.cli.warnings import warn_about
+from llm_server.protocol.jsonio import Json
+from llm_server.records.groups import Groups
+from llm_server.records.listings import Listings
+
+
+@click.group()
+def groups() -> None:
+    """Make, list, change and remove groups. A group's keys share its quotas and its weight, and inherit the rest."""
+
+
+@groups.command()
+@click.argument("name")
+@term_options
+@json_option
+@config_option
+def add(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
+    """Make a group. Put keys in it with `keys add --group NAME`."""
+    with open_records(config) as (store, settings):
+        made = Groups(store, settings).add(name, changes_in(flags))
+        _show([made], as_json)
+        note_change(store, settings)
+        warn_about([made], store, settings)
+
+
+@groups.command("list")
+@json_option
+@config_option
+def list_groups(as_json: bool, config: Path | None) -> None:
+    """List the groups, the config file's too. --json shows all their terms."""
+    with open_records(config) as (store, settings):
+        listed = Listings(store, settings).describe_groups()
+    if listed or as_json:
+        _show(listed, as_json)
+    else:
+        click.echo("There are no groups. Make one with `llm-server groups add NAME`.")
+
+
+@groups.command()
+@click.argument("name")
+@term_options
+@json_option
+@config_option
+def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
+    """Change a group's terms, and with them what its keys inherit."""
+    with open_records(config) as (store, settings):
+        if not (changes := changes_in(flags)):
+            raise click.UsageError("Give at least one term to change, such as --priority 5.")
+        changed = Groups(store, settings).update(name, changes)
+        _show([changed], as_json)
+        warn_about([changed], store, settings)
+
+
+@groups.command()
+@click.argument("name")
+@json_option
+@config_option
+def remove(name: str, as_json: bool, config: Path | None) -> None:
+    """Remove a group that has no keys. Its usage stays."""
+    with open_records(config) as (store, settings):
+        removed = Groups(store, settings).remove(name)
+    if as_json:
+        _show([removed], as_json)
+    else:
+        click.echo(f"Removed the group {name!r}.")
+
+
+def _show(listed: list[Json], as_json: bool) -> None:
+    print_listing("groups", listed, ["name", "status", "source", "keys", "priority", "expires"], as_json)
+
+
+@click.command()
+@json_option
+@config_option
+def users(as_json: bool, config: Path | None) -> None:
+    """List the people behind per-user keys, and those who have signed in."""
+    with open_records(config) as (store, settings):
+        listed = Listings(store, settings).describe_users()
+    if listed or as_json:
+        print_listing("users", listed, ["name", "email", "id", "status", "group", "last_seen"], as_json)
+    else:
+        click.echo("Nobody has used a per-user key, or signed in.")
