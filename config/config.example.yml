@@ -48,6 +48,7 @@ queue:
 scheduler:
   affinity: true                       # send a conversation back to the backend that has it cached
   warm_wait: 2                         # the longest wait for that backend while another is free, in seconds
+  pause: true                          # pause a long reply, and continue it later, to let in someone who is owed a slot
 
 failover: true                         # continue a broken stream on another backend
 

@@ -22,6 +22,7 @@ class Requirements:
     wanted_context: int  # the prompt's estimate plus the reply
     continues: str = ""  # the kind of partial reply to be continued, if any
     failed_on: str = ""  # the backend of the last attempt
+    paused_on: str = ""  # the same, if that attempt was paused
 
 
 class Placement(NamedTuple):

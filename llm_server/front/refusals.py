@@ -15,7 +15,21 @@ def over_limit(verdict: Verdict, caller: Caller, settings: Settings, seconds_to_
     if verdict.outcome == "per_minute":
         message = f"You have made {caller.requests_per_minute} requests this minute (requests_per_minute)."
         return ApiError(429, message, "rate_limit_exceeded", retry_after=verdict.window_seconds)
-    if verdict.outcome == "client_requests":
+    if verdict.outcome == "user_per_minute":
+        limit = caller.user_limits.requests_per_minute
+        message = f"You have made {limit} requests this minute (each_user.limits.requests_per_minute)."
+        return ApiError(429, message, "rate_limit_exceeded", retry_after=verdict.window_seconds)
+    if verdict.outcome == "user_requests":
+        limit = caller.user_limits.queued_requests
+        message = (
+            f"You already have {limit} requests waiting (each_user.limits.queued_requests). Wait for one to finish."
+        )
+    elif verdict.outcome == "client_requests" and caller.user:
+        message = (
+            f"The users of this key have {caller.queued_requests} requests waiting (queued_requests), "
+            "and nobody has more than you. Wait for one to finish."
+        )
+    elif verdict.outcome == "client_requests":
         setting = "queued_requests" if caller.key else "queued_requests_per_ip"
         message = f"You already have {caller.queued_requests} requests waiting ({setting}). Wait for one to finish."
     elif verdict.outcome == "client_bytes":
@@ -56,10 +70,11 @@ def client_left() -> ApiError:
 
 
 def rate_headers(verdict: Verdict, caller: Caller) -> dict[str, str]:
-    if caller.requests_per_minute is None:
+    limit = min(filter(None, (caller.requests_per_minute, caller.user_limits.requests_per_minute)), default=None)
+    if limit is None:
         return {}
     return {
-        "x-ratelimit-limit-requests": str(caller.requests_per_minute),
+        "x-ratelimit-limit-requests": str(limit),
         "x-ratelimit-remaining-requests": str(verdict.requests_left),
         "x-ratelimit-reset-requests": f"{verdict.window_seconds:g}s",
     }

@@ -8,7 +8,6 @@ from urllib.parse import unquote
 from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
-from llm_server.queue.costs import own_priority
 from llm_server.queue.messages import BackendNotes
 from llm_server.queue.reader import Reader, eval_off_link
 
@@ -58,6 +57,8 @@ class JobView:
     priority: int
     backend: str | None  # None while it waits
     seconds: float  # since it started, or since it was submitted
+    paused: bool = False  # it has given up its slot, and waits to go on
+    background: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,11 +69,16 @@ class ClusterCounts:
 
 
 def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
-    now_ms, waiting, records, flat_notes, positions = link.call("snapshot", *jobs[:MAX_POSITIONS])
+    now_ms, waiting, records, flat_listings, flat_notes, positions = link.call("snapshot", *jobs[:MAX_POSITIONS])
     notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
+    listings = dict(zip(flat_listings[::2], map(jsonio.loads, flat_listings[1::2]), strict=True))
     clock_offset = time.monotonic() - now_ms / 1000
     backends = [
-        _backend_view(record, BackendNotes.decode(notes.get(record["id"].encode(), b"{}")), clock_offset)
+        _backend_view(
+            record | listings.get(record["id"].encode(), {"contexts": {}, "withheld": {}}),
+            BackendNotes.decode(notes.get(record["id"].encode(), b"{}")),
+            clock_offset,
+        )
         for record in map(jsonio.loads, records)
     ]
     return Snapshot(sorted(backends, key=lambda backend: backend.url), waiting, positions)
@@ -133,7 +139,9 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             user=job["user"],
             system=job.get("system", False),
             model=unquote(job["model"]),
-            priority=own_priority(job["priority"]),
+            priority=job["priority"],
+            paused="resumed" in job and "daemon" not in job,
+            background=job.get("background", False),
             backend=job.get("backend"),
             seconds=max(0.0, now_ms - job.get("started", job["submitted"])) / 1000,
         )

@@ -1,15 +1,10 @@
-"""What a job costs its client's fair share, and how a retry ranks."""
+"""What a job costs its client's fair share."""
 
 from llm_server.protocol.usage import Usage
 
 GENERATED_TOKEN_COST = 2
 CACHED_TOKEN_COST = 0.1
-# Added to the priority of a job that has had its turn, and once more if its client is in the middle of a reply.
-RETRY_PRIORITY = 1000
-
-
-def own_priority(queued_priority: int) -> int:
-    return queued_priority - round(queued_priority / RETRY_PRIORITY) * RETRY_PRIORITY
+BACKGROUND_PRIORITY = -101  # as the scripts rank background work
 
 
 def cost(usage: Usage) -> float:

@@ -21,11 +21,12 @@ class MessageKind(bytes, Enum):
     # To a daemon
     RUN = b"run"  # Assignment
     CANCEL = b"cancel"
+    PAUSE = b"pause"
     COUNT = b"count"  # Assignment
     # From the scripts to a front
     STARTED = b"started"  # the backend's id
     HELD = b"held"  # how many ms the job should wait for its warm backend
-    SHED = b"shed"
+    SHED = b"shed"  # the name of the limit
     # From a daemon to a front, numbered from 1 for each job
     DATA = b"data"  # whole OpenAI events
     PART = b"part"  # any other reply's next bytes, cut anywhere
@@ -48,7 +49,8 @@ Piece = tuple[MessageKind, bytes]
 # Why an attempt failed, which decides whether there is another.
 #   refused: the backend did not start on it      broken: it started, then died or hung
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
-Cause = Literal["refused", "broken", "lost", "final"]
+#   paused: it gave up its slot, which is no failure
+Cause = Literal["refused", "broken", "lost", "paused", "final"]
 
 
 def header(kind: MessageKind, job: bytes, sequence: int = 0) -> bytes:
@@ -79,6 +81,12 @@ class Job(NamedTuple):
     prompt_cost: int
     hashes: list[str] | None = None  # of the prompt's prefixes, shortest first
     system: bool | None = None
+    share: str | None = None  # whose fair share it uses. Default: the client's
+    background: bool | None = None  # it ranks below every priority
+    overflow: float | None = None  # the largest `overflow` of a backend that may take it
+    rank: int | None = None  # within its priority: 1 for a retry, 2 if its client is in the middle of a reply
+    resumed: str | None = None  # the backend on which it was paused
+    pausable: str | None = None  # the kind of reply that its backend must continue for that, or "afresh" for any
 
     def encode(self, front: str, size: int, has_blob: bool) -> bytes:
         return _as_json({**self._asdict(), "front": front, "bytes": size, "has_blob": has_blob or None})
@@ -87,10 +95,14 @@ class Job(NamedTuple):
 class Limits(NamedTuple):
     """The terms on which a job is admitted and scheduled. None lifts a limit."""
 
-    weight: float
+    weight: float  # of the job's share
     running: int | None
     prefix_sizes: list[int] | None = None  # in bytes, one for each of the job's hashes
+    opening_bytes: int | None = None  # of the prompt's tools and system messages
     warm_wait_ms: int | None = None
+    user_running: int | None = None
+    user_per_minute: int | None = None
+    user_requests: int | None = None
     per_minute: int | None = None
     client_requests: int | None = None
     client_bytes: float | None = None
@@ -130,6 +142,10 @@ class Payload(NamedTuple):
     max_tokens: int | None = None
     prompt_tokens: int = 0  # an estimate
     uploads: tuple[Upload, ...] = ()
+    pausable: bool = False  # it may be paused and continued
+    resumed: bool = False  # it has been paused, so its prompt is paid for
+    background: bool = False
+    unseen: bool = False  # its client gets nothing until it is whole, so it could start over
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -220,6 +236,8 @@ class BackendFacts(NamedTuple):
     unloaded: dict[str, bool] | None = None  # the models that it would have to load first
     continues: dict[Kind, bool] | None = None  # the kinds of partial reply that it can continue
     withheld: dict[str, bool] | None = None  # the models that it lists, but takes no jobs for just now
+    devices: list[str] | None = None  # backends that share one form a pool
+    overflow: float | None = None  # it takes only jobs with at least this `overflow`, and only if no other has room
 
     def encode(self) -> bytes:
         return _as_json(self._asdict())

@@ -1,15 +1,15 @@
 """Every Redis key of the queue. The Lua scripts get these same names as the table `K`.
 
-A name that ends in a colon takes a suffix. A lane is one model, one priority and one set of backends that will
-do; `lua/includes/lanes.lua` has its spelling. Nothing expires unless it says so.
+A name that ends in a colon takes a suffix. `lua/includes/pools.lua` explains pools and groups, `shares.lua`
+contests, and `lanes.lua` lanes. Nothing expires unless it says so.
 """
 
 from urllib.parse import quote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
-PREFIX = "{llm-server}:2:"
+PREFIX = "{llm-server}:3:"
 
-STATE = PREFIX + "state"  # JSON: the epoch, the era of the counters, the last sequence number, what is waiting
+STATE = PREFIX + "state"  # JSON: the epoch, the last sequence number, what is waiting
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
 CLOCK = PREFIX + "clock"  # the latest time that a renewal saw, and how far Redis's clock has been set back, in ms
 NEWS = PREFIX + "news"  # stream of news for every front, and the channel that announces it. Capped. Expires
@@ -23,22 +23,35 @@ BLOB = PREFIX + "blob:"  # + job, or job/sequence. A large request or reply. Exp
 BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scheduler reads
 BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON that only people and fronts read
 DRAINED = PREFIX + "drained"  # JSON: the backends that the records list as drained, and the revision of that list
-OPEN = PREFIX + "open:"  # + model. Sorted set: backend with a free slot -> share in use
+LISTINGS = PREFIX + "listings"  # hash: backend -> JSON: its models and devices
+OFFERS = PREFIX + "offers"  # hash: backend|model -> JSON: that model's part of the listing
+ROUTES = PREFIX + "routes"  # hash: model -> JSON: its pool and its group
+OPEN = PREFIX + "open:"  # + pool. Sorted set: backend with a free slot -> share in use
 HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
 
-CLIENT = PREFIX + "client:"  # + client, or client|user. JSON: counter, counts, limits. Expires when idle
-LANES = PREFIX + "lanes:"  # + model. Hash: lane -> jobs waiting in it
-LANES_OF = PREFIX + "lanes-of:"  # + client. Set of the lanes in which it waits
-TURNS = PREFIX + "turns:"  # + lane. Sorted set: eligible client -> counter
-IDLE_TURNS = PREFIX + "idle-turns:"  # + lane. The same, for clients with nothing running
-USER_TURNS = PREFIX + "user-turns:"  # + lane|client. Sorted set: user -> counter
-LINE = PREFIX + "line:"  # + lane|client|user. Sorted set: job -> arrival
-FLOORS = PREFIX + "floors"  # sorted set: priority|model -> the highest counter at which a client was served
-WAITING_OF = PREFIX + "waiting-of:"  # + client. Sorted set of its jobs, the first to be shed last
+CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle
+SERVED = PREFIX + "served:"  # + contest. Hash: share, share|client or share|client|user -> counter
+LANES = PREFIX + "lanes:"  # + pool. Hash: lane -> jobs waiting in it
+LANES_OF = PREFIX + "lanes-of:"  # + contest|share. The same, for one share's jobs
+TURNS = PREFIX + "turns:"  # + pool, lane, lane|share or lane|share|client. Sorted set: what comes under it, next first
+IDLE_TURNS = PREFIX + "idle-turns:"  # the same tree, for people with nothing running
+LINE = PREFIX + "line:"  # + lane|share|client|user. Sorted set: job -> arrival
+PARKED = PREFIX + "parked:"  # + client or client|user, and a gate. Sorted set of the turns that wait for it to open
+STRAYS = PREFIX + "strays"  # sorted set of the waiting jobs whose model has changed its pool or group
+WAITING_FOR = PREFIX + "waiting-for:"  # + model. Sorted set of its jobs: the highest priority first, then the oldest
+WAITING_OF = PREFIX + "waiting-of:"  # + client or client|user. Sorted set of its jobs, the first to be shed last
 CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a job last
+CROWD_OF = PREFIX + "crowd-of:"  # + client. The same, of its users
 
-WARM = PREFIX + "warm"  # hash: prefix hash -> backend and times matched. Expires
+RUNNING = PREFIX + "running:"  # + pool. Sorted set: running job -> priority
+PAUSABLE = (
+    PREFIX + "pausable:"
+)  # + pool. Sorted set of those that could be paused: the lowest priority, then the newest
+PAUSING = PREFIX + "pausing:"  # + pool. The job that has been asked to pause. Expires
+VISIT = PREFIX + "visit:"  # + pool. JSON: who used it last, and until when it counts as shared. Expires
+
+WARM = PREFIX + "warm"  # hash: prefix hash -> how many prompts forked there, and its backends. Expires
 WARM_BEFORE = PREFIX + "warm-before"  # the generation before it. Expires
 
 STATS_MODELS = PREFIX + "stats-models"  # sorted set: model -> when it was last counted. Capped. Expires

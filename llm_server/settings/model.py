@@ -285,6 +285,8 @@ class Scheduler(Section):
     """Send a conversation back to the backend that holds its prefix."""
     warm_wait: Annotated[float, Field(ge=0, le=60)] = 2
     """The longest wait for that backend while another is free, in seconds."""
+    pause: bool = True
+    """Pause a reply, and continue it later, when a waiting request is owed its slot."""
 
 
 class Settings(Section):

@@ -20,6 +20,7 @@ from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
 from llm_server.workers.job import Cancelled, JobRunner
+from llm_server.workers.pausing import Pauser
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Daemon:
         self._registry = registry.Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
+        self._pauser = Pauser(self._link, self._runners)
         self._changed = Event()
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
@@ -49,6 +51,7 @@ class Daemon:
         self._link.start(self, self._instance_id)
         self._settings.follow()
         start_loop("Watching running jobs", self._watch, WATCH_SECONDS)
+        self._pauser.start()
         seconds = self._link.interval / 2
         claimer = start_loop(
             "Claiming backends", self._claim, seconds, wake=self._changed, expected=(QueueUnavailable,)
@@ -104,6 +107,8 @@ class Daemon:
             self._start(job, Assignment.decode(data))
         elif kind is MessageKind.CANCEL and job in self._runners:
             self._runners[job].interrupt(Cancelled())
+        elif kind is MessageKind.PAUSE:
+            self._pauser.ask(job)
         elif kind is MessageKind.COUNT:
             gevent.spawn(self._count_tokens, job, Assignment.decode(data))
         elif kind is MessageKind.ROLL_CALL:

@@ -10,6 +10,7 @@ import gevent
 from llm_server.backends.base import Adapter
 from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.protocol import jsonio, sse
+from llm_server.protocol.assemble import Assembler
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
@@ -21,8 +22,8 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import End, Failure, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
-from llm_server.workers.assemble import Assembler
 from llm_server.workers.embeddings import encode_as_base64
+from llm_server.workers.pausing import PAUSED, Paused, is_worth_keeping
 from llm_server.workers.relay import Relay
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
 
@@ -50,6 +51,7 @@ class JobRunner:
         self._payload = Payload("chat", b"")  # until the real one has been read
         self._body: Json = {}
         self._relay: Relay | None = None
+        self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
         self._awaits_whole_reply = False
         self._interruption: Exception | None = None
         self._calling: Any = None  # the greenlet, while it is talking to the backend
@@ -60,12 +62,74 @@ class JobRunner:
             self._interruption = reason
             gevent.get_hub().loop.run_callback(lambda: self._calling is not None and self._calling.throw(reason))
 
+    @property
+    def backend_id(self) -> str:
+        return self._backend.config.id
+
+    @property
+    def is_ending(self) -> bool:
+        return self._interruption is not None
+
+    @property
+    def is_offered(self) -> bool:
+        return self._payload.pausable or (self._payload.background and self._payload.unseen)
+
+    def can_be_continued(self) -> bool:
+        """Whether another attempt could go on from what the engine has sent."""
+        return self._relay is not None and self._relay.is_only_text
+
+    def can_make_way(self) -> bool:
+        """Whether the scheduler may have this slot for another job."""
+        return self._can_pause() and (self._payload.background or not self._backend.waste.is_spent)
+
+    def _can_pause(self) -> bool:
+        payload, relay = self._payload, self._relay
+        if self._calling is None or self.is_ending or not self.is_offered or (relay and relay.is_whole):
+            return False
+        if payload.background and payload.unseen:
+            return ENDPOINTS[payload.kind].generates_text
+        if payload.kind not in (self._backend.facts.continues or ()):
+            return False
+        # A single token would be hard to tell from an engine's echo of it.
+        return relay is None or not relay.tokens or (relay.tokens > 1 and self.can_be_continued())
+
+    def pause(self) -> bool:
+        """Gives up the slot, so that the reply goes on later. Returns False if it cannot. Does not block."""
+
+        def hang_up() -> None:
+            if self._can_pause():  # more may have arrived meanwhile
+                self._interruption = Paused()
+                self._calling.throw(self._interruption)
+
+        if can_pause := self._can_pause():
+            gevent.get_hub().loop.run_callback(hang_up)
+        return can_pause
+
+    def _give_way(self) -> None:
+        is_kept = bool(self._relay and self._relay.tokens) and (self._payload.stream or self._send_held())
+        if not is_kept:
+            self._note_waste()
+        usage = self._usage_so_far() if is_kept else Usage(self._payload.prompt_tokens)
+        self._channel.finish(self._cost(usage), (MessageKind.ERROR, PAUSED.encode()))
+
+    def _send_held(self) -> bool:
+        if is_sent := bool(self._held) and self.can_be_continued():
+            self._channel.send(MessageKind.DATA, b"".join(self._held))
+        return is_sent
+
+    def _note_waste(self) -> None:
+        if not self._payload.background:
+            self._backend.waste.spend(time.monotonic() - self._started, self._backend.facts.slots or 1)
+
+    def _cost(self, usage: Usage) -> float:
+        return cost(Usage(0, usage.generated) if self._payload.resumed else usage)
+
     def watch(self, now: float) -> None:
         if now > self._deadline:
             seconds = getattr(self._timeouts, self._overdue)
             self.interrupt(TimeoutError(f"it was silent for {seconds:g} s (timeouts.{self._overdue})"))
         elif self._awaits_whole_reply:
-            self._channel.charge(cost(self._usage_so_far()))
+            self._channel.charge(self._cost(self._usage_so_far()))
 
     def run(self, link: Link, payload: bytes) -> None:
         try:
@@ -74,14 +138,18 @@ class JobRunner:
             if not link.has_lease or self._backend.adapter is None:
                 raise QueueUnavailable
             self._calling = gevent.getcurrent()
+            self._backend.open_calls += 1
             try:
                 if self._interruption:
                     raise self._interruption
                 reply, usage = self._call(self._backend.adapter)
             finally:
                 self._calling = None
+                self._backend.open_calls -= 1
+        except Paused:
+            self._give_way()
         except Cancelled:
-            self._channel.finish(cost(self._usage_so_far()))
+            self._channel.finish(self._cost(self._usage_so_far()))
         except QueueUnavailable:
             self._channel.finish(None, (MessageKind.LOST, b""))
         except BACKEND_FAULTS as error:
@@ -93,7 +161,7 @@ class JobRunner:
         else:
             self._backend.job_succeeded(time.monotonic() - self._started, usage.generated)
             end = End(usage, jsonio.dumps(reply) if reply else b"")
-            self._channel.finish(cost(usage), (MessageKind.END, end.encode()))
+            self._channel.finish(self._cost(usage), (MessageKind.END, end.encode()))
 
     def _call(self, adapter: Adapter) -> tuple[Json | None, Usage]:
         """Returns the plain reply, or a stream's usage chunk."""
@@ -101,7 +169,9 @@ class JobRunner:
         reply: Json | None
         if self._payload.stream:
             reply = self._stream(adapter, None).usage_chunk
-        elif ENDPOINTS[kind].generates_text and adapter.always_streams:
+        elif ENDPOINTS[kind].generates_text and (
+            adapter.always_streams or is_worth_keeping(self._payload, is_alone=self._backend.open_calls == 1)
+        ):
             assembler = Assembler(kind)
             assembler.add(self._stream(adapter, assembler).usage_chunk or {})
             reply = assembler.reply()
@@ -132,6 +202,7 @@ class JobRunner:
         keep_usage = bool((self._body.get("stream_options") or {}).get("continuous_usage_stats"))
         relay = self._relay = Relay(payload.reply_id, payload.shown_model, payload.sequences, keep_usage)
         next_charge, silence = TOKENS_PER_CHARGE, self._timeouts.between_tokens
+        is_rereading = payload.resumed
         with contextlib.closing(adapter.stream(payload.kind, self._body)) as stream:
             try:
                 for received in stream:
@@ -139,7 +210,12 @@ class JobRunner:
                     events = relay.feed(received)
                     if relay.events > 1:  # the first may be a role chunk that is sent before the prompt is read
                         self._deadline, self._overdue = now + silence, "between_tokens"
+                        if is_rereading:
+                            is_rereading = False
+                            self._note_waste()
                     if assembler is not None:
+                        if payload.pausable:
+                            self._held.append(events)
                         for chunk in sse.chunks(events):
                             assembler.add(chunk)
                     elif events:
@@ -153,7 +229,7 @@ class JobRunner:
                         break
                     if relay.events >= next_charge:
                         next_charge = relay.events + TOKENS_PER_CHARGE
-                        self._channel.charge(cost(self._usage_so_far()))
+                        self._channel.charge(self._cost(self._usage_so_far()))
             except (BackendBroke, TimeoutError):
                 if not relay.is_whole:
                     raise
@@ -174,8 +250,10 @@ class JobRunner:
         has_output = bool(self._relay and self._relay.events)
         failure = _explain(fault, has_output)
         piece = (MessageKind.ERROR, failure.encode())
-        total = cost(self._usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
+        total = self._cost(self._usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
         self._awaits_whole_reply = False
+        if failure.cause == "broken":
+            self._send_held()
         if failure.error.status < 500:
             self._channel.finish(total, piece)
             return

@@ -8,6 +8,7 @@ from llm_server.protocol.jsonio import Json
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
 _NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{)')
+_MORE_THAN_TEXT = re.compile(rb'"(?:tool_calls|function_call|reasoning\w*|refusal|audio)"\s*:\s*[\[{"][^]}"]')
 
 
 class Relay:
@@ -24,6 +25,7 @@ class Relay:
         self.usage_chunk: Json | None = None
         self.error: ApiError | MalformedOutput | None = None
         self.saw_end_marker = False
+        self.is_only_text = True
 
     @property
     def is_whole(self) -> bool:
@@ -35,6 +37,7 @@ class Relay:
         return self.events - self._empty_events
 
     def feed(self, events: bytes) -> bytes:
+        self.is_only_text = self.is_only_text and not _MORE_THAN_TEXT.search(events)
         if self._swaps and events.endswith(b"}\n\n") and b"[DONE]" not in events and not _NEEDS_PARSING.search(events):
             old_id, new_id, old_model, new_model = self._swaps
             count = events.count(b"\n\n")

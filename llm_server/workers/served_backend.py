@@ -20,6 +20,7 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendFacts, BackendNotes
 from llm_server.settings.model import Backend
 from llm_server.workers.health import Health
+from llm_server.workers.pausing import WasteBudget
 from llm_server.workers.relay import Relay
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ class ServedBackend:
         self.last_output = float("-inf")  # when it last sent anything for a job
         self.seconds_per_request: float | None = None
         self.tokens_per_second: float | None = None
+        self.facts = BackendFacts(up=False)  # as last reported
+        self.waste = WasteBudget()
+        self.open_calls = 0
         self._link = link
         self._recognised: Adapter | None = None  # until a check fails
         self._description: Description | None = None
@@ -106,7 +110,7 @@ class ServedBackend:
             return
         facts, notes = self._facts(), self._notes()
         is_news = (facts, notes) != self._reported
-        self._reported = facts, notes
+        self._reported, self.facts = (facts, notes), facts
         self._log_change(facts)
         notes = notes._replace(seconds_per_request=self.seconds_per_request, tokens_per_second=self.tokens_per_second)
         with contextlib.suppress(QueueUnavailable):

@@ -96,6 +96,7 @@ class Queue(RuleBasedStateMachine):
         for fields in jobs:
             self.serial += 1
             job = {"id": f"j{self.serial}", "front": self.processes[seat], "bytes": 10, "prompt_cost": 5, **fields}
+            job["pausable"] = "afresh"
             terms = {"queue_requests": QUEUE_REQUESTS, "client_requests": CLIENT_REQUESTS, **CLIENTS[job["client"]]}
             terms |= {"prefix_sizes": [9000, 9900], "warm_wait_ms": 1000}
             arguments = json.dumps(job), json.dumps(terms), "payload"
@@ -197,13 +198,16 @@ class Queue(RuleBasedStateMachine):
             redis_keys.INBOX,
             redis_keys.BACKENDS,
             redis_keys.BACKEND_NOTES,
+            redis_keys.LISTINGS,
+            redis_keys.OFFERS,
+            redis_keys.ROUTES,
         )
         names = [name.decode() for name in self.redis.scan_iter() if self.redis.ttl(name) == -1]
         assert [name for name in names if not name.startswith(lasting)] == []
 
 
 def could_start(job, client, backend):
-    context = backend["contexts"].get(job["model"], -1)
+    context = BACKENDS[backend["id"]]["contexts"].get(job["model"], -1)
     reserve = 0 if job["priority"] > 0 or client["running"] == 0 else backend["reserved"]
     return (
         backend.get("owner")

@@ -12,6 +12,7 @@ BACKEND = {"models": ("m", "other")}
 SETTINGS = {
     "slots": 1,
     "auth_required": False,
+    "scheduler": {"pause": False},
     "queue": {"max_requests": 40},
     "timeouts": {"keep_alive": 0.3},
     "keys": [

@@ -17,6 +17,9 @@ _LASTING_KEYS = (
     redis_keys.INBOX,
     redis_keys.BACKENDS,
     redis_keys.BACKEND_NOTES,
+    redis_keys.LISTINGS,
+    redis_keys.OFFERS,
+    redis_keys.ROUTES,
     redis_keys.OPEN,
     redis_keys.REGISTERED,
     redis_keys.CLOCK,
@@ -91,7 +94,9 @@ class Stack:
         return self
 
     def backends(self):
-        return [json.loads(record) for record in self.redis.client.hvals(redis_keys.BACKENDS)]
+        records, listings = map(self.redis.client.hgetall, (redis_keys.BACKENDS, redis_keys.LISTINGS))
+        unlisted = '{"contexts": {}, "unloaded": {}, "withheld": {}}'
+        return [json.loads(record) | json.loads(listings.get(name, unlisted)) for name, record in records.items()]
 
     def backends_up(self):
         return sum(bool(backend.get("up") and backend.get("owner")) for backend in self.backends())

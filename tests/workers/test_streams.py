@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_server.protocol import sse
+from llm_server.protocol.assemble import Assembler
 from llm_server.protocol.errors import MalformedOutput
-from llm_server.workers.assemble import Assembler
 from llm_server.workers.relay import Relay
 
 TRICKY_TEXT = ['"id":"up"', '"error"', "[DONE]", '"finish_reason":"stop"', "}\n\ndata: {", "한é🙂", "\u2028\u0085"]

@@ -58,7 +58,7 @@ class Attempt:
         return self.is_submitted and self.started_at is None
 
     def submit(self, body: Json | bytes, is_admitted: bool, has_had_turn: bool) -> Verdict:
-        prepared, payload = self._prepared, self._prepared.payload(body).encode()
+        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements).encode()
         job = prepared.job(self.id, self._requirements, self._placement_or_any(), has_had_turn)
         longest_wait = prepared.settings.timeouts.queue
         verdict = self._queue.submit(job, prepared.limits(is_admitted), payload, self.mailbox, longest_wait)
@@ -93,7 +93,8 @@ class Attempt:
         if self.mailbox.abort_reason:
             return self.mailbox.abort_reason
         if kind is MessageKind.SHED:
-            return refusals.queue_full(self._prepared.settings, self.seconds_until_turn(1))
+            prepared, verdict = self._prepared, Verdict(data.decode(), 0, 0, "")
+            return refusals.over_limit(verdict, prepared.caller, prepared.settings, self.seconds_until_turn(1))
         if kind is MessageKind.ERROR:
             return AttemptFailed(*Failure.decode(data))
         return lost()

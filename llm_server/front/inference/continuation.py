@@ -15,6 +15,25 @@ class EchoInDoubt(Exception):
     """A single token came back at the seam: the engine's echo of it, or a next token that starts the same way."""
 
 
+def request_obstacle(request: Request) -> str | None:
+    """Why no reply to this request could be continued, or None."""
+    body = request.body
+    if request.work > 1:
+        return "it has several choices"
+    if (body.get("response_format") or {}).get("type") not in (None, "text") or any(
+        value for key, value in body.items() if key in _CONSTRAINTS or key.startswith("guided_")
+    ):
+        return "its output is constrained"
+    if request.kind == "completion":
+        return None if isinstance(body["prompt"], str) else "its prompt is not a single text"
+    if body.get("tool_choice") not in (None, "auto", "none"):
+        return "it must end in a tool call"
+    last = body["messages"][-1]
+    if last["role"] == "assistant" and not (body.get("continue_final_message") and type(last.get("content")) is str):
+        return "the conversation ends in an assistant message"
+    return None
+
+
 class Transcript:
     """What a client has been sent. Events are kept as bytes, and boiled down to text only when they pile up."""
 
@@ -58,27 +77,11 @@ class Transcript:
 
     def obstacle(self, request: Request) -> str | None:
         """Why continuing would be wrong, or None."""
-        body = request.body
         if not self.tokens and not self._obstacle and not self._finished:
             return None
         if self._obstacle:
             return self._obstacle
-        if request.work > 1:
-            return "it has several choices"
-        if (body.get("response_format") or {}).get("type") not in (None, "text") or any(
-            value for key, value in body.items() if key in _CONSTRAINTS or key.startswith("guided_")
-        ):
-            return "its output is constrained"
-        if request.kind == "completion":
-            return None if isinstance(body["prompt"], str) else "its prompt is not a single text"
-        if body.get("tool_choice") not in (None, "auto", "none"):
-            return "it must end in a tool call"
-        last = body["messages"][-1]
-        if last["role"] == "assistant" and not (
-            body.get("continue_final_message") and type(last.get("content")) is str
-        ):
-            return "the conversation ends in an assistant message"
-        return None
+        return request_obstacle(request)
 
     def prefill(self, request: Request) -> tuple[str, int]:
         """The text that the next attempt is given, and its tokens. It is expected to write the remainder again."""

@@ -13,12 +13,14 @@ from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
 from llm_server.front.inference.outcome import Outcome, Result
 from llm_server.front.inference.parts import Parts
+from llm_server.front.inference.pauses import MAX_PAUSES
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.redaction import without_quotations
 from llm_server.front.inference.retries import Retries
 from llm_server.front.inference.timeline import Ending, Timeline
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
+from llm_server.protocol.assemble import assemble
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import encode_body
@@ -64,6 +66,7 @@ class Inference:
         self._catalog = catalog
         self._on_close = on_close
         self._ending = b""  # the plain reply, or the backend's usage chunk
+        self._draft: list[bytes] = []  # the events of a plain reply that is being continued
         self._retries = Retries()
         self._error: ApiError | None = None
         self._is_admitted = False
@@ -83,15 +86,33 @@ class Inference:
 
     def reply(self) -> bytes:
         """The whole OpenAI reply as JSON. Raises ApiError."""
-        for _ in self._run():
+        for _ in self._run_plain():
             pass
         return b"".join([*self.parts.take(), self._ending])
 
     def reply_in_parts(self, bytes_to_hold: float) -> Iterator[bytes]:
         """The reply as it comes. Up to `bytes_to_hold` wait for its end, and come as one. Raises ApiError."""
         self.parts.bytes_to_hold = bytes_to_hold
-        yield from (part for part in self._run() if isinstance(part, bytes))
+        yield from self._run_plain()
         yield b"".join([*self.parts.take(), self._ending])
+
+    def _run_plain(self) -> Iterator[bytes]:
+        """Yields any parts. A reply that was interrupted arrives as events instead, and is put together here."""
+        for item in self._run():
+            if isinstance(item, bytes) and self.transcript.is_empty:
+                yield item
+            elif isinstance(item, bytes):
+                self._draft.append(item)
+        if self._draft:
+            self._ending = jsonio.dumps(assemble(self.prepared.request.kind, self._draft, self.usage_chunk()))
+
+    def _start_over_unless_continuable(self, failure: AttemptFailed) -> None:
+        """Nobody has seen the start of a plain reply, so it may be dropped."""
+        prepared, transcript = self.prepared, self.transcript
+        continuing = dataclasses.replace(prepared.requirements, continues=prepared.request.kind)
+        is_allowed = transcript.tokens and (prepared.settings.failover or failure.cause == "paused")
+        if not is_allowed or transcript.obstacle(prepared.request) or not self._catalog.current.placement(continuing):
+            self.transcript, self._draft = Transcript(), []
 
     def usage_chunk(self) -> Json:
         assert self.usage is not None
@@ -113,7 +134,7 @@ class Inference:
                 if model := self._substitute():
                     self.prepared = fallback.with_model(self.prepared, model)
                     request, requirements = self.prepared.request, self.prepared.requirements
-                job_id = f"{self.id}.{self._retries.attempts}"
+                job_id = f"{self.id}.{self._retries.attempts + self._retries.pauses}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
                 try:
@@ -135,10 +156,17 @@ class Inference:
                 self.parts.take()
                 if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
                     return
+                if self._draft:
+                    self._start_over_unless_continuable(failed)
                 self._retries.allow_or_raise(failed, attempt, self.transcript, self.prepared)
+                if self._retries.pauses >= MAX_PAUSES and not self.prepared.background:
+                    self.prepared = self.prepared._replace(pausable=False)
                 continues = request.kind if self.transcript.tokens else ""
-                failed_on = "" if failed.cause == "lost" else attempt.backend
-                requirements = dataclasses.replace(requirements, continues=continues, failed_on=failed_on)
+                failed_on = "" if failed.cause in ("lost", "paused") else attempt.backend
+                paused_on = attempt.backend if failed.cause == "paused" else ""
+                requirements = dataclasses.replace(
+                    requirements, continues=continues, failed_on=failed_on, paused_on=paused_on
+                )
                 self._retries.require_backend(failed, requirements, self._catalog.current)
                 yield from self._back_off(self._retries.back_off_seconds(failed, requirements, self._catalog.current))
         except ApiError as error:
@@ -306,7 +334,8 @@ class Inference:
             code=error.code if error else None,
             attempts=self._retries.attempts,
             wait_seconds=self._wait_seconds,
-            first_token_seconds=self._first_token_seconds,
+            pauses=self._retries.pauses,
+            first_token_seconds=self._first_token_seconds if self.prepared.request.stream else None,
             seconds=time.monotonic() - self.arrived,
             usage=self.usage or self._estimate_usage(),
             client_request_id=self.client_request_id,
@@ -326,7 +355,7 @@ class Inference:
         request, attempt, generated = self.prepared.request, self.attempt, self.transcript.tokens
         if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
             return Usage()
-        if attempt and attempt.started_at and not request.stream and request.endpoint.generates_text:
+        if attempt and attempt.started_at and not generated and not request.stream and request.endpoint.generates_text:
             pace = self._catalog.current.tokens_per_second(self.prepared.requirements.model)
             generated = (
                 tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens) * request.work

@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     client_request_id: str | None = None  # its own X-Request-Id
     asked_model: str | None = None  # of a request that was refused before it had a model
     timeline: Timeline | None = None
+    pauses: int = 0
 
 
 def names_in(body: Json) -> Json:
@@ -62,6 +63,7 @@ def log_outcome(outcome: Outcome) -> None:
         "prompt_tokens": outcome.usage.prompt,
         "tokens": outcome.usage.generated,
         "attempts": outcome.attempts,
+        "pauses": outcome.pauses or None,
         "outcome": outcome.result,
         "status": outcome.status,
         "code": outcome.code,

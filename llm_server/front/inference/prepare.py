@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
 from llm_server.front.inference.defaults import with_defaults
+from llm_server.front.inference.pauses import would_go_on_unchanged
 from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.errors import ApiError
@@ -13,7 +14,6 @@ from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
-from llm_server.queue.costs import RETRY_PRIORITY
 from llm_server.queue.messages import Job, Limits, Payload
 from llm_server.settings.model import MEGABYTE, Settings
 
@@ -28,36 +28,51 @@ class PreparedRequest(NamedTuple):
     prompt_tokens: int  # an estimate
     prefixes: list[tuple[str, int]]
     created: int
+    opening_bytes: int = 0  # of the prompt's tools and system messages
+    pausable: bool = False
+    background: bool = False  # it ranks below all live work, and is counted apart from it
     asked_model: str = ""  # set once a fallback has taken its place
 
-    def payload(self, body: Json | bytes) -> Payload:
+    def payload(self, body: Json | bytes, requirements: Requirements) -> Payload:
         """What the daemon needs to run one attempt."""
         request = self.request
         return Payload(
             kind=request.kind,
             body=encode_body(body),
-            stream=request.stream,
+            stream=request.stream or bool(requirements.continues),
             reply_id=self.reply_id,
             shown_model=self.shown_model,
             sequences=request.sequences,
             max_tokens=request.max_tokens,
             prompt_tokens=self.prompt_tokens,
             uploads=request.uploads,
+            pausable=self.pausable,
+            resumed=bool(requirements.paused_on),
+            background=self.background,
+            unseen=not request.stream,
         )
 
     def job(self, job_id: str, requirements: Requirements, placement: Placement, has_had_turn: bool) -> Job:
         """What the scheduler needs."""
         request, caller = self.request, self.caller
+        apart = "background:" if self.background else ""
+        is_retry, is_resumed = has_had_turn and not requirements.paused_on, bool(requirements.paused_on)
+        can_start_over = self.background and not request.stream and request.endpoint.generates_text
         return Job(
             id=job_id,
-            client=caller.queue_id,
+            client=apart + caller.queue_id,
+            share=apart + caller.share_id,
             user=caller.user,
             model=redis_keys.safe(requirements.model),
-            priority=caller.priority + RETRY_PRIORITY * (has_had_turn + bool(requirements.continues)),
+            priority=caller.priority,
+            background=self.background or None,
+            rank=1 + bool(requirements.continues) if is_retry else None,
+            resumed=requirements.paused_on or None,
+            pausable="afresh" if can_start_over else request.kind if self.pausable else None,
             context=placement.context,
             avoid=placement.avoid,
             continues=requirements.continues,
-            prompt_cost=self.prompt_tokens * max(1, request.work // request.prompts),
+            prompt_cost=0 if is_resumed else self.prompt_tokens * max(1, request.work // request.prompts),
             hashes=[digest for digest, _ in self.prefixes] or None,
             system=caller.is_system or None,
         )
@@ -67,13 +82,19 @@ class PreparedRequest(NamedTuple):
         caller, queue = self.caller, self.settings.queue
         limits = Limits(
             weight=caller.weight,
-            running=caller.simultaneous_requests,
+            running=None if self.background else caller.simultaneous_requests,
+            user_running=None if self.background else caller.user_limits.simultaneous_requests,
+            opening_bytes=self.opening_bytes or None,
             prefix_sizes=[size for _, size in self.prefixes] or None,
             warm_wait_ms=int(self.settings.scheduler.warm_wait * 1000),
         )
         if is_admitted:
             return limits
+        if self.background:
+            return limits._replace(queue_requests=queue.max_requests, queue_bytes=queue.max_mb * MEGABYTE)
         return limits._replace(
+            user_per_minute=caller.user_limits.requests_per_minute,
+            user_requests=caller.user_limits.queued_requests,
             per_minute=caller.requests_per_minute,
             client_requests=caller.queued_requests,
             client_bytes=None if caller.is_system else queue.max_mb_per_client * MEGABYTE,
@@ -118,4 +139,6 @@ def prepare(
         prompt_tokens=prompt.estimated_tokens,
         prefixes=prefix_hashes(request, prompt, model) if settings.scheduler.affinity else [],
         created=int(time.time()),
+        opening_bytes=prompt.opening_bytes,
+        pausable=settings.scheduler.pause and would_go_on_unchanged(request),
     )

@@ -10,7 +10,8 @@ BYTES_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
 TOKENS_PER_MEDIA_PART = 500
 SHORTEST_PREFIX = 256  # bytes; anything shorter is cheaper to compute again than to route
-RECENT_MESSAGES = 24
+RECENT_MESSAGES = 12
+OFFSETS_PER_OCTAVE, FINE_OCTAVES = 4, 4
 
 
 class Prompt(NamedTuple):
@@ -22,6 +23,10 @@ class Prompt(NamedTuple):
     @property
     def estimated_tokens(self) -> int:
         return max(1, sum(map(len, self.blocks)) // BYTES_PER_TOKEN + self.extra_tokens)
+
+    @property
+    def opening_bytes(self) -> int:
+        return sum(map(len, self.blocks[: self.first_own_block]))
 
     def fewest_tokens(self) -> int:
         """A floor that any real tokenizer reaches: a token per word, and per ten bytes that are not spaces."""
@@ -60,12 +65,22 @@ def prefix_hashes(request: Request, prompt: Prompt, model: str) -> list[tuple[st
         return []
     text = memoryview(b"".join(prompt.blocks))
     chain, done, hashes = hashlib.sha256(_utf8(model)), 0, []
-    for end in sorted(_message_ends(prompt) if request.kind == "chat" else _aligned_ends(size)):
+    near_the_end = _message_ends(prompt) if request.kind == "chat" else _aligned_ends(size)
+    for end in sorted(near_the_end | _geometric_ends(size)):
         if end >= SHORTEST_PREFIX:
             chain.update(text[done:end])
             hashes.append((chain.hexdigest()[:16], end))
             done = end
     return hashes
+
+
+def _geometric_ends(size: int) -> set[int]:
+    """Offsets that any prompt with the same start shares, wherever its messages end. The last octaves have more."""
+    octaves = range(SHORTEST_PREFIX.bit_length() - 1, size.bit_length())
+    steps = (
+        octave + step / OFFSETS_PER_OCTAVE for octave in octaves[-FINE_OCTAVES:] for step in range(OFFSETS_PER_OCTAVE)
+    )
+    return {end for exponent in (*octaves, *steps) if (end := int(2**exponent)) <= size}
 
 
 def _message_ends(prompt: Prompt) -> set[int]:
@@ -78,8 +93,8 @@ def _message_ends(prompt: Prompt) -> set[int]:
 
 
 def _aligned_ends(size: int) -> set[int]:
-    """Dense near the end and sparse further back, on offsets that a longer version of the text will use too."""
-    return {size, *((size // step - back) * step for step in (32, 256, 2048, 16384) for back in range(8))}
+    """Near the end, on offsets that a longer version of the text will use too."""
+    return {size, *((size // step - back) * step for step in (32, 256) for back in range(8))}
 
 
 def _utf8(text: str) -> bytes:

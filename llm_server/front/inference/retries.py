@@ -13,11 +13,12 @@ FIRST_BACK_OFF_SECONDS = 0.1
 
 
 class Retries:
-    __slots__ = ("_backend_failures", "_broken", "_losses")
+    __slots__ = ("_backend_failures", "_broken", "_losses", "pauses")
 
     def __init__(self) -> None:
         self._backend_failures = 0
         self._losses = 0
+        self.pauses = 0
         self._broken: frozenset[str] = frozenset()
 
     @property
@@ -29,10 +30,13 @@ class Retries:
     ) -> None:
         if failure.cause == "final":
             raise failure.error
-        if transcript.tokens and not prepared.settings.failover:
+        if transcript.tokens and not prepared.settings.failover and failure.cause != "paused":
             raise _cannot_continue(failure, "failover is off")
         if not transcript.is_empty and (obstacle := transcript.obstacle(prepared.request)):
             raise _cannot_continue(failure, obstacle)
+        if failure.cause == "paused":
+            self.pauses += 1
+            return
         is_loss = failure.cause == "lost"
         if failure.cause == "broken":
             self._broken |= {attempt.backend}
@@ -53,6 +57,8 @@ class Retries:
 
     def back_off_seconds(self, failure: AttemptFailed, requirements: Requirements, catalog: Catalog) -> float:
         """None if another backend can take it; else longer each time."""
+        if failure.cause == "paused":
+            return 0
         if failure.cause == "lost":
             return FIRST_BACK_OFF_SECONDS * (self._losses - 1)
         others = any(

@@ -14,7 +14,7 @@ for index = 3, #ARGV do
   local id = ARGV[index]
   backends[id] = get_backend(id) or {
     id = id, busy = 0, slots = 0, reserved = 0, last_new = 0, down_since = now(),
-    contexts = {}, unloaded = {}, continues = {}, withheld = {}, drained = drained[id],
+    continues = {}, pools = {}, drained = drained[id],
   }
   local backend = backends[id]
   if not backend.owner then
@@ -26,7 +26,7 @@ end
 for _, id in ipairs(call('HKEYS', K.backends)) do
   local backend = get_backend(id)
   if not backend.owner and backend.unowned_since + forget_after_ms < now() then
-    backend.removed, changed_backends[id] = true, backend
+    remove_backend(backend)
   end
 end
 commit()

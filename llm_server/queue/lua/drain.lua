@@ -8,6 +8,6 @@ local backend = get_backend(ARGV[1])
 if not backend then return 0 end
 set_availability(backend, 'drained', ARGV[2] == '1')
 tell_everyone(M.cluster)
-match(add_models({}, backend))
+match(add_pools({}, backend))
 commit()
 return 1

@@ -9,13 +9,13 @@ local known = cjson.decode(call('GET', K.drained) or '{"revision": "0", "backend
 if tonumber(given.revision) < tonumber(known.revision) then return end
 call('SET', K.drained, ARGV[1])
 
-local models = {}
+local pools = {}
 for _, id in ipairs(call('HKEYS', K.backends)) do
   if given.backends[id] ~= known.backends[id] then
     set_availability(get_backend(id), 'drained', given.backends[id])
-    add_models(models, get_backend(id))
+    add_pools(pools, get_backend(id))
     tell_everyone(M.cluster)
   end
 end
-match(models)
+match(pools)
 commit()

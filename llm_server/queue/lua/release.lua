@@ -5,7 +5,8 @@
 
 local backend = get_backend(ARGV[2])
 if not backend or backend.owner ~= ARGV[1] then return end
-backend.removed, backend.unowned_since = ARGV[3] == '1' or nil, now()
+backend.unowned_since = now()
 set_availability(backend, 'owner', nil)
+if ARGV[3] == '1' then remove_backend(backend) end
 tell_everyone(M.cluster)
 commit()

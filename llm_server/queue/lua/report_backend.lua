@@ -10,14 +10,16 @@ if not backend or backend.owner ~= ARGV[1] then return 0 end
 
 -- An owner that has never reached the backend keeps what its predecessor knew.
 if facts.contexts then
-  for model in pairs(backend.contexts) do call('ZREM', K.open .. model, backend.id) end
   backend.slots, backend.reserved = facts.slots, facts.reserved
-  backend.contexts, backend.unloaded, backend.continues = facts.contexts, facts.unloaded, facts.continues
-  backend.withheld = facts.withheld or {}
+  backend.continues, backend.overflow = facts.continues, facts.overflow
+  set_listing(backend, {
+    contexts = facts.contexts, unloaded = facts.unloaded or {}, withheld = facts.withheld or {},
+    devices = facts.devices or {}, is_overflow = facts.overflow ~= nil,
+  })
 end
 set_availability(backend, 'up', facts.up)
 call('HSET', K.backend_notes, backend.id, ARGV[4])
 if ARGV[5] == '1' then tell_everyone(M.cluster) end
-local more = match(add_models({}, backend))
+local more = match(add_pools({}, backend))
 commit()
 return more

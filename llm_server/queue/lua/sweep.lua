@@ -21,12 +21,12 @@ for _, id in ipairs(call('HKEYS', K.backends)) do
   end
 end
 
-local models = {}
+local pools = {}
 for _, id in ipairs(call('SPOP', K.jobs_of .. process, JOBS_PER_SWEEP)) do
   local job = get_job(id)
   if job and job.daemon == process then
     tell(job.front, M.lost, id)
-    end_running(job, job.charged, models)
+    end_running(job, job.charged, pools)
   elseif job then
     cancel(job)
   end
@@ -36,6 +36,6 @@ if call('EXISTS', K.jobs_of .. process) == 0 then
   call('UNLINK', K.inbox .. process)
   tell_everyone(M.cluster)
 end
-match(models)
+match(pools)
 commit()
 return 1

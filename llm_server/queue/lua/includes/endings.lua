@@ -13,19 +13,17 @@ local function drop_waiting(job)
   forget(job)
 end
 
--- Gives back the slot and the client's count, and adds to `models` those that may now have a match.
-local function end_running(job, total_cost, models)
-  local client, backend = get_client(job.client), get_backend(job.backend)
-  client.running, backend.busy = client.running - 1, backend.busy - 1
-  refresh_backend(backend)
+-- Gives back the slot and the client's counts, and adds to `pools` those that may now have a match.
+local function end_running(job, total_cost, pools)
+  local backend = get_backend(job.backend)
+  count_running(job, backend, -1)
   charge(job, total_cost)
+  note_visit(job)
+  try_gates(job)
   call('SREM', K.jobs_of .. job.daemon, job.id)
   forget(job)
-  add_models(models, backend)
-  for _, lane in ipairs(client.waiting > 0 and call('SMEMBERS', K.lanes_of .. job.client) or {}) do
-    models[parse_lane(lane).model] = true
-  end
-  return models
+  pools[job.pool] = true
+  return add_pools(pools, backend)
 end
 
 -- A running job keeps its slot until the daemon has hung up on the backend.

@@ -1,132 +1,170 @@
--- The waiting jobs. A lane holds jobs that the same backends can take, so its head never blocks a job that
--- could run. In a lane, clients take turns by their counters, then a client's users, then jobs by arrival.
---include state
+-- The waiting jobs. A lane holds jobs that the same backends can take, so its head never blocks a job that could run.
+-- Turns are a tree of sorted sets: a pool's lanes by rank, a lane's shares by counter, then their clients, then their
+-- users, and at last a line of jobs by arrival. A second tree holds the same, for people with nothing running.
+--include pools
+--include shares
 
-local SHED_RANGE = 2 ^ 40
+local RANKS = 4  -- within a priority
+local TREES = {K.turns, K.idle_turns}
+local ORDER_RANGE = 2 ^ 42
+local NEVER_SHED = -200 * ORDER_RANGE
 
+-- A job that needs a certain context cannot wait with its group, whose models may differ in that.
 local function lane_name(job)
-  return table.concat({job.priority, job.context, job.continues, job.avoid, job.only or '', job.model}, '|')
+  local model = job.context > 0 and job.model or get_route(job.model).group
+  return table.concat({
+    job.priority, job.rank or 0, job.context, job.continues, job.avoid, job.only or '', job.overflow or '', job.pool, model,
+  }, '|')
 end
 
 local function parse_lane(name)
-  local priority, context, continues, avoid, only, model = string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.*)$')
+  local priority, rank, context, continues, avoid, only, overflow, pool, model =
+    string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.*)$')
   return {
-    name = name, priority = tonumber(priority), context = tonumber(context), continues = continues,
-    avoid = avoid, only = only ~= '' and only or nil, model = model,
+    name = name, priority = tonumber(priority), rank = tonumber(rank), context = tonumber(context),
+    continues = continues, avoid = avoid, only = only ~= '' and only or nil, overflow = tonumber(overflow),
+    pool = pool, model = model,
   }
 end
 
-local function user_turns_key(job)
-  return K.user_turns .. job.lane .. '|' .. job.client
+-- The lower, the sooner. `wish` is a job or a lane.
+local function standing(wish)
+  return 0 - (wish.priority * RANKS + (wish.rank or 0))
 end
 
-local function line_key(lane, client_id, user)
-  return K.line .. lane .. '|' .. client_id .. '|' .. user
+-- A *place* is a job, or anything else with its lane, share, client, user, pool, priority and rank.
+-- Returns, by level, the sorted set that it is in, and as which member. Level 0 is the pool, and level 4 the line.
+local function path_of(place)
+  local in_share = place.lane .. '|' .. place.share
+  local in_client = in_share .. '|' .. place.client
+  return {[0] = place.pool, place.lane, in_share, in_client, in_client .. '|' .. place.user},
+    {[0] = place.lane, place.share, place.client, place.user}
 end
 
-local function get_user(job)
-  return job.user ~= '' and get_client(job.client .. '|' .. job.user)
+local function attach(tree, place, level)
+  local sets, members = path_of(place)
+  for at = level, 0, -1 do
+    if call('ZADD', tree .. sets[at], at > 0 and counter(place, at) or standing(place), members[at]) == 0 then return end
+  end
 end
 
-local function is_below_limit(client)
-  return not client.limit or client.running < client.limit
+local function detach(tree, place, level)
+  local sets, members = path_of(place)
+  for at = level, 0, -1 do
+    if call('ZREM', tree .. sets[at], members[at]) == 0 or call('EXISTS', tree .. sets[at]) == 1 then return end
+  end
 end
 
--- Brings the client's entries up to date with its counter and its running count.
-local function refresh_client(id)
-  local client = get_client(id)
-  if client.waiting == 0 then return end
-  for _, lane in ipairs(call('SMEMBERS', K.lanes_of .. id)) do
-    if is_below_limit(client) then
-      call('ZADD', K.turns .. lane, client.served, id)
-    else
-      call('ZREM', K.turns .. lane, id)
-    end
-    if client.running == 0 then
-      call('ZADD', K.idle_turns .. lane, client.served, id)
-    else
-      call('ZREM', K.idle_turns .. lane, id)
-    end
+local function lanes_key(job)
+  return K.lanes_of .. contest_of(job) .. '|' .. job.share
+end
+
+-- Writes a changed counter into every lane of the contest in which the job's share waits.
+local function spread_counter(job, level)
+  local place, served = {pool = job.pool, share = job.share, client = job.client, user = job.user}, counter(job, level)
+  for _, lane in ipairs(get_client(job.share).waiting > 0 and call('HKEYS', lanes_key(job)) or {}) do
+    place.lane = lane
+    local sets, members = path_of(place)
+    for _, tree in ipairs(TREES) do call('ZADD', tree .. sets[level], 'XX', served, members[level]) end
   end
 end
 
 -- Brings the job's cost up to `total`. A total, unlike an increment, is safe to apply twice.
 local function charge(job, total)
-  local client, user = get_client(job.client), get_user(job)
   local cost = total - job.charged
   job.charged = total
-  client.served = math.max(0, client.served + cost / client.weight)
-  if user then
-    user.served = math.max(0, user.served + cost)
-    call('ZADD', user_turns_key(job), 'XX', user.served, job.user)
+  if cost == 0 or state.waiting == 0 or not is_contest_on(job) then return end
+  for level = 1, 3 do
+    if is_contested(job, level) then
+      add_to_counter(job, level, cost)
+      spread_counter(job, level)
+    end
   end
-  refresh_client(job.client)
 end
 
--- Someone who joins a set of turns starts no lower than its lowest member, and a hair behind those already there.
-local function lift(record, turns, fallback)
-  local lowest = tonumber(call('ZRANGE', turns, 0, 0, 'WITHSCORES')[2])
-  local floor = lowest and lowest + call('ZCARD', turns) * 1e-5 or fallback
-  record.served = math.max(record.served, floor)
+local function is_sheddable(job)
+  return not (job.background or job.rank or job.resumed)
 end
 
--- Where nobody is waiting to compare with, a newcomer starts level with those last served on the same backends.
-local function raise_floors(job, backend)
-  local client, user = get_client(job.client), get_user(job)
-  for model in pairs(backend.contexts) do
-    call('ZADD', K.floors, 'GT', client.served, job.priority .. '|' .. model)
+-- Ranks the owner of the list `jobs` in `crowd`: by its lowest priority, then by how many it has waiting.
+local function rank_in_crowd(crowd, member, jobs, job, step)
+  if step > 0 then
+    call('ZADD', jobs, (is_sheddable(job) and -job.priority * ORDER_RANGE or NEVER_SHED) + job.seq % ORDER_RANGE, job.id)
+  else
+    call('ZREM', jobs, job.id)
   end
-  if user then client.user_floor = math.max(client.user_floor or 0, user.served) end
+  local last = tonumber(call('ZRANGE', jobs, -1, -1, 'WITHSCORES')[2])
+  if last then
+    call('ZADD', crowd, math.floor(last / ORDER_RANGE) * ORDER_RANGE + call('ZCARD', jobs), member)
+  else
+    call('ZREM', crowd, member)
+  end
+end
+
+local function count_field(key, field, step)
+  if call('HINCRBY', key, field, step) == 0 then call('HDEL', key, field) end
 end
 
 local function count_waiting(job, step)
-  local client = get_client(job.client)
-  client.waiting, client.bytes = client.waiting + step, client.bytes + step * job.bytes
-  state.waiting, state.bytes, state_changed = state.waiting + step, state.bytes + step * job.bytes, true
-  local last = tonumber(call('ZRANGE', K.waiting_of .. job.client, -1, -1, 'WITHSCORES')[2])
-  if last then
-    call('ZADD', K.crowd, math.floor(last / SHED_RANGE) * SHED_RANGE + client.waiting, job.client)
-  else
-    call('ZREM', K.crowd, job.client)
+  for _, record in pairs(records_of(job)) do
+    record.waiting, record.bytes = record.waiting + step, record.bytes + step * job.bytes
   end
+  state.waiting, state.bytes, state_changed = state.waiting + step, state.bytes + step * job.bytes, true
+  if job.background then
+    state.background, state.background_bytes = state.background + step, state.background_bytes + step * job.bytes
+  end
+  rank_in_crowd(K.crowd, job.client, K.waiting_of .. job.client, job, step)
+  rank_in_crowd(K.crowd_of .. job.client, job.user, K.waiting_of .. job.client .. '|' .. job.user, job, step)
+  if step > 0 then
+    call('ZADD', K.waiting_for .. job.model, -job.priority * ORDER_RANGE + job.submitted, job.id)
+  else
+    call('ZREM', K.waiting_for .. job.model, job.id)
+  end
+  if job.only then call(step > 0 and 'SADD' or 'SREM', K.held_for .. job.only, job.id) end
+  count_field(K.lanes .. job.pool, job.lane, step)
+  count_field(lanes_key(job), job.lane, step)
 end
 
-local function enqueue(job, is_new)
-  if state.waiting == 0 then state.era = state.era + 1 end
+local function enter_lane(job, is_new)
   job.lane = lane_name(job)
-  local client, user = get_client(job.client), get_user(job)
-  if call('SADD', K.lanes_of .. job.client, job.lane) == 1 and is_new then
-    lift(client, K.turns .. job.lane, tonumber(call('ZSCORE', K.floors, job.priority .. '|' .. job.model)) or 0)
+  local sets, members = path_of(job)
+  for level = 1, is_new and 3 or 0 do
+    if is_contested(job, level) and not call('ZSCORE', K.turns .. sets[level], members[level]) then
+      lift(job, level, K.turns .. sets[level])
+      spread_counter(job, level)
+    end
   end
-  if user and is_new and not call('ZSCORE', user_turns_key(job), job.user) then
-    lift(user, user_turns_key(job), client.user_floor or 0)
-  end
-  call('ZADD', user_turns_key(job), user and user.served or 0, job.user)
-  call('ZADD', line_key(job.lane, job.client, job.user), job.seq, job.id)
-  call('ZADD', K.waiting_of .. job.client, -job.priority * SHED_RANGE + job.seq % SHED_RANGE, job.id)
-  call('HINCRBY', K.lanes .. job.model, job.lane, 1)
-  if job.only then call('SADD', K.held_for .. job.only, job.id) end
+  -- A paused job goes back ahead of the others in its line.
+  call('ZADD', K.line .. sets[4], job.seq - (job.resumed and ORDER_RANGE or 0), job.id)
+  for _, tree in ipairs(TREES) do attach(tree, job, 3) end
   count_waiting(job, 1)
-  refresh_client(job.client)
   save_job(job)
 end
 
-local function dequeue(job)
-  local line = line_key(job.lane, job.client, job.user)
+local function leave_lane(job)
+  local line = K.line .. path_of(job)[4]
   call('ZREM', line, job.id)
   if call('EXISTS', line) == 0 then
-    call('ZREM', user_turns_key(job), job.user)
-    if call('EXISTS', user_turns_key(job)) == 0 then
-      call('SREM', K.lanes_of .. job.client, job.lane)
-      call('ZREM', K.turns .. job.lane, job.client)
-      call('ZREM', K.idle_turns .. job.lane, job.client)
-    end
+    for _, tree in ipairs(TREES) do detach(tree, job, 3) end
   end
-  call('ZREM', K.waiting_of .. job.client, job.id)
-  if call('HINCRBY', K.lanes .. job.model, job.lane, -1) == 0 then
-    call('HDEL', K.lanes .. job.model, job.lane)
-  end
-  if job.only then call('SREM', K.held_for .. job.only, job.id) end
   count_waiting(job, -1)
-  if state.waiting == 0 then call('DEL', K.floors) end
+end
+
+local function enqueue(job)
+  job.pool = get_route(job.model).pool
+  count_in_contest(job, 1)
+  enter_lane(job, true)
+end
+
+local function dequeue(job)
+  leave_lane(job)
+  count_in_contest(job, -1)
+end
+
+-- Puts a waiting job into the lane that its needs, with `changes` (false removes one), now call for. It keeps its place.
+local function move(job, changes)
+  local has_new_pool = job.pool ~= get_route(job.model).pool
+  if has_new_pool then dequeue(job) else leave_lane(job) end
+  for field, value in pairs(changes) do job[field] = value or nil end
+  if has_new_pool then enqueue(job) else enter_lane(job, false) end
 end

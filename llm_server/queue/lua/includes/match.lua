@@ -1,107 +1,126 @@
 -- Gives free slots to waiting jobs.
---include backends
---include lanes
+--include turns
 --include affinity
 
 local MATCH_BUDGET = 128
 
--- `wish` is a job or a lane: they name their needs alike. A context of 0 is unknown, and fits anything.
-local function suits(backend, wish)
-  local context = backend.contexts[wish.model]
-  return context and (context == 0 or context >= wish.context) and backend.id ~= wish.avoid
-    and not backend.withheld[wish.model]
-    and (not wish.only or wish.only == backend.id) and (wish.continues == '' or backend.continues[wish.continues])
+-- Returns the backend for a job, and for how many ms the job should be held for it instead of starting.
+local function choose_backend(job, open)
+  local free = find_room(open, job, is_idle(job))
+  if not free or job.only then return free end
+  local warm, hold_ms = prefer_warm(job, free, is_idle(job))
+  return warm or free, hold_ms
 end
 
-local function has_room(backend, may_use_reserve)
-  return backend.busy < backend.slots - (may_use_reserve and 0 or backend.reserved)
+local function offer_to_pause(job)
+  call('ZADD', K.pausable .. job.pool, job.priority * ORDER_RANGE + (ORDER_RANGE - 1 - job.seq % ORDER_RANGE), job.id)
 end
 
-local function first_with_room(open, wish, may_use_reserve)
-  for _, id in ipairs(open) do
-    local backend = get_backend(id)
-    if suits(backend, wish) and has_room(backend, may_use_reserve) then return backend end
+local function count_running(job, backend, step)
+  local counted = {job.pool, contest_of(job)}
+  for _, record in pairs(records_of(job)) do
+    record.running = record.running + step
+    for _, name in ipairs(counted) do
+      local runs = (record.runs[name] or 0) + step
+      record.runs[name] = runs > 0 and runs or nil
+    end
+  end
+  backend.busy = backend.busy + step
+  refresh_backend(backend)
+  if step < 0 then
+    call('ZREM', K.running .. job.pool, job.id)
+    if job.pausable then call('ZREM', K.pausable .. job.pool, job.id) end
+  elseif not backend.overflow then
+    call('ZADD', K.running .. job.pool, job.priority, job.id)
+    if job.pausable then offer_to_pause(job) end
   end
 end
 
--- Returns the backend for a job, and whether the job should rather be held for its warm one.
-local function choose_backend(job, open)
-  local may_use_reserve = job.priority > 0 or get_client(job.client).running == 0
-  local free = first_with_room(open, job, may_use_reserve)
-  local warm = free and job.warm and get_backend(job.warm)
-  if not (warm and is_available(warm) and suits(warm, job)) then return free, false end
-  if has_room(warm, may_use_reserve) then return warm, false end
-  return free, job.hold_ms and call('SCARD', K.held_for .. warm.id) < warm.slots
-end
-
 local function dispatch(job, backend, payload)
-  local client = get_client(job.client)
   job.backend, job.daemon, job.started = backend.id, backend.owner, now()
-  client.running, backend.busy = client.running + 1, backend.busy + 1
-  if not job.warm then backend.last_new = next_seq() end
-  if job.hashes then remember_prefixes(job, backend.id) end
-  refresh_backend(backend)
-  if state.waiting > 0 then raise_floors(job, backend) end
+  if backend.overflow or not (job.pausable == 'afresh' or backend.continues[job.pausable or '']) then job.pausable = nil end
+  if not (job.hashes and not backend.overflow and remember_prefixes(job, backend)) then backend.last_new = next_seq() end
+  job.hashes, job.sizes = nil, nil
+  count_running(job, backend, 1)
+  if state.waiting > 0 then raise_floors(job) end
   charge(job, job.prompt_cost)
   save_job(job)
   call('SADD', K.jobs_of .. job.daemon, job.id)
   tell(job.daemon, M.run, job.id, backend.id .. ' ' .. job.front .. ' ' .. payload)
 end
 
-local function head_of_lane(lane, open)
-  local turns
-  if first_with_room(open, lane, lane.priority > 0) then
-    turns = K.turns
-  elseif first_with_room(open, lane, true) then
-    turns = K.idle_turns
-  else
-    return nil
+local function start_waiting(job, backend)
+  dequeue(job)
+  local payload = call('HGET', K.payloads, job.id)
+  call('HDEL', K.payloads, job.id)
+  tell(job.front, M.started, job.id, backend.id)
+  dispatch(job, backend, payload)
+end
+
+-- The first job in one tree that has room, or `best` if that goes before it. Also whether any lane had no room.
+local function best_in_tree(tree, pool, open, best)
+  local for_idle, was_refused = tree == K.idle_turns, false
+  local lanes, after = next_lanes(tree, pool)
+  while lanes and not (best and standing(best) < after) do
+    local priority = lanes[1].priority
+    if find_room(open, {pool = pool, priority = priority}, for_idle) then
+      for _, lane in ipairs(lanes) do
+        local has_room = find_room(open, lane, for_idle)
+        local head = has_room and head_of_lane(tree, lane)
+        if head and goes_before(head, best) then best, head.open = head, open end
+        was_refused = was_refused or not has_room
+      end
+      if best and standing(best) <= after then break end
+    else  -- nor is there room for any lower priority, but for background work, which may use the spare slot
+      was_refused, after = true, math.max(after, standing({priority = BACKGROUND_PRIORITY + 1}))
+    end
+    lanes, after = next_lanes(tree, pool, after)
   end
-  local first = call('ZRANGE', turns .. lane.name, 0, 0, 'WITHSCORES')
-  if not first[1] then return nil end
-  local user = call('ZRANGE', K.user_turns .. lane.name .. '|' .. first[1], 0, 0)[1]
-  local oldest = call('ZRANGE', line_key(lane.name, first[1], user), 0, 0, 'WITHSCORES')
-  return {priority = lane.priority, served = tonumber(first[2]), id = oldest[1], seq = tonumber(oldest[2]), open = open}
+  return best, was_refused
 end
 
-local function goes_before(head, other)
-  if not other then return true end
-  if head.priority ~= other.priority then return head.priority > other.priority end
-  if head.served ~= other.served then return head.served < other.served end
-  return head.seq < other.seq
-end
-
-local function best_head(models)
-  local best
-  for model in pairs(models) do
-    local open = call('ZRANGE', K.open .. model, 0, -1)
-    for _, name in ipairs(open[1] and call('HKEYS', K.lanes .. model) or {}) do
-      local head = head_of_lane(parse_lane(name), open)
-      if head and goes_before(head, best) then best = head end
+local function best_head(pools)
+  local best, was_refused
+  for pool in pairs(state.waiting > 0 and pools or {}) do
+    local open = call('ZRANGE', K.open .. pool, 0, -1)
+    if open[1] then
+      best, was_refused = best_in_tree(K.turns, pool, open, best)
+      if was_refused then best = best_in_tree(K.idle_turns, pool, open, best) end
     end
   end
   return best
 end
 
--- `models` is the set of models whose work, capacity or eligibility has changed.
+-- Moves some strays to their new lanes. Once none is left, it adds every pool to `pools` and returns true.
+local function move_strays(pools)
+  local strays = call('ZPOPMIN', K.strays, MATCH_BUDGET)
+  for index = 1, #strays, 2 do
+    local job = get_job(strays[index])
+    if job and not job.daemon then move(job, {}) end
+  end
+  if call('EXISTS', K.strays) == 1 then return false end
+  state.has_strays, state_changed = nil, true
+  for _, route in ipairs(call('HVALS', K.routes)) do pools[cjson.decode(route).pool] = true end
+  return true
+end
+
+-- `pools` is the set of pools whose work, capacity or eligibility has changed.
 -- Returns 1 if the budget ran out, so that the caller should match again.
-local function match(models)
-  for _ = 1, MATCH_BUDGET do
-    local head = state.waiting > 0 and best_head(models)
+local function match(pools)
+  local may_match = not state.has_strays or move_strays(pools)
+  for _ = 1, may_match and MATCH_BUDGET or 0 do
+    local head = best_head(pools)
+    while unpark(head, pools) do head = best_head(pools) end
     if not head then return 0 end
     local job = get_job(head.id)
-    local backend, should_hold = choose_backend(job, head.open)
-    dequeue(job)
-    if should_hold then
-      job.only = job.warm
-      enqueue(job)
-      tell(job.front, M.held, job.id, job.hold_ms)
+    local backend, hold_ms = choose_backend(job, head.open)
+    if hold_ms then
+      move(job, {only = backend.id})
+      tell(job.front, M.held, job.id, hold_ms)
     else
-      local payload = call('HGET', K.payloads, job.id)
-      call('HDEL', K.payloads, job.id)
-      tell(job.front, M.started, job.id, backend.id)
-      dispatch(job, backend, payload)
+      start_waiting(job, backend)
     end
   end
+  while unpark(nil, pools) do end
   return 1
 end

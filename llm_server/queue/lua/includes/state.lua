@@ -2,8 +2,9 @@
 --include base
 
 local IDLE_CLIENT_MS = 600000
+local NO_STATE = '{"seq":0,"waiting":0,"bytes":0,"background":0,"background_bytes":0}'
 
-local state = cjson.decode(call('GET', K.state) or '{"era":0,"seq":0,"waiting":0,"bytes":0}')
+local state = cjson.decode(call('GET', K.state) or NO_STATE)
 local clients, backends, changed_backends = {}, {}, {}
 local state_changed = false
 
@@ -12,18 +13,24 @@ local function next_seq()
   return state.seq
 end
 
--- Counters count within an era, which starts when a first job has to wait. So no debt outlives a drained queue.
+-- The record of a share, a client or a client's user. `runs` counts its running jobs by pool and by contest.
 local function get_client(id)
-  local client = clients[id]
-  if not client then
+  if not clients[id] then
     local stored = call('GET', K.client .. id)
-    client = stored and cjson.decode(stored) or {running = 0, waiting = 0, bytes = 0, weight = 1}
-    clients[id] = client
+    clients[id] = stored and cjson.decode(stored) or {running = 0, waiting = 0, bytes = 0, runs = {}, gates = {}}
   end
-  if client.era ~= state.era then
-    client.era, client.served, client.user_floor = state.era, 0, nil
-  end
-  return client
+  return clients[id]
+end
+
+-- A person is a client's user, or else the client itself.
+local function person_id(job)
+  return job.user == '' and job.client or job.client .. '|' .. job.user
+end
+
+-- The records in which a job counts, each once, by id.
+local function records_of(job)
+  local person = person_id(job)
+  return {[job.share] = get_client(job.share), [job.client] = get_client(job.client), [person] = get_client(person)}
 end
 
 local function get_backend(id)

@@ -1,7 +1,9 @@
 """Builds the plain reply that a stream of chunks stands for."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from llm_server.protocol import sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 
@@ -40,6 +42,13 @@ class Assembler:
         elif message["content"] is None:
             message["content"] = ""
         return {**choice, "message": message}
+
+
+def assemble(kind: str, runs_of_events: Iterable[bytes], usage_chunk: Json) -> Json:
+    assembler = Assembler(kind)
+    for chunk in (*sse.chunks(b"".join(runs_of_events)), usage_chunk):
+        assembler.add(chunk)
+    return assembler.reply()
 
 
 def _merge(whole: Json, part: Json) -> None:
