@@ -111,7 +111,7 @@ def _request(outcome: Outcome) -> Request:
         generated_tokens=usage.generated,
         estimated=usage.estimated,
         attempts=outcome.attempts,
-        pauses=outcome.pauses,
+        pauses=0,
         timeline=list(timeline.attempts) if timeline else [],
     )
 
