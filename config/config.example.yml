@@ -19,6 +19,7 @@ cluster:
     # mode: openai                     # or ollama, fastchat, vllm-demo. Default: recognised
     # api_key: ${BACKEND_KEY}
     # models: [llama-3]                # or {our-name: its-name}. Default: all that it lists
+    # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}
     # context_length: 8192             # default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
     # chat_template: ...               # Jinja, for vllm-demo and fastchat

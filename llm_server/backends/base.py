@@ -1,12 +1,14 @@
 """What the daemon needs from any engine. Requests and replies are in the OpenAI form on this side."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
 
+from llm_server.backends.slices import embed_in_slices
 from llm_server.backends.transport import Transport
+from llm_server.protocol.endpoints import ModelKind, not_served
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, Upload
 from llm_server.settings.model import Backend
 
 
@@ -18,6 +20,7 @@ class Description:
     guessed_slots: int = 4
     continues: tuple[Kind, ...] = ("completion",)  # whose partial replies it can continue
     unloaded: tuple[str, ...] = ()  # models that it would have to load first
+    kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind it states
 
 
 class Adapter(ABC):
@@ -46,6 +49,14 @@ class Adapter(ABC):
     @abstractmethod
     def reply(self, kind: Kind, body: Json) -> Json:
         """A whole reply. Called for embeddings, and for plain requests unless `always_streams` is set."""
+
+    def send(
+        self, kind: Kind, body: Json, uploads: Sequence[Upload], on_media_type: Callable[[str], None]
+    ) -> Generator[bytes, None, None]:
+        """The bytes of the reply to a request that generates no text. Their media type is JSON unless it is given."""
+        if kind != "embedding":
+            raise not_served(kind, body["model"])
+        yield from embed_in_slices(lambda part: self.reply(kind, part), body)
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         """`{"count": n, "tokens": [...]}` (tokens if known) for a `prompt` or `messages`; None without a tokenizer."""

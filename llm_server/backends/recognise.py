@@ -9,6 +9,7 @@ from llm_server.backends.reading import dig
 from llm_server.backends.translating.native import NO_SUCH_ROUTE
 from llm_server.backends.transport import Transport
 from llm_server.backends.vllm_demo import VllmDemoAdapter
+from llm_server.backends.whisper_cpp import TITLE, WhisperCppAdapter
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
@@ -22,6 +23,7 @@ def adapter_for(config: Backend, transport: Transport) -> Adapter:
         "ollama": OllamaAdapter,
         "fastchat": FastChatAdapter,
         "vllm-demo": VllmDemoAdapter,
+        "whisper.cpp": WhisperCppAdapter,
     }
     return adapters[config.mode or _recognise(transport)](config, transport)
 
@@ -39,6 +41,8 @@ def _recognise(transport: Transport) -> str:
         return "ollama" if may_be_ollama and _ask(transport, "/") == b"Ollama is running" else "openai"
     if "model_names" in _worker_status(transport):
         return "fastchat"
+    if isinstance(page := _ask(transport, "/"), bytes) and TITLE in page:
+        return "whisper.cpp"
     return "vllm-demo" if _ask(transport, "/generate") == 405 else "openai"  # 405: it exists, for POST
 
 

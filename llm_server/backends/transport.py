@@ -4,7 +4,7 @@ import os
 import ssl
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Protocol
 from urllib.parse import urlsplit
 
@@ -14,6 +14,7 @@ from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from llm_server.backends.connection import Connection
+from llm_server.backends.forms import Form
 from llm_server.backends.model_names import ModelNames
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
@@ -74,20 +75,24 @@ class Transport:
     def stream(
         self,
         path: str,
-        body: Json | None,
+        body: Json | Form | None,
         *,
         method: str = "POST",
         reuse: bool = True,
         most_bytes: float = MAX_REPLY_BYTES,
+        on_media_type: Callable[[str], None] | None = None,
     ) -> Generator[bytes, None, None]:
         """A 2xx reply's bytes as they arrive. Closing the generator early hangs up."""
-        data = b"" if body is None else jsonio.dumps(self.names.outgoing(body))
-        connection, piece = self._begin(method, self.target(path), "application/json", data, reuse)
+        if not isinstance(body, Form):
+            body = Form(b"" if body is None else jsonio.dumps(self.names.outgoing(body)), "application/json")
+        connection, piece = self._begin(method, self.target(path), body.content_type, body.data, reuse)
         try:
             if connection.status >= 300:
                 while len(piece) < MAX_ERROR_BYTES and (more := connection.read()):
                     piece += more
                 raise _error_in(connection.status, piece)
+            if on_media_type:
+                on_media_type(connection.media_type)
             size = 0
             while piece:
                 size += len(piece)

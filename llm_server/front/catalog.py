@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from llm_server.front.auth.caller import Caller
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import BackendView, Snapshot
@@ -50,10 +51,17 @@ class Catalog:
         name = name or settings.default_model
         if not name:
             usable = (model for model in self.models if caller.may_use(model))
-            return min(usable, key=lambda model: not any(b.available for b in self.models[model]), default=None)
+            return min(usable, key=self._rank_as_default, default=None)
         if (alias := self._alias_for(name, settings)) is not None:
             name = settings.aliases[alias].model
         return next((model for model in (name, f"{name}:latest") if model in self.models), None)
+
+    def _rank_as_default(self, model: str) -> tuple[bool, bool]:
+        return self.kind_of(model) != "chat", not any(backend.available for backend in self.models[model])
+
+    def kind_of(self, model: str) -> ModelKind:
+        """A model of which no backend says otherwise is taken to chat."""
+        return next((b.kinds[model] for b in self.models.get(model, ()) if model in b.kinds), "chat")
 
     def _alias_for(self, name: str, settings: Settings) -> str | None:
         if name in self.models:
@@ -106,11 +114,15 @@ class Catalog:
         name = name or settings.default_model or ""
         return settings.aliases[alias].model if name and (alias := self._alias_for(name, settings)) else name
 
-    def names_for(self, caller: Caller, settings: Settings) -> dict[str, str]:
+    def names_for(self, caller: Caller, settings: Settings, kind: ModelKind | None = None) -> dict[str, str]:
         """Every name that the caller can ask for, globs aside, with the model behind it."""
         names = (*self.models, *(alias for alias in settings.aliases if not _is_glob(alias)))
         resolved = {name: self.resolve(name, caller, settings) for name in names}
-        return {name: model for name, model in resolved.items() if model and self.allows(caller, name, model, settings)}
+        return {
+            name: model
+            for name, model in resolved.items()
+            if model and self.allows(caller, name, model, settings) and kind in (None, self.kind_of(model))
+        }
 
     def context_length(self, model: str) -> int | None:
         """The largest that a backend reports."""

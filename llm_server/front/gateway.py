@@ -20,7 +20,7 @@ from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, Upload
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.messages import Cancellation
@@ -83,13 +83,15 @@ class Gateway:
             step()
         self.link.leave()
 
-    def open(self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "") -> Inference:
+    def open(
+        self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = ()
+    ) -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
         caller = caller.as_user(body.get("user"))
         self.records.admit(caller)
         body = self.with_files_read(caller, body)
         prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
-        prepared = prepared._replace(request=prepared.request.packed())  # it may have long to wait
+        prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
         self.requests.add(inference)
         return inference

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
+from llm_server.protocol.errors import ApiError
+
 Kind = Literal[
     "chat", "completion", "embedding", "rerank", "transcription", "translation", "speech", "image", "image_edit"
 ]
@@ -18,6 +20,7 @@ class Endpoint(NamedTuple):
     # input. Opaque: bytes or events that only the engine and the client read, charged by slot time.
     reply: Literal["text", "results", "opaque"]
     is_multipart: bool = False  # its input field is then an upload
+    other_paths: tuple[str, ...] = ()
 
     @property
     def generates_text(self) -> bool:
@@ -29,7 +32,7 @@ ENDPOINTS: Mapping[Kind, Endpoint] = MappingProxyType(
         "chat": Endpoint("/v1/chat/completions", "chat", "messages", "text"),
         "completion": Endpoint("/v1/completions", "chat", "prompt", "text"),
         "embedding": Endpoint("/v1/embeddings", "embedding", "input", "results"),
-        "rerank": Endpoint("/v1/rerank", "rerank", "documents", "results"),
+        "rerank": Endpoint("/v1/rerank", "rerank", "documents", "results", other_paths=("/rerank", "/v2/rerank")),
         "transcription": Endpoint("/v1/audio/transcriptions", "transcription", "file", "opaque", is_multipart=True),
         "translation": Endpoint("/v1/audio/translations", "transcription", "file", "opaque", is_multipart=True),
         "speech": Endpoint("/v1/audio/speech", "speech", "input", "opaque"),
@@ -37,3 +40,10 @@ ENDPOINTS: Mapping[Kind, Endpoint] = MappingProxyType(
         "image_edit": Endpoint("/v1/images/edits", "image", "image", "opaque", is_multipart=True),
     }
 )
+# Routes that OpenAI's clients know, and that have no row.
+UNSERVED_PATHS = ("/v1/moderations", "/v1/images/variations", "/v1/realtime", "/v1/videos", "/v1/fine_tuning/jobs")
+
+
+def not_served(kind: Kind, model: str, detail: str = "") -> ApiError:
+    message = f"No backend serves {ENDPOINTS[kind].path} for the model {model!r}. Name another. {detail[:300]}"
+    return ApiError(400, message.strip(), "endpoint_not_served", param="model")

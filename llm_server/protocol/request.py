@@ -1,4 +1,4 @@
-"""The inside form of a request: an OpenAI chat, completion or embedding body, checked and made safe to share."""
+"""The inside form of a request: an OpenAI body, checked and made safe to share."""
 
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,7 @@ from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.history import with_whole_arguments
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request_fields import check_fields
 
 MAX_SEQUENCES = 16
 MAX_MODEL_NAME = 256
@@ -60,9 +61,9 @@ class Request(NamedTuple):
         """Of a packed request, a copy that is parsed anew each time."""
         return jsonio.loads(self.content) if isinstance(self.content, bytes) else self.content
 
-    def packed(self) -> Self:
+    def packed(self, uploads: tuple[Upload, ...] = ()) -> Self:
         """With the body as bytes, which take up to a tenth of the memory of its objects. Raises ApiError."""
-        return self._replace(content=encode_body(self.content))
+        return self._replace(content=encode_body(self.content), uploads=uploads)
 
 
 def encode_body(body: Json | bytes) -> bytes:
@@ -75,10 +76,14 @@ def encode_body(body: Json | bytes) -> bytes:
 def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool) -> Request:
     body = {key: value for key, value in given.items() if key not in ENGINE_CONTROLS}
     for field, expected in _FIELD_TYPES:
-        if field in body:
+        if field in body and (expected is str or not ENDPOINTS[kind].is_multipart):  # a form holds only text
             optional(body, field, expected)
     if len(body.get("model") or "") > MAX_MODEL_NAME:  # it is repeated in every event
         raise bad_field("model", f"may have at most {MAX_MODEL_NAME} characters")
+    if not ENDPOINTS[kind].generates_text and kind != "embedding":
+        body.pop("messages", None)
+        inputs = check_fields(kind, body, allow_media_urls)
+        return Request(kind, body, inputs, inputs, 1, None)
     if kind == "completion" or (kind == "embedding" and body.get("input") is not None):
         body.pop("messages", None)  # the engine would ignore it, and it must not be measured in the prompt's place
     if template_arguments := optional(body, "chat_template_kwargs", dict):

@@ -1,10 +1,12 @@
 """Token counts."""
 
+import math
 from typing import Any, NamedTuple
 
 from llm_server.protocol.jsonio import Json
 
 GUESSED_TOKENS_PER_SECOND = 50
+TOKENS_PER_SLOT_SECOND = 50  # about what a chat would have generated in that slot
 
 
 class Usage(NamedTuple):
@@ -36,6 +38,11 @@ class Usage(NamedTuple):
 
 def _count(value: Any) -> int:
     return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+
+
+def usage_for_slot_time(seconds: float) -> Usage:
+    """What a request without tokens, such as speech or an image, counts as."""
+    return Usage(0, math.ceil(seconds * TOKENS_PER_SLOT_SECOND), estimated=True)
 
 
 def tokens_generated_in(seconds: float, tokens_per_second: float | None, max_tokens: int | None) -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.messages import BackendNotes
@@ -23,6 +24,7 @@ class BackendView:
     contexts: dict[str, int] = field(default_factory=dict)  # model -> context length, 0 if unknown
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
     withheld: frozenset[str] = frozenset()  # the models that it lists, but takes no jobs for just now
+    kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind is known
     slots: int = 0
     slots_guessed: bool = False
     busy: int = 0
@@ -90,6 +92,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         url=notes.url,
         name=notes.name,
         engine=notes.engine,
+        kinds=notes.kinds or {},
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
         withheld=frozenset(map(unquote, record["withheld"])),

@@ -9,6 +9,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple, Self
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
@@ -250,6 +251,7 @@ class BackendNotes(NamedTuple):
     name: str = ""  # as configured, else the URL
     engine: str = ""
     slots_guessed: bool = False
+    kinds: dict[str, ModelKind] | None = None
     last_error: str | None = None
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request

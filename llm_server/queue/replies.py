@@ -1,10 +1,12 @@
 """The daemon's side of a job: its reply pieces, its charges and its end."""
 
 import time
+from collections import deque
 from typing import Any
 
 import gevent
 
+from llm_server.queue import redis_keys
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.messages import Blob, MessageKind, Piece, header
@@ -13,6 +15,8 @@ from llm_server.queue.outbox import Argument, Call
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
 SECONDS_BETWEEN_BATCHES = 0.004
+UNREAD_PART_BYTES = 4 * 2**20  # of one job, in Redis
+SECONDS_BETWEEN_LOOKS = 0.02
 
 
 class ReplyBatcher:
@@ -82,9 +86,23 @@ class ReplyChannel:
         self._front = front
         self._job = job
         self._sequence = 0
+        self._part_bytes = 0
+        self._unread: deque[tuple[int, str]] | None = None  # where each stored part begins, and its key
 
     def send(self, kind: MessageKind, data: bytes) -> None:
         self._batcher.add_piece(self._front, *self._piece(kind, data))
+
+    def send_part(self, data: bytes) -> None:
+        """Waits while the client is behind. After the first megabyte parts are stored, and reading one deletes it."""
+        unread = self._unread = self._unread or deque()
+        while unread and self._part_bytes - unread[0][0] > UNREAD_PART_BYTES:
+            if self._batcher.link.command("EXISTS", unread[0][1]):
+                gevent.sleep(SECONDS_BETWEEN_LOOKS)
+            else:
+                unread.popleft()
+        unread.append((self._part_bytes, redis_keys.BLOB + self._next_blob_name()))
+        self._part_bytes += len(data)
+        self._batcher.add_piece(self._front, *self._piece(MessageKind.PART, data, self._part_bytes > 8 * LARGE_BYTES))
 
     def charge(self, total: float) -> None:
         self._batcher.add_charge(self._job, total)
@@ -94,9 +112,12 @@ class ReplyChannel:
         pieces = [part for kind, data in last for part in self._piece(kind, data)]
         self._batcher.link.send("finish", self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
 
-    def _piece(self, kind: MessageKind, data: bytes) -> tuple[bytes, bytes]:
-        if len(data) > LARGE_BYTES:
-            blob = Blob(kind, f"{self._job.decode()}/{self._sequence + 1}", len(data))
+    def _next_blob_name(self) -> str:
+        return f"{self._job.decode()}/{self._sequence + 1}"
+
+    def _piece(self, kind: MessageKind, data: bytes, is_stored: bool = False) -> tuple[bytes, bytes]:
+        if is_stored or len(data) > LARGE_BYTES:
+            blob = Blob(kind, self._next_blob_name(), len(data))
             try:
                 self._batcher.link.put_blob(blob.name, data, REPLY_BLOB_SECONDS)
                 kind, data = MessageKind.LARGE, blob.encode()

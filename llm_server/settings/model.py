@@ -20,6 +20,7 @@ from pydantic import (
     model_validator,
 )
 
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.settings import values
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
@@ -63,12 +64,14 @@ class Backend(Section):
     """Requests that it may have open at once. Default: what it reports, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Slots kept for clients that have nothing running, or a priority above 0."""
-    mode: Annotated[Literal["openai", "ollama", "fastchat", "vllm-demo"], AnyCase] | None = None
+    mode: Annotated[Literal["openai", "ollama", "fastchat", "vllm-demo", "whisper.cpp"], AnyCase] | None = None
     """Its protocol. Default: recognised by asking it."""
     api_key: Secret | None = Field(default=None, repr=False)
     """Sent to it as a Bearer token."""
     models: ModelNames | None = None
     """The models to serve from it: a list, or a mapping from our name to the engine's. Default: all that it lists."""
+    kind: ModelKind | dict[Name, ModelKind] | None = None
+    """What its models are for, or a mapping from model to kind. Default: what it reports, else chat."""
     context_length: Count | None = None
     """Tokens per request. Default: what it reports."""
     chat_template: str | None = None
@@ -79,6 +82,11 @@ class Backend(Section):
     """Makes it a hosted API, which takes a request only after this many seconds of waiting, expected or real."""
 
     _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
+
+    def kind_of(self, model: str) -> ModelKind | None:
+        if isinstance(self.kind, dict):
+            return self.kind.get(model) or self.kind.get(model.removesuffix(":latest"))
+        return self.kind
 
     @property
     def public_url(self) -> str:

@@ -22,7 +22,7 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import End, Failure, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
-from llm_server.workers.embeddings import encode_as_base64
+from llm_server.workers.parts import PartRelay
 from llm_server.workers.pausing import PAUSED, Paused, is_worth_keeping
 from llm_server.workers.relay import Relay
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
@@ -52,6 +52,7 @@ class JobRunner:
         self._body: Json = {}
         self._relay: Relay | None = None
         self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
+        self._parts: PartRelay | None = None
         self._awaits_whole_reply = False
         self._interruption: Exception | None = None
         self._calling: Any = None  # the greenlet, while it is talking to the backend
@@ -159,19 +160,19 @@ class JobRunner:
             failure = Failure(ApiError(502, "The backend's reply was unusable."))
             self._channel.finish(None, (MessageKind.ERROR, failure.encode()))
         else:
-            self._backend.job_succeeded(time.monotonic() - self._started, usage.generated)
-            end = End(usage, jsonio.dumps(reply) if reply else b"")
+            self._backend.job_succeeded(time.monotonic() - self._started, 0 if self._parts else usage.generated)
+            end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
             self._channel.finish(self._cost(usage), (MessageKind.END, end.encode()))
 
-    def _call(self, adapter: Adapter) -> tuple[Json | None, Usage]:
-        """Returns the plain reply, or a stream's usage chunk."""
+    def _call(self, adapter: Adapter) -> tuple[Json | bytes | None, Usage]:
+        """Returns the plain reply, the end of its parts, or a stream's usage chunk."""
         kind, body = self._payload.kind, self._body
         reply: Json | None
+        if not ENDPOINTS[kind].generates_text:
+            return self._relay_parts(adapter)
         if self._payload.stream:
             reply = self._stream(adapter, None).usage_chunk
-        elif ENDPOINTS[kind].generates_text and (
-            adapter.always_streams or is_worth_keeping(self._payload, is_alone=self._backend.open_calls == 1)
-        ):
+        elif adapter.always_streams or is_worth_keeping(self._payload, is_alone=self._backend.open_calls == 1):
             assembler = Assembler(kind)
             assembler.add(self._stream(adapter, assembler).usage_chunk or {})
             reply = assembler.reply()
@@ -181,19 +182,24 @@ class JobRunner:
             reply = self._whole_reply(adapter, kind, body)
         return reply, Usage.reported_in(reply) or self._usage_so_far()
 
+    def _relay_parts(self, adapter: Adapter) -> tuple[bytes, Usage]:
+        self._deadline, self._overdue = self._started + self._timeouts.plain_reply, "plain_reply"
+        self._parts, self._awaits_whole_reply = PartRelay(self._payload, self._channel, self._note_output), True
+        return self._parts.run(adapter, self._body)
+
+    def _note_output(self) -> None:
+        self._backend.last_output = time.monotonic()
+
     def _whole_reply(self, adapter: Adapter, kind: Kind, body: Json) -> Json:
         self._deadline, self._overdue = self._started + self._timeouts.plain_reply, "plain_reply"
-        self._awaits_whole_reply = kind != "embedding"
+        self._awaits_whole_reply = True
         reply = adapter.reply(kind, body)
         self._backend.last_output = time.monotonic()
         if reply.get("error") or reply.get("object") == "error":
             raise backend_error(None, reply)
-        if not isinstance(reply.get("data" if kind == "embedding" else "choices"), list):
+        if not isinstance(reply.get("choices"), list):
             raise MalformedOutput("the reply has no results")
-        if kind != "embedding":
-            reply["id"] = self._payload.reply_id
-        elif body.get("encoding_format") == "base64":
-            encode_as_base64(reply)
+        reply["id"] = self._payload.reply_id
         reply["model"] = self._payload.shown_model
         return reply
 
@@ -238,6 +244,8 @@ class JobRunner:
         return relay
 
     def _usage_so_far(self) -> Usage:
+        if self._parts:
+            return self._parts.usage_so_far()
         if reported := Usage.reported_in(self._relay.usage_chunk if self._relay else None):
             return reported
         generated = self._relay.tokens if self._relay else 0

@@ -12,6 +12,7 @@ from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
 from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.loops import start_loop
+from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.request import Kind
 from llm_server.queue import ownership, redis_keys
@@ -142,7 +143,11 @@ class ServedBackend:
 
     def _notes(self) -> BackendNotes:
         found = self._description
+        kinds = {
+            name: self.config.kind_of(name) or (found.kinds.get(name) if found else None) for name in self._contexts()
+        }
         return BackendNotes(
+            kinds={name: kind for name, kind in kinds.items() if kind},
             url=self.config.public_url,
             name=self.config.label,
             engine=found.engine if found else "",
@@ -207,6 +212,8 @@ class ServedBackend:
 def _answers_a_tiny_request(adapter: Adapter, kind: Kind, model: str) -> bool:
     if kind == "embedding":
         return "data" in adapter.reply(kind, {"model": model, "input": "Hi"})
+    if not ENDPOINTS[kind].generates_text:
+        return True  # audio and images have no request that is both tiny and valid everywhere
     prompt = {"messages": [{"role": "user", "content": "Hi"}]} if kind == "chat" else {"prompt": "Hi"}
     relay = Relay("trial", model, 1)
     with contextlib.closing(adapter.stream(kind, {"model": model, "max_tokens": 1, **prompt})) as stream:

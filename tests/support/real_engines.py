@@ -37,12 +37,19 @@ class Server:
 
 
 @contextmanager
-def llama_server(slots=2, context=4096, extra_args=()):
+def llama_server(slots=2, context=4096, extra_args=(), model=None):
     """llama.cpp's server. Its slots share `context` equally."""
     program = conda_env("llama.cpp", "llama.cpp=*=cpu*") / "bin/llama-server"
-    command = [program, "-m", gguf_model(), "--alias", MODEL, "-t", 1, "-np", slots, "-c", context]
+    command = [program, "-m", model or gguf_model(), "--alias", MODEL, "-t", 1, "-np", slots, "-c", context]
     port = free_port()
     with _running([*command, "--metrics", "--offline", *_address(port), *extra_args], port, "GET /health") as server:
+        yield server
+
+
+@contextmanager
+def whisper_server(model):
+    program, port = conda_env("whisper.cpp", "whisper.cpp") / "bin/whisper-server", free_port()
+    with _running([program, "-m", model, "-t", 1, *_address(port)], port, "GET /health") as server:
         yield server
 
 

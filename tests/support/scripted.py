@@ -5,6 +5,7 @@ and carries on from a partial reply, so any reply can be checked with `counting(
 """
 
 import contextlib
+import io
 import json
 import re
 import select
@@ -12,6 +13,8 @@ import socket
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from werkzeug.formparser import MultiPartParser
 
 from tests.support.waiting import free_port
 
@@ -65,11 +68,11 @@ class Call:
         self.is_open = False
         self.socket.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(data), data))
 
-    def write(self, data):
+    def write(self, data, media_type=b"text/event-stream"):
         """Raw bytes of a streamed body."""
         if not self._has_started:
             self._has_started = True
-            head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+            head = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nTransfer-Encoding: chunked\r\n\r\n" % media_type
             self.socket.sendall(head)
         self.socket.sendall(b"%x\r\n%b\r\n" % (len(data), data))
 
@@ -139,6 +142,15 @@ class Call:
         self.end()
 
 
+def _form(data, boundary):
+    """Each name's list of values. A file is its name, media type and bytes."""
+    fields, files = MultiPartParser().parse(io.BytesIO(data), boundary.encode(), len(data))
+    uploads = {name: [(f.filename, f.mimetype, f.read()) for f in given] for name, given in files.lists()}
+    for _, file in files.items(multi=True):
+        file.close()
+    return dict(fields.lists()) | uploads
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -163,7 +175,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         backend = self.server.backend
-        call = Call(backend, self, json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or b"{}"))
+        data = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        is_form = self.headers.get_content_type() == "multipart/form-data"
+        call = Call(backend, self, _form(data, self.headers.get_boundary()) if is_form else json.loads(data or b"{}"))
         if route := backend.route(self.path):
             route(call)
             return

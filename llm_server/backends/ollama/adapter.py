@@ -12,6 +12,7 @@ from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.native import embedding_reply
 from llm_server.backends.transport import BackendBroke, Transport
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.fields import optional
 from llm_server.protocol.frames import read_frames
@@ -31,23 +32,29 @@ class OllamaAdapter(Adapter):
     def __init__(self, config: Backend, transport: Transport) -> None:
         super().__init__(config, transport)
         self._contexts: dict[tuple[str, str], int] = {}  # by name and digest
+        self._shown: set[tuple[str, str]] = set()
+        self._embedders: set[str] = set()
 
     def describe(self) -> Description:
         digests = {name: str(entry.get("digest")) for name, entry in self._list("/api/tags").items()}
         loaded = self._list("/api/ps")
         contexts, unloaded, lookups = {}, [], 0
+        kinds: dict[str, ModelKind] = {}
         for name in self.config.models or digests:
             listed = name if name in digests else f"{name}:latest"
             key = (listed, digests.get(listed, ""))
+            if listed in digests and key not in self._shown and lookups < LOOKUPS_PER_CHECK:
+                self._contexts[key], lookups = self._stated_context(listed), lookups + 1
+                self._shown.add(key)
             if in_force := positive(dig(loaded, listed, "context_length")):
                 self._contexts[key] = in_force
-            elif listed in digests and key not in self._contexts and lookups < LOOKUPS_PER_CHECK:
-                self._contexts[key], lookups = self._stated_context(listed), lookups + 1
+            if listed in self._embedders:
+                kinds[name] = "embedding"
             contexts[name] = self._contexts.get(key, 0)
             if listed not in loaded:
                 unloaded.append(name)
         # Whether a partial chat message is continued depends on each model's template, so that is not claimed.
-        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded))
+        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds)
 
     def _list(self, path: str) -> dict[str, Json]:
         entries = self.transport.get(path).get("models") or []
@@ -62,6 +69,8 @@ class OllamaAdapter(Adapter):
             shown = self.transport.post("/api/show", {"model": model})
         except ApiError:
             return 0
+        can = str(shown.get("capabilities"))
+        (self._embedders.add if "embedding" in can and "completion" not in can else self._embedders.discard)(model)
         stated = re.search(r"^num_ctx\s+([0-9]{1,9})\s*$", str(shown.get("parameters")), re.MULTILINE)
         trained = dig(shown, "model_info", f"{dig(shown, 'model_info', 'general.architecture')}.context_length")
         return min(int(stated[1]), positive(trained) or 2**31) if stated else 0

@@ -1,22 +1,26 @@
 """Engines that speak OpenAI's API. What differs between them is in profiles.py."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
 from llm_server.backends.base import Adapter, Description
+from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
 from llm_server.backends.openai.listing import Listing
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.transport import Transport
 from llm_server.protocol import sse
+from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, Upload
+from llm_server.protocol.request_fields import document_texts
 from llm_server.settings.model import Backend
 
-PATHS = {"chat": "/v1/chat/completions", "completion": "/v1/completions", "embedding": "/v1/embeddings"}
+PATHS = {kind: endpoint.path for kind, endpoint in ENDPOINTS.items()}
+MAX_RELAYED_BYTES = 2**30  # such a reply is never held whole
 
 
 class OpenAIAdapter(Adapter):
@@ -25,6 +29,7 @@ class OpenAIAdapter(Adapter):
         self.profile = profiles.UNKNOWN
         self._listing = Listing(transport)
         self._found: Description | None = None
+        self._kinds: dict[str, ModelKind | None] = {}
 
     def describe(self) -> Description:
         entries = self._listing.read()
@@ -43,8 +48,19 @@ class OpenAIAdapter(Adapter):
         found = profile.check(self.transport, entries, listed)
         if not (found.contexts or self.config.models or self._listing.has_list):
             raise MalformedOutput("it has no list of models; name them in its `models`")
-        self._found = self._with_what_was_known(found)
+        self._found = replace(self._with_what_was_known(found), kinds=self._find_kinds(entries, found))
         return self._found
+
+    def _find_kinds(self, entries: list[Json], found: Description) -> dict[str, ModelKind]:
+        """Asks once for each model."""
+        listed = {entry["id"]: entry for entry in entries}
+        self._kinds = {
+            name: self._kinds[name]
+            if name in self._kinds
+            else self.profile.kind_of(self.transport, listed.get(name) or dig(entries, 0) or {})
+            for name in self.config.models or found.contexts
+        }
+        return {name: kind for name, kind in self._kinds.items() if kind}
 
     def _with_what_was_known(self, found: Description) -> Description:
         """A model that has been unloaded says nothing of itself."""
@@ -70,6 +86,24 @@ class OpenAIAdapter(Adapter):
         request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
         self.profile.translate(kind, request)
         return self.transport.post(PATHS[kind], request)
+
+    def send(
+        self, kind: Kind, body: Json, uploads: Sequence[Upload], on_media_type: Callable[[str], None]
+    ) -> Generator[bytes, None, None]:
+        path, request = PATHS[kind], body
+        if kind == "embedding":
+            request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+            self.profile.translate(kind, request)
+        elif kind == "rerank":
+            path, field = self.profile.rerank
+            request = {
+                key: value for key, value in body.items() if key not in ("documents", "top_n", "return_documents")
+            }
+            request[field] = document_texts(body)
+        if ENDPOINTS[kind].reply == "results":
+            return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
+        sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request
+        return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm_server.backends.base import Description
-from llm_server.backends.openai import checks, fields, tokenize
+from llm_server.backends.openai import checks, fields, kinds, tokenize
 from llm_server.backends.transport import Transport
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 
@@ -19,10 +20,12 @@ class Profile:
     info_key: str | None = None  # or a key that only its /info has
     check: Callable[[Transport, list[Json], Description], Description] = checks.listed_only
     guessed_slots: int = 4
+    kind_of: Callable[[Transport, Json], ModelKind | None] = kinds.unknown
 
     # What it is sent
     translate: Callable[[Kind, Json], None] = fields.unchanged
     tokenize: Callable[[Transport, Json], list[int] | None] | None = None
+    rerank: tuple[str, str] = ("/v1/rerank", "documents")  # the route, and its field for the documents
 
     # How it behaves
     stops_after_hang_up: bool = False  # during a plain request
@@ -36,6 +39,7 @@ PROFILES = (
         "vllm",
         owner="vllm",
         check=checks.vllm,
+        kind_of=kinds.vllm,
         guessed_slots=32,
         translate=fields.for_vllm,
         tokenize=tokenize.with_vllm,
@@ -46,6 +50,7 @@ PROFILES = (
         "sglang",
         owner="sglang",
         check=checks.sglang,
+        kind_of=kinds.sglang,
         guessed_slots=32,
         translate=fields.for_sglang,
         tokenize=tokenize.with_sglang,
@@ -56,6 +61,7 @@ PROFILES = (
         "llama.cpp",
         owner="llamacpp",
         check=checks.llama_cpp,
+        kind_of=kinds.llama_cpp,
         translate=fields.for_llama_cpp,
         tokenize=tokenize.with_llama_cpp,
         keeps_connections=False,  # and it does not say that it will close them
@@ -77,7 +83,8 @@ PROFILES = (
         tokenize=tokenize.with_tgi,
         stops_after_hang_up=True,
     ),
-    Profile("tei", info_key="max_client_batch_size", check=checks.tei),
+    Profile("tei", info_key="max_client_batch_size", check=checks.tei, kind_of=kinds.tei, rerank=("/rerank", "texts")),
+    Profile("infinity", owner="infinity", kind_of=kinds.infinity),
     Profile("ollama", owner="library", guessed_slots=1, translate=fields.for_bundled),
     Profile("llama-cpp-python", owner="me", guessed_slots=1, translate=fields.for_llama_cpp),
     Profile("llama-swap", owner="llama-swap"),

@@ -1,25 +1,20 @@
 """OpenAI's API. It is the inside form, so events pass as bytes."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
-
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response
 
 from llm_server.front.catalog import unknown_model
 from llm_server.front.dialects.textgen.request import read_completion
 from llm_server.front.http.context import RequestContext, current_context
+from llm_server.front.http.parts import parts_response
 from llm_server.front.http.responses import json_response, place_comment, stream_response
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
 from llm_server.protocol import sse
+from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 
 routes = Blueprint("openai", __name__)
-
-KINDS: Mapping[str, Kind] = MappingProxyType(
-    {"/v1/chat/completions": "chat", "/v1/completions": "completion", "/v1/embeddings": "embedding"}
-)
 
 
 class OpenAIStream:
@@ -40,18 +35,30 @@ class OpenAIStream:
         return sse.event(error.openai_body())
 
 
-@routes.post("/v1/chat/completions")
-@routes.post("/v1/completions")
-@routes.post("/v1/embeddings")
-def generate() -> Response:
-    context, kind = current_context(), KINDS[request.path]
-    body = context.json()
-    if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
-        body = read_completion(body)
-    inference = context.open(kind, body)
+def generate(kind: Kind) -> Response:
+    context = current_context()
+    inference = _open(context, kind)
+    if not ENDPOINTS[kind].generates_text:
+        return parts_response(context, inference)
     if inference.prepared.request.stream:
         return stream_response(inference, OpenAIStream(inference))
     return json_response(inference.reply())
+
+
+def _open(context: RequestContext, kind: Kind) -> Inference:
+    """Apart from the view, so that the parsed body is gone while the request waits."""
+    if ENDPOINTS[kind].is_multipart:
+        fields, uploads = context.form(ENDPOINTS[kind].input_field)
+        return context.open(kind, fields, uploads=uploads)
+    body = context.json()
+    if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
+        body = read_completion(body)
+    return context.open(kind, body)
+
+
+for _kind, _endpoint in ENDPOINTS.items():
+    for _path in (_endpoint.path, *_endpoint.other_paths):
+        routes.add_url_rule(_path, _path.replace("/", "_"), generate, methods=["POST"], defaults={"kind": _kind})
 
 
 @routes.get("/v1/models")
@@ -75,5 +82,12 @@ def get_model(name: str) -> Response:
 
 
 def _entry(context: RequestContext, name: str, model: str) -> Json:
-    length = context.gateway.catalog.context_length(model)
-    return {"id": name, "object": "model", "created": 0, "owned_by": "llm-server", "max_model_len": length}
+    catalog = context.gateway.catalog
+    return {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "llm-server",
+        "max_model_len": catalog.context_length(model),
+        "kind": catalog.kind_of(model),
+    }

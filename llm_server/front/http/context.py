@@ -1,6 +1,8 @@
 """One HTTP request as a view sees it: its id, its caller, its body, and what must be undone when it ends."""
 
+import contextlib
 import secrets
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,13 +14,14 @@ from llm_server.front import refusals
 from llm_server.front.auth.caller import Caller, Environ, address_id
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.body_budget import BodyBudget
+from llm_server.front.http.forms import read_uploads
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.outcome import LONGEST_NAME, names_in, refused_outcome
 from llm_server.front.server.client_socket import ClientSocket, on_hang_up
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, Upload
 from llm_server.settings.model import MEGABYTE
 
 ENVIRON_KEY = "llm_server.context"
@@ -84,6 +87,11 @@ class RequestContext:
         self._names = names_in(body)
         return body
 
+    def form(self, file_field: str) -> tuple[Json, tuple[Upload, ...]]:
+        """The fields and files of a multipart body."""
+        data = self.read_body(self.caller, self.settings.limits.body_mb * MEGABYTE)
+        return read_uploads(data, self.environ.get("CONTENT_TYPE", ""), file_field)
+
     def read_body(self, caller: Caller | None, most_bytes: float) -> bytes:
         """`caller` is charged for the bytes. Without one, keep `most_bytes` small."""
         declared = int(self.environ.get("CONTENT_LENGTH") or 0)
@@ -107,16 +115,22 @@ class RequestContext:
             raise ApiError(400, "The request body is shorter than its Content-Length.", "invalid_body")
         return b"".join(pieces)
 
-    def open(self, kind: Kind, body: Json, tag: str = "") -> Inference:
+    def open(self, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = ()) -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
         self._names = names_in(body)
-        inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag)
+        inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads)
         inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
             self._undo.append(on_hang_up(client.fileno(), lambda: inference.abort(refusals.client_left())))
         return inference
+
+    def hang_up(self) -> None:
+        """Breaks off a response whose body has no place for an error."""
+        if (client := self.environ.get("gunicorn.socket")) is not None:
+            with contextlib.suppress(OSError):
+                client.shutdown(socket.SHUT_RDWR)
 
     def _write_failure(self) -> ApiError | None:
         if self._socket is None or self._socket.write_error is None:

@@ -8,6 +8,7 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 from llm_server.front import refusals
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.responses import as_api_error, json_response
+from llm_server.protocol.endpoints import UNSERVED_PATHS
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.errors import QueueUnavailable
 
@@ -31,6 +32,8 @@ def openai_error(error: ApiError) -> Response:
 def _translate(error: Exception) -> ApiError:
     if isinstance(error, QueueUnavailable):
         return refusals.queue_unavailable(error)
+    if isinstance(error, NotFound) and request.path in UNSERVED_PATHS:
+        return ApiError(404, f"No backend serves {request.path} through this proxy.", "endpoint_not_served")
     if isinstance(error, NotFound):
         return ApiError(404, f"There is no route {request.path[:200]!r}. OpenAI's start with /v1/.", "not_found")
     if isinstance(error, MethodNotAllowed):

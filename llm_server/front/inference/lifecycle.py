@@ -24,7 +24,7 @@ from llm_server.protocol.assemble import assemble
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import encode_body
-from llm_server.protocol.usage import Usage, tokens_generated_in
+from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import End, MessageKind
@@ -90,9 +90,9 @@ class Inference:
             pass
         return b"".join([*self.parts.take(), self._ending])
 
-    def reply_in_parts(self, bytes_to_hold: float) -> Iterator[bytes]:
-        """The reply as it comes. Up to `bytes_to_hold` wait for its end, and come as one. Raises ApiError."""
-        self.parts.bytes_to_hold = bytes_to_hold
+    def reply_in_parts(self) -> Iterator[bytes]:
+        """The reply as it comes. A small JSON reply comes in one piece. Raises ApiError."""
+        self.parts.holds_all = False
         yield from self._run_plain()
         yield b"".join([*self.parts.take(), self._ending])
 
@@ -153,7 +153,7 @@ class Inference:
                 self._note_ending(attempt, failed.error, failed.cause)
                 if self.parts.has_begun:
                     raise failed.error
-                self.parts.take()
+                self.parts.start_over()
                 if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
                     return
                 if self._draft:
@@ -353,6 +353,9 @@ class Inference:
 
     def _estimate_usage(self) -> Usage:
         request, attempt, generated = self.prepared.request, self.attempt, self.transcript.tokens
+        is_used = self._result() == "cancelled" or self.parts.has_begun
+        if is_used and attempt and attempt.started_at and request.endpoint.reply == "opaque":
+            return usage_for_slot_time(time.monotonic() - attempt.started_at)
         if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
             return Usage()
         if attempt and attempt.started_at and not generated and not request.stream and request.endpoint.generates_text:

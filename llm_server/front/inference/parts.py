@@ -1,15 +1,17 @@
 """A reply that is not text events arrives in parts, which the front passes on unread."""
 
+JSON_BYTES_TO_HOLD = 4 * 2**20
+
 
 class Parts:
-    """Holds the first parts back. While none has been passed on, a failed attempt can start over."""
+    """Holds the start of a JSON reply back. While nothing has been passed on, a failed attempt can start over."""
 
-    __slots__ = ("_held", "_size", "bytes_to_hold", "has_begun", "media_type")
+    __slots__ = ("_held", "_size", "has_begun", "holds_all", "media_type")
 
     def __init__(self) -> None:
         self._held: list[bytes] = []
         self._size = 0
-        self.bytes_to_hold = float("inf")
+        self.holds_all = True  # for a caller that wants the reply in one piece
         self.has_begun = False  # some have been passed on
         self.media_type = "application/json"
 
@@ -17,7 +19,8 @@ class Parts:
         """Returns the parts that are now due."""
         self._held.append(part)
         self._size += len(part)
-        if not self.has_begun and self._size <= self.bytes_to_hold:
+        may_wait = self.media_type.startswith("application/json") and self._size <= JSON_BYTES_TO_HOLD
+        if self.holds_all or (may_wait and not self.has_begun):
             return []
         self.has_begun = True
         return self.take()
@@ -25,3 +28,7 @@ class Parts:
     def take(self) -> list[bytes]:
         held, self._held, self._size = self._held, [], 0
         return held
+
+    def start_over(self) -> None:
+        self.take()
+        self.media_type = "application/json"

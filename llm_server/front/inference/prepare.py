@@ -6,6 +6,7 @@ from typing import NamedTuple
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
 from llm_server.front.inference.defaults import with_defaults
+from llm_server.front.inference.model_choice import choose_model
 from llm_server.front.inference.pauses import would_go_on_unchanged
 from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
@@ -110,8 +111,10 @@ def prepare(
     body = with_defaults(body, catalog.current.defaults_for(optional(body, "model", str), settings))
     request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls)
     name = request.body.get("model")
-    model = request.body["model"] = catalog.find_model(name, caller, settings, kind != "embedding")
-    is_substitute = catalog.current.resolve(name, caller, settings) != model
+    model = request.body["model"] = choose_model(catalog, settings, caller, kind, name)
+    is_substitute = catalog.current.resolve(name, caller, settings) != model and bool(
+        name or request.endpoint.generates_text
+    )
     prompt = read_prompt(request)
     tokens_each = prompt.estimated_tokens // request.prompts
     contexts = [backend.contexts[model] for backend in catalog.current.models.get(model, ())]

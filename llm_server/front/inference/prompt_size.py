@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.request import Request
+from llm_server.protocol.request_fields import document_texts
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
@@ -36,6 +37,11 @@ class Prompt(NamedTuple):
 
 def read_prompt(request: Request) -> Prompt:
     body = request.body
+    if request.endpoint.reply == "opaque":
+        return Prompt([], 0, 0, 0)
+    if request.kind == "rerank":  # the engine reads the query once for each document
+        queries = len(_utf8(body["query"])) // BYTES_PER_TOKEN * request.prompts
+        return Prompt(list(map(_utf8, document_texts(body))), queries, 0, 0)
     if not body.get("messages"):
         given: Any = body.get("input" if request.kind == "embedding" else "prompt")
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
@@ -61,7 +67,7 @@ def read_prompt(request: Request) -> Prompt:
 def prefix_hashes(request: Request, prompt: Prompt, model: str) -> list[tuple[str, int]]:
     """Chained hashes of a few dozen prefixes at most, shortest first, each with its length in bytes."""
     size = sum(map(len, prompt.blocks))
-    if size < SHORTEST_PREFIX or request.kind == "embedding" or request.prompts > 1:
+    if size < SHORTEST_PREFIX or not request.endpoint.generates_text or request.prompts > 1:
         return []
     text = memoryview(b"".join(prompt.blocks))
     chain, done, hashes = hashlib.sha256(_utf8(model)), 0, []

@@ -67,7 +67,15 @@ def _read_worker(context: RequestContext) -> tuple[Backend, Json]:
 @routes.post("/list_language_models")
 def list_models() -> Response:
     context = current_context()
-    return json_response({"models": list(context.gateway.catalog.names_for(context.caller, context.settings))})
+    return json_response(
+        {
+            "models": list(
+                context.gateway.catalog.names_for(
+                    context.caller, context.settings, "chat" if request.path == "/list_language_models" else None
+                )
+            )
+        }
+    )
 
 
 @routes.post("/list_multimodal_models")

@@ -45,7 +45,9 @@ def model_action() -> Response:
     context = current_context()
     action = optional(context.json(allow_empty=True), "action", str)
     if action == "list":
-        return json_response({"result": list(context.gateway.catalog.names_for(context.caller, context.settings))})
+        return json_response(
+            {"result": list(context.gateway.catalog.names_for(context.caller, context.settings, "chat"))}
+        )
     if action not in (None, "", "info"):
         raise bad_field("action", "must be info or list, since others share these models. Name a 'model' per request")
     name = common.default_model(context)

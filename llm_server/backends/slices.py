@@ -1,0 +1,22 @@
+"""Embeds a large batch a slice at a time, for an adapter that must parse a whole reply to translate it."""
+
+from collections.abc import Callable, Iterator
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.jsonio import Json
+
+INPUTS_PER_SLICE = 64  # at 4,096 dimensions, 5 MB of JSON
+
+
+def embed_in_slices(embed: Callable[[Json], Json], body: Json) -> Iterator[bytes]:
+    """The bytes of one OpenAI reply."""
+    inputs, tokens = body.get("input"), 0
+    if not isinstance(inputs, list) or len(inputs) <= INPUTS_PER_SLICE or isinstance(inputs[0], int):
+        yield jsonio.dumps(embed(body))
+        return
+    for start in range(0, len(inputs), INPUTS_PER_SLICE):
+        reply = embed({**body, "input": inputs[start : start + INPUTS_PER_SLICE]})
+        tokens += reply["usage"]["prompt_tokens"]
+        items = jsonio.dumps([item | {"index": start + item["index"]} for item in reply["data"]])
+        yield (b"," if start else b'{"object":"list","data":[') + items[1:-1]
+    yield b'],"usage":%b}' % jsonio.dumps({"prompt_tokens": tokens, "total_tokens": tokens})

@@ -1,0 +1,80 @@
+"""Checks the fields of rerank, audio and image requests, and bounds those that decide how much an engine does."""
+
+import re
+from typing import Any
+
+from llm_server.protocol.endpoints import ENDPOINTS, Kind
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.jsonio import Json
+
+MAX_DOCUMENTS = 2048
+MAX_SPEECH_CHARACTERS = 4096
+MAX_IMAGE_PROMPT_CHARACTERS = 32_000
+_IMAGE_BOUNDS = (("n", 10), ("width", 4096), ("height", 4096), ("num_inference_steps", 200), ("steps", 200))
+_LONGEST_SIDE = 4096
+_FREE_TEXT = ("model", "user", "input", "prompt", "negative_prompt", "instructions", "ref_text")
+_LINK = re.compile(r"\s*(file:|[a-z][a-z0-9+.-]{0,15}://)", re.IGNORECASE)
+
+
+def check_fields(kind: Kind, body: Json, allow_media_urls: bool) -> int:
+    """Changes `body` in place, and returns how many inputs it holds. Raises ApiError."""
+    model_kind = ENDPOINTS[kind].model_kind
+    if model_kind == "rerank":
+        return _check_rerank(body)
+    body.pop("output_path", None)  # some engines would write there
+    for field, value in body.items():
+        if not allow_media_urls and field not in _FREE_TEXT and _is_link(value):
+            raise bad_field(field, "is a link. Send the file itself, or ask the admin to set allow_media_urls")
+    if model_kind == "speech":
+        _check_text(body, "input", MAX_SPEECH_CHARACTERS)
+    elif model_kind == "image":
+        _check_image(body)
+    return 1
+
+
+def document_texts(body: Json) -> list[str]:
+    return [document if isinstance(document, str) else document["text"] for document in body["documents"]]
+
+
+def _check_rerank(body: Json) -> int:
+    required(body, "query", str)
+    documents = required(body, "documents", list)
+    if not 1 <= len(documents) <= MAX_DOCUMENTS:
+        raise bad_field("documents", f"must hold from 1 to {MAX_DOCUMENTS} entries")
+    if not all(isinstance(each.get("text") if isinstance(each, dict) else each, str) for each in documents):
+        raise bad_field("documents", "must hold strings, or objects with a 'text'")
+    if (optional(body, "top_n", int) or 0) < 0:
+        raise bad_field("top_n", "cannot be negative")
+    optional(body, "return_documents", bool)
+    return len(documents)
+
+
+def _check_text(body: Json, field: str, most: int) -> None:
+    if not 1 <= len(required(body, field, str)) <= most:
+        raise bad_field(field, f"must have from 1 to {most} characters")
+
+
+def _check_image(body: Json) -> None:
+    _check_text(body, "prompt", MAX_IMAGE_PROMPT_CHARACTERS)
+    for field, most in _IMAGE_BOUNDS:
+        if body.get(field) is not None and not _is_within(body[field], most):
+            raise bad_field(field, f"must be a whole number from 1 to {most}")
+    size = optional(body, "size", str) or "auto"
+    sides = size.split("x")
+    if size != "auto" and not (len(sides) == 2 and all(_is_within(side, _LONGEST_SIDE) for side in sides)):
+        raise bad_field("size", f"must be 'auto' or WIDTHxHEIGHT, with sides of at most {_LONGEST_SIDE}")
+    if body.get("response_format") not in (None, "b64_json"):
+        raise bad_field("response_format", "must be 'b64_json', since a URL would lead to the engine")
+    body["response_format"] = "b64_json"
+
+
+def _is_within(number: Any, most: int) -> bool:
+    """A form's numbers are text."""
+    return bool(re.fullmatch("[0-9]{1,9}", str(number))) and 1 <= int(number) <= most
+
+
+def _is_link(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_link, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(_LINK.match(value))
