@@ -22,6 +22,7 @@ cluster:
     # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}
     # context_length: 8192             # default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
+    # overflow_after: 20               # a hosted API: it takes a request after this many seconds of waiting
     # chat_template: ...               # Jinja, for vllm-demo and fastchat
 
 # default_model: llama-3               # for a request that names none. Default: the caller's first model
@@ -86,6 +87,7 @@ keys:
   #   per_user: false                  # true for a front end that sends all its users under this key
   #   each_user: {tokens_per_day: 200000}  # quotas and limits for each of those users, or each member of a group
   #   max_users: 2000                  # users that it may name in a month; further ones count as one
+  #   overflow: true                   # false keeps its prompts from backends with overflow_after
   #   system: false                    # true lifts limits, and keeps it out of public figures
 # anonymous_models: [llama-3]          # what clients without a key may use. Default: all
 banned: []                             # addresses or CIDRs

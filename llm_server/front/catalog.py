@@ -24,11 +24,13 @@ class Requirements:
     continues: str = ""  # the kind of partial reply to be continued, if any
     failed_on: str = ""  # the backend of the last attempt
     paused_on: str = ""  # the same, if that attempt was paused
+    may_overflow: bool = True  # whether its prompt may go to a hosted API
 
 
 class Placement(NamedTuple):
     context: int = 0
     avoid: str = ""
+    overflow: float | None = None  # backends with an overflow_after of up to this may take it
 
 
 class Catalog:
@@ -39,8 +41,9 @@ class Catalog:
         for backend in snapshot.backends:
             for model in () if backend.removed else backend.contexts:
                 self.models.setdefault(model, []).append(backend)
+        self.overflowing = {model for b in snapshot.backends if b.overflow is not None for model in b.contexts}
         # What a placement depends on. While this stays the same, no waiting job needs a new one.
-        self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues) for b in snapshot.backends]
+        self.shape = [(b.id, b.available, b.removed, b.contexts, b.continues, b.overflow) for b in snapshot.backends]
 
     @property
     def can_serve(self) -> bool:
@@ -134,6 +137,7 @@ class Catalog:
             for backend in self.models.get(requirements.model, ())
             if not 0 < backend.contexts[requirements.model] < requirements.least_context
             and (not requirements.continues or requirements.continues in backend.continues)
+            and (requirements.may_overflow or backend.overflow is None)
         ]
 
     def placement(self, requirements: Requirements) -> Placement | None:
@@ -141,6 +145,7 @@ class Catalog:
         available = [backend for backend in self.fitting(requirements) if backend.available]
         if not available:
             return None
+        available = _at_home(available)
         others = [backend for backend in available if backend.id != requirements.failed_on]
         contexts = sorted(filter(None, (backend.contexts[requirements.model] for backend in others or available)))
         enough = next(
@@ -150,20 +155,33 @@ class Catalog:
         takes_any = all(
             not 0 < backend.contexts[requirements.model] < enough for backend in self.models[requirements.model]
         )
-        return Placement(0 if takes_any else enough, requirements.failed_on if 0 < len(others) < len(available) else "")
+        avoid = requirements.failed_on if 0 < len(others) < len(available) else ""
+        overflow = min((b.overflow for b in others or available if b.overflow is not None), default=None)
+        return Placement(0 if takes_any else enough, avoid, overflow)
+
+    def overflow_after(self, requirements: Requirements, wait: float) -> float | None:
+        """The largest overflow_after that a request has passed, whose wait is that long."""
+        thresholds = (backend.overflow for backend in self.fitting(requirements) if backend.overflow is not None)
+        return max((seconds for seconds in thresholds if seconds <= wait), default=None)
 
     def down_since(self, requirements: Requirements) -> float | None:
         return max((backend.down_since for backend in self.fitting(requirements)), default=None)
 
     def seconds_until_turn(self, model: str, position: int) -> float:
         """From recent generation times: how long `position` slots take to come free."""
-        backends = self.models.get(model, ())
+        backends = _at_home(self.models.get(model, []))
         known = _mean(backend.seconds_per_request for backend in backends) or GUESSED_SECONDS_PER_REQUEST
         per_second = sum(b.slots / (b.seconds_per_request or known) for b in backends if b.available)
         return position / per_second if per_second else position * known
 
     def tokens_per_second(self, model: str) -> float | None:
         return _mean(backend.tokens_per_second for backend in self.models.get(model, ()))
+
+
+def _at_home(backends: list[BackendView]) -> list[BackendView]:
+    """Without the overflow backends, unless no other is available."""
+    own = [backend for backend in backends if backend.overflow is None]
+    return own if any(backend.available for backend in own) else backends
 
 
 def _is_glob(name: str) -> bool:

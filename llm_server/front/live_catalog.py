@@ -73,7 +73,7 @@ class LiveCatalog:
         return model
 
     def _fallback_for_unlisted(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
-        wanted = Requirements(self.current.target_of(name, settings), 0, 0)
+        wanted = Requirements(self.current.target_of(name, settings), 0, 0, may_overflow=caller.may_overflow)
         if wanted.model not in settings.fallbacks or not self.current.allows(caller, name, wanted.model, settings):
             return None
         return self.current.fallback(wanted, caller, settings) if self.has_been_down(wanted, settings) else None

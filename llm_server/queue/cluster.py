@@ -25,6 +25,7 @@ class BackendView:
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
     withheld: frozenset[str] = frozenset()  # the models that it lists, but takes no jobs for just now
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind is known
+    overflow: float | None = None  # its overflow_after
     slots: int = 0
     slots_guessed: bool = False
     busy: int = 0
@@ -96,6 +97,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
         withheld=frozenset(map(unquote, record["withheld"])),
+        overflow=record.get("overflow"),
         slots=record["slots"],
         slots_guessed=notes.slots_guessed,
         busy=record["busy"],

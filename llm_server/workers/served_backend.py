@@ -136,6 +136,7 @@ class ServedBackend:
             contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
             unloaded={redis_keys.safe(name): True for name in found.unloaded},
             continues=continues,
+            overflow=config.overflow_after,
             withheld={
                 redis_keys.safe(name): True for name in self._contexts() if time.monotonic() < self._resting_until
             },

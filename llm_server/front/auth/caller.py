@@ -66,6 +66,10 @@ class Caller:
         return (*(entry.id for entry in self.accounts), *([user_id(self.key.name, self.user)] if self.key else ()))
 
     @property
+    def may_overflow(self) -> bool:
+        return self.key is None or self.key.overflow
+
+    @property
     def is_system(self) -> bool:
         return self.key is not None and self.key.system
 

@@ -46,6 +46,8 @@ class Attempt:
         self._requirements = requirements
         self._catalog_version = catalog.version
         self._placement = catalog.current.placement(requirements)
+        self._begun = time.monotonic()
+        self._overflow: float | None = None
         self.is_submitted = False
         self.id = job_id
         self.mailbox = Mailbox(on_overflow)
@@ -110,14 +112,27 @@ class Attempt:
             self._placement = catalog.current.placement(self._requirements)
             if self._placement not in (None, before):
                 self._reroute()
+        if self._requirements.model in catalog.current.overflowing:
+            self._consider_overflow(now)
         if self._placement is None and catalog.outage_seconds(self._requirements, now) >= settings.timeouts.outage:
             return refusals.no_backend(self._requirements.model, settings)
         if now > deadline:
             return refusals.waited_too_long(settings, self.seconds_until_turn(self.position))
         return None
 
+    def _consider_overflow(self, now: float) -> None:
+        """Opens an overflow backend to this job once its wait, so far and as expected, is long enough for that."""
+        expected = self.seconds_until_turn(self.position) if self.position else 0
+        passed = self._catalog.current.overflow_after(self._requirements, max(0, now - self._begun) + expected)
+        if passed is not None and (self._overflow is None or passed > self._overflow):
+            self._overflow = passed
+            self._reroute()
+
     def _placement_or_any(self) -> Placement:
-        return self._placement or Placement(self._requirements.least_context)
+        placement = self._placement or Placement(self._requirements.least_context)
+        if self._overflow is None:
+            return placement
+        return placement._replace(overflow=max(self._overflow, placement.overflow or 0))
 
     def _reroute(self) -> None:
         if self.is_waiting and not self.mailbox.is_over:

@@ -59,7 +59,12 @@ class OpenRequests:
         waiting = [
             attempt
             for inference in self
-            if (attempt := inference.attempt) and attempt.is_waiting and inference.prepared.request.stream
+            if (attempt := inference.attempt)
+            and attempt.is_waiting
+            and (
+                inference.prepared.request.stream
+                or inference.prepared.requirements.model in catalog.current.overflowing
+            )
         ]
         start = self._next_to_place if self._next_to_place < len(waiting) else 0
         self._next_to_place = start + MAX_POSITIONS

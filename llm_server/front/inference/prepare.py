@@ -72,6 +72,7 @@ class PreparedRequest(NamedTuple):
             pausable="afresh" if can_start_over else request.kind if self.pausable else None,
             context=placement.context,
             avoid=placement.avoid,
+            overflow=placement.overflow,
             continues=requirements.continues,
             prompt_cost=0 if is_resumed else self.prompt_tokens * max(1, request.work // request.prompts),
             hashes=[digest for digest, _ in self.prefixes] or None,
@@ -119,13 +120,14 @@ def prepare(
     tokens_each = prompt.estimated_tokens // request.prompts
     contexts = [backend.contexts[model] for backend in catalog.current.models.get(model, ())]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
-    may_overflow = any(0 < context < 2 * tokens_each for context in contexts)
+    may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
     requirements = Requirements(
         model,
-        least_context=prompt.fewest_tokens() // request.prompts if may_overflow else 0,
+        least_context=prompt.fewest_tokens() // request.prompts if may_be_too_long else 0,
         wanted_context=tokens_each + (request.max_tokens or 0),
+        may_overflow=caller.may_overflow,
     )
-    if may_overflow and not catalog.current.fitting(requirements):
+    if may_be_too_long and not catalog.current.fitting(requirements):
         message = (
             f"The prompt is too long: {requirements.least_context} tokens > {max(contexts)} maximum "
             f"for the model {model!r}, counted at its lowest. Shorten it."
