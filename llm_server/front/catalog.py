@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from llm_server.front.auth.caller import Caller
+from llm_server.front.auth.caller import Caller, spellings
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
@@ -57,7 +57,7 @@ class Catalog:
             return min(usable, key=self._rank_as_default, default=None)
         if (alias := self._alias_for(name, settings)) is not None:
             name = settings.aliases[alias].model
-        return next((model for model in (name, f"{name}:latest") if model in self.models), None)
+        return next((model for model in spellings(name) if model in self.models), None)
 
     def _rank_as_default(self, model: str) -> tuple[bool, bool]:
         return self.kind_of(model) != "chat", not any(backend.available for backend in self.models[model])
@@ -71,8 +71,10 @@ class Catalog:
             return None
         if name in settings.aliases:
             return name
-        if f"{name}:latest" in self.models:
+        if any(model in self.models for model in spellings(name)):
             return None
+        if (bare := name.removesuffix(":latest")) in settings.aliases:
+            return bare
         return next((pattern for pattern in settings.aliases if fnmatchcase(name, pattern)), None)
 
     def defaults_for(self, name: str | None, settings: Settings) -> Json:

@@ -1,5 +1,7 @@
 """Other models answer for one that has no backend."""
 
+import re
+
 import pytest
 
 from tests.support.clients import events, text_of
@@ -34,13 +36,18 @@ def test_a_busy_model_is_waited_for_and_its_line_moves_on_when_it_dies(cluster, 
     running = background(stack.chat, model="big")
     wait_until(lambda: big.open_calls)
     streamed = background(stack.chat, model="smart", stream=True)
-    stack.wait_for_waiting(1)
+    asked = {"model": "smart", "max_tokens": 3, "input": "hi", "messages": [{"role": "user", "content": "hi"}]}
+    paths = ("/v1/messages", "/v1/responses", "/api/chat")
+    others = [background(stack.post, path, asked | {"stream": way}) for path in paths for way in (True, False)]
+    stack.wait_for_waiting(1 + len(others))
     assert small.calls == []
     big.stop()
     chunks = list(events(streamed.result()))
     assert text_of(chunks) == counting(3)
     assert {chunk["model"] for chunk in chunks[:-1]} == {"small"}
     assert running.result().json()["model"] == "small"
+    for other in others:
+        assert set(re.findall(r'"model":"(\w+)"', other.result().text)) == {"small"}
     assert {call.body["model"] for call in small.calls} == {"small"}
     stack.wait_idle()
 

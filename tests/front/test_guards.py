@@ -24,6 +24,7 @@ SETTINGS = {
     ],
 }
 PUBLIC = {
+    "GET /api/version",
     *("GET /", "GET /admin", "GET /admin/", "GET /static/<path:filename>", "GET /health", "GET /ready"),
     *("GET /api/stats", "GET /test_connection", "GET /api/extra/version"),
     *("GET /api/v1/info/version", "GET /api/latest/info/version", "GET /api/v1/model", "GET /api/latest/model"),

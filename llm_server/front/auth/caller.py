@@ -79,7 +79,9 @@ class Caller:
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
-        return self.models is None or any(model == name or fnmatchcase(model, name) for name in self.models)
+        if self.models is None:
+            return True
+        return any(name in spellings(model) or fnmatchcase(model, name) for name in self.models)
 
     def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
         """The first user that is named stands: the header's, else the body's."""
@@ -178,6 +180,11 @@ class Identifier:
                 break
             address = earlier
         return address
+
+
+def spellings(model: str) -> tuple[str, str]:
+    """To Ollama and its clients, `a` and `a:latest` are one name."""
+    return model, model.removesuffix(":latest") if model.endswith(":latest") else f"{model}:latest"
 
 
 def key_in_headers(environ: Environ) -> str | None:

@@ -1,8 +1,9 @@
 """OpenAI's API. It is the inside form, so events pass as bytes."""
 
-from flask import Blueprint, Response
+from flask import Blueprint, Response, request
 
 from llm_server.front.catalog import unknown_model
+from llm_server.front.dialects.anthropic import models as anthropic
 from llm_server.front.dialects.textgen.request import read_completion
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.parts import parts_response
@@ -66,7 +67,10 @@ for _kind, _endpoint in ENDPOINTS.items():
 def list_models() -> Response:
     context = current_context()
     names = context.gateway.catalog.names_for(context.caller, context.settings)
-    return json_response({"object": "list", "data": [_entry(context, *pair) for pair in names.items()]})
+    entries = [_entry(context, *pair) for pair in names.items()]
+    if anthropic.VERSION_HEADER in request.headers:
+        return json_response(anthropic.page(entries, request.args))
+    return json_response({"object": "list", "data": entries})
 
 
 @routes.get("/v1/models/<path:name>")
@@ -78,7 +82,8 @@ def get_model(name: str) -> Response:
         if error.code != "model_not_allowed":
             raise
         raise unknown_model(name, context.gateway.catalog.names_for(context.caller, context.settings)) from None
-    return json_response(_entry(context, name, model))
+    entry = _entry(context, name, model)
+    return json_response(anthropic.described(entry) if anthropic.VERSION_HEADER in request.headers else entry)
 
 
 def _entry(context: RequestContext, name: str, model: str) -> Json:

@@ -13,6 +13,8 @@ from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.front.dialects.content_blocks.context import fit_to_context
 from llm_server.front.dialects.content_blocks.parts import PartReader
+from llm_server.front.dialects.ollama import memory
+from llm_server.front.dialects.ollama import request as ollama
 from llm_server.front.dialects.responses import request as responses
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.tools import Toolbox
@@ -82,7 +84,26 @@ RESPONSES = COMMON | {
     "reasoning": {"effort": "low"},
     "text": {"format": {"type": "json_schema", "name": "n", "schema": {}, "strict": True}},
 }
+OLLAMA = {
+    "model": "m",
+    "options": {"num_predict": 5, "stop": ["a"]},
+    "format": {"type": "object"},
+    "think": "low",
+    "logprobs": True,
+    "top_logprobs": 2,
+}
+OLLAMA_CHAT = OLLAMA | {
+    "messages": [
+        {"role": "user", "content": "a", "images": ["AA"]},
+        {"role": "assistant", "thinking": "a", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "content": "a", "tool_name": "f", "tool_call_id": "c"},
+    ],
+    "tools": [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {}}}],
+}
+OLLAMA_GENERATE = OLLAMA | {"prompt": "a", "system": "a", "images": ["AA"], "context": memory.pack(["a", "b"])}
 TRANSLATORS = {
+    "ollama-chat": (OLLAMA_CHAT, ollama.read_chat),
+    "ollama-generate": (OLLAMA_GENERATE, lambda body: ollama.read_generate(body)[1]),
     "anthropic": (MESSAGES, lambda body: anthropic.to_chat(body, False)),
     "responses": (RESPONSES, lambda body: responses.to_chat(body, False)[0]),
 }
@@ -125,7 +146,11 @@ def test_one_wrong_value_is_served_or_refused_by_name(dialect):
     for path in paths(body):
         for value in WRONG:
             if error := refusal(translate, replaced(body, path, value)):
-                assert error.param.startswith((path[0], "tool_choice")), (path, value, error.message)
+                assert error.param.startswith((path[0], "tool_choice", *OLLAMA["options"])), (
+                    path,
+                    value,
+                    error.message,
+                )
 
 
 @pytest.mark.parametrize("dialect", TRANSLATORS)

@@ -95,6 +95,7 @@ def _responses_delta(event):
 RESPONSE = {"model": "m", "input": "hi", "max_output_tokens": 3}
 KOBOLD = {"prompt": "hi", "max_length": 3}
 OLLAMA = {"model": "m", "prompt": "hi", "raw": True, "options": {"num_predict": 3}}
+OLLAMA_CHAT = {"model": "m", "messages": CHAT["messages"], "options": {"num_predict": 3}}
 DIALECTS = {
     "openai-chat": Http("/v1/chat/completions", CHAT, at("choices", 0, "delta", "content")),
     "openai-chat-plain": Http("/v1/chat/completions", CHAT, at("choices", 0, "message", "content"), streams=False),
@@ -110,6 +111,8 @@ DIALECTS = {
     "llama.cpp": Http("/completion", {"prompt": "hi", "n_predict": 3}, at("content")),
     "llama.cpp-plain": Http("/completion", {"prompt": "hi", "n_predict": 3}, at("content"), streams=False),
     "ollama": Http("/api/generate", OLLAMA, at("response"), refusal=at("error"), failure=at("error")),
+    "ollama-chat": Http("/api/chat", OLLAMA_CHAT, at("message", "content"), True, at("error"), at("error")),
+    "ollama-chat-plain": Http("/api/chat", OLLAMA_CHAT, at("message", "content"), False, at("error"), at("error")),
 }
 BACKEND = {"owner": "llamacpp"}  # which is streamed from even for a plain reply, so one script serves every row
 

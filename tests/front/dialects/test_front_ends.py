@@ -61,7 +61,6 @@ def pause_after_first_words(backend):
         ("/v1/model", {"id": "m"}),
         ("/info", {"model_id": "m"}),
         ("/props?model=other", {"model_alias": "other", "default_generation_settings": {"n_ctx": 4096}}),
-        ("/api/tags", {"models": [{"name": "m", "model": "m"}, {"name": "other", "model": "other"}]}),
     ],
 )
 def test_what_clients_ask_first(stack, path, expected):
@@ -121,12 +120,6 @@ def test_llama_cpp_gives_each_choice_its_ending(stack, backend):
     sent = list(events(stack.post("/completion", {"prompt": "hi", "n": 2, "stream": True})))
     seen = [(event["index"], event["content"], event.get("stop_type")) for event in sent]
     assert seen == [(0, "a", None), (1, "b", None), (0, "", "eos"), (1, "", "limit")]
-
-
-def test_ollama_serves_raw_prompts_only(stack):
-    request = {"prompt": "hi", "stream": False, "options": {"num_predict": 2}}
-    assert stack.post("/api/generate", request | {"raw": True}).json()["response"] == counting(2)
-    assert "'raw' must be true" in stack.post("/api/generate", request).json()["error"]
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ import subprocess
 from pathlib import Path
 
 import anthropic
+import ollama
 import openai
 import pytest
 
 from tests.front.dialects.chat_scripts import SCHEMA
 from tests.front.dialects.sockets import ask, open_socket, text_in
 from tests.support.clients import events
-from tests.support.installs import node_modules, path_with_node
+from tests.support.installs import node_modules, path_with_node, python_env
 from tests.support.real_engines import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -22,6 +23,7 @@ MAX_TOKENS = 12
 SYSTEM = "Be brief."
 QUESTIONS = ("What is the capital of France?", "Which river runs through it?")  # the second needs the first
 GREEDY = {"model": "smol", "extra_body": {"temperature": 0}}
+OPTIONS = {"temperature": 0, "num_predict": MAX_TOKENS}
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +88,15 @@ def messages_stream(proxy, history):
         return stream.get_final_text()
 
 
+def ollama_plain(proxy, history):
+    return ollama.Client(proxy.url).chat("smol", history, options=OPTIONS).message.content
+
+
+def ollama_stream(proxy, history):
+    pieces = ollama.Client(proxy.url).chat("smol", history, options=OPTIONS, stream=True)
+    return "".join(piece.message.content for piece in pieces)
+
+
 def kobold(proxy, history):
     """Its clients apply the chat template themselves."""
     turns = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in history)
@@ -94,7 +105,17 @@ def kobold(proxy, history):
 
 
 @pytest.mark.parametrize(
-    "way", [chat_stream, responses_plain, responses_stream, messages_plain, messages_stream, kobold]
+    "way",
+    [
+        chat_stream,
+        responses_plain,
+        responses_stream,
+        messages_plain,
+        messages_stream,
+        ollama_plain,
+        ollama_stream,
+        kobold,
+    ],
 )
 def test_over_http(proxy, direct_answers, way):
     assert converse(lambda history: way(proxy, history)) == direct_answers
@@ -114,6 +135,42 @@ def test_the_node_client(proxy, direct_answers, way):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout) == direct_answers
+
+
+def test_ollamas_generate_goes_on_from_its_context(proxy, direct_answers):
+    client, answers, context = ollama.Client(proxy.url), [], None
+    for question in QUESTIONS:
+        reply = client.generate("smol", question, system=SYSTEM, context=context, options=OPTIONS)
+        answers, context = [*answers, reply.response], reply.context
+    assert answers == direct_answers
+
+
+def test_ollamas_format_binds_the_engine(proxy):
+    schema = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+    reply = ollama.Client(proxy.url).generate("smol", QUESTIONS[0], format=schema | {"additionalProperties": False})
+    assert json.loads(reply.response) == {"city": "Oslo"}
+
+
+def test_an_ollama_chat_that_outgrows_the_context_loses_its_oldest_turns(proxy, direct_answers):
+    old = [{"role": "user", "content": "1" * 2 * CONTEXT}, {"role": "assistant", "content": "Yes."}]
+    history = [{"role": "system", "content": SYSTEM}, *old, {"role": "user", "content": QUESTIONS[0]}]
+    assert ollama_stream(proxy, history) == direct_answers[0]
+
+
+def test_langchains_chat_ollama(proxy, direct_answers):
+    python = python_env("langchain-ollama", "langchain-ollama") / "bin/python"
+    plan = {"url": proxy.url, "system": SYSTEM, "questions": QUESTIONS, "options": OPTIONS}
+    command = [python, Path(__file__).with_name("converse_with_langchain.py"), json.dumps(plan)]
+    environment = os.environ | {"LANGSMITH_TRACING": "false"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == direct_answers
+
+
+def test_the_engine_accepts_an_earlier_call_that_was_cut_short(proxy):
+    call = {"type": "function_call", "call_id": "call_a", "name": "weather", "arguments": '{"city": "Os'}
+    items = [{"role": "user", "content": "Weather?"}, call, {"role": "user", "content": QUESTIONS[0]}]
+    assert proxy.openai().responses.create(input=items, max_output_tokens=2, **GREEDY).output_text
 
 
 def test_a_count_is_what_the_engine_then_reads(proxy):

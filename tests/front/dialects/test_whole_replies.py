@@ -9,11 +9,12 @@ from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
+from llm_server.front.dialects.anthropic.request import to_chat
 from tests.front.dialects.chat_scripts import SCHEMA, TWO_CALLS, answers, chat_call, fragment, streams
 from tests.front.dialects.sdk_types import missing_fields
 from tests.support.clients import events
 
-BACKEND = {"context": 20_000}
+BACKEND = {"models": ("m", "other"), "context": 20_000}
 HELLO = {"role": "user", "content": "hello"}
 MESSAGE = {"model": "m", "max_tokens": 5, "messages": [HELLO]}
 RESPONSE = {"model": "m", "input": [HELLO]}
@@ -149,6 +150,30 @@ def test_a_reply_that_fills_the_context_says_so(stack, backend):
     assert (
         plain(stack, "/v1/messages", MESSAGE | {"max_tokens": 2000})["stop_reason"] == "model_context_window_exceeded"
     )
+
+
+def test_the_anthropic_sdk_pages_through_whole_models(stack):
+    with anthropic.Anthropic(base_url=stack.url, api_key="none") as client:
+        listed = list(client.models.list(limit=1))
+        assert client.models.list(limit=1).has_more is True
+        assert client.models.retrieve("m") == listed[0]
+        assert [model.id for model in client.models.list(before_id="other")] == ["m"]
+    assert [model.display_name for model in listed] == ["m", "other"]
+    assert listed[0].max_input_tokens == 20_000
+    assert missing_fields(list[anthropic.types.ModelInfo], [model.to_dict() for model in listed]) == []
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"thinking_budget_tokens": 1024}),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
+        ({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}, {"reasoning_effort": None}),
+    ],
+)
+def test_a_thinking_budget_and_effort_are_kept(given, sent):
+    chat = to_chat(MESSAGE | given, allow_media_urls=False)
+    assert {field: chat.get(field) for field in sent} == sent
 
 
 def anthropic_turns(stack, turns):

@@ -36,14 +36,7 @@ class History:
                 raise bad_field(where + "content", "is required")
             for block, inner in _blocks(message, "content", where):
                 self._add_block(role, block, inner, is_last=message is given[-1])
-        messages = self._conversation.messages()
-        if messages and messages[-1] == {"role": "assistant", "content": ""}:
-            messages.pop()
-        if not messages:
-            raise bad_field("messages", "must hold some content")
-        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
-        return {"messages": messages}
+        return self._conversation.prefilled_chat()
 
     def _add_block(self, role: str, block: Json, where: str, is_last: bool) -> None:
         kind, conversation = optional(block, "type", str, where) or "", self._conversation

@@ -71,6 +71,17 @@ class Conversation:
         turns = self._turns
         return [message for turn in turns for message in (_message(turn), *_results(turn, turn is turns[-1]))]
 
+    def prefilled_chat(self) -> Json:
+        """A chat request's fields, for an API in which the model goes on with a final message of its own."""
+        messages = self.messages()
+        if messages and messages[-1] == {"role": "assistant", "content": ""}:
+            messages.pop()
+        if not messages:
+            raise bad_field("messages", "must hold some content")
+        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            return {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+        return {"messages": messages}
+
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role or "results" in self._turns[-1]:
             self._turns.append({"role": role, "content": []})

@@ -54,10 +54,14 @@ class _Stream:
         return self._writer.error(error)
 
 
-def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
+def open_chat(context: RequestContext, chat: Json) -> Inference:
     model = context.gateway.find_model(optional(chat, "model", str), context.caller)
     chat = context.gateway.with_files_read(context.caller, chat)  # before it is measured
-    inference = context.open("chat", fit_to_context(chat, context.gateway.catalog.context_length(model)))
+    return context.open("chat", fit_to_context(chat, context.gateway.catalog.context_length(model)))
+
+
+def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
+    inference = open_chat(context, chat)
     writer = writer_for(inference)
     if inference.prepared.request.stream:
         return stream_response(inference, _Stream(inference, writer))

@@ -1,0 +1,29 @@
+"""The `context` of /api/generate: numbers that a client sends back to go on with a conversation.
+
+Ollama's are token ids, which no other engine could read. These are the conversation's text, three bytes to a number.
+"""
+
+from typing import Any
+
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import bad_field
+
+_MARK = 2**24 + 1  # above any token id and any three bytes. Its last digit is the format's version
+
+
+def pack(texts: list[str]) -> list[int]:
+    """`texts` are by the user and the model in turn."""
+    data = jsonio.dumps(texts) + b"  "
+    return [_MARK, *(int.from_bytes(data[start : start + 3]) for start in range(0, len(data) - 2, 3))]
+
+
+def unpack(numbers: list[Any] | None) -> list[str]:
+    if not numbers:
+        return []
+    try:
+        texts = jsonio.loads(b"".join(int.to_bytes(number, 3) for number in numbers[1:]))
+    except (TypeError, OverflowError, ValueError):
+        texts = None
+    if numbers[0] != _MARK or not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise bad_field("context", "must be one that this server gave. Leave it out, or use /api/chat")
+    return texts

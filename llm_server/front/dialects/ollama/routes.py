@@ -1,0 +1,140 @@
+"""Ollama's routes that generate and embed."""
+
+import time
+
+from flask import Blueprint, Response
+
+from llm_server.front.dialects.content_blocks.call_ids import CallIds, ids_in
+from llm_server.front.dialects.content_blocks.serve import open_chat
+from llm_server.front.dialects.content_blocks.truncation import until_it_fits
+from llm_server.front.dialects.ollama.models import ollama_error
+from llm_server.front.dialects.ollama.reply import Durations, ReplyWriter, stamp, vectors
+from llm_server.front.dialects.ollama.request import read_chat, read_embed, read_generate, read_model
+from llm_server.front.dialects.textgen.common import as_text
+from llm_server.front.http.context import RequestContext, current_context
+from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.responses import json_response, stream_response
+from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.protocol import jsonio, sse
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
+from llm_server.protocol.jsonio import Json
+
+routes = Blueprint("ollama", __name__)
+answer_errors_with(routes, ollama_error)
+
+
+class _Stream:
+    """One line per write: SillyTavern loses the rest of a reply once two arrive together."""
+
+    def __init__(self, inference: Inference, writer: ReplyWriter) -> None:
+        self._inference = inference
+        self._writer = writer
+        self._first_token: float | None = None
+
+    def events(self, events: bytes) -> bytes:
+        if (piece := self._writer.events(events)) is None:
+            return b""
+        self._first_token = self._first_token or time.monotonic()
+        return self._line(piece)
+
+    def keep_alive(self, keep_alive: KeepAlive) -> bytes:
+        return self._line(self._writer.blank())
+
+    def end(self) -> bytes:
+        assert self._inference.usage is not None
+        durations = _durations(self._inference, self._first_token)
+        return b"".join(map(self._line, self._writer.end(self._inference.usage, durations)))
+
+    def error(self, error: ApiError) -> bytes:
+        is_raw = self._inference.prepared.request.kind == "completion"  # SillyTavern reads nothing but the text
+        return self._line({"response": as_text(error), "error": error.message} if is_raw else {"error": error.message})
+
+    def _line(self, fields: Json) -> bytes:
+        return jsonio.dumps(stamp(self._inference.prepared.shown_model) | fields) + b"\n"
+
+
+@routes.post("/api/chat")
+def chat() -> Response:
+    context = current_context()
+    given = context.json()
+    if not optional(given, "messages", list):
+        return _as_if_loaded(context, given, {"message": {"role": "assistant", "content": ""}})
+    body, may_cut = read_chat(given), optional(given, "truncate", bool) is not False
+    taken = ids_in(body["messages"])
+    del given
+
+    def serve(body: Json) -> Response:
+        inference = open_chat(context, body)
+        return _answer(inference, ReplyWriter(CallIds(inference.id, taken=taken), is_chat=True))
+
+    return until_it_fits(context, body, serve) if may_cut else serve(body)
+
+
+@routes.post("/api/generate")
+def generate() -> Response:
+    context = current_context()
+    given = context.json()
+    if not any(given.get(field) for field in ("prompt", "images", "suffix")):
+        return _as_if_loaded(context, given, {"response": ""})
+    kind, body, conversation = read_generate(given)
+    may_cut = kind == "chat" and optional(given, "truncate", bool) is not False
+    del given
+
+    def serve(body: Json) -> Response:
+        inference, kept = open_chat(context, body) if kind == "chat" else context.open(kind, body), None
+        if conversation is not None:  # less any turns that were cut
+            kept = conversation[-sum(message["role"] != "system" for message in body["messages"]) :]
+        return _answer(inference, ReplyWriter(CallIds(inference.id), is_chat=False, conversation=kept))
+
+    return until_it_fits(context, body, serve) if may_cut else serve(body)
+
+
+@routes.post("/api/embed")
+def embed() -> Response:
+    return json_response(_embedded(current_context(), "input"))
+
+
+@routes.post("/api/embeddings")
+def embed_one() -> Response:
+    return json_response({"embedding": next(iter(_embedded(current_context(), "prompt")["embeddings"]), [])})
+
+
+def _embedded(context: RequestContext, field: str) -> Json:
+    given = context.json()
+    body, may_cut = read_embed(given, field), optional(given, "truncate", bool) is not False
+    if not body["input"]:
+        model = context.gateway.find_model(read_model(given), context.caller)
+        return {"model": read_model(given) or model, "embeddings": []}
+
+    def serve(body: Json) -> Json:
+        inference = context.open("embedding", body)
+        found = vectors(sse.parse(inference.reply()))
+        assert inference.usage is not None
+        started, _, ended = (round(seconds * 1e9) for seconds in _durations(inference, None))
+        counts = {"total_duration": ended, "load_duration": started, "prompt_eval_count": inference.usage.prompt}
+        return {"model": inference.prepared.shown_model, "embeddings": found, **counts}
+
+    return until_it_fits(context, body, serve) if may_cut else serve(body)
+
+
+def _answer(inference: Inference, writer: ReplyWriter) -> Response:
+    if inference.prepared.request.stream:
+        return stream_response(inference, _Stream(inference, writer), "application/x-ndjson")
+    reply = sse.parse(inference.reply())
+    assert inference.usage is not None
+    whole = writer.whole(reply, inference.usage, _durations(inference, None))
+    return json_response(stamp(inference.prepared.shown_model) | whole)
+
+
+def _as_if_loaded(context: RequestContext, given: Json, said: Json) -> Response:
+    """A request with nothing to answer loads or unloads a model in Ollama. Here it only checks the name."""
+    model = context.gateway.find_model(name := read_model(given), context.caller)
+    reason = "unload" if given.get("keep_alive") in (0, "0", "0s", "0m") else "load"
+    return json_response(stamp(name or model) | said | {"done": True, "done_reason": reason})
+
+
+def _durations(inference: Inference, first_token: float | None) -> Durations:
+    started = (inference.attempt and inference.attempt.started_at) or inference.arrived
+    moments = (min(started, first_token or started), first_token or started, time.monotonic())
+    return Durations(*(moment - inference.arrived for moment in moments))
