@@ -21,6 +21,7 @@ from llm_server.front.http.origins import add_cors_headers, refuse_foreign_pages
 from llm_server.front.monitoring import markdown, pages, public, scrape
 from llm_server.front.monitoring.reporter import Reporter
 from llm_server.front.server.pacing import Pacer
+from llm_server.front.sign_on import account, signing_in
 from llm_server.settings.live import LiveSettings
 
 
@@ -54,6 +55,9 @@ def create_app(settings: LiveSettings) -> Flask:
         markdown.routes(),
         public.routes(gateway.link),
         scrape.routes,
+        signing_in.routes(settings.current),
+        account.page,
+        account.api,
     ):
         app.register_blueprint(blueprint)
     return app

@@ -16,6 +16,7 @@ from pydantic import (
     Field,
     PrivateAttr,
     ValidationInfo,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -173,7 +174,7 @@ class Terms(Section):
     """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
     max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000
     """Users that a per_user key may name in a month. Further ones count as one."""
-    expires: date | None = None
+    expires: Annotated[date, WrapValidator(values.day)] | None = None
     """The last day, in UTC, on which it works."""
     tokens_per_day: Count | None = None
     tokens_per_month: Count | None = None

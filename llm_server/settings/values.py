@@ -2,6 +2,8 @@
 
 import ipaddress
 import re
+from collections.abc import Callable
+from datetime import date
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -86,6 +88,13 @@ def name(text: str) -> str:
     if not text or len(text) > 200 or not text.isprintable():
         raise ValueError("use 1 to 200 printable characters")
     return text
+
+
+def day(value: Any, read: Callable[[Any], date]) -> date:
+    try:
+        return read(value)
+    except ValueError:
+        raise ValueError("write a date such as 2027-01-31") from None
 
 
 def one_or_many(value: Any) -> Any:

@@ -7,6 +7,7 @@ import flask
 
 from llm_server.front.auth.secrets import admin_key_or_none
 from llm_server.front.http.context import RequestContext
+from llm_server.front.http.sessions import signed_in
 from llm_server.protocol.errors import ApiError
 
 Guard = Callable[[RequestContext], object]  # raises ApiError to refuse the request
@@ -45,13 +46,16 @@ def require_caller(context: RequestContext) -> None:
 
 
 def require_admin(context: RequestContext, *also_accepted: str | None) -> None:
-    """Refuses a request that lacks the admin key.
+    """Refuses a request that has neither the admin key nor the cookie of an admin who has signed in.
 
     The key counts only as a Bearer token. A browser never adds one by itself, so another site cannot make a request
-    in the admin's name.
+    in the admin's name. `signed_in` guards the cookie.
     """
     scheme, _, offered = context.environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     if scheme.lower() != "bearer" or not (offered := offered.strip()):
+        if (person := signed_in(context)) and person[1].is_admin:
+            context.is_traffic = False
+            return
         raise _unauthorized("This route needs the admin key")
     if not context.holds_secret(offered, [admin_key_or_none(context.settings), *also_accepted], "admin key"):
         raise _unauthorized("This is not the admin key")

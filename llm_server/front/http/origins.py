@@ -42,21 +42,21 @@ def refuse_foreign_pages(environ: Environ, settings: Settings, needs_key: bool) 
     only_reads = environ["REQUEST_METHOD"] in ("GET", "HEAD", "OPTIONS") and "HTTP_UPGRADE" not in environ
     if origin is None or only_reads or origin.lower().partition("://")[2] == host or is_cors_origin(environ, settings):
         return
-    fix = "The admin's routes take no other" if _is_for_admin(environ) else "If it is yours, add it to cors_origins"
+    fix = "/admin and /account take no other" if _takes_cookies(environ) else "If it is yours, add it to cors_origins"
     raise ApiError(403, f"This Origin is not allowed. {fix}.", "origin_not_allowed")
 
 
 def is_cors_origin(environ: Environ, settings: Settings) -> bool:
-    """Whether the request comes from a page that `cors_origins` lets in. It lets none into the admin's routes."""
+    """Whether the request comes from a page that `cors_origins` lets in. It lets none into /admin or /account."""
     origin = environ.get("HTTP_ORIGIN")
-    if not origin or _is_for_admin(environ):
+    if not origin or _takes_cookies(environ):
         return False
     return "*" in settings.cors_origins or origin.lower() in settings.cors_origins
 
 
-def _is_for_admin(environ: Environ) -> bool:
+def _takes_cookies(environ: Environ) -> bool:
     path: str = environ.get("PATH_INFO", "")
-    return path.lstrip("/").partition("/")[0] == "admin"
+    return path.lstrip("/").partition("/")[0] in ("admin", "account")
 
 
 def _is_known_host(host: str, settings: Settings) -> bool:

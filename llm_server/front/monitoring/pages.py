@@ -14,7 +14,7 @@ routes = public(Blueprint("pages", __name__, static_folder="static", static_url_
 
 
 @routes.after_request
-def _confine(response: Response) -> Response:
+def confine(response: Response) -> Response:
     response.headers["Content-Security-Policy"] = CONTENT_SECURITY_POLICY
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers["Referrer-Policy"] = "same-origin"

@@ -1,0 +1,57 @@
+"""A person as a provider describes them: in OIDC claims, or in a reverse proxy's headers."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+
+from llm_server.front.auth.caller import Environ, header_text, is_trusted, parse_address
+from llm_server.front.auth.roster import shown
+from llm_server.protocol.jsonio import Json
+from llm_server.records import periods
+from llm_server.records.grants import matches
+from llm_server.records.keys_and_bans import Member
+from llm_server.settings.model import Oidc, Settings, SignOn
+
+MOST_GROUPS = 100
+LONGEST_GROUP = 500
+
+
+def identity_in_claims(claims: Json, oidc: Oidc, sign_on: SignOn) -> Member:
+    """Many providers let people type any email, so one counts only if it is marked as verified."""
+
+    def text(claim: str) -> str:
+        return value if isinstance(value := claims.get(claim), str) else ""
+
+    groups = claims.get(oidc.groups_claim)  # its name may be a URL, with dots of its own
+    if groups is None:
+        groups = claims
+        for part in oidc.groups_claim.split("."):
+            groups = groups.get(part) if isinstance(groups, dict) else None
+    listed = [group for group in (groups if isinstance(groups, list | dict) else [groups]) if isinstance(group, str)]
+    email = text("email") if claims.get("email_verified") in (True, "true") else ""
+    name = text("name") or text("preferred_username") or text("email")
+    return _member(oidc.issuer, str(claims["sub"]), name, email, listed, sign_on)
+
+
+def identity_in_headers(environ: Environ, settings: Settings) -> Member | None:
+    """None unless the connection itself comes from a trusted proxy, and that names someone."""
+    sign_on, peer = settings.sign_on, parse_address(environ.get("REMOTE_ADDR") or "127.0.0.1")
+    if sign_on is None or sign_on.headers is None or peer is None or not is_trusted(peer, settings):
+        return None
+    headers = sign_on.headers
+    user, name, email, groups = (
+        header_text(environ, header).strip() if header else ""
+        for header in (headers.user, headers.name, headers.email, headers.groups)
+    )
+    listed = map(str.strip, groups.split(headers.separator))
+    return _member("headers", user, name, email, listed, sign_on) if user else None
+
+
+def _member(provider: str, subject: str, name: str, email: str, groups: Iterable[str], sign_on: SignOn) -> Member:
+    digest = hashlib.sha256(json.dumps([provider, subject]).encode()).hexdigest()[:32]
+    email = email if shown(email) == email else ""  # tidied or cut short, it could match another's rule
+    rules = [rule for rule in (*sign_on.allow, *sign_on.admins, *sign_on.groups) if rule != "*"]
+    usable = {group for group in groups if 0 < len(group) <= LONGEST_GROUP and group.isprintable()}
+    kept = sorted(usable, key=lambda group: (not matches(rules, "", [group]), group))[:MOST_GROUPS]
+    name = shown(name) or email or shown(subject) or digest
+    return Member(f"user:{digest}", name, email, sorted(kept), periods.current()[0], 1)

@@ -1,0 +1,1 @@
+"""Signing in, and the page on which people look after their own keys."""

@@ -1,0 +1,164 @@
+// A person's own page: their keys, their usage and what is left.
+
+import { call } from "../../static/api.js";
+import { byId, copyOnClick, el, figure, patch, pill, showMessage, table } from "../../static/dom.js";
+import { whole } from "../../static/format.js";
+
+const PROBLEMS = new Map([
+  ["stale", "That sign-in took too long, or began in another browser. Sign in again."],
+  ["declined", "The sign-in was cancelled."],
+  ["provider", "The sign-in service could not confirm who you are. Try again; the server's log has the cause."],
+  ["no_headers", "The reverse proxy did not say who you are. Use this server's usual address, or tell the admin."],
+  ["not_allowed", "Your account may not use this server. Ask the admin for access."],
+  ["banned", "The admin has banned you from this server."],
+  ["records", "The server cannot save your sign-in just now. Try again shortly."],
+]);
+const STATUSES = {
+  active: ["Active", "good"],
+  over_quota: ["Over quota", "warn"],
+  expired: ["Expired", "warn"],
+  lapsed: ["Lapsed", "warn"],
+  banned: ["Banned", "bad"],
+  no_group: ["Ask the admin", "bad"],
+};
+const DAY = new Intl.DateTimeFormat("en", { day: "numeric", month: "short", year: "numeric", timeZone: "UTC" });
+const DAY_MS = 86_400_000;
+
+const day = (text) => DAY.format(new Date(text));
+const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
+const sum = (rows, value) => rows.reduce((total, row) => total + value(row), 0);
+
+async function load() {
+  let me = null;
+  try {
+    me = await call("GET", "account/api/me");
+  } catch (error) {
+    if (error.status !== 401) return showMessage(byId("problem"), error.message);
+    forgetSecret();
+  }
+  byId("signed-out").hidden = Boolean(me);
+  byId("signed-in").hidden = byId("sign-out").hidden = !me;
+  byId("admin").hidden = !me?.admin;
+  if (!me) return;
+  const email = me.email !== me.name && el("span", { class: "note name" }, me.email);
+  patch(byId("who"), el("h2", { class: "name" }, me.name), email, me.group && pill(me.group));
+  patch(byId("figures"), allowance(me.day, "today"), allowance(me.month, "this month"));
+  showKeys(me);
+  showUsage(me);
+}
+
+function allowance({ tokens, limit, remaining, resets }, when) {
+  const isShared = remaining != null && (limit == null || remaining < limit - tokens);
+  const note = isShared ? "Shared with your group" : `Starts again on ${day(resets)}`;
+  return [
+    figure(`Used ${when}`, whole(tokens), limit ? `of ${whole(limit)} tokens` : "tokens"),
+    figure(`Left ${when}`, remaining == null ? "No limit" : whole(remaining), remaining == null ? "" : note),
+  ];
+}
+
+function showKeys(me) {
+  const lapse = `They work until ${day(me.lapses_after)}; each sign-in moves that on.`;
+  patch(byId("keys-note"), `${me.keys.length} of ${me.max_keys}. ${lapse}`);
+  byId("add").hidden = me.keys.length >= me.max_keys;
+  const revoke = (key) =>
+    el("button", { class: "small", type: "button", "data-label": key.label, "aria-label": `Revoke ${key.label}` }, "Revoke");
+  const columns = [
+    ["Name", "name", (key) => key.label],
+    ["Ends in", "", (key) => el("code", null, key.hint)],
+    ["Status", "", (key) => pill(...STATUSES[key.status])],
+    ["Models", "name wide-only", (key) => key.models?.join(", ") ?? "All"],
+    ["Made", "wide-only", (key) => day(key.created)],
+    ["This month", "number wide-only", (key) => whole(key.tokens_this_month)],
+    ["", "number", revoke],
+  ];
+  patch(byId("keys"), table(me.keys, (key) => key.name, columns, "You have no keys yet."));
+}
+
+function showUsage({ usage, since, until }) {
+  const models = [...new Set(usage.map((row) => row.model))].map((model) => {
+    const rows = usage.filter((row) => row.model === model);
+    return { model, requests: sum(rows, (row) => row.requests), tokens: sum(rows, tokensOf) };
+  });
+  const columns = [
+    ["Model", "name", (row) => row.model],
+    ["Requests", "number", (row) => whole(row.requests)],
+    ["Tokens", "number", (row) => whole(row.tokens)],
+  ];
+  models.sort((one, other) => other.tokens - one.tokens);
+  const byModel = table(models, (row) => row.model, columns, "You have made no requests yet.");
+  patch(byId("usage"), usage.length > 0 && chart(usage, since, until), byModel);
+}
+
+function chart(usage, since, until) {
+  const totals = Array((new Date(until) - new Date(since)) / DAY_MS + 1).fill(0);
+  for (const row of usage) totals[(new Date(row.day) - new Date(since)) / DAY_MS] += tokensOf(row);
+  const most = Math.max(...totals);
+  const bars = totals.map((tokens, index) => {
+    const height = tokens && Math.max(2, (100 * tokens) / most);
+    return el("rect", { x: index * 10 + 1, y: 100 - height, width: 8, height });
+  });
+  const frame = { viewBox: `0 0 ${totals.length * 10} 100`, preserveAspectRatio: "none", role: "img", "aria-label": "Tokens by day" };
+  const captions = [day(since), `Busiest day: ${whole(most)} tokens`, "Today"].map((text) => el("span", null, text));
+  return el("figure", { class: "days" }, el("svg", frame, bars), el("figcaption", { class: "note" }, captions));
+}
+
+function showSecret(key) {
+  const address = new URL("v1", location.href).href;
+  patch(byId("secret"), key);
+  patch(byId("address"), address);
+  patch(byId("example"), `curl ${address}/models \\\n  -H "Authorization: Bearer ${key}"`);
+  byId("made").hidden = false;
+  byId("copy").focus();
+}
+
+function forgetSecret() {
+  byId("made").hidden = true;
+  patch(byId("secret"));
+  patch(byId("example"));
+}
+
+async function change(button, action) {
+  button.disabled = true;
+  showMessage(byId("keys-problem"), "");
+  try {
+    await action();
+  } catch (error) {
+    showMessage(byId("keys-problem"), error.message);
+  }
+  await load();
+  button.disabled = false;
+}
+
+byId("add").addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (!byId("made").hidden) return showMessage(byId("keys-problem"), "Copy the key above first, and say that you have.");
+  change(byId("make"), async () => {
+    showSecret((await call("POST", "account/api/keys", null, { label: byId("label").value })).key);
+    byId("add").reset();
+  });
+});
+
+byId("keys").addEventListener("click", ({ target }) => {
+  const label = target.dataset.label;
+  if (label == null) return;
+  const dialog = byId("confirm");
+  patch(byId("confirm-title"), `Revoke “${label}”?`);
+  dialog.returnValue = "";
+  dialog.onclose = () => {
+    if (dialog.returnValue !== "revoke") return;
+    change(target, () => call("DELETE", `account/api/keys?${new URLSearchParams({ label })}`));
+  };
+  dialog.showModal();
+});
+
+byId("done").addEventListener("click", () => {
+  forgetSecret();
+  showMessage(byId("keys-problem"), "");
+});
+byId("sign-out").addEventListener("click", ({ target }) => change(target, () => call("POST", "account/api/sign-out")));
+copyOnClick(byId("copy"), byId("secret"));
+document.addEventListener("visibilitychange", () => document.hidden || load());
+
+showMessage(byId("problem"), PROBLEMS.get(new URLSearchParams(location.search).get("problem")) ?? "");
+history.replaceState(null, "", location.pathname);
+load();
