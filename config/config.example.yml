@@ -121,4 +121,5 @@ banned: []                             # addresses or CIDRs
 trusted_proxies: []                    # addresses or CIDRs whose X-Forwarded-For counts
 allowed_hosts: []                      # further Host names for a keyless proxy on loopback
 cors_origins: []                       # web pages on other origins that may call the API
+separate_caches: false                 # keep each key's prefix cache apart
 allow_media_urls: false                # let engines fetch images by URL

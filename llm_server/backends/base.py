@@ -4,9 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
+from llm_server.backends import overflow
+from llm_server.backends.reasoning_forms import Form, in_its_field
+from llm_server.backends.running_usage import RunningUsage
 from llm_server.backends.slices import embed_in_slices
 from llm_server.backends.transport import Transport
 from llm_server.protocol.endpoints import ModelKind, not_served
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
 from llm_server.settings.model import Backend
@@ -31,6 +35,11 @@ class Adapter(ABC):
 
     # For an engine that keeps generating after a hang-up: stream from it even for a plain request.
     always_streams = True
+    always_finishes = False  # a whole reply has a finish reason
+    cuts_prompts = False  # that are too long, and says nothing
+    salts_cache = False  # by `cache_salt`
+    running_usage: RunningUsage | None = None
+    reasoning_forms: tuple[Form, ...] = (in_its_field,)
 
     def __init__(self, config: Backend, transport: Transport) -> None:
         self.config = config
@@ -57,6 +66,17 @@ class Adapter(ABC):
         if kind != "embedding":
             raise not_served(kind, body["model"])
         yield from embed_in_slices(lambda part: self.reply(kind, part), body)
+
+    def can_stream(self, body: Json) -> bool:
+        return True
+
+    def explain(self, error: ApiError) -> ApiError:
+        """The engine's error, with the status and code that say whose fault it is."""
+        if error.status == 401:  # its text may quote the admin's key
+            return ApiError(
+                502, "The backend refused the proxy's key. Ask the admin to check it.", "backend_unauthorized"
+            )
+        return overflow.named(error)
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         """`{"count": n, "tokens": [...]}` (tokens if known) for a `prompt` or `messages`; None without a tokenizer."""

@@ -26,6 +26,8 @@ _LEAST_TOP_P = 1e-6  # it refuses 0
 
 
 class VllmDemoAdapter(Adapter):
+    cuts_prompts = True
+
     def __init__(self, config: Backend, transport: Transport) -> None:
         super().__init__(config, transport)
         self._template = configured_template(config)

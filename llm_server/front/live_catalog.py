@@ -34,6 +34,7 @@ class LiveCatalog:
         self._source = source
         self._refreshed = Event()
         self._last_listed: dict[str, float] = {}  # model -> when the catalog last had it
+        self._withheld_since: dict[str, float] = {}  # for models whose backends are up, but take no jobs for them
 
     def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
         """Reads the cluster. Returns the place in line of each of `jobs`. Raises QueueUnavailable."""
@@ -44,6 +45,11 @@ class LiveCatalog:
         outage = settings.timeouts.outage
         self._last_listed = {model: seen for model, seen in self._last_listed.items() if now - seen < outage}
         self._last_listed |= dict.fromkeys(catalog.models, now)
+        self._withheld_since = {
+            model: self._withheld_since.get(model, now)
+            for model, backends in catalog.models.items()
+            if any(b.available for b in backends) and not any(b.serves(model) for b in backends)
+        }
         self._refreshed.set()
         return snapshot.positions
 
@@ -94,4 +100,4 @@ class LiveCatalog:
     def outage_seconds(self, requirements: Requirements, now: float) -> float:
         """How long no backend that would do has been available, as far as this front has seen."""
         since = self.current.down_since(requirements) or self._last_listed.get(requirements.model, 0)
-        return now - max(since, self._source.joined_at)
+        return now - max(since, self._withheld_since.get(requirements.model, 0), self._source.joined_at)

@@ -7,7 +7,9 @@ from llm_server.protocol import sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 
-_SENT_WHOLE = frozenset({"role", "id", "type", "finish_reason"})
+_SENT_IN_PIECES = frozenset(
+    {"content", "text", "reasoning", "reasoning_content", "refusal", "name", "arguments", "transcript"}
+)
 
 
 class _Pieces(list[str]):
@@ -62,7 +64,7 @@ def _merge(whole: Json, part: Json) -> None:
             _merge(whole.setdefault(key, {}), value)
         elif isinstance(value, list):
             whole.setdefault(key, []).extend(value)
-        elif isinstance(value, str) and key not in _SENT_WHOLE:
+        elif isinstance(value, str) and key in _SENT_IN_PIECES:
             whole.setdefault(key, _Pieces()).append(value)
         elif value != "":
             whole[key] = value

@@ -7,6 +7,7 @@ from llm_server.protocol.endpoints import ENDPOINTS, Endpoint
 from llm_server.protocol.endpoints import Kind as Kind
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
+from llm_server.protocol.harmful_fields import made_safe
 from llm_server.protocol.history import with_whole_arguments
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request_fields import check_fields
@@ -15,15 +16,8 @@ MAX_SEQUENCES = 16
 MAX_MODEL_NAME = 256
 MAX_EMBEDDING_INPUTS = 2048
 
-# These would let one client reorder, reconfigure or run code in an engine that others use.
-ENGINE_CONTROLS = frozenset(
-    {
-        *("priority", "id_slot", "slot_id", "rid", "request_id", "session_params", "data_parallel_rank"),
-        *("keep_alive", "options", "num_ctx", "lora", "lora_path", "chat_template"),
-        *("custom_logit_processor", "logits_processors", "kv_transfer_params"),
-        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "response_fields"),
-    }
-)
+# In a body from a dialect: the fields that the proxy chose for the client, and may change if an engine refuses them.
+CHOSEN_FIELDS = "llm_server_chose"
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length")
 _FIELD_TYPES: tuple[tuple[str, type], ...] = (
     *((name, float) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),
@@ -74,7 +68,7 @@ def encode_body(body: Json | bytes) -> bytes:
 
 
 def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool) -> Request:
-    body = {key: value for key, value in given.items() if key not in ENGINE_CONTROLS}
+    body = made_safe(given)
     for field, expected in _FIELD_TYPES:
         if field in body and (expected is str or not ENDPOINTS[kind].is_multipart):  # a form holds only text
             optional(body, field, expected)
@@ -121,6 +115,12 @@ def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:
                 f"messages[{index}].content",
                 "links to media by URL. Send it as a data: URL, or ask the admin to set allow_media_urls",
             )
+
+
+def has_media(body: Json) -> bool:
+    contents = (message.get("content") for message in body.get("messages", ()))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and "text" not in part for part in parts)
 
 
 def _links_to_media(value: Any, key: str = "") -> bool:

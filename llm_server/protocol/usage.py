@@ -14,6 +14,7 @@ class Usage(NamedTuple):
     generated: int = 0
     cached: int = 0
     estimated: bool = False
+    reasoning: int = 0  # of the generated ones, where the engine says
 
     @classmethod
     def reported_in(cls, reply: Json | None) -> "Usage | None":
@@ -23,7 +24,9 @@ class Usage(NamedTuple):
         details = usage.get("prompt_tokens_details")
         prompt = _count(usage["prompt_tokens"])
         cached = _count(details.get("cached_tokens")) if isinstance(details, dict) else 0
-        return cls(prompt, _count(usage.get("completion_tokens")), min(cached, prompt))
+        generated, details = _count(usage.get("completion_tokens")), usage.get("completion_tokens_details")
+        reasoning = _count((details if isinstance(details, dict) else usage).get("reasoning_tokens"))  # or SGLang's
+        return cls(prompt, generated, min(cached, prompt), reasoning=min(reasoning, generated))
 
     def openai_form(self) -> Json:
         form: Json = {
@@ -33,6 +36,8 @@ class Usage(NamedTuple):
         }
         if self.cached:
             form["prompt_tokens_details"] = {"cached_tokens": self.cached}
+        if self.reasoning:
+            form["completion_tokens_details"] = {"reasoning_tokens": self.reasoning}
         return form
 
 

@@ -34,12 +34,16 @@ class BackendView:
     removed: bool = False  # has left the cluster, and is finishing its jobs
     down_since: float = 0  # on this process's monotonic clock; means something only while it is not available
     last_error: str | None = None
+    last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request
 
     @property
     def available(self) -> bool:
         return self.up and not self.drained
+
+    def serves(self, model: str) -> bool:
+        return self.available and model not in self.withheld
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +110,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         removed=record.get("removed", False),
         down_since=record["down_since"] / 1000 + clock_offset,
         last_error=notes.last_error if record.get("owner") else "No daemon is serving this backend.",
+        last_error_at=notes.last_error_at,
         seconds_per_request=notes.seconds_per_request,
         tokens_per_second=notes.tokens_per_second,
     )

@@ -5,6 +5,7 @@ as the table `M`. docs/architecture.md says who sends each, and when.
 """
 
 import io
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Self
 
@@ -32,6 +33,7 @@ class MessageKind(bytes, Enum):
     DATA = b"data"  # whole OpenAI events
     PART = b"part"  # any other reply's next bytes, cut anywhere
     MEDIA_TYPE = b"media_type"  # of the parts that follow, unless it is JSON
+    TALLY = b"tally"  # End, without a reply: the engine's count of the events so far
     END = b"end"  # End
     ERROR = b"error"  # Failure
     LOST = b"lost"
@@ -52,6 +54,8 @@ Piece = tuple[MessageKind, bytes]
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
 #   paused: it gave up its slot, which is no failure
 Cause = Literal["refused", "broken", "lost", "paused", "final"]
+
+REASONING_NOT_RESUMED = "reasoning_not_resumed"  # the code of a Failure: this backend knows no way to do that
 
 
 def header(kind: MessageKind, job: bytes, sequence: int = 0) -> bytes:
@@ -147,6 +151,10 @@ class Payload(NamedTuple):
     resumed: bool = False  # it has been paused, so its prompt is paid for
     background: bool = False
     unseen: bool = False  # its client gets nothing until it is whole, so it could start over
+    fewest_tokens: int = 0  # of each prompt; 0 if it fits every backend
+    chosen: Sequence[str] = ()  # the fields that the proxy, not the client, put into the body
+    cache_salt: str = ""  # keeps the client's prefix cache apart
+    resumes_reasoning: bool = False  # the last message is this reply so far, and has reasoning
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -185,13 +193,12 @@ class End(NamedTuple):
     reply: bytes  # JSON: the whole reply or the end of its parts, a stream's usage chunk or a token count. May be empty
 
     def encode(self) -> bytes:
-        usage = self.usage
-        return b"%d %d %d %d %b" % (usage.prompt, usage.generated, usage.cached, usage.estimated, self.reply)
+        return b"%d %d %d %d %d %b" % (*self.usage, self.reply)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        prompt, generated, cached, estimated, reply = data.split(b" ", 4)
-        return cls(Usage(int(prompt), int(generated), int(cached), estimated == b"1"), reply)
+        prompt, generated, cached, estimated, reasoning, reply = data.split(b" ", 5)
+        return cls(Usage(int(prompt), int(generated), int(cached), estimated == b"1", int(reasoning)), reply)
 
 
 class Failure(NamedTuple):
@@ -253,6 +260,7 @@ class BackendNotes(NamedTuple):
     slots_guessed: bool = False
     kinds: dict[str, ModelKind] | None = None
     last_error: str | None = None
+    last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request
 

@@ -344,6 +344,8 @@ class Settings(Section):
     """Web pages on other origins that may call the API."""
     allow_media_urls: bool = False
     """Let engines fetch images and other media by URL."""
+    separate_caches: bool = False
+    """Keep each key's prefix cache apart, so that none can test a guess at another's prompt."""
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
 
     @field_validator("cluster")

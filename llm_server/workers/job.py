@@ -8,23 +8,26 @@ from typing import Any
 import gevent
 
 from llm_server.backends.base import Adapter
-from llm_server.backends.transport import BackendBroke, BackendUnreachable
+from llm_server.backends.running_usage import CONTINUOUS_USAGE
+from llm_server.backends.transport import BackendBroke
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.assemble import Assembler
 from llm_server.protocol.endpoints import ENDPOINTS
-from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
+from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage, tokens_generated_in
 from llm_server.queue.costs import cost
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import End, Failure, MessageKind, Payload
+from llm_server.queue.messages import REASONING_NOT_RESUMED, End, Failure, MessageKind, Payload, Piece
 from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
+from llm_server.workers.faults import failure_for
+from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
 from llm_server.workers.parts import PartRelay
 from llm_server.workers.pausing import PAUSED, Paused, is_worth_keeping
-from llm_server.workers.relay import Relay
+from llm_server.workers.relay import Relay, read_choices
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
 
 log = logging.getLogger(__name__)
@@ -32,7 +35,6 @@ log = logging.getLogger(__name__)
 TOKENS_PER_CHARGE = 16
 LONGEST_TRIAL_SECONDS = 30
 SECONDS_TO_CLOSE_AFTER_END = 0.25
-RETRIED_STATUSES = (429, 502, 503, 504)
 
 
 class Cancelled(Exception):
@@ -53,6 +55,7 @@ class JobRunner:
         self._relay: Relay | None = None
         self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
         self._parts: PartRelay | None = None
+        self._uncounted = 0  # by how much the engine's count was last above one token an event
         self._awaits_whole_reply = False
         self._interruption: Exception | None = None
         self._calling: Any = None  # the greenlet, while it is talking to the backend
@@ -77,7 +80,12 @@ class JobRunner:
 
     def can_be_continued(self) -> bool:
         """Whether another attempt could go on from what the engine has sent."""
-        return self._relay is not None and self._relay.is_only_text
+        if self._relay is None or not self._relay.is_only_text:
+            return False
+        if not (self._relay.has_reasoned or self._payload.resumes_reasoning):
+            return True
+        has_own_prefill = self._body.get("continue_final_message") and not self._payload.resumes_reasoning
+        return not has_own_prefill and bool(self._backend.reasoning and self._backend.reasoning.can_resume(self._body))
 
     def can_make_way(self) -> bool:
         """Whether the scheduler may have this slot for another job."""
@@ -110,12 +118,15 @@ class JobRunner:
         is_kept = bool(self._relay and self._relay.tokens) and (self._payload.stream or self._send_held())
         if not is_kept:
             self._note_waste()
+        elif self._payload.stream:
+            self._send_tally()
         usage = self._usage_so_far() if is_kept else Usage(self._payload.prompt_tokens)
         self._channel.finish(self._cost(usage), (MessageKind.ERROR, PAUSED.encode()))
 
     def _send_held(self) -> bool:
         if is_sent := bool(self._held) and self.can_be_continued():
             self._channel.send(MessageKind.DATA, b"".join(self._held))
+            self._send_tally()
         return is_sent
 
     def _note_waste(self) -> None:
@@ -129,6 +140,8 @@ class JobRunner:
         if now > self._deadline:
             seconds = getattr(self._timeouts, self._overdue)
             self.interrupt(TimeoutError(f"it was silent for {seconds:g} s (timeouts.{self._overdue})"))
+        elif self._backend.is_gone(now):
+            self.interrupt(BackendBroke("it went silent, and fails its health checks"))
         elif self._awaits_whole_reply:
             self._channel.charge(self._cost(self._usage_so_far()))
 
@@ -143,7 +156,7 @@ class JobRunner:
             try:
                 if self._interruption:
                     raise self._interruption
-                reply, usage = self._call(self._backend.adapter)
+                reply, usage = self._call_until_accepted(self._backend.adapter)
             finally:
                 self._calling = None
                 self._backend.open_calls -= 1
@@ -160,21 +173,64 @@ class JobRunner:
             failure = Failure(ApiError(502, "The backend's reply was unusable."))
             self._channel.finish(None, (MessageKind.ERROR, failure.encode()))
         else:
-            self._backend.job_succeeded(time.monotonic() - self._started, 0 if self._parts else usage.generated)
+            seconds = time.monotonic() - self._started
+            self._backend.job_succeeded(self._body["model"], seconds, 0 if self._parts else usage.generated)
             end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
-            self._channel.finish(self._cost(usage), (MessageKind.END, end.encode()))
+            self._finish(self._cost(usage), (MessageKind.END, end.encode()))
 
-    def _call(self, adapter: Adapter) -> tuple[Json | bytes | None, Usage]:
+    def _finish(self, total_cost: float, ending: Piece) -> None:
+        if not (self._relay and self._relay.has_reasoned and self._backend.should_test_reasoning(self._body["model"])):
+            self._channel.finish(total_cost, ending)
+            return
+        self._channel.send(*ending)
+        try:
+            self._backend.test_reasoning(self._body, LONGEST_TRIAL_SECONDS)
+        finally:
+            self._channel.finish(total_cost)
+
+    def _call_until_accepted(self, adapter: Adapter) -> tuple[Json | bytes | None, Usage]:
+        payload, context = self._payload, self._backend.context_of(self._body["model"])
+        self._body = fitted(payload, self._body, adapter, context)
+        amendments = 0
+        while True:
+            try:
+                reply, usage = self._call(adapter, self._resumed() if payload.resumes_reasoning else self._body)
+                break
+            except ApiError as refusal:
+                error, may_amend = adapter.explain(refusal), amendments < MOST_AMENDMENTS and not self._has_output
+                if not may_amend or (body := amended(error, payload, self._body, adapter, context)) is None:
+                    raise error from None
+                self._body, amendments = body, amendments + 1
+        if payload.cache_salt and not adapter.salts_cache and not isinstance(reply, bytes):
+            return without_cache_counts(reply), usage._replace(cached=0)
+        return reply, usage
+
+    def _resumed(self) -> Json:
+        forms = self._backend.reasoning if self._backend.continues_chats else None
+        if forms is None or (body := forms.resumed(self._body)) is None:
+            message = (
+                "The backend failed. The reply cannot be continued, because this model cannot resume its reasoning."
+            )
+            raise ApiError(502, message, REASONING_NOT_RESUMED)
+        return body
+
+    @property
+    def _has_output(self) -> bool:
+        return bool(self._relay and self._relay.events)
+
+    def _call(self, adapter: Adapter, body: Json) -> tuple[Json | bytes | None, Usage]:
         """Returns the plain reply, the end of its parts, or a stream's usage chunk."""
-        kind, body = self._payload.kind, self._body
+        kind = self._payload.kind
         reply: Json | None
         if not ENDPOINTS[kind].generates_text:
             return self._relay_parts(adapter)
         if self._payload.stream:
-            reply = self._stream(adapter, None).usage_chunk
-        elif adapter.always_streams or is_worth_keeping(self._payload, is_alone=self._backend.open_calls == 1):
+            reply = self._stream(adapter, body, None).usage_chunk
+        elif adapter.can_stream(body) and (
+            adapter.always_streams or is_worth_keeping(self._payload, is_alone=self._backend.open_calls == 1)
+        ):
             assembler = Assembler(kind)
-            assembler.add(self._stream(adapter, assembler).usage_chunk or {})
+            assembler.add(self._stream(adapter, body, assembler).usage_chunk or {})
             reply = assembler.reply()
             reply.setdefault("usage", self._usage_so_far().openai_form())
             return reply, self._usage_so_far()
@@ -195,21 +251,21 @@ class JobRunner:
         self._awaits_whole_reply = True
         reply = adapter.reply(kind, body)
         self._backend.last_output = time.monotonic()
-        if reply.get("error") or reply.get("object") == "error":
-            raise backend_error(None, reply)
+        read_choices(reply)
         if not isinstance(reply.get("choices"), list):
             raise MalformedOutput("the reply has no results")
         reply["id"] = self._payload.reply_id
         reply["model"] = self._payload.shown_model
         return reply
 
-    def _stream(self, adapter: Adapter, assembler: Assembler | None) -> Relay:
+    def _stream(self, adapter: Adapter, body: Json, assembler: Assembler | None) -> Relay:
         payload, backend, send, data = self._payload, self._backend, self._channel.send, MessageKind.DATA
-        keep_usage = bool((self._body.get("stream_options") or {}).get("continuous_usage_stats"))
-        relay = self._relay = Relay(payload.reply_id, payload.shown_model, payload.sequences, keep_usage)
-        next_charge, silence = TOKENS_PER_CHARGE, self._timeouts.between_tokens
+        running = adapter.running_usage
+        keep_usage = bool((running or CONTINUOUS_USAGE).is_on(body))
+        relay = self._relay = Relay(payload.reply_id, payload.shown_model, payload.sequences, running, keep_usage)
+        next_charge, silence = 2 if running else TOKENS_PER_CHARGE, self._timeouts.between_tokens
         is_rereading = payload.resumed
-        with contextlib.closing(adapter.stream(payload.kind, self._body)) as stream:
+        with contextlib.closing(adapter.stream(payload.kind, body)) as stream:
             try:
                 for received in stream:
                     backend.last_output = now = time.monotonic()
@@ -234,20 +290,35 @@ class JobRunner:
                             next(stream, None)
                         break
                     if relay.events >= next_charge:
-                        next_charge = relay.events + TOKENS_PER_CHARGE
-                        self._channel.charge(self._cost(self._usage_so_far()))
+                        next_charge = relay.events + self._account(relay)
             except (BackendBroke, TimeoutError):
                 if not relay.is_whole:
                     raise
-        if not relay.is_whole or not relay.events:
+        if not (relay.has_finished if adapter.always_finishes else relay.is_whole) or not relay.events:
             raise BackendBroke("the stream ended before the reply did")
         return relay
+
+    def _account(self, relay: Relay) -> int:
+        """Charges the reply so far. Returns after how many events to do so again: at once, if they hide tokens."""
+        usage = self._usage_so_far()
+        uncounted, self._uncounted = self._uncounted, usage.generated - relay.tokens
+        if self._payload.stream and (uncounted != self._uncounted or relay.events < TOKENS_PER_CHARGE):
+            self._send_tally()
+        if relay.events >= TOKENS_PER_CHARGE or self._uncounted:
+            self._channel.charge(self._cost(usage))
+        return TOKENS_PER_CHARGE if uncounted == self._uncounted else 1
+
+    def _send_tally(self) -> None:
+        if self._relay and (counted := self._relay.counted()):
+            self._channel.send(MessageKind.TALLY, End(counted, b"").encode())
 
     def _usage_so_far(self) -> Usage:
         if self._parts:
             return self._parts.usage_so_far()
         if reported := Usage.reported_in(self._relay.usage_chunk if self._relay else None):
             return reported
+        if self._relay and (counted := self._relay.counted()):
+            return counted
         generated = self._relay.tokens if self._relay else 0
         if self._awaits_whole_reply:
             seconds, pace = time.monotonic() - self._started, self._backend.tokens_per_second
@@ -255,14 +326,18 @@ class JobRunner:
         return Usage(self._payload.prompt_tokens, generated, estimated=True)
 
     def _fail(self, fault: Exception) -> None:
-        has_output = bool(self._relay and self._relay.events)
-        failure = _explain(fault, has_output)
+        has_output = self._has_output
+        if self._payload.stream:
+            self._send_tally()
+        failure = failure_for(fault, has_output, self._backend.has_died)
         piece = (MessageKind.ERROR, failure.encode())
         total = self._cost(self._usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
         self._awaits_whole_reply = False
         if failure.cause == "broken":
             self._send_held()
-        if failure.error.status < 500:
+        if failure.error.status == 404:
+            self._backend.recognise_again()
+        if failure.error.status < 500 or failure.error.code == REASONING_NOT_RESUMED:
             self._channel.finish(total, piece)
             return
         self._channel.send(*piece)  # first, so that the client's next attempt does not wait for a trial
@@ -271,13 +346,3 @@ class JobRunner:
             self._backend.job_failed(fault, self._payload.kind, self._body["model"], trial_seconds)
         finally:
             self._channel.finish(total)
-
-
-def _explain(fault: Exception, has_output: bool) -> Failure:
-    if isinstance(fault, ApiError):
-        return Failure(fault, "refused" if fault.status in RETRIED_STATUSES and not has_output else "final")
-    if isinstance(fault, BackendUnreachable):
-        return Failure(ApiError(502, "The backend could not be reached.", "backend_unreachable"), "refused")
-    if isinstance(fault, TimeoutError):
-        return Failure(ApiError(504, f"The backend timed out: {fault}.", "backend_timeout"), "broken")
-    return Failure(ApiError(502, f"The backend failed: {fault}.", "backend_failed"), "broken")

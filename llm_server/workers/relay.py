@@ -2,49 +2,88 @@
 
 import re
 
+from llm_server.backends.running_usage import RunningUsage
+from llm_server.backends.transport import BackendBroke
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
-_NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{)')
-_MORE_THAN_TEXT = re.compile(rb'"(?:tool_calls|function_call|reasoning\w*|refusal|audio)"\s*:\s*[\[{"][^]}"]')
+_NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')
+_OUTPUT = rb'"(%b|tool_calls|function_call|refusal|audio)"\s*:\s*[\[{"][^]}"]'
+_ANY_OUTPUT = re.compile(_OUTPUT % rb"content|reasoning\w*")
+_NOT_REASONING = re.compile(_OUTPUT % b"content")
+_NOT_ANSWER = re.compile(_OUTPUT % rb"reasoning\w*")
 
 
 class Relay:
-    """Gives every event the reply's own id and model, and holds back usage, errors and the end marker."""
+    """Gives every event the reply's own id and model, and holds back usage, errors and the end marker.
 
-    def __init__(self, reply_id: str, model: str, sequences: int, keep_usage: bool = False) -> None:
+    `running` is the count that the engine adds to each event. It is cut out unless the client has asked for it.
+    """
+
+    def __init__(
+        self, reply_id: str, model: str, sequences: int, running: RunningUsage | None = None, keep_usage: bool = False
+    ) -> None:
         self._names = {"id": reply_id, "model": model}
         self._sequences = sequences
         self._finished: set[str] = set()
+        self._running = running
         self._keep_usage = keep_usage
+        self._cut = running.pattern.sub if running and not keep_usage else None
         self._swaps: tuple[bytes, bytes, bytes, bytes] | None = None
         self._empty_events = 0
+        self._latest = b""  # events as they came, ending in the last one with output
         self.events = 0
         self.usage_chunk: Json | None = None
-        self.error: ApiError | MalformedOutput | None = None
+        self.error: ApiError | BackendBroke | MalformedOutput | None = None
         self.saw_end_marker = False
-        self.is_only_text = True
+        self.has_reasoned = False
+        self.is_only_text = True  # an answer, and perhaps reasoning before it
+        self._next_stage = _ANY_OUTPUT
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether every choice has had its finish reason."""
+        return self.error is None and len(self._finished) >= self._sequences
 
     @property
     def is_whole(self) -> bool:
-        return self.error is None and (self.saw_end_marker or len(self._finished) >= self._sequences)
+        return self.has_finished or (self.error is None and self.saw_end_marker)
 
     @property
     def tokens(self) -> int:
         """An estimate: one per event, but for those that only open or close the reply."""
         return self.events - self._empty_events
 
-    def feed(self, events: bytes) -> bytes:
-        self.is_only_text = self.is_only_text and not _MORE_THAN_TEXT.search(events)
+    def counted(self) -> Usage | None:
+        """The engine's own count of what has been relayed. With several choices it counts each apart."""
+        if self._running is None or self._sequences > 1 or not self._latest:
+            return None
+        return self._running.read(jsonio.object_or_none(sse.split(self._latest)[-1]) or {})
+
+    def feed(self, received: bytes) -> bytes:
+        events = self._cut(b"", received) if self._cut else received
+        if self.is_only_text and self._next_stage.search(events):
+            self._note_stage(events)
         if self._swaps and events.endswith(b"}\n\n") and b"[DONE]" not in events and not _NEEDS_PARSING.search(events):
             old_id, new_id, old_model, new_model = self._swaps
             count = events.count(b"\n\n")
             if events.count(old_id) == count:
                 self.events += count
+                self._latest = received
                 return events.replace(old_id, new_id).replace(old_model, new_model)
-        return b"".join([self._parse(data) for data in sse.split(events)])
+        return b"".join([self._parse(data) for data in sse.split(received)])
+
+    def _note_stage(self, events: bytes) -> None:
+        for field in _ANY_OUTPUT.findall(events):
+            if field == b"content":
+                self._next_stage = _NOT_ANSWER
+            elif field.startswith(b"reasoning") and self._next_stage is not _NOT_ANSWER:
+                self._next_stage, self.has_reasoned = _NOT_REASONING, True
+            else:
+                self.is_only_text = False
 
     def _parse(self, data: bytes) -> bytes:
         if self.error or self.saw_end_marker:
@@ -54,25 +93,27 @@ class Relay:
             return b""
         try:
             chunk = sse.parse(data)
-        except MalformedOutput as error:
+            choices = read_choices(chunk)
+        except (ApiError, BackendBroke, MalformedOutput) as error:
             self.error = error  # not raised, so that the events before it still reach the client
-            return b""
-        if chunk.get("error") or chunk.get("object") == "error":
-            self.error = backend_error(None, chunk)
             return b""
         if not self.events:
             self._learn_swaps(data, chunk)
         chunk.update(self._names)
-        choices = chunk.get("choices")
+        self._finished.update(str(choice.get("index")) for choice in choices if choice.get("finish_reason"))
         if isinstance(chunk.get("usage"), dict):
-            self.usage_chunk = {**chunk, "choices": []}
-            if not choices:
+            if not (self._running and choices) or self.has_finished:
+                self.usage_chunk = {**chunk, "choices": []}
+            if not chunk.get("choices"):
                 return b""
             if not self._keep_usage:
                 del chunk["usage"]
-        choices = [choice for choice in choices if isinstance(choice, dict)] if isinstance(choices, list) else []
-        self._finished.update(str(choice.get("index")) for choice in choices if choice.get("finish_reason"))
-        self._empty_events += not any(map(_has_output, choices))
+        if self._running and not self._keep_usage:
+            chunk.pop(self._running.field, None)
+        if any(map(_has_output, choices)):
+            self._latest = b"data: %b\n\n" % data
+        else:
+            self._empty_events += 1
         self.events += 1
         return sse.event(chunk)
 
@@ -87,6 +128,20 @@ class Relay:
                 return
             swaps.append((old, key + jsonio.dumps(name)))
         self._swaps = (*swaps[0], *swaps[1])
+
+
+def read_choices(reply: Json) -> list[Json]:
+    """The choices of an event or a plain reply, with OpenAI's finish reasons. Raises if it reports a failure."""
+    if reply.get("error") or reply.get("object") == "error":
+        raise backend_error(None, reply)
+    given = reply.get("choices")
+    choices = [choice for choice in given if isinstance(choice, dict)] if isinstance(given, list) else []
+    for choice in choices:
+        if (reason := choice.get("finish_reason")) in ("abort", "error"):
+            raise BackendBroke(f"it gave the reply up, with the finish reason {reason!r}")
+        if reason in ("eos_token", "stop_sequence"):  # TGI's
+            choice["finish_reason"] = "stop"
+    return choices
 
 
 def _has_output(choice: Json) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import gevent
@@ -14,6 +15,7 @@ from llm_server.backends.transport import BackendBroke, BackendUnreachable
 from llm_server.loops import start_loop
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.queue import ownership, redis_keys
 from llm_server.queue.errors import QueueUnavailable
@@ -22,6 +24,7 @@ from llm_server.queue.messages import BackendFacts, BackendNotes
 from llm_server.settings.model import Backend
 from llm_server.workers.health import Health
 from llm_server.workers.pausing import WasteBudget
+from llm_server.workers.reasoning import ReasoningForms
 from llm_server.workers.relay import Relay
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ class ServedBackend:
     def __init__(self, config: Backend, link: Link) -> None:
         self.config = config
         self.adapter: Adapter | None = None
+        self.reasoning: ReasoningForms | None = None  # for that adapter
         self.health = Health(link.interval)
         self.last_output = float("-inf")  # when it last sent anything for a job
         self.seconds_per_request: float | None = None
@@ -50,6 +54,7 @@ class ServedBackend:
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
         self._checker: gevent.Greenlet[..., Any] | None = None
+        self._urgent_check: gevent.Greenlet[..., Any] | None = None
         self._trial: gevent.Greenlet[..., Any] | None = None
 
     @property
@@ -64,7 +69,7 @@ class ServedBackend:
     def disown(self) -> None:
         if self._checker is not None:
             self._checker.kill(block=False)
-            self._checker = None
+            self._checker = self.health.silent_since = None
 
     def reconfigure(self, config: Backend) -> None:
         was_owned = self.is_owned
@@ -83,28 +88,55 @@ class ServedBackend:
     def _rest(self, seconds: float) -> None:
         """Gives it no jobs for as long as its Retry-After has asked."""
         self._resting_until = self._next_check = time.monotonic() + seconds
-        self.health.last_error = f"it asked for no requests for {seconds:g} s (Retry-After)"
+        self.health.note_error(f"it asked for no requests for {seconds:g} s (Retry-After)")
         self.report()
 
-    def _ask_engine(self) -> None:
+    def has_died(self) -> bool:
+        """Checks it now, after an error that may be the engine's death or just one request's fault."""
+        if self.config.is_hosted:
+            return False
+        if self._urgent_check is None or self._urgent_check.dead:
+            self._urgent_check = gevent.spawn(self._ask_engine, True)
+        self._urgent_check.join()
+        self.report()
+        return self.health.silent_since is not None
+
+    def is_gone(self, now: float) -> bool:
+        """Whether it has answered no check and sent nothing for so long that its jobs should go elsewhere."""
+        if (since := self.health.silent_since) is None or self.config.is_hosted:
+            return False
+        return now - max(since, self.last_output) > CHECK_TIMEOUT_SECONDS + 2 * self._link.interval
+
+    def recognise_again(self) -> None:
+        """Something else may have taken its address."""
+        if not self.config.is_hosted:
+            self._recognised = None
+
+    def _ask_engine(self, is_urgent: bool = False) -> None:
+        began = time.monotonic()
         try:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
-                self._recognised = self._recognised or adapter_for(self.config, transport_for(self.config, self._rest))
-                self._description = self._recognised.describe()
-            self.adapter = self._recognised
+                adapter = self._recognised or adapter_for(self.config, transport_for(self.config, self._rest))
+                self._description = adapter.describe()
+            if adapter is not self.adapter:
+                self.reasoning = ReasoningForms(adapter)
+            self.adapter = self._recognised = adapter
             self.health.check_passed()
         except Exception as error:
             if not isinstance(error, BACKEND_FAULTS):
                 log.exception("Could not understand backend %s", self.config.label)
             self._recognised = None  # another kind of engine may come back on this address
-            self._check_failed(error)
+            self._check_failed(error, began, is_urgent)
 
-    def _check_failed(self, error: Exception) -> None:
+    def _check_failed(self, error: Exception, began: float, is_urgent: bool) -> None:
         is_refused = isinstance(error, BackendUnreachable)
-        if not is_refused and time.monotonic() - self.last_output < self._link.interval:
+        is_dead = isinstance(error, BackendBroke) or (isinstance(error, ApiError) and error.status in (502, 503, 504))
+        is_certain = is_refused or (is_urgent and is_dead)
+        if not is_certain and time.monotonic() - self.last_output < self._link.interval:
             self.health.check_passed()  # too busy to answer, but sending tokens
         else:
-            self.health.check_failed(describe_fault(error), at_once=is_refused)
+            is_silent = is_refused or is_dead or isinstance(error, TimeoutError)
+            self.health.check_failed(describe_fault(error), is_certain, began if is_silent else None)
 
     def report(self) -> None:
         if not self.is_owned:
@@ -114,12 +146,23 @@ class ServedBackend:
         self._reported, self.facts = (facts, notes), facts
         self._log_change(facts)
         notes = notes._replace(seconds_per_request=self.seconds_per_request, tokens_per_second=self.tokens_per_second)
+        notes = notes._replace(last_error_at=self.health.last_error_at)
         with contextlib.suppress(QueueUnavailable):
             ownership.report(self._link, self.config.id, facts, notes, is_news)
 
     def _contexts(self) -> dict[str, int]:
         listed = self._description.contexts if self._description else {}
         return {name: self.config.context_length or listed.get(name, 0) for name in self.config.models or listed}
+
+    def context_of(self, model: str) -> int:
+        """0 if it is unknown."""
+        return self.config.context_length or (self._description.contexts.get(model, 0) if self._description else 0)
+
+    @property
+    def continues_chats(self) -> bool:
+        if self.config.continues_replies is not None:
+            return self.config.continues_replies
+        return self._description is not None and "chat" in self._description.continues
 
     def _facts(self) -> BackendFacts:
         config, found = self.config, self._description or Description("", {})
@@ -129,8 +172,9 @@ class ServedBackend:
         continues: dict[Kind, bool] = dict.fromkeys(found.continues, True)
         if config.continues_replies is not None:
             continues = {"chat": True, "completion": True} if config.continues_replies else {}
+        models, suspended = self._contexts().keys(), self.health.suspended
         return BackendFacts(
-            up=self.health.is_up,
+            up=self.health.is_up and not (models and models <= suspended),
             slots=slots,
             reserved=min(config.reserved_slots, slots),
             contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
@@ -138,7 +182,9 @@ class ServedBackend:
             continues=continues,
             overflow=config.overflow_after,
             withheld={
-                redis_keys.safe(name): True for name in self._contexts() if time.monotonic() < self._resting_until
+                redis_keys.safe(name): True
+                for name in models
+                if name in suspended or time.monotonic() < self._resting_until
             },
         )
 
@@ -167,8 +213,8 @@ class ServedBackend:
         guess = " (a guess; set concurrent_gens)" if self._notes().slots_guessed else ""
         log.info("Backend %s is %s%s: %s", self.config.label, state, guess, ", ".join(self._contexts()))
 
-    def job_succeeded(self, seconds: float, tokens: int) -> None:
-        self.health.request_succeeded()
+    def job_succeeded(self, model: str, seconds: float, tokens: int) -> None:
+        self.health.request_succeeded(model)
         self.seconds_per_request = _blend(self.seconds_per_request, seconds)
         if tokens > 1 and seconds > 0:
             self.tokens_per_second = _blend(self.tokens_per_second, tokens / seconds)
@@ -176,10 +222,26 @@ class ServedBackend:
     def job_failed(self, error: Exception, kind: Kind, model: str, trial_seconds: float) -> None:
         """Call while still holding the job's slot, which a trial request may use."""
         if isinstance(error, BackendUnreachable):
-            self.health.check_failed(describe_fault(error), at_once=True)
+            self.health.check_failed(describe_fault(error), at_once=True, silent_since=time.monotonic())
             self.report()
-        elif self.health.request_failed(describe_fault(error, quote=False)) and self._trial is None:
-            self._trial = gevent.spawn(self._hold_trial, kind, model, trial_seconds)
+        elif self.health.request_failed(model, describe_fault(error, quote=False)):
+            self._in_a_held_slot(lambda: self._hold_trial(kind, model, trial_seconds))
+
+    def should_test_reasoning(self, model: str) -> bool:
+        """Once it has been full, a pause may be wanted, and has to know beforehand that the reply can go on."""
+        is_full = self.open_calls + 1 >= (self.facts.slots or 1)
+        may_test = self.continues_chats and not self.config.is_hosted
+        return is_full and may_test and self.reasoning is not None and self.reasoning.is_due(model)
+
+    def test_reasoning(self, body: Json, seconds: float) -> None:
+        """Call while still holding the job's slot."""
+        if forms := self.reasoning:
+            self._in_a_held_slot(lambda: forms.find_if_possible(body, seconds))
+
+    def _in_a_held_slot(self, trial: Callable[[], object]) -> None:
+        """Runs requests of the daemon's own, in the slot of a job that has ended, unless others are running."""
+        if self._trial is None:
+            self._trial = gevent.spawn(trial)
             try:
                 self._trial.join()
             finally:
@@ -191,22 +253,26 @@ class ServedBackend:
             self._trial.kill(block=False)
 
     def _hold_trial(self, kind: Kind, model: str, seconds: float) -> None:
-        """Only a request of the daemon's own can take a backend out, so no client's bad requests ever do."""
+        """Only a request of the daemon's own can take a model out, so no client's bad requests ever do."""
         assert self.adapter is not None
         try:
             with gevent.Timeout(seconds, TimeoutError()):
                 works = _answers_a_tiny_request(self.adapter, kind, model)
         except ApiError as error:
-            works = error.status < 500 or error.status == 501  # it is alive, and merely lacks this kind of request
+            status = self.adapter.explain(error).status
+            works = status < 500 or status == 501  # it is alive, and merely lacks this kind of request
         except TimeoutError:
             works = time.monotonic() - self.last_output < seconds
         except BACKEND_FAULTS:
             works = False
         if works:
-            self.health.request_succeeded()
+            self.health.request_succeeded(model)
         else:
-            seconds = self.health.suspend()
-            self.health.last_error = f"{self.health.last_error}; it fails requests, and is left out for {seconds:g} s"
+            seconds = self.health.suspend(model)
+            self.health.note_error(
+                f"{self.health.last_error}; it fails requests for {model}, which is left out for {seconds:g} s"
+            )
+            log.warning("Backend %s: %s", self.config.label, self.health.last_error)
             self.report()
 
 
@@ -220,13 +286,15 @@ def _answers_a_tiny_request(adapter: Adapter, kind: Kind, model: str) -> bool:
     with contextlib.closing(adapter.stream(kind, {"model": model, "max_tokens": 1, **prompt})) as stream:
         for events in stream:
             relay.feed(events)
-    return relay.is_whole
+    return relay.has_finished if adapter.always_finishes else relay.is_whole
 
 
 def describe_fault(error: Exception, quote: bool = True) -> str:
     """`quote=False` for an answer to a client's request, which may repeat the prompt."""
     if not isinstance(error, ApiError):
         return str(error) or type(error).__name__
+    if error.code == "backend_unauthorized":
+        return "it answered 401; check its api_key"
     if error.status in (401, 403):
         return f"it answered {error.status}; check its api_key"
     return f"it answered {error.status}" + (f": {error.message[:200]}" if quote else "")

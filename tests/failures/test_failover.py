@@ -168,8 +168,6 @@ OWN_TURN = [{"role": "user", "content": "go"}, {"role": "assistant", "content": 
     ("dialect", "delta", "fields", "reason"),
     [
         *((dialect, TOOL_CALL, {}, "tool call") for dialect in CHAT_DIALECTS),
-        *((dialect, {"reasoning_content": "hm"}, {}, "reasoning") for dialect in CHAT_DIALECTS),
-        ("chat", {"reasoning": "hm"}, {}, "reasoning"),
         ("chat", "{", {"response_format": {"type": "json_object"}}, "constrained"),
         ("chat", "a", {"guided_regex": "a+"}, "constrained"),
         ("kobold", "a", {"grammar": 'root ::= "a"+'}, "constrained"),

@@ -44,8 +44,7 @@ def _add_tokenizer(writer, folder, config):
     by_id = {number: text for text, number in tokenizer["model"]["vocab"].items()}
     kinds = [gguf.TokenType.NORMAL] * len(by_id)
     for token in tokenizer["added_tokens"]:
-        if token["special"]:
-            kinds[token["id"]] = gguf.TokenType.CONTROL
+        kinds[token["id"]] = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([by_id[number] for number in range(len(by_id))])

@@ -143,7 +143,7 @@ def fastchat_python():
 
 
 @contextmanager
-def _running(command, port, probe, environment=None):
+def _running(command, port, probe, environment=None, start_seconds=START_SECONDS):
     quiet = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/output.log", "wb") as log:
         process = subprocess.Popen(
@@ -157,7 +157,7 @@ def _running(command, port, probe, environment=None):
         )
         try:
             server = Server(f"http://127.0.0.1:{port}", process, Path(folder))
-            _wait_until_ready(server, *probe.split())
+            _wait_until_ready(server, *probe.split(), start_seconds)
             yield server
         finally:
             process.terminate()
@@ -168,8 +168,8 @@ def _running(command, port, probe, environment=None):
             process.wait()
 
 
-def _wait_until_ready(server, method, path):
-    deadline = time.monotonic() + START_SECONDS
+def _wait_until_ready(server, method, path, seconds):
+    deadline = time.monotonic() + seconds
     while server.process.poll() is None and time.monotonic() < deadline:
         with suppress(requests.RequestException):
             if requests.request(method, server.url + path, timeout=5).ok:

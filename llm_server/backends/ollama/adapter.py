@@ -7,6 +7,7 @@ from typing import Any
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
+from llm_server.backends.ollama.forced_call import ForcedCall
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
@@ -88,30 +89,29 @@ class OllamaAdapter(Adapter):
         if output_format := translate.output_format(body.get("response_format") or {}):
             request["format"] = output_format
         request |= {"model": body["model"], "stream": True, "options": samplers, "truncate": False, "shift": False}
-        pieces = self.transport.stream("/api/chat" if kind == "chat" else "/api/generate", request)
-        with _naming_overflow(), contextlib.closing(pieces):
-            yield from _events(read_frames(pieces), writer, kind == "chat")
+        if forced := ForcedCall.asked_in(body) if kind == "chat" else None:
+            request |= {"tools": forced.tools, "format": forced.schema}
+        while True:
+            pieces = self.transport.stream("/api/chat" if kind == "chat" else "/api/generate", request)
+            try:
+                with contextlib.closing(pieces):
+                    frames = read_frames(pieces)
+                    yield from _events(map(forced.as_call, frames) if forced else frames, writer, kind == "chat")
+                return
+            except ApiError as error:
+                if error.status != 400 or "think" not in request or "think" not in error.message:
+                    raise
+            # The model cannot think, or knows no levels of it.
+            if isinstance(request.pop("think"), str):
+                request["think"] = True
 
     def reply(self, kind: Kind, body: Json) -> Json:
         texts = options.read_texts(ENGINE, body, "input")
         request = {"model": body["model"], "input": texts, "truncate": False}
         if dimensions := optional(body, "dimensions", int):
             request["dimensions"] = dimensions
-        with _naming_overflow():
-            reply = self.transport.post("/api/embed", request)
+        reply = self.transport.post("/api/embed", request)
         return embedding_reply(reply.get("embeddings"), len(texts), positive(reply.get("prompt_eval_count")))
-
-
-@contextlib.contextmanager
-def _naming_overflow() -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if "exceeds the context length" not in error.message:
-            raise
-        raise ApiError(
-            400, f"The prompt is too long: {error.message}. Shorten it.", "context_length_exceeded"
-        ) from None
 
 
 def _raw_request(body: Json) -> Json:
@@ -125,14 +125,14 @@ def _raw_request(body: Json) -> Json:
 
 
 def _chat_request(body: Json) -> Json:
-    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "tools"))
+    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "tools", *(["tool_choice"] if body.get("tools") else [])))
     request: Json = {"messages": _messages(body["messages"])}
     if body.get("tools") and body.get("tool_choice") != "none":
         request["tools"] = body["tools"]
     if optional(body, "logprobs", bool):
         request |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
     if effort := optional(body, "reasoning_effort", str):
-        request["think"] = {"none": False, "minimal": "low", "xhigh": "high"}.get(effort, effort)
+        request["think"] = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
     elif isinstance(thinks := dig(body, "chat_template_kwargs", "enable_thinking"), bool):
         request["think"] = thinks
     return request

@@ -13,7 +13,7 @@ from llm_server.backends.reading import dig, positive
 from llm_server.backends.transport import Transport
 from llm_server.protocol import sse
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
-from llm_server.protocol.errors import MalformedOutput
+from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.request_fields import document_texts
@@ -32,11 +32,13 @@ class OpenAIAdapter(Adapter):
         self._kinds: dict[str, ModelKind | None] = {}
 
     def describe(self) -> Description:
+        if self._found and self.profile.checked_at:
+            self.transport.read(self.profile.checked_at)
+            return self._found
         entries = self._listing.read()
         if self._found is None:
             owner = dig(entries, 0, "owned_by")
-            self.profile = profiles.by_owner(owner) or profiles.by_info(checks.optional(self.transport, "/info"))
-            self.always_streams = not self.profile.stops_after_hang_up
+            self._adopt(profiles.by_owner(owner) or profiles.by_info(checks.optional(self.transport, "/info")))
         profile = self.profile
         listed = Description(
             profile.name,
@@ -62,6 +64,12 @@ class OpenAIAdapter(Adapter):
         }
         return {name: kind for name, kind in self._kinds.items() if kind}
 
+    def _adopt(self, profile: profiles.Profile) -> None:
+        self.profile, self.always_streams = profile, not profile.stops_after_hang_up
+        self.always_finishes, self.cuts_prompts = profile.always_finishes, profile.cuts_prompts
+        self.salts_cache, self.running_usage = profile.salts_cache, profile.running_usage
+        self.reasoning_forms = profile.reasoning_forms
+
     def _with_what_was_known(self, found: Description) -> Description:
         """A model that has been unloaded says nothing of itself."""
         if (before := self._found) is None or not found.unloaded:
@@ -72,7 +80,23 @@ class OpenAIAdapter(Adapter):
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
         options = {**(body.get("stream_options") or {}), "include_usage": True}
         request = {**body, "stream": True, "stream_options": options}
+        self._prepare(kind, request)
+        if self.running_usage:
+            self.running_usage.switch_on(request)
+        try:
+            yield from self._events(kind, request)
+        except ApiError as error:
+            if error.status not in (400, 422) or "stream_options" not in error.message:
+                raise
+            del request["stream_options"]  # a strict server that does not know it
+            yield from self._events(kind, request)
+
+    def _prepare(self, kind: Kind, request: Json) -> None:
+        context = self._found.contexts.get(request.get("model", ""), 0) if self._found else 0
+        self.profile.guard(self.transport, request, context)
         self.profile.translate(kind, request)
+
+    def _events(self, kind: Kind, request: Json) -> Generator[bytes, None, None]:
         reader = sse.EventReader()
         pieces = self.transport.stream(PATHS[kind], request, reuse=self.profile.keeps_connections)
         with contextlib.closing(pieces):
@@ -84,7 +108,7 @@ class OpenAIAdapter(Adapter):
 
     def reply(self, kind: Kind, body: Json) -> Json:
         request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-        self.profile.translate(kind, request)
+        self._prepare(kind, request)
         return self.transport.post(PATHS[kind], request)
 
     def send(
@@ -93,7 +117,7 @@ class OpenAIAdapter(Adapter):
         path, request = PATHS[kind], body
         if kind == "embedding":
             request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
-            self.profile.translate(kind, request)
+            self._prepare(kind, request)
         elif kind == "rerank":
             path, field = self.profile.rerank
             request = {
@@ -104,6 +128,13 @@ class OpenAIAdapter(Adapter):
             return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
         sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request
         return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
+
+    def can_stream(self, body: Json) -> bool:
+        refused = self.profile.refused_in_a_stream
+        return not (refused and all(map(body.get, refused)))
+
+    def explain(self, error: ApiError) -> ApiError:
+        return super().explain(self.profile.read_error(error) if self.profile.read_error else error)
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None

@@ -36,7 +36,14 @@ def listed_only(transport: Transport, entries: list[Json], found: Description) -
 
 
 def vllm(transport: Transport, entries: list[Json], found: Description) -> Description:
-    optional(transport, "/health")  # its model list still answers after the engine behind it has died
+    """Its model list still answers when the engine behind it has died, and /health when that is paused."""
+    try:
+        transport.read("/health_generate?timeout_s=1")
+    except ApiError as error:
+        if error.status != 503:  # an older version
+            optional(transport, "/health")
+        elif "timed out" not in error.message:  # which it does in the middle of a long step
+            raise
     return found
 
 

@@ -3,9 +3,13 @@
 Each function changes the top level of `body` in place. A name that the engine does not know stays, and is ignored.
 """
 
+from llm_server.backends.reading import dig
 from llm_server.protocol import jsonio
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
+
+_NEUTRAL_VALUES: tuple[tuple[str, object], ...] = ("presence_penalty", 0), ("top_p", 1), ("logit_bias", {})
 
 
 def unchanged(kind: Kind, body: Json) -> None:
@@ -14,6 +18,7 @@ def unchanged(kind: Kind, body: Json) -> None:
 
 def for_vllm(kind: Kind, body: Json) -> None:
     _as_vllm_samplers(body)
+    _rename(body, "thinking_budget_tokens", "thinking_token_budget")
     schema, grammar = body.get("json_schema"), body.get("grammar")
     if schema or grammar:
         body.setdefault("structured_outputs", {"json": schema} if schema else {"grammar": grammar})
@@ -33,6 +38,16 @@ def for_sglang(kind: Kind, body: Json) -> None:
 
 
 def for_llama_cpp(kind: Kind, body: Json) -> None:
+    for_llama_cpp_python(kind, body)
+    _copy(body, "thinking_token_budget", "thinking_budget_tokens")
+    if isinstance(effort := body.get("reasoning_effort"), str):  # only the template can act on it
+        arguments = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": _low_to_high(effort)}
+        body["chat_template_kwargs"] = arguments | (body.get("chat_template_kwargs") or {})
+    if (name := dig(body, "tool_choice", "function", "name")) is not None:  # it would read that as "auto"
+        body["tools"], body["tool_choice"] = only_tool(body, name), "required"
+
+
+def for_llama_cpp_python(kind: Kind, body: Json) -> None:
     _rename(body, "max_completion_tokens", "max_tokens")
     _copy(body, "repetition_penalty", "repeat_penalty")
 
@@ -42,10 +57,44 @@ def for_bundled(kind: Kind, body: Json) -> None:
     _copy(body, "repeat_penalty", "repetition_penalty")
 
 
+def for_openai(kind: Kind, body: Json) -> None:
+    """Its reasoning models refuse `max_tokens` in a chat, and every model refuses both names together."""
+    if kind == "chat" and "max_tokens" in body:
+        body.setdefault("max_completion_tokens", body.pop("max_tokens"))
+
+
 def for_tgi(kind: Kind, body: Json) -> None:
     for_bundled(kind, body)
-    if body.get("top_p") == 1:
-        del body["top_p"]
+    for field, neutral in _NEUTRAL_VALUES:  # it refuses or misreads these values
+        if body.get(field) == neutral:
+            del body[field]
+    if isinstance(body.get("stop"), str):
+        body["stop"] = [body["stop"]]
+    if (wanted := body.get("response_format")) and "value" not in wanted:
+        del body["response_format"]
+        if wanted.get("type") in ("json_object", "json_schema"):
+            schema = dig(wanted, "json_schema", "schema") or {"type": "object"}
+            body["response_format"] = {"type": "json", "value": schema}
+    if kind == "chat":
+        body["messages"] = list(map(_without_empty_content, body["messages"]))
+
+
+def only_tool(body: Json, name: object) -> list[Json]:
+    """The request's tools, down to the one that its `tool_choice` names."""
+    if tools := [tool for tool in body.get("tools") or () if dig(tool, "function", "name") == name]:
+        return tools
+    raise bad_field("tool_choice", "names a function that is not among the tools")
+
+
+def _without_empty_content(message: Json) -> Json:
+    """TGI keeps the content of a message that has one, and loses its calls."""
+    if message.get("tool_calls") and not message.get("content"):
+        return {field: value for field, value in message.items() if field != "content"}
+    return message
+
+
+def _low_to_high(effort: str) -> str:
+    return {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
 
 
 def _as_vllm_samplers(body: Json) -> None:

@@ -27,9 +27,10 @@ class Listing:
         """The listed models, or none if it serves without a list. Raises if it serves nothing."""
         if self._route is None:
             return self._find()
-        if (entries := self._ask(self._route)) is None:
-            raise MalformedOutput(f"{self._transport.target(self._route).partition('?')[0]} no longer answers")
-        return entries
+        entries = self._list()  # any answer shows that it lives, and a POST might wait behind its work
+        if entries is None and self.has_list:
+            raise MalformedOutput("it no longer lists its models")
+        return entries or []
 
     def _find(self) -> list[Json]:
         for route in (MODELS, *_ROUTES):

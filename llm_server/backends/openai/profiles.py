@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llm_server.backends.base import Description
-from llm_server.backends.openai import checks, fields, kinds, tokenize
+from llm_server.backends.openai import checks, fields, guards, kinds, tgi_errors, tokenize
+from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
+from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
 from llm_server.protocol.endpoints import ModelKind
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 
@@ -16,60 +19,82 @@ class Profile:
     name: str
 
     # How it is recognised and checked
-    owner: str | None = None  # `owned_by` in its model list
+    owners: tuple[str, ...] = ()  # `owned_by` in its model list
     info_key: str | None = None  # or a key that only its /info has
     check: Callable[[Transport, list[Json], Description], Description] = checks.listed_only
+    checked_at: str | None = None  # in place of its model list, which is then read only once
     guessed_slots: int = 4
     kind_of: Callable[[Transport, Json], ModelKind | None] = kinds.unknown
 
     # What it is sent
+    guard: guards.Guard = guards.nothing
     translate: Callable[[Kind, Json], None] = fields.unchanged
     tokenize: Callable[[Transport, Json], list[int] | None] | None = None
     rerank: tuple[str, str] = ("/v1/rerank", "documents")  # the route, and its field for the documents
+    salts_cache: bool = False
+    refused_in_a_stream: tuple[str, ...] = ()  # fields that it takes together only in a plain request
 
     # How it behaves
     stops_after_hang_up: bool = False  # during a plain request
     keeps_connections: bool = True  # after a stream
+    cuts_prompts: bool = False  # or may do so
+    always_finishes: bool = True
+    running_usage: RunningUsage | None = None
+    read_error: Callable[[ApiError], ApiError] | None = None
+
+    # How it continues a reply
     continues_chats: bool = False
+    reasoning_forms: tuple[Form, ...] = (in_its_field,)
 
 
-UNKNOWN = Profile("openai")
+UNKNOWN = Profile("openai", guard=guards.unknown, always_finishes=False, cuts_prompts=True)
 PROFILES = (
     Profile(
         "vllm",
-        owner="vllm",
+        owners=("vllm",),
         check=checks.vllm,
         kind_of=kinds.vllm,
         guessed_slots=32,
+        guard=guards.vllm,
         translate=fields.for_vllm,
         tokenize=tokenize.with_vllm,
+        salts_cache=True,
         stops_after_hang_up=True,
+        running_usage=CONTINUOUS_USAGE,
         continues_chats=True,
+        reasoning_forms=AS_TOKEN_IDS,
     ),
     Profile(
         "sglang",
-        owner="sglang",
+        owners=("sglang",),
         check=checks.sglang,
         kind_of=kinds.sglang,
         guessed_slots=32,
+        guard=guards.sglang,
         translate=fields.for_sglang,
         tokenize=tokenize.with_sglang,
+        salts_cache=True,
         stops_after_hang_up=True,
+        running_usage=CONTINUOUS_USAGE,
         continues_chats=True,
+        reasoning_forms=IN_THE_CONTENT,
     ),
     Profile(
         "llama.cpp",
-        owner="llamacpp",
+        owners=("llamacpp",),
         check=checks.llama_cpp,
         kind_of=kinds.llama_cpp,
+        guard=guards.llama_cpp,
         translate=fields.for_llama_cpp,
         tokenize=tokenize.with_llama_cpp,
+        refused_in_a_stream=("tools", "logprobs"),
         keeps_connections=False,  # and it does not say that it will close them
+        running_usage=TIMINGS,
         continues_chats=True,
     ),
     Profile(
         "llm-server",
-        owner="llm-server",
+        owners=("llm-server",),
         translate=fields.for_bundled,
         tokenize=tokenize.with_vllm,
         stops_after_hang_up=True,
@@ -79,22 +104,31 @@ PROFILES = (
         "tgi",
         info_key="router",
         check=checks.tgi,
+        guard=guards.tgi,
         translate=fields.for_tgi,
         tokenize=tokenize.with_tgi,
         stops_after_hang_up=True,
+        read_error=tgi_errors.read,
     ),
     Profile("tei", info_key="max_client_batch_size", check=checks.tei, kind_of=kinds.tei, rerank=("/rerank", "texts")),
-    Profile("infinity", owner="infinity", kind_of=kinds.infinity),
-    Profile("ollama", owner="library", guessed_slots=1, translate=fields.for_bundled),
-    Profile("llama-cpp-python", owner="me", guessed_slots=1, translate=fields.for_llama_cpp),
-    Profile("llama-swap", owner="llama-swap"),
-    Profile("koboldcpp", owner="koboldcpp"),
-    Profile("fastchat-api", owner="fastchat", translate=fields.for_bundled),
+    Profile("infinity", owners=("infinity",), kind_of=kinds.infinity),
+    Profile("ollama", owners=("library",), guessed_slots=1, translate=fields.for_bundled, cuts_prompts=True),
+    Profile(
+        "llama-cpp-python",
+        owners=("me",),
+        checked_at="/openapi.json",  # a stream ends as soon as anything asks for the model list
+        guessed_slots=1,
+        translate=fields.for_llama_cpp_python,
+    ),
+    Profile("llama-swap", owners=("llama-swap",), guard=guards.any_engine, always_finishes=False),
+    Profile("koboldcpp", owners=("koboldcpp",), always_finishes=False, cuts_prompts=True),
+    Profile("fastchat-api", owners=("fastchat",), translate=fields.for_bundled, always_finishes=False),
+    Profile("openai-api", owners=("system", "openai-internal"), guard=guards.unknown, translate=fields.for_openai),
 )
 
 
 def by_owner(owner: object) -> Profile | None:
-    return next((profile for profile in PROFILES if profile.owner and profile.owner == owner), None)
+    return next((profile for profile in PROFILES if owner in profile.owners), None)
 
 
 def by_info(info: Json) -> Profile:

@@ -6,7 +6,7 @@ from llm_server.backends.transport import Transport
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import Kind, has_media
 
 _CHAT_FIELDS = ("model", "messages", "tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
@@ -29,7 +29,7 @@ def with_sglang(transport: Transport, request: Json) -> list[int]:
 
 def with_llama_cpp(transport: Transport, request: Json) -> list[int] | None:
     """Without `autoload=false`, a router would evict a busy model to count for another."""
-    if _has_media(request):
+    if has_media(request):  # it would count a placeholder
         return None
     if "messages" in request:
         request = {**request, "prompt": transport.post("/apply-template?autoload=false", request).get("prompt")}
@@ -40,7 +40,7 @@ def with_llama_cpp(transport: Transport, request: Json) -> list[int] | None:
 
 
 def with_tgi(transport: Transport, request: Json) -> list[int] | None:
-    if _has_media(request):
+    if has_media(request):  # it would count a placeholder
         return None
     try:
         if "messages" in request:
@@ -50,13 +50,6 @@ def with_tgi(transport: Transport, request: Json) -> list[int] | None:
         return _ids([piece["id"] for piece in pieces])
     except (LookupError, TypeError, ValueError) as error:
         raise MalformedOutput("the tokenizer's reply has the wrong shape") from error
-
-
-def _has_media(request: Json) -> bool:
-    """llama.cpp and TGI would count a placeholder for it."""
-    contents = (message.get("content") for message in request.get("messages", ()))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(part, dict) and "text" not in part for part in parts)
 
 
 def _ids(tokens: Any) -> list[int]:

@@ -16,7 +16,14 @@ from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, Cause, Failure, MessageKind, Piece, Verdict
 
-_FOR_THE_CLIENT = (MessageKind.DATA, MessageKind.END, MessageKind.KEEP_ALIVE, MessageKind.PART, MessageKind.MEDIA_TYPE)
+_FOR_THE_CLIENT = (
+    MessageKind.DATA,
+    MessageKind.END,
+    MessageKind.KEEP_ALIVE,
+    MessageKind.PART,
+    MessageKind.MEDIA_TYPE,
+    MessageKind.TALLY,
+)
 
 
 class AttemptFailed(Exception):
@@ -59,8 +66,10 @@ class Attempt:
     def is_waiting(self) -> bool:
         return self.is_submitted and self.started_at is None
 
-    def submit(self, body: Json | bytes, is_admitted: bool, has_had_turn: bool) -> Verdict:
-        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements).encode()
+    def submit(
+        self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, resumes_reasoning: bool = False
+    ) -> Verdict:
+        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements, resumes_reasoning).encode()
         job = prepared.job(self.id, self._requirements, self._placement_or_any(), has_had_turn)
         longest_wait = prepared.settings.timeouts.queue
         verdict = self._queue.submit(job, prepared.limits(is_admitted), payload, self.mailbox, longest_wait)

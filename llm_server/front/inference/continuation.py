@@ -1,7 +1,9 @@
-"""Continuing a reply on another attempt, so that the client sees one stream."""
+"""What a client has been sent of a reply, and how to ask another attempt for the rest."""
+
+from typing import NamedTuple
 
 from llm_server.protocol import sse
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS, Request
 from llm_server.protocol.usage import Usage
@@ -9,14 +11,13 @@ from llm_server.protocol.usage import Usage
 MAX_KEPT_CHARACTERS = 2**20
 _PARSE_AFTER_BYTES = 2**16
 _CONSTRAINTS = ("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "echo", "suffix", "use_beam_search")
-
-
-class EchoInDoubt(Exception):
-    """A single token came back at the seam: the engine's echo of it, or a next token that starts the same way."""
+_REASONING_FIELDS = ("reasoning_content", "reasoning")
+_TEXT_FIELDS = frozenset({"role", "content", *_REASONING_FIELDS})
+_REASONING_BUDGETS = ("thinking_budget_tokens", "thinking_token_budget")
 
 
 def request_obstacle(request: Request) -> str | None:
-    """Why no reply to this request could be continued, or None."""
+    """Why no partial answer to this request can be continued, or None."""
     body = request.body
     if request.work > 1:
         return "it has several choices"
@@ -34,20 +35,33 @@ def request_obstacle(request: Request) -> str | None:
     return None
 
 
+class Prefill(NamedTuple):
+    """What the next attempt is given. It is expected to write again whatever else the client has."""
+
+    reasoning: str = ""
+    answer: str = ""
+    tokens: int = 0  # of both
+    reasoning_tokens: int = 0
+
+
 class Transcript:
-    """What a client has been sent. Events are kept as bytes, and boiled down to text only when they pile up."""
+    """Events are kept as bytes, and boiled down to text only when they pile up."""
 
     def __init__(self) -> None:
         self._unread: list[bytes] = []
         self._unread_bytes = 0
-        self._text = ""
-        self._tokens = 0
-        self._blank_tokens = 0  # at the end of the text
+        self._text = self._reasoning = ""
+        self._tokens = self._reasoning_tokens = 0
+        self._blank_tokens = 0  # at the end
+        self._count: Usage | None = None  # the engine's, of the first `_counted_runs` of the unread events
+        self._counted_runs = 0
         self._obstacle: str | None = None
         self._finished: frozenset[str] = frozenset()  # indexes of choices
         self._head: Json = {}
+        self.reasoning_fields: tuple[str, ...] = ()
+        self.prompt_tokens = 0  # by an engine's count, if there was one
         self.is_empty = True
-        self.starts_over = False  # after EchoInDoubt: the next attempt has to write that token again by itself
+        self.starts_over = False  # the next attempt has to write the reasoning, or a single token, again by itself
 
     def add(self, events: bytes) -> None:
         self.is_empty = False
@@ -56,14 +70,29 @@ class Transcript:
         if self._unread_bytes > _PARSE_AFTER_BYTES:
             self._read()
 
+    def count(self, so_far: Usage) -> None:
+        """Takes an engine's count of all that has been added."""
+        self._count, self._counted_runs = so_far, len(self._unread)
+        self.prompt_tokens = self.prompt_tokens or so_far.prompt
+
+    def forget_reasoning(self) -> None:
+        """For when another takes its place."""
+        self._read()
+        self._reasoning, self._tokens, self._reasoning_tokens = "", 0, 0
+
     @property
     def text(self) -> str:
         self._read()
         return self._text
 
     @property
+    def reasoning(self) -> str:
+        self._read()
+        return self._reasoning
+
+    @property
     def tokens(self) -> int:
-        """Counted as one per event that carries output, which is how engines stream."""
+        """The engine's last count, and one for each event with output that came after it."""
         self._read()
         return self._tokens
 
@@ -71,42 +100,56 @@ class Transcript:
         """Parses nothing, so it also counts the few events that carry no output."""
         return self._tokens + b"".join(self._unread).count(b"\n\n")
 
+    @property
+    def has_only_reasoned(self) -> bool:
+        """Any backend can then take over, if need be by reasoning afresh."""
+        return bool(self.reasoning) and not self._text.strip()
+
     def has_finished(self, request: Request) -> bool:
         self._read()
         return len(self._finished) >= request.sequences
 
     def obstacle(self, request: Request) -> str | None:
-        """Why continuing would be wrong, or None."""
+        """Why another attempt would be wrong, or None."""
         if not self.tokens and not self._obstacle and not self._finished:
             return None
-        if self._obstacle:
+        if self._obstacle or (self.has_only_reasoned and request.work == 1):
             return self._obstacle
+        if self._reasoning and _has_own_prefill(request):
+            return "the conversation ends in an assistant message"
         return request_obstacle(request)
 
-    def prefill(self, request: Request) -> tuple[str, int]:
-        """The text that the next attempt is given, and its tokens. It is expected to write the remainder again."""
+    def prefill(self, request: Request) -> Prefill:
         if request.kind != "chat":
-            return self.text, self._tokens
+            return Prefill("", self.text, self._tokens)
         # Many chat templates trim a message, and the model would then repeat the whitespace.
-        text, tokens = self.text.rstrip(), self._tokens - self._blank_tokens
-        return ("", 0) if self.starts_over and tokens == 1 else (text, tokens)
+        answer, tokens = self.text.rstrip(), self._tokens - self._blank_tokens
+        if not self.has_only_reasoned:
+            is_in_doubt = self.starts_over and tokens == 1
+            is_empty = is_in_doubt or not answer
+            return Prefill() if is_empty else Prefill(self._reasoning, answer, tokens, self._reasoning_tokens)
+        if self.starts_over or tokens <= 1 or request_obstacle(request) or _has_own_prefill(request):
+            return Prefill()
+        return Prefill(self._reasoning.rstrip(), "", tokens, tokens)
 
     def continued(self, request: Request) -> Json:
-        """The body that asks for the rest of the reply."""
-        body = dict(request.body)
-        text, tokens = ("", 0) if self.is_empty else self.prefill(request)
-        if not tokens:
+        """The body that asks for the rest of the reply. The daemon puts any reasoning into its engine's form."""
+        body, prefill = dict(request.body), self.prefill(request)
+        if not prefill.tokens:
             return body
-        for field in (*LENGTH_FIELDS, "min_tokens"):
-            if isinstance(body.get(field), int):
-                body[field] = max(0, body[field] - tokens)
+        for fields, used in (
+            ((*LENGTH_FIELDS, "min_tokens"), prefill.tokens),
+            (_REASONING_BUDGETS, prefill.reasoning_tokens),
+        ):
+            body |= {f: max(0, body[f] - used) for f in fields if isinstance(body.get(f), int) and body[f] > 0}
         if request.kind == "completion":
-            return {**body, "prompt": body["prompt"] + text}
+            return {**body, "prompt": body["prompt"] + prefill.answer}
         *earlier, last = body["messages"]
         if last["role"] == "assistant":
-            messages = [*earlier, {**last, "content": last["content"] + text}]
+            messages = [*earlier, {**last, "content": last["content"] + prefill.answer}]
         else:
-            messages = [*earlier, last, {"role": "assistant", "content": text}]
+            reasoning = {"reasoning_content": prefill.reasoning} if prefill.reasoning else {}
+            messages = [*earlier, last, {"role": "assistant", "content": prefill.answer, **reasoning}]
         return {**body, "messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
     def length_reached(self, request: Request) -> bytes:
@@ -115,90 +158,47 @@ class Transcript:
         return sse.event({**self._head, "choices": [{"index": 0, **nothing, "finish_reason": "length"}]})
 
     def _read(self) -> None:
-        if not self._unread:
+        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        if count := self._count:
+            self._read_runs(unread[: self._counted_runs])
+            self._count, self._tokens, unread = None, count.generated, unread[self._counted_runs :]
+            self._reasoning_tokens = count.reasoning or self._reasoning_tokens
+        self._read_runs(unread)
+
+    def _read_runs(self, runs: list[bytes]) -> None:
+        if not runs:
             return
-        events, texts = b"".join(self._unread), [self._text]
-        self._unread, self._unread_bytes = [], 0
+        texts, thoughts = [self._text], [self._reasoning]
         try:
-            for chunk in sse.chunks(events):
+            for chunk in sse.chunks(b"".join(runs)):
                 self._head = self._head or {k: chunk[k] for k in ("id", "object", "created", "model") if k in chunk}
-                texts.extend(self._read_choice(choice) for choice in chunk.get("choices") or ())
-            self._text = "".join(texts)
+                for choice in chunk.get("choices") or ():
+                    self._read_choice(choice, texts, thoughts)
+            self._text, self._reasoning = "".join(texts), "".join(thoughts)
         except (MalformedOutput, AttributeError, TypeError):
             self._obstacle = "the backend sent a malformed event"
-        if len(self._text) > MAX_KEPT_CHARACTERS:
-            self._obstacle, self._text = "it is longer than a million characters", ""
+        if len(self._text) + len(self._reasoning) > MAX_KEPT_CHARACTERS:
+            self._obstacle, self._text, self._reasoning = "it is longer than a million characters", "", ""
 
-    def _read_choice(self, choice: Json) -> str:
+    def _read_choice(self, choice: Json, texts: list[str], thoughts: list[str]) -> None:
         delta = choice.get("delta") or {}
         text: str = choice.get("text") or delta.get("content") or ""
-        other = not delta.keys() <= {"role", "content"} and any(delta[k] for k in delta.keys() - {"role", "content"})
-        if other:
-            self._obstacle = "a tool call or reasoning was under way"
-        if text or other:
+        if thought := delta.get("reasoning_content") or delta.get("reasoning") or "":
+            thoughts.append(thought)
+            self._reasoning_tokens += 1
+            self.reasoning_fields = self.reasoning_fields or tuple(filter(delta.get, _REASONING_FIELDS))
+            if any(map(str.strip, texts)):
+                self._obstacle = "its reasoning and its answer alternate"
+        if other := not delta.keys() <= _TEXT_FIELDS and any(delta[key] for key in delta.keys() - _TEXT_FIELDS):
+            self._obstacle = "a tool call was under way"
+        if text:
+            texts.append(text)
+        if text or thought or other:
             self._tokens += 1
-            self._blank_tokens = self._blank_tokens + 1 if text.isspace() else 0
+            self._blank_tokens = self._blank_tokens + 1 if (thought + text).isspace() else 0
         if choice.get("finish_reason"):
             self._finished |= {str(choice.get("index"))}
-        return text
 
 
-class Seam:
-    """Trims from the start of a later attempt what the client has: the role, an echoed prefill, text written again."""
-
-    def __init__(self, transcript: Transcript, request: Request) -> None:
-        prefill, self._tokens_before = transcript.prefill(request)
-        self._written_again = transcript.text[len(prefill) :]
-        self._echoes: tuple[str, ...] = ()
-        if prefill and request.kind == "chat":
-            last = request.body["messages"][-1]
-            whole = last["content"] + prefill if last["role"] == "assistant" else prefill
-            self._echoes = (whole, whole.lstrip(), prefill)
-
-    def trim(self, events: bytes) -> bytes:
-        """Raises EchoInDoubt, or ApiError if the new text does not fit the old."""
-        if not self._echoes and not self._written_again and b'"role"' not in events:
-            return events
-        return b"".join(sse.event(chunk) for chunk in sse.chunks(events) if self._keep(chunk))
-
-    def _keep(self, chunk: Json) -> bool:
-        choices = chunk.get("choices")
-        if not isinstance(choices, list) or len(choices) != 1 or not isinstance(choices[0], dict):
-            return True
-        choice = choices[0]
-        delta = choice.get("delta")
-        if not isinstance(delta, dict):
-            return True
-        if not choice.get("index"):
-            delta.pop("role", None)
-        if isinstance(text := delta.get("content"), str) and text:
-            delta["content"] = self._without_repeat(self._without_echo(text))
-        has_more = any(delta.values())
-        if (has_more or choice.get("finish_reason")) and self._written_again.strip():
-            raise _does_not_fit()
-        return has_more or bool(choice.get("finish_reason"))
-
-    def _without_echo(self, text: str) -> str:
-        """An echo comes first and in one piece, so it is longer than any one token that it holds."""
-        echo, self._echoes = next(filter(text.startswith, self._echoes), ""), ()
-        if echo and self._tokens_before == 1:
-            raise EchoInDoubt
-        return text[len(echo) :]
-
-    def _without_repeat(self, text: str) -> str:
-        same = min(len(text), len(self._written_again))
-        same = next((index for index in range(same) if text[index] != self._written_again[index]), same)
-        text, self._written_again = text[same:], self._written_again[same:]
-        if text and self._written_again.isspace():
-            self._written_again = ""  # it chose other whitespace this time, which changes no word
-        return text
-
-    def whole_usage(self, last: Usage) -> Usage:
-        """The backend counted the prefill as prompt. An estimate is of the client's own prompt."""
-        prompt = last.prompt if last.estimated else max(0, last.prompt - self._tokens_before)
-        return Usage(prompt, last.generated + self._tokens_before, min(last.cached, prompt), last.estimated)
-
-
-def _does_not_fit() -> ApiError:
-    message = "The backend failed. The reply cannot be continued, because the next backend began it differently."
-    return ApiError(502, message, "backend_failed")
+def _has_own_prefill(request: Request) -> bool:
+    return request.kind == "chat" and request.body["messages"][-1]["role"] == "assistant"

@@ -10,13 +10,14 @@ import gevent
 from llm_server.front import refusals
 from llm_server.front.inference import fallback
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
-from llm_server.front.inference.continuation import EchoInDoubt, Seam, Transcript
+from llm_server.front.inference.continuation import Transcript
 from llm_server.front.inference.outcome import Outcome, Result
 from llm_server.front.inference.parts import Parts
 from llm_server.front.inference.pauses import MAX_PAUSES
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.redaction import without_quotations
 from llm_server.front.inference.retries import Retries
+from llm_server.front.inference.seam import EchoInDoubt, Seam
 from llm_server.front.inference.timeline import Ending, Timeline
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
@@ -27,7 +28,7 @@ from llm_server.protocol.request import encode_body
 from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
-from llm_server.queue.messages import End, MessageKind
+from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 _DATA = MessageKind.DATA  # looked up once, since it is needed for every token
@@ -111,6 +112,7 @@ class Inference:
         prepared, transcript = self.prepared, self.transcript
         continuing = dataclasses.replace(prepared.requirements, continues=prepared.request.kind)
         is_allowed = transcript.tokens and (prepared.settings.failover or failure.cause == "paused")
+        is_allowed = is_allowed and failure.error.code != REASONING_NOT_RESUMED
         if not is_allowed or transcript.obstacle(prepared.request) or not self._catalog.current.placement(continuing):
             self.transcript, self._draft = Transcript(), []
 
@@ -146,6 +148,8 @@ class Inference:
                     return
                 except AttemptFailed as failure:
                     failed = failure
+                    if failure.error.code == REASONING_NOT_RESUMED and self.transcript.has_only_reasoned:
+                        failed, self.transcript.starts_over = AttemptFailed(failure.error, "lost"), True
                 except EchoInDoubt:
                     failed, self.transcript.starts_over = lost(), True
                 finally:
@@ -161,7 +165,7 @@ class Inference:
                 self._retries.allow_or_raise(failed, attempt, self.transcript, self.prepared)
                 if self._retries.pauses >= MAX_PAUSES and not self.prepared.background:
                     self.prepared = self.prepared._replace(pausable=False)
-                continues = request.kind if self.transcript.tokens else ""
+                continues = request.kind if self.transcript.tokens and not self.transcript.has_only_reasoned else ""
                 failed_on = "" if failed.cause in ("lost", "paused") else attempt.backend
                 paused_on = attempt.backend if failed.cause == "paused" else ""
                 requirements = dataclasses.replace(
@@ -196,9 +200,10 @@ class Inference:
             self._wait_deadline = began + timeouts.queue
         request = self.prepared.request
         body = request.content if self.transcript.is_empty else self.transcript.continued(request)
+        resumes_reasoning = not self.transcript.is_empty and bool(self.transcript.prefill(request).reasoning)
         while not self._error:
             try:
-                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn)
+                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn, resumes_reasoning=resumes_reasoning)
                 return
             except QueueOutOfMemory as error:
                 if time.monotonic() > began + timeouts.outage:
@@ -225,6 +230,8 @@ class Inference:
                     self._is_quiet = False
                     transcript.add(data)
                     yield data
+                elif kind is MessageKind.TALLY:
+                    (seam or transcript).count(End.decode(data).usage)
                 elif kind is MessageKind.KEEP_ALIVE:
                     self._note_wait(attempt)
                     position = attempt.position if attempt.is_waiting else 0
@@ -257,7 +264,9 @@ class Inference:
             ending = Ending((error.code or "error")[:40], error.status)
             if error.status >= 500:
                 body = encode_body(self.prepared.request.content)
-                ending = ending._replace(message=without_quotations(error.message, body, self.transcript.text))
+                ending = ending._replace(
+                    message=without_quotations(error.message, body, self.transcript.reasoning + self.transcript.text)
+                )
         backend = self._catalog.current.backends.get(attempt.backend)
         self._timeline.add(attempt.id, backend.name if backend else None, attempt.started_at, ending)
 
@@ -269,7 +278,7 @@ class Inference:
             if transcript.obstacle(request):
                 return False
             yield transcript.length_reached(request)
-        self.usage = Usage(self.prepared.prompt_tokens, transcript.tokens, estimated=True)
+        self.usage = Usage(transcript.prompt_tokens or self.prepared.prompt_tokens, transcript.tokens, estimated=True)
         return True
 
     def _back_off(self, seconds: float) -> Iterator[KeepAlive]:
@@ -363,4 +372,4 @@ class Inference:
             generated = (
                 tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens) * request.work
             )
-        return Usage(self.prepared.prompt_tokens, generated, estimated=True)
+        return Usage(self.transcript.prompt_tokens or self.prepared.prompt_tokens, generated, estimated=True)

@@ -1,5 +1,6 @@
 """A request made ready for the queue: checked, given a model, and measured."""
 
+import hashlib
 import time
 from typing import NamedTuple
 
@@ -10,10 +11,9 @@ from llm_server.front.inference.model_choice import choose_model
 from llm_server.front.inference.pauses import would_go_on_unchanged
 from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
-from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind, Request, check_request, encode_body
+from llm_server.protocol.request import CHOSEN_FIELDS, Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
 from llm_server.queue.messages import Job, Limits, Payload
 from llm_server.settings.model import MEGABYTE, Settings
@@ -33,8 +33,11 @@ class PreparedRequest(NamedTuple):
     pausable: bool = False
     background: bool = False  # it ranks below all live work, and is counted apart from it
     asked_model: str = ""  # set once a fallback has taken its place
+    fewest_tokens: int = 0
+    chosen: tuple[str, ...] = ()
+    cache_salt: str = ""
 
-    def payload(self, body: Json | bytes, requirements: Requirements) -> Payload:
+    def payload(self, body: Json | bytes, requirements: Requirements, resumes_reasoning: bool = False) -> Payload:
         """What the daemon needs to run one attempt."""
         request = self.request
         return Payload(
@@ -51,6 +54,10 @@ class PreparedRequest(NamedTuple):
             resumed=bool(requirements.paused_on),
             background=self.background,
             unseen=not request.stream,
+            fewest_tokens=self.fewest_tokens,
+            chosen=self.chosen,
+            cache_salt=self.cache_salt,
+            resumes_reasoning=resumes_reasoning,
         )
 
     def job(self, job_id: str, requirements: Requirements, placement: Placement, has_had_turn: bool) -> Job:
@@ -118,21 +125,18 @@ def prepare(
     )
     prompt = read_prompt(request)
     tokens_each = prompt.estimated_tokens // request.prompts
-    contexts = [backend.contexts[model] for backend in catalog.current.models.get(model, ())]
+    usable = catalog.current.fitting(Requirements(model, 0, 0, may_overflow=caller.may_overflow))
+    contexts = [backend.contexts[model] for backend in usable]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
+    fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
+    chosen, salt = _take_chosen_fields(request, caller), _cache_salt(request, caller, settings)
     requirements = Requirements(
         model,
-        least_context=prompt.fewest_tokens() // request.prompts if may_be_too_long else 0,
+        least_context=min(fewest_tokens, max(contexts, default=0)),  # whether it fits is for an engine to say
         wanted_context=tokens_each + (request.max_tokens or 0),
         may_overflow=caller.may_overflow,
     )
-    if may_be_too_long and not catalog.current.fitting(requirements):
-        message = (
-            f"The prompt is too long: {requirements.least_context} tokens > {max(contexts)} maximum "
-            f"for the model {model!r}, counted at its lowest. Shorten it."
-        )
-        raise ApiError(400, message, "context_length_exceeded", param=request.endpoint.input_field)
     return PreparedRequest(
         request,
         caller,
@@ -142,8 +146,24 @@ def prepare(
         asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
         requirements=requirements,
         prompt_tokens=prompt.estimated_tokens,
-        prefixes=prefix_hashes(request, prompt, model) if settings.scheduler.affinity else [],
+        prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
         created=int(time.time()),
         opening_bytes=prompt.opening_bytes,
         pausable=settings.scheduler.pause and would_go_on_unchanged(request),
+        fewest_tokens=fewest_tokens,
+        chosen=chosen,
+        cache_salt=salt,
     )
+
+
+def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:
+    named = request.body.pop(CHOSEN_FIELDS, None)
+    is_capped = request.max_tokens is not None and request.max_tokens == caller.max_output_tokens
+    return (*(map(str, named[:16]) if isinstance(named, list) else ()), *(("max_tokens",) if is_capped else ()))
+
+
+def _cache_salt(request: Request, caller: Caller, settings: Settings) -> str:
+    """A client's own salt can divide its cache further, but never lead into another's."""
+    if not settings.separate_caches:
+        return ""
+    return hashlib.sha256(ascii((caller.id, request.body.pop("cache_salt", None))).encode()).hexdigest()[:32]

@@ -10,6 +10,7 @@ from llm_server.protocol.request_fields import document_texts
 BYTES_PER_TOKEN = 4
 TOKENS_PER_MESSAGE = 4
 TOKENS_PER_MEDIA_PART = 500
+MOST_BYTES_TO_SPLIT = 2**20  # into words, which take 20 times the memory
 SHORTEST_PREFIX = 256  # bytes; anything shorter is cheaper to compute again than to route
 RECENT_MESSAGES = 12
 OFFSETS_PER_OCTAVE, FINE_OCTAVES = 4, 4
@@ -20,6 +21,7 @@ class Prompt(NamedTuple):
     extra_tokens: int  # token ids, media, the template, and reasoning, which some templates drop
     known_tokens: int  # token ids alone
     first_own_block: int  # blocks before this one may be everybody's: tools and system prompts
+    has_tools: bool = False  # in the first block. Some templates ignore them
 
     @property
     def estimated_tokens(self) -> int:
@@ -31,8 +33,10 @@ class Prompt(NamedTuple):
 
     def fewest_tokens(self) -> int:
         """A floor that any real tokenizer reaches: a token per word, and per ten bytes that are not spaces."""
-        words = b" ".join(self.blocks).split()
-        return max(len(words), sum(map(len, words)) // 10) + self.known_tokens
+        blocks = self.blocks[self.has_tools :]
+        words = sum(len(block[:MOST_BYTES_TO_SPLIT].split()) for block in blocks)
+        letters = sum(len(block.translate(None, b" \t\r\n\v\f")) for block in blocks)
+        return max(words, letters // 10) + self.known_tokens
 
 
 def read_prompt(request: Request) -> Prompt:
@@ -61,7 +65,7 @@ def read_prompt(request: Request) -> Prompt:
         blocks.append(_utf8(content) + jsonio.dumps(calls) if calls else _utf8(content))
         reasoning = message.get("reasoning") or message.get("reasoning_content")
         extra += TOKENS_PER_MESSAGE + (len(reasoning) // BYTES_PER_TOKEN if isinstance(reasoning, str) else 0)
-    return Prompt(blocks, extra, 0, first_own or 0)
+    return Prompt(blocks, extra, 0, first_own or 0, bool(body.get("tools")))
 
 
 def prefix_hashes(request: Request, prompt: Prompt, model: str) -> list[tuple[str, int]]:

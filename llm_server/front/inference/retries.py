@@ -62,7 +62,8 @@ class Retries:
         if failure.cause == "lost":
             return FIRST_BACK_OFF_SECONDS * (self._losses - 1)
         others = any(
-            backend.available and backend.id != requirements.failed_on for backend in catalog.fitting(requirements)
+            backend.serves(requirements.model) and backend.id != requirements.failed_on
+            for backend in catalog.fitting(requirements)
         )
         return 0 if others else FIRST_BACK_OFF_SECONDS * 2.0 ** (self._backend_failures - 1)
 

@@ -70,6 +70,7 @@ def _backend(backend: BackendView) -> Json:
         "url": backend.url,
         "name": backend.name,
         "engine": backend.engine,
+        "last_error_at": backend.last_error_at,
         "state": _state(backend),
         "drained": backend.drained,
         "last_error": backend.last_error,

@@ -220,16 +220,3 @@ def test_calls_come_out_whole_however_they_interleave(inputs, random):
 )
 def test_other_ways_of_streaming_calls(deltas, parts):
     assert read(deltas) == parts
-
-
-@pytest.mark.parametrize(
-    ("prompt", "asked", "sent"), [(100, 500, 500), (3000, 500, 500), (1500, 32000, 2096), (4200, 32000, 256)]
-)
-def test_the_clamp_leaves_a_margin_and_never_nothing(prompt, asked, sent):
-    chat = {"messages": [{"role": "user", "content": "word" * (prompt - 4)}], "max_tokens": asked}
-    assert fit_to_context(chat, 4096)["max_tokens"] == sent
-
-
-def test_the_clamp_counts_earlier_reasoning():
-    messages = [{"role": "assistant", "content": "", "reasoning": "word" * 1496}]
-    assert fit_to_context({"messages": messages, "max_tokens": 32000}, 4096)["max_tokens"] == 2096

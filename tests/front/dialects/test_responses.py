@@ -162,7 +162,7 @@ def test_what_the_engine_is_sent(stack, backend, given, sent):
 def test_the_output_limit_is_clamped_to_the_context(stack, backend):
     backend.script = answers({"content": "Hi."})
     assert post(stack, max_output_tokens=128_000).status_code == 200
-    assert 19_000 < backend.calls[0].body["max_tokens"] < 20_000
+    assert backend.calls[0].body["max_tokens"] == 20_000
 
 
 def test_a_request_like_codexs(stack, backend):
@@ -257,11 +257,11 @@ def test_a_failure_in_the_stream_keeps_the_text_so_far(client, backend):
     assert (last.response.output_text, last.response.output[0].status) == ("Hel", "incomplete")
 
 
-@pytest.mark.parametrize("overflow", [None, *OVERFLOWS])
+@pytest.mark.parametrize("overflow", OVERFLOWS)
 def test_an_overflow_has_openais_code(client, backend, overflow):
     backend.script = lambda call: call.json({"error": overflow}, 400)
     with pytest.raises(openai.BadRequestError) as raised:
-        client.responses.create(model="m", input="word " * (1 if overflow else 30_000))
+        client.responses.create(model="m", input="word")
     assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "input")
 
 

@@ -1,0 +1,37 @@
+"""Drops or bounds what would let one client harm any engine that others use. Each profile drops its own as well."""
+
+from typing import Any
+
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.jsonio import Json
+
+MAX_ALTERNATIVES = 20  # of each token; OpenAI's and vLLM's own limit
+
+ENGINE_CONTROLS = frozenset(
+    {
+        # These reorder, reconfigure or run code in an engine.
+        *("priority", "id_slot", "slot_id", "rid", "request_id", "session_params", "data_parallel_rank"),
+        *("keep_alive", "options", "num_ctx", "lora", "lora_path", "chat_template"),
+        *("custom_logit_processor", "logits_processors", "kv_transfer_params"),
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room", "response_fields"),
+        # These take the place of the prompt that was measured, or hide tokens from the accounts.
+        *("input_ids", "input_embeds", "prompt_embeds", "stream_interval"),
+    }
+)
+_ALTERNATIVES = ("top_logprobs", "logprobs", "prompt_logprobs", "n_probs")
+
+
+def made_safe(given: Json) -> Json:
+    """A copy of a request."""
+    body = {field: value for field, value in given.items() if field not in ENGINE_CONTROLS}
+    for field in _ALTERNATIVES:
+        if (count := body.get(field)) is not None and not isinstance(count, bool):
+            body[field] = _at_most(count, MAX_ALTERNATIVES, field)
+    return body
+
+
+def _at_most(count: Any, most: int, field: str) -> int:
+    """Some engines read a negative count as all, and a string as a number."""
+    if not isinstance(count, int | float):
+        raise bad_field(field, "must be an integer")
+    return int(count) if 0 <= count <= most else most

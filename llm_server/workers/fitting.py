@@ -1,0 +1,89 @@
+"""Fits a request to its backend, and again if that refuses something which the proxy, not the client, put into it."""
+
+import re
+
+from llm_server.backends import overflow
+from llm_server.backends.base import Adapter
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import LENGTH_FIELDS
+from llm_server.queue.messages import Payload
+
+MOST_AMENDMENTS = 4
+_SHOW_THE_CACHE = ("timings_per_token", "return_progress", "verbose")  # llama.cpp's
+# What the proxy adds and a reply can do without, with the words by which engines refuse each.
+_DISPENSABLE = (
+    ("chat_template_kwargs", re.compile("chat_template_kwargs")),
+    ("reasoning_effort", re.compile("reasoning.effort", re.IGNORECASE)),
+    ("thinking_budget_tokens", re.compile("thinking_(budget_tokens|token_budget)")),
+)
+_LONGEST_REPLY = re.compile(r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most|or equal to|<=) `?(\d+)")
+
+
+def fitted(payload: Payload, body: Json, adapter: Adapter, context: int) -> Json:
+    """The request to send first. Raises ApiError. `context` is 0 if it is unknown."""
+    if adapter.cuts_prompts and 0 < context < payload.fewest_tokens:
+        raise overflow.too_long(payload.fewest_tokens, context, "That is its lowest possible count. Shorten it.")
+    if context and payload.kind == "completion" and "max_tokens" in payload.chosen and payload.max_tokens is None:
+        body["max_tokens"] = context
+    if payload.cache_salt and adapter.salts_cache:
+        body["cache_salt"] = payload.cache_salt
+    elif payload.cache_salt:
+        body = {field: value for field, value in body.items() if field not in _SHOW_THE_CACHE}
+    return body
+
+
+def without_cache_counts(reply: Json | None) -> Json | None:
+    """Where all clients share a cache, they would show how much of another's prompt a guess has matched."""
+    if reply and isinstance(usage := reply.get("usage"), dict):
+        return _without(reply, "timings") | {"usage": _without(usage, "prompt_tokens_details")}
+    return reply
+
+
+def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:
+    """The request to send instead, or None if the refusal stands."""
+    if error.status not in (400, 422):
+        return None
+    if error.code == overflow.CODE:
+        return _within_context(error, payload, body, adapter, context) if "max_tokens" in payload.chosen else None
+    if "max_tokens" in payload.chosen and "max_tokens" in body:
+        if longest := _LONGEST_REPLY.search(error.message):
+            return _limited(body, int(longest[1]))
+        if "max_completion_tokens" in error.message:  # OpenAI's reasoning models know no other name
+            return _without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
+    for field, words in _DISPENSABLE:
+        if field in payload.chosen and field in body and words.search(error.message):
+            return _without(body, field)
+    if "reasoning_content" in payload.chosen and "reasoning_content" in error.message:
+        messages = [_without(message, "reasoning_content") for message in body["messages"]]
+        return {**body, "messages": messages} if messages != body["messages"] else None
+    return None
+
+
+def _within_context(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:
+    stated = overflow.sizes_in(error.message)
+    context = min(filter(None, (context, stated.context)), default=0)
+    prompt = stated.prompt or _count(adapter, payload, body)
+    if prompt and context:
+        if prompt >= context and not stated.prompt:
+            raise overflow.too_long(prompt, context, "Shorten it.", error)
+        return _limited(body, context - prompt)
+    limit = max((body[field] for field in LENGTH_FIELDS if field in body), default=0)
+    return _limited(body, min(limit, context - payload.prompt_tokens if context else limit) // 2)
+
+
+def _count(adapter: Adapter, payload: Payload, body: Json) -> int | None:
+    try:
+        counted = adapter.count_tokens(payload.kind, body)
+    except (ApiError, MalformedOutput):
+        return None
+    return counted["count"] if counted else None
+
+
+def _limited(body: Json, most: int) -> Json | None:
+    lowered = {field: most for field in LENGTH_FIELDS if body.get(field, 0) > most}
+    return body | lowered if lowered and most > 0 else None
+
+
+def _without(fields: Json, name: str) -> Json:
+    return {field: value for field, value in fields.items() if field != name}

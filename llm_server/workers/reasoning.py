@@ -1,0 +1,133 @@
+"""Finds out how each model of a backend continues a reply that has reasoning, by trying it on a few tokens."""
+
+import contextlib
+import time
+from typing import NamedTuple
+
+import gevent
+
+from llm_server.backends.base import Adapter
+from llm_server.backends.reading import dig
+from llm_server.backends.reasoning_forms import Form, in_its_field, left_out
+from llm_server.backends.transport import BackendBroke, BackendUnreachable
+from llm_server.protocol import sse
+from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import has_media
+from llm_server.protocol.usage import Usage
+from llm_server.workers.relay import Relay
+
+SECONDS_TO_TRUST_A_NO = 600
+_QUESTION = "How many days are there in the first three months of a year? Think it through."
+_TOKENS_BEFORE_THE_CUT = 6
+_TOKENS_AFTER_THE_CUT = 2
+
+
+class Forms(NamedTuple):
+    """None where no form works."""
+
+    during_reasoning: Form | None = None
+    during_answer: Form | None = None
+
+
+class _Sample(NamedTuple):
+    reasoning: str = ""
+    answer: str = ""
+    usage: Usage | None = None
+
+
+class ReasoningForms:
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+        self._found: dict[str, tuple[Forms, float]] = {}  # by model, with the time until which it holds
+        self._not_before: dict[str, float] = {}
+
+    def known(self, model: str) -> Forms | None:
+        forms, until = self._found.get(model, (None, 0.0))
+        return forms if time.monotonic() < until else None
+
+    def find(self, body: Json) -> Forms:
+        """For the model of this request. The caller must hold a slot, since the model may have to generate."""
+        if (forms := self.known(body["model"])) is None:
+            forms = self._test(_question_like(body))
+            self._found[body["model"]] = (
+                forms,
+                time.monotonic() + (float("inf") if all(forms) else SECONDS_TO_TRUST_A_NO),
+            )
+        return forms
+
+    def find_if_possible(self, body: Json, seconds: float) -> None:
+        """Nobody waits for this, so a failure only puts it off."""
+        try:
+            with gevent.Timeout(seconds, TimeoutError):
+                self.find(body)
+        except (ApiError, MalformedOutput, BackendUnreachable, BackendBroke, TimeoutError):
+            self._not_before[body["model"]] = time.monotonic() + SECONDS_TO_TRUST_A_NO
+
+    def is_due(self, model: str) -> bool:
+        return self.known(model) is None and time.monotonic() >= self._not_before.get(model, 0)
+
+    def can_resume(self, body: Json) -> bool:
+        """Whether a reply to this request is known to go on, wherever it is stopped."""
+        forms = self.known(body["model"])
+        return forms is not None and all(forms) and (forms.during_reasoning is in_its_field or not has_media(body))
+
+    def resumed(self, body: Json) -> Json | None:
+        """A request that ends in a partial reply with reasoning, as this engine must get it. None if it cannot."""
+        *messages, reply = body["messages"]
+        flags = ("continue_final_message", "add_generation_prompt")
+        asked = {field: value for field, value in body.items() if field not in flags} | {"messages": messages}
+        forms = self.find(body)
+        form = forms.during_answer if reply["content"] else forms.during_reasoning
+        return form(self._adapter.transport, asked, reply["reasoning_content"], reply["content"]) if form else None
+
+    def _test(self, question: Json) -> Forms:
+        start = self._sample({**question, "max_tokens": _TOKENS_BEFORE_THE_CUT})
+        forms = self._adapter.reasoning_forms
+        first = next((form for form in forms if self._goes_on_reasoning(form, question, start)), None)
+        candidates = dict.fromkeys(filter(None, (first, in_its_field, left_out)))
+        return Forms(first, next((form for form in candidates if self._goes_on_answering(form, question)), None))
+
+    def _goes_on_reasoning(self, form: Form, question: Json, start: _Sample) -> bool:
+        """The count shows if a form drops the reasoning, closes it or opens it twice. A template may trim a token."""
+        if not start.reasoning.strip() or start.answer or start.usage is None:
+            return False
+        rest = self._continue(form, question, start.reasoning.rstrip(), "")
+        trimmed = start.usage.prompt + start.usage.generated - rest.usage.prompt if rest.usage else -1
+        return bool(rest.reasoning) and not rest.answer and 0 <= trimmed <= 1
+
+    def _goes_on_answering(self, form: Form, question: Json) -> bool:
+        rest = self._continue(form, question, "I will add them up.", "The first three months are January, February")
+        return bool(rest.answer) and not rest.reasoning
+
+    def _continue(self, form: Form, question: Json, reasoning: str, answer: str) -> _Sample:
+        try:
+            body = form(self._adapter.transport, {**question, "max_tokens": _TOKENS_AFTER_THE_CUT}, reasoning, answer)
+            return self._sample(body) if body else _Sample()
+        except MalformedOutput:
+            return _Sample()
+        except ApiError as error:
+            if error.status in (429, 502, 503, 504):  # which says nothing about the form
+                raise
+            return _Sample()
+
+    def _sample(self, body: Json) -> _Sample:
+        relay = Relay("test", body["model"], 1)
+        with contextlib.closing(self._adapter.stream("chat", body)) as stream:
+            deltas = [
+                dig(chunk, "choices", 0, "delta") or {} for run in stream for chunk in sse.chunks(relay.feed(run))
+            ]
+        if relay.error:
+            raise relay.error
+        reasoning = "".join(delta.get("reasoning_content") or delta.get("reasoning") or "" for delta in deltas)
+        answer = "".join(delta.get("content") or "" for delta in deltas)
+        return _Sample(reasoning, answer, Usage.reported_in(relay.usage_chunk))
+
+
+def _question_like(body: Json) -> Json:
+    """It takes over only what switched reasoning on, so that no request can spoil the test for others."""
+    question = {"model": body["model"], "messages": [{"role": "user", "content": _QUESTION}], "temperature": 0}
+    switches = {name: True for name in ("enable_thinking", "thinking") if dig(body, "chat_template_kwargs", name)}
+    if body.get("reasoning_effort") and not switches:
+        question["reasoning_effort"] = "high"
+    return question | {"chat_template_kwargs": switches} if switches else question
