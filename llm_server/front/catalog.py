@@ -43,7 +43,9 @@ class Catalog:
                 self.models.setdefault(model, []).append(backend)
         self.overflowing = {model for b in snapshot.backends if b.overflow is not None for model in b.contexts}
         # What a placement depends on. While this stays the same, no waiting job needs a new one.
-        self.shape = [(b.id, b.available, b.removed, b.withheld, b.contexts, b.continues, b.overflow) for b in snapshot.backends]
+        self.shape = [
+            (b.id, b.available, b.removed, b.withheld, b.contexts, b.continues, b.overflow) for b in snapshot.backends
+        ]
 
     @property
     def can_serve(self) -> bool:
