@@ -72,6 +72,7 @@ def stack(_shared, backend):
     yield _shared[1].wait_ready()
     backend.forget()
     _shared[1].wait_idle()
+    _shared[1].forget_visits()
 
 
 @pytest.fixture

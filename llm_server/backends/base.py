@@ -27,6 +27,14 @@ class Description:
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind it states
 
 
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    memory: float  # the share of its KV cache in use
+    preemptions: int = 0  # since it started
+
+
 class Adapter(ABC):
     """Every method may raise ApiError (the engine's answer), BackendUnreachable, BackendBroke or MalformedOutput.
 
@@ -77,6 +85,10 @@ class Adapter(ABC):
                 502, "The backend refused the proxy's key. Ask the admin to check it.", "backend_unauthorized"
             )
         return overflow.named(error)
+
+    def load(self) -> Load | None:
+        """None for an engine that does not report it."""
+        return None
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         """`{"count": n, "tokens": [...]}` (tokens if known) for a `prompt` or `messages`; None without a tokenizer."""

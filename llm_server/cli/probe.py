@@ -1,5 +1,6 @@
 """`check --probe`: tries everything that the config names."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import check_server
 from llm_server.settings.model import Backend, Settings
 from llm_server.settings.values import without_credentials
-from llm_server.workers.served_backend import describe_fault
+from llm_server.workers.served_backend import BACKEND_FAULTS, describe_fault
 
 SECONDS_EACH = 6
 
@@ -55,6 +56,9 @@ def _try_redis(url: str) -> str:
 
 
 def _try_backend(backend: Backend) -> str:
-    found = adapter_for(backend, transport_for(backend)).describe()
+    adapter = adapter_for(backend, transport_for(backend))
+    found = adapter.describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
+    with contextlib.suppress(*BACKEND_FAULTS):
+        slots = "self-adjusting" if not backend.concurrent_gens and adapter.load() else slots
     return f"{found.engine}, {slots} slots, models: {', '.join(map(ascii, backend.models or found.contexts))}"

@@ -36,6 +36,7 @@ class Placement(NamedTuple):
 class Catalog:
     def __init__(self, snapshot: Snapshot) -> None:
         self.waiting = snapshot.waiting
+        self.outlooks = snapshot.outlooks
         self.backends = {backend.id: backend for backend in snapshot.backends}
         self.models: dict[str, list[BackendView]] = {}
         for backend in snapshot.backends:

@@ -47,10 +47,19 @@ class BackendView:
 
 
 @dataclass(frozen=True, slots=True)
+class Outlook:
+    """What a new request for a model would meet, from someone with nothing running and no priority."""
+
+    ahead: int  # the waiting requests that do not rank below it
+    would_pause: bool  # it would be given the slot of a running reply
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     backends: list[BackendView] = field(default_factory=list)
     waiting: int = 0
     positions: list[int] = field(default_factory=list)  # one per job asked about; 0 if it is not waiting
+    outlooks: dict[str, Outlook] = field(default_factory=dict)  # by model, for those whose pool is busy
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +85,9 @@ class ClusterCounts:
 
 
 def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
-    now_ms, waiting, records, flat_listings, flat_notes, positions = link.call("snapshot", *jobs[:MAX_POSITIONS])
+    now_ms, waiting, records, flat_listings, flat_notes, positions, outlooks = link.call(
+        "snapshot", *jobs[:MAX_POSITIONS]
+    )
     notes = dict(zip(flat_notes[::2], flat_notes[1::2], strict=True))
     listings = dict(zip(flat_listings[::2], map(jsonio.loads, flat_listings[1::2]), strict=True))
     clock_offset = time.monotonic() - now_ms / 1000
@@ -88,7 +99,8 @@ def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
         )
         for record in map(jsonio.loads, records)
     ]
-    return Snapshot(sorted(backends, key=lambda backend: backend.url), waiting, positions)
+    by_model = {unquote(model): Outlook(ahead, bool(would_pause)) for model, ahead, would_pause in outlooks}
+    return Snapshot(sorted(backends, key=lambda backend: backend.url), waiting, positions, by_model)
 
 
 def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> BackendView:
@@ -127,8 +139,10 @@ def sample_of_waiting(link: Reader, most: int) -> list[JobView]:
     return _job_views(link, eval_off_link(link, "sample_waiting", most))
 
 
-def waiting_jobs(link: Reader, client: str, most: int = MAX_POSITIONS) -> list[JobView]:
-    return _job_views(link, link.command("ZRANGE", redis_keys.WAITING_OF + client, 0, most - 1))
+def waiting_jobs(link: Reader, client: str, user: str = "") -> list[JobView]:
+    """The first jobs of a client, or of one of its users."""
+    owner = f"{client}|{user}" if user else client
+    return _job_views(link, link.command("ZRANGE", redis_keys.WAITING_OF + owner, 0, MAX_POSITIONS - 1))
 
 
 def running_jobs(link: Reader) -> list[JobView]:

@@ -62,7 +62,7 @@ class Backend(Section):
     name: Name | None = None
     """For logs, usage and metrics. Default: its URL."""
     concurrent_gens: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Requests that it may have open at once. Default: what it reports, else a guess."""
+    """Requests that it may have open at once. Default: what it reports, or found from its load, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Slots kept for clients that have nothing running, or a priority above 0."""
     mode: Annotated[Literal["openai", "ollama", "fastchat", "vllm-demo", "whisper.cpp"], AnyCase] | None = None

@@ -26,7 +26,7 @@ from llm_server.settings.model import Timeouts
 from llm_server.workers.faults import failure_for
 from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
 from llm_server.workers.parts import PartRelay
-from llm_server.workers.pausing import PAUSED, Paused, is_worth_keeping
+from llm_server.workers.pausing import PAUSED, Paused, WasteBudget, is_worth_keeping
 from llm_server.workers.relay import Relay, read_choices
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
 
@@ -69,6 +69,10 @@ class JobRunner:
     @property
     def backend_id(self) -> str:
         return self._backend.config.id
+
+    @property
+    def waste(self) -> WasteBudget:
+        return self._backend.waste
 
     @property
     def is_ending(self) -> bool:

@@ -52,6 +52,8 @@ class Pausable(Protocol):
     @property
     def backend_id(self) -> str: ...
     @property
+    def waste(self) -> WasteBudget: ...
+    @property
     def is_offered(self) -> bool:
         """Whether its front allows a pause."""
 
@@ -95,7 +97,7 @@ class Pauser:
             self._next_review = time.monotonic() + REVIEW_SECONDS
             declined |= {job for job in offered.keys() - self._declined if not offered[job].can_make_way()}
         self._declined = self._declined - again | declined
-        backends = list({runner.backend_id for runner in offered.values()})
+        backends = {runner.backend_id: runner.waste.is_spent for runner in offered.values()}
         lists = (backends, [job.decode() for job in declined], [job.decode() for job in again - declined])
         if due_ms := self._link.call("reclaim", self._link.process, *map(jsonio.dumps, lists)):
             self._seconds = min(LOOK_SECONDS, due_ms / 1000)

@@ -26,6 +26,7 @@ from llm_server.workers.health import Health
 from llm_server.workers.pausing import WasteBudget
 from llm_server.workers.reasoning import ReasoningForms
 from llm_server.workers.relay import Relay
+from llm_server.workers.slot_search import READ_SECONDS, SlotSearch
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,8 @@ class ServedBackend:
         self._logged: str | None = None
         self._checker: gevent.Greenlet[..., Any] | None = None
         self._urgent_check: gevent.Greenlet[..., Any] | None = None
+        self._search: SlotSearch | None = None  # once the engine has reported its load
+        self._load_reader: gevent.Greenlet[..., Any] | None = None
         self._trial: gevent.Greenlet[..., Any] | None = None
 
     @property
@@ -70,6 +73,9 @@ class ServedBackend:
         if self._checker is not None:
             self._checker.kill(block=False)
             self._checker = self.health.silent_since = None
+        if self._load_reader is not None:
+            self._load_reader.kill(block=False)
+            self._load_reader = None
 
     def reconfigure(self, config: Backend) -> None:
         was_owned = self.is_owned
@@ -81,9 +87,33 @@ class ServedBackend:
     def _check(self) -> None:
         if time.monotonic() >= self._next_check:
             self._ask_engine()
+            self._begin_slot_search()
         if self.config.is_hosted and time.monotonic() >= self._next_check:  # it may count, or bill, every request
             self._next_check = time.monotonic() + HOSTED_CHECK_SECONDS * (1 if self.health.is_up else 0.1)
         self.report()
+
+    def _begin_slot_search(self) -> None:
+        if self._load_reader is None and not self.config.concurrent_gens and self.health.is_up and self._read_load():
+            self._load_reader = start_loop(f"Reading the load of {self.config.label}", self._follow_load, READ_SECONDS)
+
+    def _follow_load(self) -> None:
+        if self.open_calls and self._read_load() and self._slots() != self.facts.slots:
+            self.report()
+
+    def _read_load(self) -> bool:
+        """A reading that fails changes nothing."""
+        with contextlib.suppress(*BACKEND_FAULTS), gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError):
+            if self._recognised and self._description and (load := self._recognised.load()):
+                self._search = self._search or SlotSearch()
+                self._search.observe(load, self.open_calls, self._description.slots)
+                return True
+        return False
+
+    def _slots(self) -> int:
+        found = self._description or Description("", {})
+        return self.config.concurrent_gens or (
+            self._search.slots if self._search else found.slots or found.guessed_slots
+        )
 
     def _rest(self, seconds: float) -> None:
         """Gives it no jobs for as long as its Retry-After has asked."""
@@ -168,7 +198,7 @@ class ServedBackend:
         config, found = self.config, self._description or Description("", {})
         if self._description is None and not config.models:
             return BackendFacts(up=False)
-        slots = config.concurrent_gens or found.slots or found.guessed_slots
+        slots = self._slots()
         continues: dict[Kind, bool] = dict.fromkeys(found.continues, True)
         if config.continues_replies is not None:
             continues = {"chat": True, "completion": True} if config.continues_replies else {}
@@ -198,12 +228,13 @@ class ServedBackend:
             url=self.config.public_url,
             name=self.config.label,
             engine=found.engine if found else "",
-            slots_guessed=not (self.config.concurrent_gens or (found and found.slots)),
+            slots_guessed=not (self.config.concurrent_gens or self._search or (found and found.slots)),
             last_error=self.health.last_error,
         )
 
     def _log_change(self, facts: BackendFacts) -> None:
-        state = f"up with {facts.slots} slots" if facts.up else "down"
+        slots = facts.slots if self.config.concurrent_gens or not self._search else "self-adjusting"
+        state = f"up with {slots} slots" if facts.up else "down"
         if state == self._logged:
             return
         self._logged = state

@@ -127,6 +127,11 @@ class Stack:
         except AssertionError:
             raise AssertionError(f"Redis still holds {self.leftovers()}") from None
 
+    def forget_visits(self):
+        """As if nobody had come for a while, so that no spare slot is kept."""
+        for name in self.redis.client.scan_iter(redis_keys.VISIT + "*", 1000):
+            self.redis.client.delete(name)
+
     def openai(self, key="none", front=0):
         return openai.OpenAI(base_url=f"{self.fronts[front].url}/v1", api_key=key, max_retries=0, timeout=60)
 

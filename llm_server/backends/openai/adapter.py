@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
-from llm_server.backends.base import Adapter, Description
+from llm_server.backends.base import Adapter, Description, Load
 from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
 from llm_server.backends.openai.listing import Listing
@@ -135,6 +135,9 @@ class OpenAIAdapter(Adapter):
 
     def explain(self, error: ApiError) -> ApiError:
         return super().explain(self.profile.read_error(error) if self.profile.read_error else error)
+
+    def load(self) -> Load | None:
+        return self.profile.read_load(self.transport) if self.profile.read_load else None
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None

@@ -50,7 +50,7 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
 def sglang(transport: Transport, entries: list[Json], found: Description) -> Description:
     optional(transport, "/ready")  # its /health generates a token
     info = optional(transport, "/server_info") or optional(transport, "/get_server_info")
-    slots = positive(dig(info, "internal_states", 0, "effective_max_running_requests_per_dp"))
+    slots = positive(info.get("max_running_requests"))  # over all ranks. Its "effective" figure is only a pool's size
     if longest := positive(info.get("max_req_input_len")):  # far below the model's, if KV memory is short
         found = replace(found, contexts={name: min(size or longest, longest) for name, size in found.contexts.items()})
     return replace(found, slots=slots)

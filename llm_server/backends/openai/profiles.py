@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llm_server.backends.base import Description
-from llm_server.backends.openai import checks, fields, guards, kinds, tgi_errors, tokenize
+from llm_server.backends.base import Description, Load
+from llm_server.backends.openai import checks, fields, guards, kinds, load, tgi_errors, tokenize
 from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
 from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
@@ -25,6 +25,7 @@ class Profile:
     checked_at: str | None = None  # in place of its model list, which is then read only once
     guessed_slots: int = 4
     kind_of: Callable[[Transport, Json], ModelKind | None] = kinds.unknown
+    read_load: Callable[[Transport], Load | None] | None = None
 
     # What it is sent
     guard: guards.Guard = guards.nothing
@@ -54,6 +55,7 @@ PROFILES = (
         owners=("vllm",),
         check=checks.vllm,
         kind_of=kinds.vllm,
+        read_load=load.vllm,
         guessed_slots=32,
         guard=guards.vllm,
         translate=fields.for_vllm,
@@ -69,6 +71,7 @@ PROFILES = (
         owners=("sglang",),
         check=checks.sglang,
         kind_of=kinds.sglang,
+        read_load=load.sglang,
         guessed_slots=32,
         guard=guards.sglang,
         translate=fields.for_sglang,

@@ -3,10 +3,12 @@
 from flask import Blueprint, Response
 
 from llm_server.front import refusals
+from llm_server.front.catalog import Catalog
 from llm_server.front.http.context import current_context
 from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
 from llm_server.queue.errors import QueueUnavailable
 
@@ -37,17 +39,19 @@ def ready() -> Response:
 def own_requests() -> Response:
     context = current_context()
     caller, gateway = context.caller, context.gateway
-    jobs = [job for job in cluster.waiting_jobs(gateway.link, caller.queue_id) if caller.user in ("", job.user)]
+    jobs = cluster.waiting_jobs(gateway.link, caller.queue_id, caller.user)
     positions = cluster.snapshot(gateway.link, [job.id for job in jobs]).positions
-    waiting = [
-        {
-            "id": job.request_id,
-            "model": job.model,
-            "position": position,
-            "estimated_wait": round(gateway.catalog.seconds_until_turn(job.model, position), 1),
-            "waited": round(job.seconds, 1),
-        }
-        for job, position in zip(jobs, positions, strict=True)
-        if position
-    ]
+    waiting = [_place_of(job, at, gateway.catalog) for job, at in zip(jobs, positions, strict=True) if at]
     return json_response({"object": "list", "data": waiting})
+
+
+def _place_of(job: cluster.JobView, position: int, catalog: Catalog) -> Json:
+    is_down = not any(backend.available for backend in catalog.models.get(job.model, ()))
+    return {
+        "id": job.request_id,
+        "model": job.model,
+        "state": "down" if is_down else "paused" if job.paused else "queued",
+        "position": position,
+        "estimated_wait": None if is_down else round(catalog.seconds_until_turn(job.model, position), 1),
+        "waited": round(job.seconds, 1),
+    }

@@ -73,6 +73,8 @@ def as_api_error(error: Exception) -> ApiError:
 
 def place_comment(keep_alive: KeepAlive) -> bytes:
     """A keep-alive that SSE clients skip, with the place in line if there is one."""
+    if keep_alive.state == "down":
+        return b": queue state=down\n\n"
     if keep_alive.position is None:
         return b": keep-alive\n\n"
     return b": queue position=%d estimated_wait=%.1fs\n\n" % (keep_alive.position, keep_alive.wait_seconds or 0)

@@ -66,6 +66,10 @@ class Attempt:
     def is_waiting(self) -> bool:
         return self.is_submitted and self.started_at is None
 
+    @property
+    def has_no_backend(self) -> bool:
+        return self._placement is None
+
     def submit(
         self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, resumes_reasoning: bool = False
     ) -> Verdict:

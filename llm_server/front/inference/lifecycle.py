@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import gevent
 
@@ -40,6 +41,14 @@ class KeepAlive:
 
     position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
     wait_seconds: float | None = None
+    state: Literal["queued", "down", "loading"] = "queued"  # down: no backend could take it, so it has no place
+
+
+def _keep_alive_for(attempt: Attempt) -> KeepAlive:
+    if attempt.is_waiting and attempt.has_no_backend:
+        return KeepAlive(state="down")
+    position = attempt.position if attempt.is_waiting else 0
+    return KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
 
 
 class Inference:
@@ -234,8 +243,7 @@ class Inference:
                     (seam or transcript).count(End.decode(data).usage)
                 elif kind is MessageKind.KEEP_ALIVE:
                     self._note_wait(attempt)
-                    position = attempt.position if attempt.is_waiting else 0
-                    yield KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
+                    yield _keep_alive_for(attempt)
                 elif kind is MessageKind.PART:
                     self._note_wait(attempt)
                     yield from self.parts.add(data)

@@ -39,6 +39,8 @@ class MetricsBuffer:
         counts["generated"] += usage.generated
         if outcome.attempts > 1:
             counts["retries"] += outcome.attempts - 1
+        if outcome.pauses:
+            counts["pauses"] += outcome.pauses
         if outcome.result == "ok":
             self._time(counts, DURATION, outcome.seconds)
         else:

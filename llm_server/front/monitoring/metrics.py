@@ -28,6 +28,7 @@ _COUNTERS = (
     ("cached_prompt_tokens", "cached", "Prompt tokens that a backend found in its cache."),
     ("generated_tokens", "generated", "Generated tokens of requests that have ended."),
     ("retries", "retries", "Attempts after a request's first, failovers included."),
+    ("pauses", "pauses", "Times that a reply gave up its slot to another, for requests that have ended."),
 )
 _HISTOGRAMS = (
     ("queue_wait_seconds", WAIT, "From a request's arrival to its first slot."),
@@ -71,7 +72,7 @@ def _processes(cluster_counts: cluster.ClusterCounts, now: stats.Now) -> Iterato
 def _queue(catalog: Catalog, cluster_counts: cluster.ClusterCounts) -> Iterator[Metric]:
     depth = GaugeMetricFamily("llm_server_queue_depth", "Requests that wait for a slot.", labels=["model"])
     wait = GaugeMetricFamily(
-        "llm_server_queue_estimated_wait_seconds", "For a request that joins the back of the line.", labels=["model"]
+        "llm_server_queue_estimated_wait_seconds", "For a newcomer at priority 0.", labels=["model"]
     )
     for model, waiting in sorted(cluster_counts.waiting.items()):
         depth.add_metric([model], waiting)

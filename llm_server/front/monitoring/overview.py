@@ -8,11 +8,12 @@ from llm_server.front.catalog import Catalog
 from llm_server.front.monitoring.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster, stats
-from llm_server.queue.cluster import BackendView, JobView
+from llm_server.queue.cluster import BackendView, JobView, Outlook
 from llm_server.queue.reader import Reader
 
 MOST_WAITING_LISTED = 100
 TOP_CLIENTS = 10
+SECONDS_TO_PAUSE = 0.1
 RESULTS = ("ok", "cancelled", "refused", "error")
 
 
@@ -48,11 +49,16 @@ def overview(link: Reader) -> Json:
 
 
 def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) -> float | None:
-    """Seconds until a request that joined the back of the line would start. None while no backend is available."""
+    """Seconds until a newcomer's request at priority 0 would start. None while no backend is available."""
     if not any(backend.available for backend in catalog.models[model]):
         return None
     # With a slot free, whoever waits is held by their own limit, and is in nobody's way.
-    return round(catalog.seconds_until_turn(model, waiting + 1), 1) if is_full else 0
+    if not is_full:
+        return 0
+    outlook = catalog.outlooks.get(model, Outlook(waiting, would_pause=False))
+    if outlook.would_pause:
+        return SECONDS_TO_PAUSE
+    return round(catalog.seconds_until_turn(model, min(waiting, outlook.ahead) + 1), 1)
 
 
 def is_full(catalog: Catalog, model: str) -> bool:

@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Pauses a reply wherever a waiting job is owed its slot, in the pools of some backends.
--- ARGV: the daemon, then JSON lists: those backends, its jobs that cannot be paused just now, those that can again.
+-- ARGV: the daemon, then as JSON: those backends, each with whether it has no time for pauses just now; its jobs
+-- that cannot be paused just now; those that can again.
 -- Returns the ms until another call is worth making, or 0 if nothing is in sight.
 --include pausing
 
@@ -21,14 +22,15 @@ for _, job in ipairs(own_jobs(ARGV[3])) do
   save_job(job)
 end
 for _, job in ipairs(own_jobs(ARGV[4])) do offer_to_pause(job) end
-if state.waiting == 0 then return 0 end
 if ARGV[4] ~= '[]' then match(pools) end  -- the spare slot may no longer be needed
 
-for _, id in ipairs(cjson.decode(ARGV[2])) do
-  if get_backend(id) then add_pools(pools, get_backend(id)) end
+for id, keeps_jobs in pairs(cjson.decode(ARGV[2])) do
+  local backend = get_backend(id)
+  if backend and keeps_jobs then backend.keeps_jobs_until, changed_backends[id] = now() + ANSWER_MS, backend end
+  if backend then add_pools(pools, backend) end
 end
 local soonest
-for pool in pairs(pools) do
+for pool in pairs(state.waiting > 0 and pools or {}) do
   local ms = reclaim(pool)
   soonest = ms and math.min(soonest or ms, ms) or soonest
 end

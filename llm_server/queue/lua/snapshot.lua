@@ -1,8 +1,9 @@
 #!lua flags=no-writes
 -- Reads the cluster, and estimates the place in line of some jobs.
 -- ARGV: the jobs.
--- Returns {now, jobs waiting, backends, what they list, their notes, a position for each job (0: not waiting)}.
---include lanes
+-- Returns {now, jobs waiting, backends, what they list, their notes, a position for each job (0: not waiting),
+-- and for each model in a busy pool {model, jobs that a newcomer would wait behind, 1 if it would pause a reply}}.
+--include pausing
 
 local lanes_by_pool = {}
 local function lanes_of_pool(pool)
@@ -35,10 +36,29 @@ local function position(job)
   return ahead + 1
 end
 
+-- For someone with nothing running, at priority 0.
+local candidates_by_pool = {}
+local function outlook(model, pool)
+  local newcomer = {
+    share = '', client = '', user = '', priority = 0, pool = pool, model = model, context = 0, avoid = '', continues = '',
+  }
+  local function waiting_from(priority)
+    return call('ZCOUNT', K.waiting_for .. model, '-inf', (1 - priority) * ORDER_RANGE - 1)
+  end
+  candidates_by_pool[pool] = candidates_by_pool[pool] or candidates_in(pool)
+  return {model, waiting_from(0), waiting_from(1) == 0 and victim_for(newcomer, candidates_by_pool[pool]) and 1 or 0}
+end
+
+local outlooks = {}
+for _, model in ipairs(call('HKEYS', K.routes)) do
+  local pool = get_route(model).pool
+  if call('EXISTS', K.running .. pool, K.lanes .. pool) > 0 then outlooks[#outlooks + 1] = outlook(model, pool) end
+end
+
 local positions = {}
 for index, id in ipairs(ARGV) do
   local job = get_job(id)
   positions[index] = job and not job.daemon and position(job) or 0
 end
 local backends, listings = call('HVALS', K.backends), call('HGETALL', K.listings)
-return {now(), state.waiting, backends, listings, call('HGETALL', K.backend_notes), positions}
+return {now(), state.waiting, backends, listings, call('HGETALL', K.backend_notes), positions, outlooks}

@@ -5,6 +5,8 @@
 --include endings
 --include rate
 
+local BACKGROUND_PRIORITY = -101
+
 local job, terms, payload = cjson.decode(ARGV[1]), cjson.decode(ARGV[2]), ARGV[3]
 if not has_lease(job.front) then return no_lease() end
 

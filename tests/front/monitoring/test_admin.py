@@ -21,6 +21,7 @@ SETTINGS = {
     "admin_key": ADMIN_KEY,
     "metrics_key": METRICS_KEY,
     "auth_required": False,
+    "scheduler": {"pause": False},
     "default_model": "m",
     "trusted_proxies": ["127.0.0.1"],
     "keys": [{"name": "a|b é", "key": CLIENT_KEY, "priority": 5}],

@@ -12,6 +12,7 @@ BACKEND = {"models": ("open", "staff-only", "behind-alias"), "context": 4096}
 SETTINGS = {
     "admin_key": ADMIN_KEY,
     "auth_required": False,
+    "scheduler": {"pause": False},
     "anonymous_models": ["open", "quick"],
     "aliases": {"quick": "behind-alias"},
     "default_model": "quick",

@@ -13,17 +13,18 @@ local NEVER_SHED = -200 * ORDER_RANGE
 local function lane_name(job)
   local model = job.context > 0 and job.model or get_route(job.model).group
   return table.concat({
-    job.priority, job.rank or 0, job.context, job.continues, job.avoid, job.only or '', job.overflow or '', job.pool, model,
+    job.priority, job.rank or 0, job.context, job.continues, job.avoid, job.only or '', job.overflow or '',
+    job.pausable or '', job.pool, model,
   }, '|')
 end
 
 local function parse_lane(name)
-  local priority, rank, context, continues, avoid, only, overflow, pool, model =
-    string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.*)$')
+  local priority, rank, context, continues, avoid, only, overflow, pausable, pool, model =
+    string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.*)$')
   return {
     name = name, priority = tonumber(priority), rank = tonumber(rank), context = tonumber(context),
     continues = continues, avoid = avoid, only = only ~= '' and only or nil, overflow = tonumber(overflow),
-    pool = pool, model = model,
+    pausable = pausable ~= '' and pausable or nil, pool = pool, model = model,
   }
 end
 
@@ -110,6 +111,7 @@ local function count_waiting(job, step)
     record.waiting, record.bytes = record.waiting + step, record.bytes + step * job.bytes
   end
   state.waiting, state.bytes, state_changed = state.waiting + step, state.bytes + step * job.bytes, true
+  if job.pausable then state.pausable = state.pausable + step end
   if job.background then
     state.background, state.background_bytes = state.background + step, state.background_bytes + step * job.bytes
   end

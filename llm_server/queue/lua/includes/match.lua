@@ -38,7 +38,7 @@ end
 
 local function dispatch(job, backend, payload)
   job.backend, job.daemon, job.started = backend.id, backend.owner, now()
-  if backend.overflow or not (job.pausable == 'afresh' or backend.continues[job.pausable or '']) then job.pausable = nil end
+  if not could_pause(job, backend) then job.pausable = nil end
   if not (job.hashes and not backend.overflow and remember_prefixes(job, backend)) then backend.last_new = next_seq() end
   job.hashes, job.sizes = nil, nil
   count_running(job, backend, 1)
@@ -62,18 +62,15 @@ local function best_in_tree(tree, pool, open, best)
   local for_idle, was_refused = tree == K.idle_turns, false
   local lanes, after = next_lanes(tree, pool)
   while lanes and not (best and standing(best) < after) do
-    local priority = lanes[1].priority
-    if find_room(open, {pool = pool, priority = priority}, for_idle) then
-      for _, lane in ipairs(lanes) do
-        local has_room = find_room(open, lane, for_idle)
-        local head = has_room and head_of_lane(tree, lane)
-        if head and goes_before(head, best) then best, head.open = head, open end
-        was_refused = was_refused or not has_room
-      end
-      if best and standing(best) <= after then break end
-    else  -- nor is there room for any lower priority, but for background work, which may use the spare slot
-      was_refused, after = true, math.max(after, standing({priority = BACKGROUND_PRIORITY + 1}))
+    local any_lane = {pool = pool, priority = lanes[1].priority, pausable = state.pausable > 0 and 'afresh' or nil}
+    if not find_room(open, any_lane, for_idle) then return best, true end  -- nor is there for a lower priority
+    for _, lane in ipairs(lanes) do
+      local has_room = find_room(open, lane, for_idle)
+      local head = has_room and head_of_lane(tree, lane)
+      if head and goes_before(head, best) then best, head.open = head, open end
+      was_refused = was_refused or not has_room
     end
+    if best and standing(best) <= after then break end
     lanes, after = next_lanes(tree, pool, after)
   end
   return best, was_refused

@@ -45,9 +45,12 @@ local function candidates_in(pool)
 end
 
 local function victim_for(job, candidates)
-  if not is_idle(job) and must_leave_spare(job, #candidates - 1) then return nil end
+  local is_spare = not is_idle(job) and must_leave_spare(job, #candidates - 1)
   for _, victim in ipairs(candidates) do
-    if is_owed(job, victim) and could_start(job, get_backend(victim.backend), 1) then return victim end
+    local backend = get_backend(victim.backend)
+    if is_owed(job, victim) and could_start(job, backend, 1) and (not is_spare or may_borrow_spare(job, backend)) then
+      return victim
+    end
   end
 end
 

@@ -1,7 +1,6 @@
 -- Which free slots a job may take. Reserved slots and the spare slot are for people with nothing running.
 --include backends
 
-local BACKGROUND_PRIORITY = -101
 local COMPANY_MS = 900000
 
 local visits = {}
@@ -20,9 +19,18 @@ local function note_visit(job)
   call('SET', K.visit .. job.pool, cjson.encode(visit), 'PX', COMPANY_MS)
 end
 
+local function could_pause(wish, backend)
+  return not backend.overflow and (wish.pausable == 'afresh' or backend.continues[wish.pausable or ''])
+end
+
+-- A job that could be asked to give it back may have the spare slot.
+local function may_borrow_spare(wish, backend)
+  return wish.pausable == 'afresh' or (could_pause(wish, backend) and (backend.keeps_jobs_until or 0) < now())
+end
+
 -- Whether the pool's last slot is kept from a wish, once only `pausable` of its running jobs could be paused.
 local function must_leave_spare(wish, pausable)
-  if pausable > 0 or wish.priority == BACKGROUND_PRIORITY or get_visit(wish.pool).shared_until < now() then return false end
+  if pausable > 0 or get_visit(wish.pool).shared_until < now() then return false end
   local middle = math.floor(call('ZCARD', K.running .. wish.pool) / 2)
   local usual_priority = tonumber(call('ZRANGE', K.running .. wish.pool, middle, middle, 'WITHSCORES')[2])
   return usual_priority ~= nil and wish.priority <= usual_priority
@@ -51,7 +59,7 @@ local function find_room(open, wish, is_idle)
     local backend = get_backend(id)
     if backend.busy < usable_slots(backend, wish, is_idle) and (not wish.model or suits(backend, wish)) then
       if backend.overflow then return unloaded or backend end
-      if not is_spare then
+      if not is_spare or may_borrow_spare(wish, backend) then
         if not (wish.model and get_offer(backend, wish.model).unloaded) then return backend end
         unloaded = unloaded or backend
       end

@@ -2,7 +2,7 @@
 --include base
 
 local IDLE_CLIENT_MS = 600000
-local NO_STATE = '{"seq":0,"waiting":0,"bytes":0,"background":0,"background_bytes":0}'
+local NO_STATE = '{"seq":0,"waiting":0,"bytes":0,"pausable":0,"background":0,"background_bytes":0}'
 
 local state = cjson.decode(call('GET', K.state) or NO_STATE)
 local clients, backends, changed_backends = {}, {}, {}
