@@ -18,6 +18,8 @@ class Reply:
     pieces: list[bytes] = field(default_factory=list)
     tokens: int = 0  # events with text so far; one whose start is split between two reads is missed
     first_token_at: float | None = None
+    last_piece_at: float | None = None
+    longest_silence: float = 0.0  # between two pieces of the body
     ended_at: float | None = None
     complete: bool = False  # the HTTP message reached its end
 
@@ -70,6 +72,9 @@ class Connection(MessageReader):
 
     def on_body(self, piece):
         reply = self.reply
+        now = time.monotonic()
+        reply.longest_silence = max(reply.longest_silence, now - (reply.last_piece_at or now))
+        reply.last_piece_at = now
         reply.pieces.append(piece)
         reply.tokens += len(TOKEN.findall(piece))
         if reply.tokens and reply.first_token_at is None:

@@ -12,7 +12,8 @@ from collections import OrderedDict
 from dataclasses import asdict, dataclass, replace
 from zlib import crc32
 
-from bench.framing import MessageReader, chunk
+from bench.bulk import completion, embeddings
+from bench.framing import MessageReader, chunk, response
 from bench.text import TOKEN_LENGTH, prompt_of, token_at
 
 MODEL = "simulated"
@@ -38,6 +39,7 @@ class Counts:
     peak_open: int = 0
     started: int = 0
     busy_seconds: float = 0.0  # summed over the slots
+    embedding_calls: int = 0
     blocks: int = 0
     cached_blocks: int = 0
     last_hang_up: float = 0.0  # on time.monotonic(), which all processes share
@@ -194,6 +196,17 @@ class Connection(MessageReader):
         super().__init__()
         self.engine = engine
         self.generation = None
+        self.unsent, self.is_full = iter(()), False
+
+    def pause_writing(self):
+        self.is_full = True
+
+    def resume_writing(self):
+        """A large reply goes a piece in each turn, so that the engine's own streams do not stall."""
+        self.is_full = False
+        if not self.transport.is_closing() and (piece := next(self.unsent, None)):
+            self.transport.write(piece)
+            asyncio.get_running_loop().call_soon(lambda: self.is_full or self.resume_writing())
 
     def on_head(self, first_line, headers):
         self.route, self.pieces = first_line.rpartition(" ")[0], []
@@ -207,6 +220,12 @@ class Connection(MessageReader):
             case "POST /v1/chat/completions":
                 self.generation = Generation(self.engine, self.transport, json.loads(body))
                 self.engine.admit(self.generation)
+            case "POST /v1/embeddings":
+                self.engine.counts.embedding_calls += 1
+                self.unsent = embeddings(body)
+                self.resume_writing()
+            case "POST /v1/completions":
+                self.transport.write(completion(body))
             case "POST /control":
                 self._answer(self.engine.control(**json.loads(body)))
             case "GET /v1/models":
@@ -222,10 +241,6 @@ class Connection(MessageReader):
 
     def _answer(self, value, status=b"200 OK"):
         self.transport.write(response(json.dumps(value).encode(), status))
-
-
-def response(body, status=b"200 OK"):
-    return b"HTTP/1.1 %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
 
 
 async def listen(engine):

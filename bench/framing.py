@@ -70,3 +70,7 @@ class MessageReader(asyncio.Protocol):
 
 def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
+
+
+def response(body, status=b"200 OK"):
+    return b"HTTP/1.1 %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)

@@ -3,10 +3,12 @@
 import asyncio
 import ipaddress
 import os
+import re
 import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -75,6 +77,20 @@ class Processes:
     def megabytes(self):
         """Proportional set size: a page that several processes share is divided between them."""
         return self._sum(lambda process: process.memory_full_info().pss / 1e6)
+
+    def peak_megabytes(self, role=None):
+        """The largest resident size that any one process has had. With a role, any that runs that subcommand."""
+        peaks = [0.0]
+        for root in (psutil.Process(each.pid) for each in self._roots if role is None or role in each.args):
+            for process in (root, *root.children(recursive=True)):
+                with suppress(OSError, TypeError):
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6)
+        return max(peaks)
+
+    def resident_megabytes(self):
+        """Quicker to read than `megabytes`, and never lower."""
+        return self._sum(lambda process: process.memory_info().rss / 1e6).total
 
     async def settle(self, seconds=60):
         """Wait until the processes have done the work that they were given: under a fifth of a core for 0.2 s."""

@@ -35,8 +35,8 @@ fallbacks:                             # for while none of a model's backends is
 
 limits:                                # null lifts one
   simultaneous_requests_per_ip: 32     # running; further requests wait
-  queued_requests_per_ip: 256          # waiting; further requests get 429
-  requests_per_minute: 1200
+  queued_requests_per_ip: 2048         # waiting; further requests get 429
+  requests_per_minute: 3000
   max_output_tokens: null              # clamps max_tokens, and fills it in where it is missing
   tokens_per_day_per_ip: null          # for clients without a key
   sockets_per_ip: 32                   # open websockets, in each front process

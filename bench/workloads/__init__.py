@@ -1,11 +1,12 @@
 """The workloads, in the order in which they run. Neighbours with the same cluster share their deployments."""
 
-from bench.workloads import overhead, real_engine, resilience, scale, scheduling
+from bench.workloads import isolation, overhead, real_engine, resilience, scale, scheduling
 
 WORKLOADS = (
     *overhead.WORKLOADS,
     *scheduling.WORKLOADS,
     *resilience.WORKLOADS,
     *scale.WORKLOADS,
+    *isolation.WORKLOADS,
     *real_engine.WORKLOADS,
 )

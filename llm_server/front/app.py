@@ -20,8 +20,8 @@ from llm_server.front.http.guards import apply_guard
 from llm_server.front.http.origins import add_cors_headers, refuse_foreign_pages
 from llm_server.front.monitoring import markdown, pages, public, scrape
 from llm_server.front.monitoring.reporter import Reporter
-from llm_server.front.server.pacing import Pacer
 from llm_server.front.sign_on import account, signing_in
+from llm_server.pacing import REQUESTS_PER_TURN, Pacer
 from llm_server.settings.live import LiveSettings
 
 
@@ -65,7 +65,7 @@ def create_app(settings: LiveSettings) -> Flask:
 
 def _with_contexts(app: WSGIApplication, gateway: Gateway) -> WSGIApplication:
     """Gives each request a context that outlives Flask's: it ends when the server has written, or dropped, the body."""
-    pacer, body_budget = Pacer(), BodyBudget()
+    pacer, body_budget = Pacer(REQUESTS_PER_TURN), BodyBudget()
 
     def serve(environ: Environ, start_response: Any) -> Iterable[bytes]:
         if not gateway.is_started:  # under a gevent worker that is not ours

@@ -6,6 +6,7 @@ import gevent
 
 from llm_server.front.accounts import startup_warnings
 from llm_server.front.accounts.records_sync import RecordsSync
+from llm_server.front.accounts.reservations import Reservations
 from llm_server.front.auth.caller import Caller, Identifier
 from llm_server.front.auth.secrets import Guesses, prepare_admin_key
 from llm_server.front.catalog import Catalog
@@ -15,9 +16,10 @@ from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.open_requests import OpenRequests
 from llm_server.front.inference.outcome import Outcome, log_outcome
 from llm_server.front.inference.prepare import prepare
-from llm_server.front.inference.rate import count_against_rate
+from llm_server.front.inference.rate import Rates, count_against_rate
 from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
+from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
@@ -28,6 +30,7 @@ from llm_server.queue.news import News
 from llm_server.settings.live import LiveSettings
 
 SECONDS_TO_FIRST_CATALOG = 2
+COUNTS_PER_CLIENT = 2  # at once, so that one client's token counts do not hold up another's
 
 
 class Gateway:
@@ -44,6 +47,10 @@ class Gateway:
         self.records = RecordsSync(settings, self.requests, self.queue)
         self.identifier = Identifier(self.records.access)
         self.guesses = Guesses()
+        self._counts = Limiter()
+        self.rates = Rates(self.queue)
+        self.body_pacer = Pacer(BYTES_PER_TURN)
+        self._reservations = Reservations(self.link, self.records.usage)
         self._documents = Documents()
         self.is_started = False
         self.is_draining = False
@@ -93,6 +100,7 @@ class Gateway:
         prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
+        inference.admission = self._reservations.admission(request_id, prepared)
         self.requests.add(inference)
         return inference
 
@@ -114,7 +122,8 @@ class Gateway:
 
     def count_tokens(self, caller: Caller, kind: Kind, body: Json) -> TokenCount:
         body = self.with_files_read(caller, body)
-        return count_tokens(self.queue, self.live_catalog, self.settings.current, caller, kind, body)
+        with self._counts.place(caller.id, COUNTS_PER_CLIENT):
+            return count_tokens(self.queue, self.live_catalog, self.settings.current, caller, kind, body)
 
     def cancel(self, asker: Caller | None, message: str, **match: str) -> None:
         """On every front, ends the requests whose `request`, `client`, `user` and `tag` equal those that are given.

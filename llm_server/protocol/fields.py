@@ -9,6 +9,7 @@ from llm_server.protocol.jsonio import Json
 
 MAX_DEPTH = 100
 MAX_CONTAINERS, MAX_VALUES = 500_000, 2_000_000  # parsing more would stall every stream for seconds
+_CONTAINERS = frozenset({dict, list})
 T = TypeVar("T")
 
 
@@ -28,6 +29,7 @@ def parse_object(data: bytes) -> Json:
         level = [
             child
             for parent in level
+            if isinstance(parent, dict) or not _CONTAINERS.isdisjoint(map(type, parent))  # quick for token ids
             for child in (parent.values() if isinstance(parent, dict) else parent)
             if isinstance(child, dict | list)
         ]

@@ -1,15 +1,23 @@
 """The one place that knows which JSON library is in use."""
 
+import json
 from typing import Any
 
 import ujson
 
 Json = dict[str, Any]
 
+_LARGE_BYTES = 8 * 2**20
+
 
 def loads(data: bytes | str) -> Any:
     """Parse JSON, or raise ValueError."""
-    return ujson.loads(data)
+    if len(data) < _LARGE_BYTES:
+        return ujson.loads(data)
+    try:
+        return json.loads(data)  # ujson takes four bytes of memory for each one that it reads
+    except RecursionError:
+        raise ValueError("it nests too deeply") from None
 
 
 def dumps(value: Any, *, allow_nan: bool = True) -> bytes:

@@ -145,7 +145,7 @@ def _count_prompts(body: Json, field: str, most: int) -> int:
 
 
 def _is_token_list(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+    return isinstance(value, list) and set(map(type, value)) == {int}
 
 
 def _count_choices(body: Json, field: str, prompts: int) -> int:

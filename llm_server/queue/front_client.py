@@ -80,9 +80,11 @@ class FrontClient:
     def wait_until_connected(self, seconds: float) -> bool:
         return bool(self.link.connected.wait(seconds))
 
-    def count_against_rate(self, client: str, per_minute: int) -> Verdict:
-        """For a call that takes no slot."""
-        return Verdict.decode(self.link.call("count_call", client, per_minute))
+    def count_against_rate(
+        self, client: str, rate: int | None, user: str, user_rate: int | None, calls: int
+    ) -> Verdict:
+        """For a call that takes no slot. With 0 `calls`, it only looks."""
+        return Verdict.decode(self.link.call("count_call", client, rate or "", user, user_rate or "", calls))
 
     def ask_for_count(self, call_id: str, backend: str, payload: bytes, mailbox: Mailbox, seconds: float) -> bool:
         """Has the backend's daemon count tokens, and returns whether it has one. `release` the mailbox afterwards."""

@@ -31,6 +31,8 @@ HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its 
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
 
 CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle
+QUOTA = PREFIX + "quota:"  # + period:account. Hash: "spent", or a front -> the tokens that it has set aside. Expires
+RESERVATIONS = PREFIX + "reservations:"  # + period:account. Hash: open request -> its front and its tokens. Expires
 SERVED = PREFIX + "served:"  # + contest. Hash: share, share|client or share|client|user -> counter
 LANES = PREFIX + "lanes:"  # + pool. Hash: lane -> jobs waiting in it
 LANES_OF = PREFIX + "lanes-of:"  # + contest|share. The same, for one share's jobs

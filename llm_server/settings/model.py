@@ -123,9 +123,9 @@ class Alias(Section):
 class Limits(Section):
     simultaneous_requests_per_ip: Count | None = 32
     """Running requests; further ones wait."""
-    queued_requests_per_ip: Annotated[int, Field(ge=0, le=10**12)] | None = 256
+    queued_requests_per_ip: Annotated[int, Field(ge=0, le=10**12)] | None = 2048
     """Waiting requests; further ones get 429."""
-    requests_per_minute: Count | None = 1200
+    requests_per_minute: Count | None = 3000
     max_output_tokens: Count | None = None
     """Clamps max_tokens, and fills it in where it is missing."""
     tokens_per_day_per_ip: Count | None = None

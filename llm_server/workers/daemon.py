@@ -9,6 +9,7 @@ import gevent
 from gevent.event import Event
 
 from llm_server.loops import start_loop
+from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol import jsonio
 from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership, registry
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 WATCH_SECONDS = 0.5
 COUNT_SECONDS = 10
+COUNTS_PER_BACKEND = 8  # at once, and no more than its slots
 
 
 class Daemon:
@@ -41,6 +43,8 @@ class Daemon:
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
         self._pauser = Pauser(self._link, self._runners)
+        self._pacer = Pacer(BYTES_PER_TURN)
+        self._counts = Limiter()
         self._changed = Event()
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
@@ -127,16 +131,19 @@ class Daemon:
 
     def _work(self, job: bytes, payload: bytes) -> None:
         try:
-            self._runners[job].run(self._link, payload)
+            self._runners[job].run(self._link, payload, self._pacer)
         finally:
             del self._runners[job]
 
     def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
         backend, counted = self._backends.get(assignment.backend), None
         with contextlib.suppress(*BACKEND_FAULTS, QueueUnavailable), gevent.Timeout(COUNT_SECONDS, TimeoutError):
-            payload = Payload.decode(assignment.payload or self._link.take_blob(call_id.decode()))
+            data = assignment.payload or self._link.take_blob(call_id.decode())
             if backend and backend.adapter:
-                counted = backend.adapter.count_tokens(payload.kind, jsonio.loads(payload.body))
+                with self._counts.place(assignment.backend, min(backend.facts.slots or 1, COUNTS_PER_BACKEND)):
+                    self._pacer.wait_for_turn(len(data))
+                    payload = Payload.decode(data)
+                    counted = backend.adapter.count_tokens(payload.kind, jsonio.loads(payload.body))
         end = End(Usage(), jsonio.dumps(counted))
         ReplyChannel(self._batcher, assignment.front, call_id).send(MessageKind.END, end.encode())
 

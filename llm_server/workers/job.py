@@ -10,6 +10,7 @@ import gevent
 from llm_server.backends.base import Adapter
 from llm_server.backends.running_usage import CONTINUOUS_USAGE
 from llm_server.backends.transport import BackendBroke
+from llm_server.pacing import HUGE_BYTES, Pacer
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.assemble import Assembler
 from llm_server.protocol.endpoints import ENDPOINTS
@@ -149,10 +150,17 @@ class JobRunner:
         elif self._awaits_whole_reply:
             self._channel.charge(self._cost(self._usage_so_far()))
 
-    def run(self, link: Link, payload: bytes) -> None:
+    def _read(self, data: bytes, pacer: Pacer) -> None:
+        pacer.wait_for_turn(len(data))
+        payload = Payload.decode(data)
+        del data  # each copy of a large body goes as soon as the next is made
+        self._body, self._payload = jsonio.loads(payload.body), payload._replace(body=b"")
+        if len(payload.body) > HUGE_BYTES:
+            pacer.wait_for_turn(len(payload.body))  # encoding it again is a turn's work too
+
+    def run(self, link: Link, payload: bytes, pacer: Pacer) -> None:
         try:
-            self._payload = Payload.decode(payload or link.take_blob(self._job.decode()))
-            self._body = jsonio.loads(self._payload.body)
+            self._read(payload or link.take_blob(self._job.decode()), pacer)
             if not link.has_lease or self._backend.adapter is None:
                 raise QueueUnavailable
             self._calling = gevent.getcurrent()

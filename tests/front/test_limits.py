@@ -1,6 +1,7 @@
 """Limits are exact across fronts, and count the right client."""
 
 import collections
+import contextlib
 import threading
 
 import pytest
@@ -111,3 +112,17 @@ def test_large_requests_cannot_lock_small_ones_out(rig, front):
                 assert b" 429 " in read_until(large, b"queue.max_mb")
             with send(100, 4, stack.fronts[front].url):
                 stack.wait_for_waiting(2)
+
+
+def test_with_default_settings_a_document_can_be_embedded_a_chunk_at_a_time(rig):
+    """As Open WebUI does it: 304 KB are 530 requests at once."""
+    gate, embedder, chat = threading.Event(), rig.backend(["embedder"]), rig.backend()
+    embedder.script = lambda call: (call.wait(gate), call.json({"data": [{"index": 0, "embedding": [0.5]}]}))
+    stack = rig.stack(embedder, chat, slots=4)
+    with contextlib.ExitStack() as cleanup:
+        chunk = {"model": "embedder", "input": ["x" * 600]}
+        chunks = [cleanup.enter_context(send_raw(stack.url, "/v1/embeddings", chunk)) for _ in range(530)]
+        stack.wait_for_waiting(526)
+        assert stack.chat(model="m").ok
+        gate.set()
+        assert all(b" 200 " in read_until(sent, b"[0.5]") for sent in chunks)

@@ -1,6 +1,7 @@
 """One HTTP request as a view sees it: its id, its caller, its body, and what must be undone when it ends."""
 
 import contextlib
+import io
 import secrets
 import socket
 from collections.abc import Callable, Iterable
@@ -14,10 +15,13 @@ from llm_server.front import refusals
 from llm_server.front.auth.caller import Caller, Environ, address_id
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.body_budget import BodyBudget
+from llm_server.front.http.codings import expand, read_coding
 from llm_server.front.http.forms import read_uploads
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.outcome import LONGEST_NAME, names_in, refused_outcome
+from llm_server.front.inference.rate import count_against_rate
 from llm_server.front.server.client_socket import ClientSocket, on_hang_up
+from llm_server.pacing import HUGE_BYTES, SECONDS_BETWEEN_TURNS
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object
 from llm_server.protocol.jsonio import Json
@@ -26,6 +30,7 @@ from llm_server.settings.model import MEGABYTE
 
 ENVIRON_KEY = "llm_server.context"
 _READ_BYTES = 2**16
+_SMALL_BODY_BYTES = 2**16
 
 
 def new_request_id() -> str:
@@ -50,6 +55,8 @@ class RequestContext:
         self.is_traffic = True  # False keeps a refusal out of the log, the history and the figures
         self._names: Json = {}
         self._caller: Caller | None = None
+        self._is_rated = False  # a refusal counts towards the caller's rate
+        self._is_poll = False
         self._undo: list[Callable[[], Any]] = []
         self._undo_before_inference = 0
 
@@ -83,28 +90,61 @@ class RequestContext:
 
     def json(self, allow_empty: bool = False) -> Json:
         """The body, whatever its Content-Type. The caller is identified before any of it is read."""
-        data = self.read_body(self.caller, self.settings.limits.body_mb * MEGABYTE)
+        data = self._read_within_rate()
         body = {} if allow_empty and not data.strip() else parse_object(data)
+        if len(data) > HUGE_BYTES:
+            del data
+            gevent.sleep(SECONDS_BETWEEN_TURNS)  # parsing it was a turn's work by itself
         self._names = names_in(body)
         return body
 
     def form(self, file_field: str) -> tuple[Json, tuple[Upload, ...]]:
         """The fields and files of a multipart body."""
-        data = self.read_body(self.caller, self.settings.limits.body_mb * MEGABYTE)
-        return read_uploads(data, self.environ.get("CONTENT_TYPE", ""), file_field)
+        return read_uploads(self._read_within_rate(), self.environ.get("CONTENT_TYPE", ""), file_field)
+
+    def count_poll(self) -> None:
+        """Bounds the calls that ask about requests. They have a count of their own, so that waiting uses up no rate."""
+        self._is_poll = True
+        count_against_rate(self.gateway.queue, self.caller, self.settings, apart="polls:")
+
+    def _read_within_rate(self) -> bytes:
+        caller, environ = self.caller, self.environ
+        if not self._is_poll:
+            is_small = 0 < int(environ.get("CONTENT_LENGTH") or 0) <= _SMALL_BODY_BYTES
+            self.gateway.rates.check(caller, self.settings, is_large=not is_small or "HTTP_CONTENT_ENCODING" in environ)
+            self._is_rated = True
+        return self.read_body(caller, self.settings.limits.body_mb * MEGABYTE)
 
     def read_body(self, caller: Caller | None, most_bytes: float) -> bytes:
-        """`caller` is charged for the bytes. Without one, keep `most_bytes` small."""
+        """The body, expanded, once it is its turn to be parsed.
+
+        `caller` is charged for the bytes. Without one, keep `most_bytes` small.
+        """
+        coding = read_coding(self.environ.get("HTTP_CONTENT_ENCODING", ""))
+        data = self._receive(caller, most_bytes)
+        self.gateway.body_pacer.wait_for_turn(int(most_bytes) if coding else len(data), caller.id if caller else "")
+        if not coding:
+            return data
+        expanded = expand(data, coding, int(most_bytes))
+        if len(expanded) > most_bytes:
+            raise ApiError(
+                413, f"The request expands to over {most_bytes / MEGABYTE:g} MB (limits.body_mb).", "too_large"
+            )
+        if caller and (growth := len(expanded) - len(data)) > 0:
+            self.body_budget.hold(caller, growth, self.settings)
+            self._undo.append(lambda: self.body_budget.release(caller, growth))
+        return expanded
+
+    def _receive(self, caller: Caller | None, most_bytes: float) -> bytes:
         declared = int(self.environ.get("CONTENT_LENGTH") or 0)
-        pieces, size, seconds = [], 0, self.settings.timeouts.client
+        received, size, seconds = io.BytesIO(), 0, self.settings.timeouts.client
         slow = ApiError(408, f"The request body took over {seconds:g} s to arrive (timeouts.client).", "slow_client")
         try:
             with gevent.Timeout(seconds, slow):
                 while max(size, declared) <= most_bytes and (piece := self.environ["wsgi.input"].read(_READ_BYTES)):
                     if caller:
                         self.body_budget.hold(caller, len(piece), self.settings)
-                    size += len(piece)
-                    pieces.append(piece)
+                    size += received.write(piece)
         except (OSError, ValueError, ParseException):  # the last quotes the body, so it must not be logged
             raise ApiError(400, "The request body was cut short or is badly framed.", "invalid_body") from None
         finally:
@@ -114,7 +154,7 @@ class RequestContext:
             raise ApiError(413, f"The request is over {most_bytes / MEGABYTE:g} MB (limits.body_mb).", "too_large")
         if size < declared:
             raise ApiError(400, "The request body is shorter than its Content-Length.", "invalid_body")
-        return b"".join(pieces)
+        return received.getvalue()
 
     def open(self, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = ()) -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
@@ -150,6 +190,13 @@ class RequestContext:
         message = f"The client read nothing for {self.settings.timeouts.client:g} s (timeouts.client)."
         return ApiError(408, message, "slow_client")
 
+    def count_refusal(self, error: ApiError) -> ApiError:
+        """Counts a request that the queue never saw against its caller's rate. Returns the error to answer with."""
+        is_counted = error.code == "rate_limit_exceeded" or (self.inference is not None and self.inference.verdict)
+        if not self._is_rated or is_counted or error.status >= 499:
+            return error
+        return self.gateway.rates.count_refused(self.caller, self.settings) or error
+
     def note_error(self, error: ApiError) -> None:
         """Ends the request with an error. One that was refused before it had an inference is logged here."""
         if self.inference is not None:
@@ -159,6 +206,8 @@ class RequestContext:
             self.gateway.record(refused_outcome(self.id, caller, error, self._names, self.client_request_id))
 
     def close(self) -> None:
+        if self.inference is not None and self.inference.verdict:
+            self.gateway.rates.note(self.caller, self.inference.verdict)
         while self._undo:
             self._undo.pop()()
         self.environ.pop(ENVIRON_KEY, None)

@@ -18,7 +18,7 @@ def answer_errors_with(routes: Blueprint | Flask, shape: Callable[[ApiError], Re
 
 
 def _error_response(context: RequestContext, raised: Exception, shape: Callable[[ApiError], Response]) -> Response:
-    error = _translate(raised)
+    error = context.count_refusal(_translate(raised))
     context.note_error(error)
     response = shape(error)
     response.headers.update(error.headers)

@@ -39,6 +39,7 @@ def ready() -> Response:
 def own_requests() -> Response:
     context = current_context()
     caller, gateway = context.caller, context.gateway
+    context.count_poll()
     jobs = cluster.waiting_jobs(gateway.link, caller.queue_id, caller.user)
     positions = cluster.snapshot(gateway.link, [job.id for job in jobs]).positions
     waiting = [_place_of(job, at, gateway.catalog) for job, at in zip(jobs, positions, strict=True) if at]

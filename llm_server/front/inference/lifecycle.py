@@ -10,6 +10,7 @@ import gevent
 
 from llm_server.front import refusals
 from llm_server.front.inference import fallback
+from llm_server.front.inference.admission import Admission
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import Transcript
 from llm_server.front.inference.outcome import Outcome, Result
@@ -29,7 +30,7 @@ from llm_server.protocol.request import encode_body
 from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
-from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind
+from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Verdict
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 _DATA = MessageKind.DATA  # looked up once, since it is needed for every token
@@ -72,6 +73,8 @@ class Inference:
         self.parts = Parts()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
         self.attempt: Attempt | None = None
+        self.admission: Admission | None = None
+        self.verdict: Verdict | None = None  # the queue's answer to the first attempt
         self._queue = queue
         self._catalog = catalog
         self._on_close = on_close
@@ -141,6 +144,8 @@ class Inference:
     def _run(self) -> Generator[bytes | KeepAlive, None, None]:
         request, requirements = self.prepared.request, self.prepared.requirements
         try:
+            if self.admission:
+                yield from self._wait_for_admission(self.admission)
             while True:
                 if model := self._substitute():
                     self.prepared = fallback.with_model(self.prepared, model)
@@ -189,6 +194,17 @@ class Inference:
     def _substitute(self) -> str | None:
         return fallback.substitute_for(self.prepared, self._catalog) if self.transcript.is_empty else None
 
+    def _wait_for_admission(self, admission: Admission) -> Iterator[KeepAlive]:
+        try:
+            while not self._error and not admission.is_granted():
+                if time.monotonic() > self._wait_deadline:
+                    raise refusals.waited_too_long(self.prepared.settings, 1)
+                admission.wait()
+                if self._is_keep_alive_due(time.monotonic()):
+                    yield KeepAlive()
+        except QueueUnavailable as error:
+            raise refusals.queue_unavailable(error) from None
+
     def _admit(self, attempt: Attempt) -> None:
         prepared = self.prepared
         if refusal := self._error or attempt.check_wait(self.arrived, self._wait_deadline):
@@ -197,6 +213,7 @@ class Inference:
             verdict = attempt.submit(prepared.request.content, is_admitted=False, has_had_turn=False)
         except QueueUnavailable as error:
             raise refusals.queue_unavailable(error) from None
+        self.verdict = verdict
         self.headers |= refusals.rate_headers(verdict, prepared.caller)
         if not verdict.is_accepted:
             raise refusals.over_limit(verdict, prepared.caller, prepared.settings, attempt.seconds_until_turn(1))
@@ -321,6 +338,8 @@ class Inference:
         """Free the slot now, and end the request with `reason`. Does not block; any greenlet may call it."""
         if self._error is None and self.usage is None:
             self._error = reason
+            if self.admission:
+                self.admission.wake()
             if self.attempt:
                 self.attempt.close()
                 self.attempt.mailbox.abort(reason)
@@ -358,6 +377,8 @@ class Inference:
             client_request_id=self.client_request_id,
             timeline=self._timeline,
         )
+        if self.admission:
+            self.admission.close(outcome.usage)
         self._on_close(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
 

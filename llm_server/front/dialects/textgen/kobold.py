@@ -62,6 +62,7 @@ def generate_stream() -> Response:
 def text_so_far() -> Response:
     """Only the front that holds a request has its text."""
     context, text = current_context(), ""
+    context.count_poll()
     if wanted := common.own_requests(context, context.json(allow_empty=True)):
         matching = context.gateway.requests.matching(wanted)
         text = matching[-1].transcript.text if matching else ""

@@ -122,6 +122,7 @@ class Session:
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         self._details, names = None, {}
         try:
+            gateway.body_pacer.wait_for_turn(len(frame), caller.id)
             given = parse_object(frame)
             names = names_in(given)
             caller = gateway.identifier.presented(self._context.environ, gateway.settings.current, _key_in(given))

@@ -1,0 +1,140 @@
+"""Keeps the overshoot of a quota to one request.
+
+Before a request is queued, the most that it can use is set aside. If the open requests could use up a quota, the next
+one waits here until enough of them have ended, and is then either queued or refused.
+"""
+
+import time
+from collections import deque
+
+from gevent.event import Event
+
+from llm_server.front import refusals
+from llm_server.front.accounts.quotas import quotas_of
+from llm_server.front.accounts.usage_buffer import UsageBuffer
+from llm_server.front.inference.prepare import PreparedRequest
+from llm_server.front.inference.prompt_size import BYTES_PER_TOKEN
+from llm_server.protocol.usage import Usage, usage_for_slot_time
+from llm_server.queue import quotas, redis_keys
+from llm_server.queue.link import Link
+from llm_server.queue.messages import Verdict
+from llm_server.records import periods
+
+UNBOUNDED_REPLY_TOKENS = 4096  # set aside for a reply that has no max_tokens
+SLOT_SECONDS = 60  # set aside for audio or images
+TEMPLATE_TOKENS = 64
+SECONDS_BETWEEN_TRIES = 0.25  # another front's requests end unseen
+LONGEST_SLEEP = 1
+
+Person = tuple[str, str, bool]  # the client, its user, and whether this is their background work
+
+
+def most_tokens(prepared: PreparedRequest) -> int:
+    """No tokenizer makes more than a token of a byte."""
+    request = prepared.request
+    if request.endpoint.reply == "opaque":
+        return usage_for_slot_time(SLOT_SECONDS).generated
+    reply = (request.max_tokens or UNBOUNDED_REPLY_TOKENS) * request.work if request.endpoint.generates_text else 0
+    return prepared.prompt_tokens * BYTES_PER_TOKEN + TEMPLATE_TOKENS + reply
+
+
+class Line:
+    """One person's requests under a quota, on this front."""
+
+    def __init__(self) -> None:
+        self.waiting: deque[Reservation] = deque()
+        self.holding = 0  # that have tokens set aside, or are asking
+        self.members = 0
+
+
+class Reservations:
+    def __init__(self, link: Link, usage: UsageBuffer) -> None:
+        self.link = link
+        self.usage = usage
+        self.lines: dict[Person, Line] = {}
+        self.first_in_line: set[Reservation] = set()
+
+    def admission(self, request_id: str, prepared: PreparedRequest) -> "Reservation | None":
+        return Reservation(self, request_id, prepared) if quotas_of(prepared.caller) else None
+
+
+class Reservation:
+    def __init__(self, reservations: Reservations, request_id: str, prepared: PreparedRequest) -> None:
+        self._all = reservations
+        self._id = request_id
+        self._caller, self._settings, self._tokens = prepared.caller, prepared.settings, most_tokens(prepared)
+        self._person = (self._caller.id, self._caller.user, prepared.background)
+        self._line = reservations.lines.setdefault(self._person, Line())
+        self._line.members += 1
+        self._names: list[str] = []
+        self._is_holding = self._is_in_line = False
+        self._woken = Event()
+
+    def is_granted(self) -> bool:
+        line = self._line
+        self._woken.clear()
+        if (not line.waiting or line.waiting[0] is self) and self._reserve():
+            self._leave_line()
+            return True
+        if not self._is_in_line:
+            self._join_line()
+        return False
+
+    def _reserve(self) -> bool:
+        """Half of what is left is kept for people who hold nothing, since a group's members share a quota."""
+        in_force, line = quotas_of(self._caller), self._line
+        terms = [
+            quotas.QuotaTerms(
+                redis_keys.safe(f"{quota.period}:{quota.account}"),
+                quota.tokens,
+                self._all.usage.spent(quota.period, quota.account),
+                int(periods.end_of(quota.period) - time.time()) + 2,
+            )
+            for quota in in_force
+        ]
+        self._names, part = [each.name for each in terms], 0.5 if line.holding else 1
+        line.holding += 1
+        try:
+            self._is_holding, used_up = quotas.reserve(self._all.link, self._id, self._tokens, part, terms)
+        finally:
+            line.holding -= not self._is_holding
+        if used_up is not None:
+            raise in_force[used_up].used_up()
+        return self._is_holding
+
+    def _join_line(self) -> None:
+        waiting, limit = self._line.waiting, None if self._person[2] else self._caller.queued_requests
+        if len(waiting) >= min(self._settings.queue.max_requests, 2**62 if limit is None else limit):
+            verdict = Verdict("client_requests" if len(waiting) == limit else "queue_requests", 0, 0, "")
+            raise refusals.over_limit(verdict, self._caller, self._settings, 1)
+        waiting.append(self)
+        self._is_in_line = True
+        self._all.first_in_line.add(waiting[0])
+
+    def _leave_line(self) -> None:
+        if self._is_in_line:
+            self._is_in_line, waiting = False, self._line.waiting
+            waiting.remove(self)
+            self._all.first_in_line.discard(self)
+            if waiting:
+                self._all.first_in_line.add(waiting[0])
+                waiting[0].wake()
+
+    def wait(self) -> None:
+        self._woken.wait(SECONDS_BETWEEN_TRIES if self in self._all.first_in_line else LONGEST_SLEEP)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def close(self, usage: Usage) -> None:
+        """Call it before the usage is counted, or Redis could hear of these tokens twice."""
+        if self._names:
+            quotas.settle(self._all.link, self._id, usage.prompt + usage.generated, self._names)
+        self._leave_line()
+        self._line.holding -= self._is_holding
+        self._line.members -= 1
+        if not self._line.members:
+            del self._all.lines[self._person]
+        for first in self._all.first_in_line if self._is_holding else ():
+            if not set(first._names).isdisjoint(self._names):
+                first.wake()
