@@ -24,6 +24,12 @@ cluster:
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
     # overflow_after: 20               # a hosted API: it takes a request after this many seconds of waiting
     # chat_template: ...               # Jinja, for vllm-demo and fastchat
+    # start: vllm serve llama-3        # run on demand, with no shell. Text or a list. It needs `models`
+    # stop: docker stop llama          # default: SIGTERM to its process group, then SIGKILL
+    # devices: [gpu0]                  # backends that share one never run together
+    # idle_stop: 600                   # seconds. null: only to make room for another
+    # runs_on: gpu1                    # the host name, or --name, of the daemon that may run `start`. Default: any
+    # max_loaded_models: 1             # for an engine that swaps models itself. Default: what it reports
 
 # default_model: llama-3               # for a request that names none. Default: the caller's first model
 aliases:
@@ -51,6 +57,7 @@ scheduler:
   affinity: true                       # send a conversation back to the backend that has it cached
   warm_wait: 2                         # the longest wait for that backend while another is free, in seconds
   pause: true                          # pause a long reply, and continue it later, to let in someone who is owed a slot
+  swap_wait: 30                        # how long a request waits before a busy model must give up its device
 
 failover: true                         # continue a broken stream on another backend
 
@@ -60,6 +67,7 @@ timeouts:                              # seconds
   between_tokens: 120
   plain_reply: 1800                    # a reply that the backend does not stream
   outage: 30                           # how long requests wait for a model that has no backend
+  load: 300                            # for an engine or a model that is loaded on demand to be ready
   keep_alive: 10                       # how long a stream's headers wait for its first event; its longest silence
   client: 60                           # for a client to send its body, or to read more; an idle websocket
   drain: 30                            # for requests to finish after SIGTERM

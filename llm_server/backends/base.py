@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from llm_server.backends import overflow
 from llm_server.backends.reasoning_forms import Form, in_its_field
+from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.running_usage import RunningUsage
 from llm_server.backends.slices import embed_in_slices
 from llm_server.backends.transport import Transport
@@ -25,6 +26,8 @@ class Description:
     continues: tuple[Kind, ...] = ("completion",)  # whose partial replies it can continue
     unloaded: tuple[str, ...] = ()  # models that it would have to load first
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind it states
+    max_loaded: int | None = None  # models that it holds at once, if it swaps them
+    is_asleep: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,4 +95,11 @@ class Adapter(ABC):
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         """`{"count": n, "tokens": [...]}` (tokens if known) for a `prompt` or `messages`; None without a tokenizer."""
+        return None
+
+    def swapper(self) -> Swapper:
+        return Swapper(self.transport)
+
+    def sleeper(self) -> VllmSleep | None:
+        """None for a kind of engine that has no sleep mode."""
         return None

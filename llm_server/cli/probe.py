@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import shutil
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -56,6 +57,11 @@ def _try_redis(url: str) -> str:
 
 
 def _try_backend(backend: Backend) -> str:
+    if backend.start:  # it is not started for this, and may be on another machine
+        program = backend.start[0]
+        if not (backend.runs_on or "/" in program or shutil.which(program)):
+            raise FileNotFoundError(f"its start command, {program!r}, is not on PATH")
+        return f"started on demand, models: {', '.join(map(ascii, backend.models or ()))}"
     adapter = adapter_for(backend, transport_for(backend))
     found = adapter.describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"

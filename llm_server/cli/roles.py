@@ -65,13 +65,14 @@ def web(config: Path | None, overrides: dict[str, str]) -> None:
 
 @click.command()
 @config_option
-def daemon(config: Path | None) -> None:
+@click.option("--name", envvar="LLM_SERVER_NAME", show_envvar=True, help="For `runs_on`. Default: the host name.")
+def daemon(config: Path | None, name: str | None) -> None:
     """Run a daemon, which calls the backends. Any number may share one Redis."""
     settings = prepare(Source.find(config))
 
     from llm_server.workers.daemon import Daemon
 
-    process = Daemon(settings, os.environ.get(INSTANCE_VARIABLE))
+    process = Daemon(settings, os.environ.get(INSTANCE_VARIABLE), name)
     for number in (signal.SIGTERM, signal.SIGINT):
         gevent.signal_handler(number, process.stop)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it follows the file by itself

@@ -19,6 +19,7 @@ from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
 TIMEOUT_SECONDS = 5
+_ABLE_TO_SERVE = ("up", "stopped", "loading", "stopping", "asleep")
 _FIX = "Start it, or pass the --config that the server runs with."
 
 
@@ -43,7 +44,7 @@ def status(config: Path | None, as_json: bool) -> None:
         raise click.ClickException(f"{problem} {_FIX}") from None
     add_names(state, lambda user_ids: _names_of(user_ids, config))
     click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(_printable, _lines(state))))
-    if not state["fronts"] or not any(backend["state"] == "up" for backend in state["backends"]):
+    if not state["fronts"] or not any(backend["state"] in _ABLE_TO_SERVE for backend in state["backends"]):
         raise SystemExit(1)
 
 
@@ -80,6 +81,7 @@ def _lines(state: Json) -> Iterator[str]:
             for b in backends
         ],
     )
+    yield from _on_demand([(backend["name"], turn) for backend in backends for turn in backend["on_demand"]])
     yield from _table(
         ("MODEL", "WAITING", "ESTIMATED WAIT"),
         [
@@ -91,6 +93,23 @@ def _lines(state: Json) -> Iterator[str]:
         ("CLIENT, LAST HOUR", "REQUESTS", "TOKENS"),
         [(c["name"] or c["client"], f"{c['requests']:,}", f"{c['tokens']:,}") for c in state["top_clients"]],
     )
+
+
+def _on_demand(turns: Sequence[tuple[str, Json]]) -> Iterator[str]:
+    def seconds(value: float | None) -> str:
+        return "-" if value is None else f"{value:g} s"
+
+    yield from _table(
+        ("ON DEMAND", "MODEL", "STATE", "READY IN", "LAST LOAD"),
+        [
+            (name, t["model"] or "all", t["state"], seconds(t["ready_in"]), seconds(t["load_seconds"]))
+            for name, t in turns
+        ],
+    )
+    for name, turn in turns:
+        if turn["error"]:
+            yield from ("", f"{' on '.join(filter(None, (turn['model'], name)))} failed: {turn['error']}")
+            yield from (f"  {line}" for line in turn["last_lines"])
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

@@ -10,22 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from llm_server.reaper import Reaper
+
 log = logging.getLogger(__name__)
 
 LONGEST_RESTART_PAUSE = 10
 STEADY_SECONDS = 30
-
-# Reads the latest list of process groups from a pipe, which closes however this process ends, even by SIGKILL.
-_REAPER = """
-while read -r line; do groups=$line; done
-for signal in TERM 0 0 0 0 0 0 0 0 0 0 KILL; do
-    alive=
-    for group in $groups; do kill -s $signal -- -$group 2>/dev/null && alive="$alive $group"; done
-    groups=$alive
-    [ -z "$groups" ] && exit
-    sleep 0.2
-done
-"""
+GRACE_SECONDS = 2  # for children that have lost their supervisor
 
 
 @dataclass
@@ -48,9 +39,7 @@ class Supervisor:
         """`held_files` (locks) stay open until the last child is gone."""
         self.children: list[Child] = []
         self.is_in_a_hurry = False  # set it to stop waiting for children that are draining
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", _REAPER], stdin=subprocess.PIPE, start_new_session=True, pass_fds=held_files, bufsize=0
-        )
+        self._reaper = Reaper(GRACE_SECONDS, held_files)
 
     def __enter__(self) -> Self:
         return self
@@ -68,7 +57,7 @@ class Supervisor:
             child.process.wait()
             self.children.pop()
             self._tell_reaper()
-        self._reaper.communicate()
+        self._reaper.reap()
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None) -> Child:
         merged = {**os.environ, **(environment or {})}
@@ -94,9 +83,7 @@ class Supervisor:
                 self._tell_reaper()
 
     def _tell_reaper(self) -> None:
-        assert self._reaper.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._reaper.stdin.write(" ".join(str(child.process.pid) for child in self.children).encode() + b"\n")
+        self._reaper.watch(child.process.pid for child in self.children)
 
 
 def _spawn(command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:

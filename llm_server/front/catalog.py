@@ -11,6 +11,7 @@ from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import BackendView, Snapshot
+from llm_server.queue.messages import TurnNote
 from llm_server.settings.model import Settings
 
 GUESSED_SECONDS_PER_REQUEST = 5
@@ -168,6 +169,18 @@ class Catalog:
         """The largest overflow_after that a request has passed, whose wait is that long."""
         thresholds = (backend.overflow for backend in self.fitting(requirements) if backend.overflow is not None)
         return max((seconds for seconds in thresholds if seconds <= wait), default=None)
+
+    def failed_load(self, requirements: Requirements) -> TurnNote | None:
+        """Why no backend can take the request, if one of them has just failed to load its model."""
+        model, available = requirements.model, [each for each in self.fitting(requirements) if each.available]
+        if any(backend.serves(model) for backend in available):
+            return None
+        return next((turn for each in available if (turn := each.turn_for(model)) and turn.retry_in), None)
+
+    def seconds_until_loaded(self, model: str) -> float:
+        """0 if one of its backends is serving it, or none could."""
+        able = [each for each in self.models.get(model, ()) if each.serves(model)]
+        return min((max(1, turn.ready_in) if (turn := each.turn_for(model)) else 0 for each in able), default=0)
 
     def down_since(self, requirements: Requirements) -> float | None:
         return max((backend.down_since for backend in self.fitting(requirements)), default=None)

@@ -88,6 +88,8 @@ class LiveCatalog:
         """Whether it is time for a fallback. Backends look down for an instant while a daemon or Redis restarts."""
         patience = min(SECONDS_BEFORE_FALLING_BACK, settings.timeouts.outage)
         is_down = self.current.placement(requirements) is None
+        if is_down and self.current.failed_load(requirements):
+            return True
         return is_down and self.outage_seconds(requirements, time.monotonic()) >= patience
 
     def _expects_more_models(self, settings: Settings) -> bool:

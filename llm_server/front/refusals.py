@@ -3,7 +3,7 @@
 from llm_server.front.auth.caller import Caller
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
-from llm_server.queue.messages import Verdict
+from llm_server.queue.messages import TurnNote, Verdict
 from llm_server.settings.model import Settings
 
 
@@ -56,6 +56,11 @@ def no_backend(model: str | None, settings: Settings) -> ApiError:
     subject = f"The model {model!r} has had no working backend" if model else "No backend has been working"
     message = f"{subject} for over {settings.timeouts.outage:g} s (timeouts.outage). Try again later."
     return ApiError(503, message, "no_backend", retry_after=10)
+
+
+def load_failed(model: str, turn: TurnNote) -> ApiError:
+    message = f"The model {model!r} could not be loaded: {turn.error}. The admin page has the details."
+    return ApiError(503, message, "model_load_failed", retry_after=turn.retry_in)
 
 
 def waited_too_long(settings: Settings, retry_after: float) -> ApiError:

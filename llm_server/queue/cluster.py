@@ -9,7 +9,7 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
-from llm_server.queue.messages import BackendNotes
+from llm_server.queue.messages import BackendNotes, TurnNote
 from llm_server.queue.reader import Reader, eval_off_link
 
 MAX_POSITIONS = 256  # per snapshot
@@ -23,10 +23,11 @@ class BackendView:
     engine: str = ""
     contexts: dict[str, int] = field(default_factory=dict)  # model -> context length, 0 if unknown
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
-    withheld: frozenset[str] = frozenset()  # the models that it lists, but takes no jobs for just now
+    withheld: frozenset[str] = frozenset()  # the models that it lists, but can neither serve nor load just now
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind is known
     overflow: float | None = None  # its overflow_after
     slots: int = 0
+    reserved: int = 0
     slots_guessed: bool = False
     busy: int = 0
     up: bool = False  # healthy, and a daemon owns it
@@ -37,6 +38,7 @@ class BackendView:
     last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request
+    turns: tuple[TurnNote, ...] = ()  # the whole engine's first
 
     @property
     def available(self) -> bool:
@@ -44,6 +46,19 @@ class BackendView:
 
     def serves(self, model: str) -> bool:
         return self.available and model not in self.withheld
+
+    def turn_for(self, model: str) -> TurnNote | None:
+        """What has to be loaded before it can serve the model."""
+        return _turn_for(self.turns, model)
+
+
+def _turn_for(turns: Sequence[TurnNote], model: str) -> TurnNote | None:
+    return next((turn for turn in turns if turn.model in (None, model) and turn.state != "ready"), None)
+
+
+def _awaits_turn(turns: Sequence[TurnNote], model: str) -> bool:
+    """That is no outage, unless its last load has failed."""
+    return (turn := _turn_for(turns, model)) is not None and turn.retry_in is None
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +119,7 @@ def snapshot(link: Reader, jobs: Sequence[str] = ()) -> Snapshot:
 
 
 def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> BackendView:
+    turns = tuple(map(TurnNote._make, notes.turns))
     return BackendView(
         id=record["id"],
         url=notes.url,
@@ -112,9 +128,11 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         kinds=notes.kinds or {},
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
-        withheld=frozenset(map(unquote, record["withheld"])),
         overflow=record.get("overflow"),
+        withheld=frozenset(model for model in map(unquote, record["withheld"]) if not _awaits_turn(turns, model)),
+        turns=turns,
         slots=record["slots"],
+        reserved=record["reserved"],
         slots_guessed=notes.slots_guessed,
         busy=record["busy"],
         up=bool(record.get("owner") and record.get("up")),

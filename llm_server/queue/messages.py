@@ -25,6 +25,7 @@ class MessageKind(bytes, Enum):
     CANCEL = b"cancel"
     PAUSE = b"pause"
     COUNT = b"count"  # Assignment
+    ORDER = b"order"  # Order
     # From the scripts to a front
     STARTED = b"started"  # the backend's id
     HELD = b"held"  # how many ms the job should wait for its warm backend
@@ -155,6 +156,8 @@ class Payload(NamedTuple):
     chosen: Sequence[str] = ()  # the fields that the proxy, not the client, put into the body
     cache_salt: str = ""  # keeps the client's prefix cache apart
     resumes_reasoning: bool = False  # the last message is this reply so far, and has reasoning
+    model: str = ""
+    priority: int = 0
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -251,6 +254,37 @@ class BackendFacts(NamedTuple):
         return _as_json(self._asdict())
 
 
+Action = Literal["load", "unload"]
+ShownState = Literal["stopped", "loading", "ready", "stopping", "asleep"]
+
+
+class Order(NamedTuple):
+    """The admin wants an engine, or one model of it, loaded or unloaded."""
+
+    backend: str
+    action: Action
+    model: str | None
+
+    def encode(self) -> bytes:
+        return jsonio.dumps(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        return cls(*jsonio.loads(data))
+
+
+class TurnNote(NamedTuple):
+    """Where an engine that is loaded on demand stands, or one model of an engine that swaps them."""
+
+    model: str | None  # None for the whole engine
+    state: ShownState
+    ready_in: int = 0  # seconds, for a request that wants it now
+    load_seconds: float | None = None
+    error: str | None = None  # of its last load, if that failed
+    retry_in: int | None = None  # seconds for which it is left alone after that
+    last_lines: Sequence[str] = ()
+
+
 class BackendNotes(NamedTuple):
     """What only people and fronts read of a backend."""
 
@@ -263,6 +297,7 @@ class BackendNotes(NamedTuple):
     last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request
+    turns: Sequence[TurnNote] = ()
 
     def encode(self) -> bytes:
         return _as_json(self._asdict())

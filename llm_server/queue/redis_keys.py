@@ -28,6 +28,7 @@ OFFERS = PREFIX + "offers"  # hash: backend|model -> JSON: that model's part of 
 ROUTES = PREFIX + "routes"  # hash: model -> JSON: its pool and its group
 OPEN = PREFIX + "open:"  # + pool. Sorted set: backend with a free slot -> share in use
 HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
+RESIDENTS = PREFIX + "residents"  # hash: backend -> JSON: its turn on its devices, as its daemon sees it. Expires
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
 
 CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle

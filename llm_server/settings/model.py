@@ -22,7 +22,7 @@ from pydantic import (
 )
 
 from llm_server.protocol.endpoints import ModelKind
-from llm_server.settings import values
+from llm_server.settings import commands, values
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MEGABYTE = 2**20
@@ -36,6 +36,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
 ModelNames = Annotated[
     dict[Name, Name], BeforeValidator(values.name_mapping, json_schema_input_type=list[str] | dict[str, str])
 ]
+Command = Annotated[tuple[str, ...], BeforeValidator(commands.command, json_schema_input_type=str | list[str | float])]
 Secret = Annotated[str, AfterValidator(values.secret)]
 WebUrl = Annotated[str, AfterValidator(values.web_url)]
 RedisUrl = Annotated[str, AfterValidator(values.redis_url)]
@@ -81,6 +82,18 @@ class Backend(Section):
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
     overflow_after: Annotated[float, Field(ge=0, le=10**6)] | None = None
     """Makes it a hosted API, which takes a request only after this many seconds of waiting, expected or real."""
+    start: Command | None = Field(default=None, repr=False)
+    """Starts the engine when a request wants one of its `models`. Text or a list of words, run with no shell."""
+    stop: Command | None = Field(default=None, repr=False)
+    """Stops it. Default: SIGTERM to its process group, then SIGKILL."""
+    devices: Names = ()
+    """Backends that share one of these names never run together."""
+    idle_stop: Annotated[float, Field(gt=0, le=10**9)] | None = 600
+    """Seconds without a request after which it is stopped. null: only to make room for another."""
+    runs_on: Name | None = None
+    """The host name, or --name, of the daemon that may serve it and run `start`. Default: any."""
+    max_loaded_models: Count | None = None
+    """For an engine that swaps models itself. Default: what it reports, else no limit."""
 
     _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
 
@@ -106,6 +119,14 @@ class Backend(Section):
         """It follows the URL, so that naming a backend while it runs does not give its slots out twice."""
         identity = f"{self.public_url} {self.name}" if self._repeats_a_url else self.public_url
         return hashlib.sha256(identity.encode()).hexdigest()[:10]
+
+    @model_validator(mode="after")
+    def _can_be_started(self) -> Self:
+        if self.start and not self.models:
+            raise ValueError("a backend with `start` cannot be asked while it is stopped; list its `models`")
+        if self.stop and not self.start:
+            raise ValueError("`stop` needs a `start`")
+        return self
 
     @model_validator(mode="after")
     def _reserve_fewer_than_all(self) -> Self:
@@ -279,6 +300,8 @@ class Timeouts(Section):
     """From getting a slot to the whole reply, where the backend is not streaming."""
     outage: Annotated[float, Field(ge=0, le=10**6)] = 30
     """How long requests wait for a model that has no backend."""
+    load: Positive = 300
+    """For an engine that is started on demand, or a model that is swapped in, to be ready."""
     keep_alive: Positive = 10
     """How long a stream's headers wait for the first event, and its longest silence after that."""
     client: Positive = 60
@@ -296,6 +319,8 @@ class Scheduler(Section):
     """The longest wait for that backend while another is free, in seconds."""
     pause: bool = True
     """Pause a reply, and continue it later, when a waiting request is owed its slot."""
+    swap_wait: Annotated[float, Field(ge=0, le=10**6)] = 30
+    """How long a request waits before a busy model must give up its device, in seconds."""
 
 
 class Settings(Section):
@@ -351,7 +376,8 @@ class Settings(Section):
     @field_validator("cluster")
     @classmethod
     def _distinct_backends(cls, cluster: tuple[Backend, ...]) -> tuple[Backend, ...]:
-        if (repeat := _first_repeat([f"{backend.backend_url} {backend.api_key}" for backend in cluster])) is not None:
+        engines = [f"{backend.backend_url} {backend.api_key} {backend.start}" for backend in cluster]
+        if (repeat := _first_repeat(engines)) is not None:
             raise ValueError(f"{cluster[repeat].public_url} is listed twice with the same key; keep one entry")
         if (repeat := _first_repeat([backend.label for backend in cluster])) is not None:
             raise ValueError(f"{cluster[repeat].label} is listed twice; give each entry a `name` of its own")

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import secrets
+import socket
 import time
+from typing import TYPE_CHECKING
 
 import gevent
 from gevent.event import Event
@@ -15,7 +17,7 @@ from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership, registry
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import Assignment, End, MessageKind, Payload
+from llm_server.queue.messages import Assignment, End, MessageKind, Order, Payload
 from llm_server.queue.outbox import Call
 from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.settings.live import LiveSettings
@@ -23,6 +25,9 @@ from llm_server.settings.model import Backend
 from llm_server.workers.job import Cancelled, JobRunner
 from llm_server.workers.pausing import Pauser
 from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
+
+if TYPE_CHECKING:
+    from llm_server.workers.on_demand.controller import OnDemand
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +37,7 @@ COUNTS_PER_BACKEND = 8  # at once, and no more than its slots
 
 
 class Daemon:
-    def __init__(self, settings: LiveSettings, instance_id: str | None = None) -> None:
+    def __init__(self, settings: LiveSettings, instance_id: str | None = None, name: str | None = None) -> None:
         """A daemon that is given a dead one's `instance_id` takes over without waiting for that one's lease to end."""
         self._settings = settings
         current = settings.current
@@ -49,6 +54,9 @@ class Daemon:
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
         self._cautious_until = 0.0
+        host = socket.gethostname().lower()
+        self._names = {name.lower()} if name else {host, host.partition(".")[0]}
+        self._on_demand: OnDemand | None = None
 
     def run(self) -> None:
         self._settings.on_change = self._changed.set
@@ -70,11 +78,15 @@ class Daemon:
     def _drain(self) -> None:
         for backend_id in self._backends:
             self._release(backend_id, has_left=False)
+        if self._on_demand:
+            self._on_demand.drain()
         deadline = time.monotonic() + self._settings.current.timeouts.drain
         while time.monotonic() < deadline and self._is_running_jobs():
             gevent.sleep(0.05)
         self._hang_up(QueueUnavailable)  # their fronts continue them elsewhere
         gevent.sleep(0.01)
+        if self._on_demand:
+            self._on_demand.close()
         self._link.leave()
 
     def _is_running_jobs(self) -> bool:
@@ -115,6 +127,8 @@ class Daemon:
             self._pauser.ask(job)
         elif kind is MessageKind.COUNT:
             gevent.spawn(self._count_tokens, job, Assignment.decode(data))
+        elif kind is MessageKind.ORDER and self._on_demand:
+            self._on_demand.obey(Order.decode(data))
         elif kind is MessageKind.ROLL_CALL:
             for missing in set(data.split()) - self._runners.keys():
                 report_lost(self._link, missing)
@@ -133,7 +147,9 @@ class Daemon:
         try:
             self._runners[job].run(self._link, payload, self._pacer)
         finally:
-            del self._runners[job]
+            runner = self._runners.pop(job)
+            if self._on_demand:
+                self._on_demand.had_job(runner)
 
     def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
         backend, counted = self._backends.get(assignment.backend), None
@@ -143,7 +159,9 @@ class Daemon:
                 with self._counts.place(assignment.backend, min(backend.facts.slots or 1, COUNTS_PER_BACKEND)):
                     self._pacer.wait_for_turn(len(data))
                     payload = Payload.decode(data)
-                    counted = backend.adapter.count_tokens(payload.kind, jsonio.loads(payload.body))
+                    body = jsonio.loads(payload.body)
+                    if not backend.awaits_turn(body["model"]):
+                        counted = backend.adapter.count_tokens(payload.kind, body)
         end = End(Usage(), jsonio.dumps(counted))
         ReplyChannel(self._batcher, assignment.front, call_id).send(MessageKind.END, end.encode())
 
@@ -155,7 +173,8 @@ class Daemon:
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
         registered = self._registry.backends() if settings.registration_key else []
-        return {backend.id: backend for backend in (*registered, *settings.cluster)}
+        backends = {backend.id: backend for backend in (*registered, *settings.cluster)}
+        return {key: each for key, each in backends.items() if not each.runs_on or each.runs_on.lower() in self._names}
 
     def _claim(self) -> None:
         wanted = self._wanted()
@@ -175,7 +194,17 @@ class Daemon:
             backend = self._backends[owned]
             if not backend.is_owned and self._link.has_lease and process == self._link.process:
                 backend.own()
+        if self._link.has_lease and process == self._link.process:
+            self._hand_over_turns()
         ownership.rematch(self._link)
+
+    def _hand_over_turns(self) -> None:
+        if self._on_demand is None and any(backend.takes_turns for backend in self._backends.values()):
+            from llm_server.workers.on_demand.controller import OnDemand
+
+            self._on_demand = OnDemand(self._settings, self._link, self._runners.values)
+        if self._on_demand:
+            self._on_demand.follow(self._backends)
 
     def _release(self, backend_id: str, has_left: bool) -> None:
         self._backends[backend_id].disown()

@@ -61,6 +61,14 @@ class JobRunner:
         self._interruption: Exception | None = None
         self._calling: Any = None  # the greenlet, while it is talking to the backend
 
+    @property
+    def backend(self) -> ServedBackend:
+        return self._backend
+
+    @property
+    def payload(self) -> Payload:
+        return self._payload
+
     def interrupt(self, reason: Exception) -> None:
         """Hang up on the backend. Does not block."""
         if self._interruption is None:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import gevent
 
@@ -20,7 +20,7 @@ from llm_server.protocol.request import Kind
 from llm_server.queue import ownership, redis_keys
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import BackendFacts, BackendNotes
+from llm_server.queue.messages import BackendFacts, BackendNotes, TurnNote
 from llm_server.settings.model import Backend
 from llm_server.workers.health import Health
 from llm_server.workers.pausing import WasteBudget
@@ -36,6 +36,14 @@ HOSTED_CHECK_SECONDS = 60
 NEW_SAMPLE_WEIGHT = 0.1
 
 
+class Turns(NamedTuple):
+    """What being loaded on demand means for a backend just now."""
+
+    is_stopped: bool = False  # on purpose, so it is neither checked nor down
+    serving: frozenset[str] | None = None  # the models that may get jobs; None for all
+    notes: tuple[TurnNote, ...] = ()
+
+
 class ServedBackend:
     def __init__(self, config: Backend, link: Link) -> None:
         self.config = config
@@ -48,6 +56,7 @@ class ServedBackend:
         self.facts = BackendFacts(up=False)  # as last reported
         self.waste = WasteBudget()
         self.open_calls = 0
+        self.turns: Turns | None = None  # set by on_demand/, for one that takes turns
         self._link = link
         self._recognised: Adapter | None = None  # until a check fails
         self._description: Description | None = None
@@ -63,6 +72,35 @@ class ServedBackend:
     @property
     def is_owned(self) -> bool:
         return self._checker is not None
+
+    @property
+    def models(self) -> frozenset[str]:
+        return frozenset(self._contexts())
+
+    @property
+    def max_loaded(self) -> int | None:
+        return self.config.max_loaded_models or (self._description.max_loaded if self._description else None)
+
+    @property
+    def takes_turns(self) -> bool:
+        return bool(self.config.start or self.config.devices or self.max_loaded)
+
+    def awaits_turn(self, model: str) -> bool:
+        """Nothing may then ask the engine about this model, since that could load or wake it."""
+        if self.turns is None:
+            return self.takes_turns
+        return self.turns.serving is not None and model not in self.turns.serving
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.turns.is_stopped if self.turns else bool(self.config.start)
+
+    def check_afresh(self) -> bool:
+        """For an engine that has just been started or has loaded a model. Returns whether it is healthy."""
+        if self._is_stopped:
+            self.health, self._recognised = Health(self._link.interval), None
+        self._ask_engine()
+        return self.health.is_up
 
     def own(self) -> None:
         self._reported = self._recognised = None
@@ -85,7 +123,7 @@ class ServedBackend:
             self.own()
 
     def _check(self) -> None:
-        if time.monotonic() >= self._next_check:
+        if time.monotonic() >= self._next_check and not self._is_stopped:
             self._ask_engine()
             self._begin_slot_search()
         if self.config.is_hosted and time.monotonic() >= self._next_check:  # it may count, or bill, every request
@@ -103,7 +141,7 @@ class ServedBackend:
     def _read_load(self) -> bool:
         """A reading that fails changes nothing."""
         with contextlib.suppress(*BACKEND_FAULTS), gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError):
-            if self._recognised and self._description and (load := self._recognised.load()):
+            if not self._is_stopped and self._recognised and self._description and (load := self._recognised.load()):
                 self._search = self._search or SlotSearch()
                 self._search.observe(load, self.open_calls, self._description.slots)
                 return True
@@ -148,6 +186,8 @@ class ServedBackend:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
                 adapter = self._recognised or adapter_for(self.config, transport_for(self.config, self._rest))
                 self._description = adapter.describe()
+            if self._description.is_asleep and (self.config.start or not self.config.devices):
+                raise ApiError(503, "someone has put it to sleep")
             if adapter is not self.adapter:
                 self.reasoning = ReasoningForms(adapter)
             self.adapter = self._recognised = adapter
@@ -169,7 +209,7 @@ class ServedBackend:
             self.health.check_failed(describe_fault(error), is_certain, began if is_silent else None)
 
     def report(self) -> None:
-        if not self.is_owned:
+        if not self.is_owned or (self.takes_turns and self.turns is None):
             return
         facts, notes = self._facts(), self._notes()
         is_news = (facts, notes) != self._reported
@@ -204,17 +244,18 @@ class ServedBackend:
             continues = {"chat": True, "completion": True} if config.continues_replies else {}
         models, suspended = self._contexts().keys(), self.health.suspended
         return BackendFacts(
-            up=self.health.is_up and not (models and models <= suspended),
+            up=self._is_stopped or (self.health.is_up and not (models and models <= suspended)),
             slots=slots,
             reserved=min(config.reserved_slots, slots),
             contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
+            devices=list(config.devices),
             unloaded={redis_keys.safe(name): True for name in found.unloaded},
-            continues=continues,
             overflow=config.overflow_after,
+            continues=continues if self._description or config.continues_replies is not None else None,
             withheld={
                 redis_keys.safe(name): True
                 for name in models
-                if name in suspended or time.monotonic() < self._resting_until
+                if name in suspended or self.awaits_turn(name) or time.monotonic() < self._resting_until
             },
         )
 
@@ -229,13 +270,14 @@ class ServedBackend:
             name=self.config.label,
             engine=found.engine if found else "",
             slots_guessed=not (self.config.concurrent_gens or self._search or (found and found.slots)),
-            last_error=self.health.last_error,
+            last_error=None if self._is_stopped else self.health.last_error,
+            turns=self.turns.notes if self.turns else (),
         )
 
     def _log_change(self, facts: BackendFacts) -> None:
         slots = facts.slots if self.config.concurrent_gens or not self._search else "self-adjusting"
         state = f"up with {slots} slots" if facts.up else "down"
-        if state == self._logged:
+        if state == self._logged or self._is_stopped:
             return
         self._logged = state
         if not facts.up:

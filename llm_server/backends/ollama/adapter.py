@@ -5,6 +5,7 @@ import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from llm_server.backends import residency
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
 from llm_server.backends.ollama.forced_call import ForcedCall
@@ -75,6 +76,9 @@ class OllamaAdapter(Adapter):
         stated = re.search(r"^num_ctx\s+([0-9]{1,9})\s*$", str(shown.get("parameters")), re.MULTILINE)
         trained = dig(shown, "model_info", f"{dig(shown, 'model_info', 'general.architecture')}.context_length")
         return min(int(stated[1]), positive(trained) or 2**31) if stated else 0
+
+    def swapper(self) -> residency.Swapper:
+        return residency.Ollama(self.transport)
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
         request = _chat_request(body) if kind == "chat" else _raw_request(body)

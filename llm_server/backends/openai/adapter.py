@@ -10,6 +10,7 @@ from llm_server.backends.openai import checks, profiles
 from llm_server.backends.openai.listing import Listing
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive
+from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.transport import Transport
 from llm_server.protocol import sse
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
@@ -138,6 +139,12 @@ class OpenAIAdapter(Adapter):
 
     def load(self) -> Load | None:
         return self.profile.read_load(self.transport) if self.profile.read_load else None
+
+    def swapper(self) -> Swapper:
+        return self.profile.swapper(self.transport)
+
+    def sleeper(self) -> VllmSleep | None:
+        return self.profile.sleeper(self.transport) if self.profile.sleeper else None
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None

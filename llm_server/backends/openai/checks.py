@@ -42,6 +42,8 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
     except ApiError as error:
         if error.status != 503:  # an older version
             optional(transport, "/health")
+        elif optional(transport, "/is_sleeping").get("is_sleeping") is True:
+            return replace(found, is_asleep=True)
         elif "timed out" not in error.message:  # which it does in the middle of a long step
             raise
     return found
@@ -71,6 +73,8 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
         contexts[name] = positive(context) or found.contexts[name]
         slots.append(positive(props.get("total_slots")))
+    if dig(entries, 0, "status"):  # a max_instances of 0 is no limit
+        found = replace(found, max_loaded=positive(optional(transport, "/props").get("max_instances")))
     return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llm_server.backends import residency
 from llm_server.backends.base import Description, Load
 from llm_server.backends.openai import checks, fields, guards, kinds, load, tgi_errors, tokenize
 from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
@@ -47,6 +48,10 @@ class Profile:
     continues_chats: bool = False
     reasoning_forms: tuple[Form, ...] = (in_its_field,)
 
+    # How it makes room for another model
+    swapper: type[residency.Swapper] = residency.Swapper
+    sleeper: type[residency.VllmSleep] | None = None
+
 
 UNKNOWN = Profile("openai", guard=guards.unknown, always_finishes=False, cuts_prompts=True)
 PROFILES = (
@@ -56,6 +61,7 @@ PROFILES = (
         check=checks.vllm,
         kind_of=kinds.vllm,
         read_load=load.vllm,
+        sleeper=residency.VllmSleep,
         guessed_slots=32,
         guard=guards.vllm,
         translate=fields.for_vllm,
@@ -88,6 +94,7 @@ PROFILES = (
         check=checks.llama_cpp,
         kind_of=kinds.llama_cpp,
         guard=guards.llama_cpp,
+        swapper=residency.LlamaCppRouter,
         translate=fields.for_llama_cpp,
         tokenize=tokenize.with_llama_cpp,
         refused_in_a_stream=("tools", "logprobs"),
@@ -115,7 +122,14 @@ PROFILES = (
     ),
     Profile("tei", info_key="max_client_batch_size", check=checks.tei, kind_of=kinds.tei, rerank=("/rerank", "texts")),
     Profile("infinity", owners=("infinity",), kind_of=kinds.infinity),
-    Profile("ollama", owners=("library",), guessed_slots=1, translate=fields.for_bundled, cuts_prompts=True),
+    Profile(
+        "ollama",
+        owners=("library",),
+        guessed_slots=1,
+        translate=fields.for_bundled,
+        cuts_prompts=True,
+        swapper=residency.Ollama,
+    ),
     Profile(
         "llama-cpp-python",
         owners=("me",),
@@ -123,7 +137,13 @@ PROFILES = (
         guessed_slots=1,
         translate=fields.for_llama_cpp_python,
     ),
-    Profile("llama-swap", owners=("llama-swap",), guard=guards.any_engine, always_finishes=False),
+    Profile(
+        "llama-swap",
+        owners=("llama-swap",),
+        guard=guards.any_engine,
+        always_finishes=False,
+        swapper=residency.LlamaSwap,
+    ),
     Profile("koboldcpp", owners=("koboldcpp",), always_finishes=False, cuts_prompts=True),
     Profile("fastchat-api", owners=("fastchat",), translate=fields.for_bundled, always_finishes=False),
     Profile("openai-api", owners=("system", "openai-internal"), guard=guards.unknown, translate=fields.for_openai),

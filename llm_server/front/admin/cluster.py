@@ -1,4 +1,4 @@
-"""The admin's routes for live state: look at it, drain a backend, cancel a request."""
+"""The admin's routes for live state: look at it, drain, load or unload a backend, cancel a request."""
 
 import contextlib
 import re
@@ -10,7 +10,9 @@ from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.errors import ApiError
-from llm_server.queue import cluster
+from llm_server.protocol.fields import optional
+from llm_server.queue import cluster, turns
+from llm_server.queue.messages import Action, Order
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import RecordsUnavailable
 
@@ -29,13 +31,36 @@ def switch_backend(backend_id: str, action: str) -> Response:
     """It is in force at once. It also outlasts a restart, unless the records are away, which `saved` shows."""
     gateway, drained, saved = current_context().gateway, action == "drain", False
     if not cluster.set_drained(gateway.link, backend_id, drained):
-        message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
-        raise ApiError(404, message, "backend_not_found")
+        raise _no_such_backend(backend_id)
     with contextlib.suppress(RecordsUnavailable):
         change_keys_and_bans(gateway.records.store, lambda stored: stored.with_drained([backend_id], drained))
         saved = True
         gateway.records.sync()
     return json_response({"id": backend_id, "drained": drained} | ({} if saved else {"saved": False}))
+
+
+@routes.post("/backends/<backend_id>/<any(load, unload):action>")
+def order_backend(backend_id: str, action: Action) -> Response:
+    """Its daemon carries the order out once running replies allow it, so the answer is 202."""
+    link, model = current_context().gateway.link, optional(current_context().json(allow_empty=True), "model", str)
+    backend = next((each for each in cluster.snapshot(link).backends if each.id == backend_id), None)
+    if backend is None:
+        raise _no_such_backend(backend_id)
+    if model is not None and model not in backend.contexts:
+        raise ApiError(404, f"This backend has no model {model[:200]!r}.", "model_not_found", param="model")
+    if not backend.turns:
+        message = "This backend is not loaded on demand. Give it `start`, `devices` or `max_loaded_models`."
+        raise ApiError(409, message, "not_on_demand")
+    if model is None and action == "load" and backend.turns[0].model is not None:
+        raise ApiError(409, 'This backend swaps its models itself. Name one: {"model": NAME}.', "model_required")
+    if not backend.up or not turns.send_order(link, Order(backend_id, action, model)):
+        raise ApiError(409, f"This backend is down: {backend.last_error}", "backend_down")
+    return json_response({"id": backend_id, "action": action}, 202)
+
+
+def _no_such_backend(backend_id: str) -> ApiError:
+    message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
+    return ApiError(404, message, "backend_not_found")
 
 
 @routes.post("/requests/<request_id>/cancel")

@@ -127,6 +127,8 @@ class Attempt:
                 self._reroute()
         if self._requirements.model in catalog.current.overflowing:
             self._consider_overflow(now)
+        if self._placement is None and (turn := catalog.current.failed_load(self._requirements)):
+            return refusals.load_failed(self._requirements.model, turn)
         if self._placement is None and catalog.outage_seconds(self._requirements, now) >= settings.timeouts.outage:
             return refusals.no_backend(self._requirements.model, settings)
         if now > deadline:

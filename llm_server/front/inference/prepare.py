@@ -15,6 +15,7 @@ from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import CHOSEN_FIELDS, Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
+from llm_server.queue.costs import BACKGROUND_PRIORITY
 from llm_server.queue.messages import Job, Limits, Payload
 from llm_server.settings.model import MEGABYTE, Settings
 
@@ -58,6 +59,8 @@ class PreparedRequest(NamedTuple):
             chosen=self.chosen,
             cache_salt=self.cache_salt,
             resumes_reasoning=resumes_reasoning,
+            model=requirements.model,
+            priority=BACKGROUND_PRIORITY if self.background else self.caller.priority,
         )
 
     def job(self, job_id: str, requirements: Requirements, placement: Placement, has_had_turn: bool) -> Job:

@@ -9,6 +9,7 @@ from llm_server.front.monitoring.counters import FIRST_TOKEN, MICROSECONDS, WAIT
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster, stats
 from llm_server.queue.cluster import BackendView, JobView, Outlook
+from llm_server.queue.messages import TurnNote
 from llm_server.queue.reader import Reader
 
 MOST_WAITING_LISTED = 100
@@ -84,6 +85,7 @@ def _backend(backend: BackendView) -> Json:
         "slots": backend.slots,
         "slots_guessed": backend.slots_guessed,
         "busy": backend.busy,
+        "on_demand": [_turn(turn) for turn in backend.turns],
     }
 
 
@@ -94,7 +96,12 @@ def _state(backend: BackendView) -> str:
         return "down"
     if backend.drained:
         return "draining" if backend.busy else "drained"
-    return "up"
+    engine = next((turn for turn in backend.turns if turn.model is None and turn.state != "ready"), None)
+    return "up" if engine is None else "failed" if engine.retry_in else engine.state
+
+
+def _turn(turn: TurnNote) -> Json:
+    return turn._asdict() | {"ready_in": turn.ready_in or None}
 
 
 def _request(job: JobView) -> Json:

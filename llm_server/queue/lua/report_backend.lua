@@ -11,7 +11,7 @@ if not backend or backend.owner ~= ARGV[1] then return 0 end
 -- An owner that has never reached the backend keeps what its predecessor knew.
 if facts.contexts then
   backend.slots, backend.reserved = facts.slots, facts.reserved
-  backend.continues, backend.overflow = facts.continues, facts.overflow
+  backend.continues, backend.overflow = facts.continues or backend.continues, facts.overflow
   set_listing(backend, {
     contexts = facts.contexts, unloaded = facts.unloaded or {}, withheld = facts.withheld or {},
     devices = facts.devices or {}, is_overflow = facts.overflow ~= nil,

@@ -1,0 +1,32 @@
+"""Reads a command that is to be run with no shell."""
+
+import os
+import re
+import shlex
+from typing import Any
+
+_OPERATOR = re.compile(r"&&?|\|\|?|;|[0-9&]?>.*|<")
+_ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+
+
+def command(given: Any) -> Any:
+    """Its words, from a list or from text as one would paste it into a terminal."""
+    words = _split(given) if isinstance(given, str) else given
+    if not isinstance(words, list | tuple) or not all(isinstance(word, str) for word in words):
+        raise ValueError("write a command, or a list of its words")
+    if not words or not words[0] or any("\0" in word for word in words):
+        raise ValueError("write a program and its arguments, such as llama-server -m model.gguf --port 9001")
+    words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
+    return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
+
+
+def _split(text: str) -> list[str]:
+    lines = (line.removesuffix("\\") for line in map(str.rstrip, text.splitlines()) if line.lstrip()[:1] != "#")
+    try:
+        words = shlex.split(" ".join(lines))
+    except ValueError:
+        raise ValueError("a quotation mark is not closed") from None
+    if operator := next(filter(_OPERATOR.fullmatch, words), None):
+        raise ValueError(f"it is run with no shell, so {operator!r} means nothing; use a script, or a list of words")
+    # YAML joins the lines of a plain value, which leaves each line's backslash in front of a space.
+    return [word.removeprefix(" ") for word in words]

@@ -1,0 +1,197 @@
+"""The life of anything that is loaded and unloaded in turns: its state, who wants it, and its failures."""
+
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+
+from llm_server.queue.messages import Action, ShownState, TurnNote
+from llm_server.queue.turns import Contender, State
+from llm_server.settings.model import HIGHEST_PRIORITY
+from llm_server.workers.served_backend import BACKEND_FAULTS, describe_fault
+
+log = logging.getLogger(__name__)
+
+GUESSED_LOAD_SECONDS = 15
+FIRST_BACK_OFF_SECONDS = 3
+LONGEST_BACK_OFF_SECONDS = 120
+OBSERVE_SECONDS = 5
+ADMIN_PRIORITY = HIGHEST_PRIORITY + 1
+
+
+class LoadFailed(Exception):
+    """The message is for clients too. Only the admin sees `lines`."""
+
+    def __init__(self, message: str, lines: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.lines = lines
+
+
+class Turn(ABC):
+    def __init__(self, name: str, label: str, devices: tuple[str, ...], on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.label = label  # for the log
+        self.devices = devices
+        self.state: State = "stopped"
+        self.order: Action | None = None  # the admin's, until it has been carried out
+        self.changes = 0  # so that an answer to a question from before a change can be dropped
+        self.is_stuck = False
+        self._on_change = on_change
+        self._since = self._last_work = time.monotonic()
+        self._worked: dict[int, float] = {}  # priority -> when it last had such a job
+        self._wanted: tuple[float, int] | None = None  # since when, and at which priority
+        self._load_seconds: float | None = None
+        self._failure: LoadFailed | None = None
+        self._back_off = self._retry_at = 0.0
+        self._task: gevent.Greenlet[..., Any] | None = None
+
+    @abstractmethod
+    def _load(self, seconds: float) -> None:
+        """Returns once it can serve. Raises LoadFailed, or a backend's fault."""
+
+    @abstractmethod
+    def _unload(self, seconds: float) -> None:
+        """Returns once its memory is free. Raises a backend's fault."""
+
+    def _expected_load_seconds(self) -> float | None:
+        return self._load_seconds
+
+    def _must_go(self) -> bool:
+        return self.order == "unload"
+
+    def _shown_state(self) -> ShownState:
+        return "stopping" if self.state == "yielding" else self.state
+
+    @property
+    def seconds(self) -> float:
+        """In its present state."""
+        return time.monotonic() - self._since
+
+    @property
+    def load_seconds(self) -> float:
+        known = self._expected_load_seconds() if self.state in ("stopped", "loading") else self._load_seconds
+        return known if known is not None else 0 if self.state == "ready" else GUESSED_LOAD_SECONDS
+
+    @property
+    def is_backing_off(self) -> bool:
+        return time.monotonic() < self._retry_at
+
+    def enter(self, state: State) -> None:
+        self.state, self._since, self.changes = state, time.monotonic(), self.changes + 1
+        if state == "ready":  # those that it was loaded for count as its work, until they have started
+            self.had_work(min(self._wanted[1], HIGHEST_PRIORITY) if self._wanted and self.order is None else 0)
+            self._wanted = None
+        elif state == "stopped":
+            self._worked.clear()
+        if (state, self.order) in (("ready", "load"), ("stopped", "unload")):
+            self.order = None
+        self._on_change()
+
+    def had_work(self, priority: int) -> None:
+        self._worked[priority] = self._last_work = time.monotonic()
+
+    def want(self, priority: int | None) -> None:
+        """Takes the highest priority among the jobs that wait for it, or None if there are none."""
+        if priority is not None and self.state in ("ready", "yielding"):
+            self.had_work(priority)
+        if self.order == "load":
+            priority = ADMIN_PRIORITY
+        if priority is None or self.state == "ready" or self.is_backing_off:
+            self._wanted = None
+        else:
+            self._wanted = (self._wanted[0] if self._wanted else time.monotonic(), priority)
+
+    def obey(self, action: Action) -> None:
+        if action == "load":
+            self._retry_at = 0
+            self.order = None if self.state == "ready" else action
+            self._last_work = time.monotonic()
+        else:
+            self.order = None if self.state == "stopped" else action
+
+    def contender(self) -> Contender:
+        now = time.monotonic()
+        return Contender(
+            self.name,
+            self.devices,
+            self.state,
+            now - self._since,
+            self.load_seconds,
+            waited=now - self._wanted[0] if self._wanted else None,
+            priority=self._wanted[1] if self._wanted else 0,
+            quiet=tuple((priority, now - moment) for priority, moment in self._worked.items()),
+            must_go=self.state in ("ready", "yielding") and self._must_go(),
+            is_stuck=self.is_stuck,
+        )
+
+    def note(self, model: str | None, ready_in: float) -> TurnNote:
+        failure, measured = self._failure, self._load_seconds
+        return TurnNote(
+            model,
+            self._shown_state(),
+            ready_in=0 if self.state == "ready" else math.ceil(ready_in),
+            load_seconds=None if measured is None else round(measured, 1),
+            error=str(failure) if failure else None,
+            retry_in=math.ceil(self._retry_at - time.monotonic()) if self.is_backing_off else None,
+            last_lines=failure.lines if failure else (),
+        )
+
+    def begin_loading(self, seconds: float) -> None:
+        log.info("Loading %s", self.label)
+        self.enter("loading")
+        self._task = gevent.spawn(self._run_load, seconds)
+
+    def begin_unloading(self, seconds: float) -> None:
+        self.enter("stopping")
+        self._task = gevent.spawn(self._run_unload, seconds)
+
+    def _run_load(self, seconds: float) -> None:
+        try:
+            self._load(seconds)
+        except Exception as error:
+            if self.order != "unload":
+                self.fail(self._as_failure(error, seconds))
+            self.enter("stopped")
+        else:
+            self._load_seconds, self._failure, self._back_off = self.seconds, None, 0
+            log.info("Loaded %s in %.1f s", self.label, self._load_seconds)
+            self.enter("ready")
+
+    def _run_unload(self, seconds: float) -> None:
+        try:
+            self._unload(seconds)
+        except Exception as error:
+            failure = self._as_failure(error, seconds)
+            log.warning("Could not unload %s: %s", self.label, " ".join((str(failure), *failure.lines)))
+            self._unload_failed()
+        else:
+            log.info("Unloaded %s", self.label)
+            self.enter("stopped")
+
+    def _unload_failed(self) -> None:
+        self.enter("stopped")
+
+    def _as_failure(self, error: Exception, seconds: float) -> LoadFailed:
+        if isinstance(error, LoadFailed):
+            return error
+        if isinstance(error, TimeoutError):
+            return LoadFailed(too_slow(seconds))
+        if not isinstance(error, BACKEND_FAULTS):
+            log.error("Unexpected failure with %s", self.label, exc_info=error)
+        return LoadFailed(describe_fault(error, quote=False), (describe_fault(error),))
+
+    def fail(self, failure: LoadFailed) -> None:
+        """Refuses its requests for twice as long as last time."""
+        self._back_off = min(2 * self._back_off or FIRST_BACK_OFF_SECONDS, LONGEST_BACK_OFF_SECONDS)
+        self._failure, self._retry_at = failure, time.monotonic() + self._back_off
+        self._wanted = self.order = None
+        output = "".join(f"\n  {line!r}" for line in failure.lines)
+        log.error("Could not load %s: %s. It is left alone for %g s%s", self.label, failure, self._back_off, output)
+
+
+def too_slow(seconds: float) -> str:
+    return f"it was not ready within {seconds:g} s (timeouts.load)"

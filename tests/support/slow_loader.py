@@ -1,0 +1,73 @@
+"""A program for a backend's `start`: an engine that takes time to load and to exit, and keeps a journal of its life.
+
+It replies as the scripted backend does. A prompt that is a number sets the seconds per token.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+
+from tests.support.scripted import ScriptedBackend
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("name")
+    parser.add_argument("journal")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--model")
+    parser.add_argument("--load", type=float, default=0)
+    parser.add_argument("--exit", type=float, default=0)
+    parser.add_argument("--sleep-mode", action="store_true")
+    options = parser.parse_args()
+
+    def note(event):
+        with open(options.journal, "a") as journal:
+            journal.write(f"{time.time()} {options.name} {event} {os.getpid()}\n")
+
+    def leave(*_):
+        backend.stop()
+        time.sleep(options.exit)  # its port is closed, and it still holds its memory
+        note("exit")
+        os._exit(0)
+
+    def reply(call):
+        note("request-while-asleep" if asleep.is_set() else "request")
+        with contextlib.suppress(OSError):
+            print("prompt:", call.text, flush=True)
+        pace = 0
+        with contextlib.suppress(ValueError, TypeError):
+            pace = float(call.text)
+        call.count(pace)
+
+    def switch(event, action):
+        def route(call):
+            action()
+            note(event)
+            call.json(b"")
+
+        return route
+
+    asleep, backend = threading.Event(), ScriptedBackend([options.model or options.name])
+    backend.port, backend.script = options.port, reply
+    backend.routes["/tokenize"] = lambda call: (note("tokenize"), call.json({"tokens": [1], "count": 1}))
+    if options.sleep_mode:
+        backend.routes["/is_sleeping"] = lambda call: call.json({"is_sleeping": asleep.is_set()})
+        backend.routes["/health_generate?timeout_s=1"] = lambda call: call.json({}, 503 if asleep.is_set() else 200)
+        backend.routes["/sleep?level=1"] = switch("sleep", asleep.set)
+        backend.routes["/wake_up"] = switch("wake", asleep.clear)
+    signal.signal(signal.SIGTERM, leave)
+    note("start")
+    print(f"loading {options.name}", file=sys.stderr, flush=True)
+    time.sleep(options.load)
+    backend.start()
+    while True:
+        time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    main()
