@@ -18,6 +18,7 @@ COMMANDS = MappingProxyType(
         "groups": "groups",
         "users": "groups",
         "usage": "usage",
+        "batch": "batch",
         "backup": "backup",
         "restore": "backup",
         "engine": "engine",

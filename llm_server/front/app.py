@@ -9,8 +9,12 @@ from gevent import monkey
 from werkzeug.wsgi import ClosingIterator
 
 from llm_server.front.admin import accounts, cluster, requests
+from llm_server.front.admin import batches as admin_batches
 from llm_server.front.auth.caller import Environ
+from llm_server.front.batches import routes as batches
+from llm_server.front.batches.service import Batches
 from llm_server.front.dialects.blueprints import dialect_blueprints
+from llm_server.front.dialects.responses.stored.service import StoredResponses
 from llm_server.front.gateway import Gateway
 from llm_server.front.http import health
 from llm_server.front.http.body_budget import BodyBudget
@@ -34,6 +38,7 @@ def create_app(settings: LiveSettings) -> Flask:
     app = Flask(__name__, static_folder=None)
     gateway = app.extensions["gateway"] = Gateway(settings)
     Reporter(gateway).attach()
+    app.extensions |= {"batches": Batches(gateway), "responses": StoredResponses(gateway)}
     app.wsgi_app = _with_contexts(app.wsgi_app, gateway)  # type: ignore[method-assign, assignment]
 
     @app.before_request
@@ -50,6 +55,8 @@ def create_app(settings: LiveSettings) -> Flask:
         accounts.own,
         accounts.admin,
         cluster.routes,
+        batches.routes,
+        admin_batches.routes,
         requests.routes,
         pages.routes,
         markdown.routes(),

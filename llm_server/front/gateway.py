@@ -15,7 +15,7 @@ from llm_server.front.inference.documents import Documents, holds_files
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.open_requests import OpenRequests
 from llm_server.front.inference.outcome import Outcome, log_outcome
-from llm_server.front.inference.prepare import prepare
+from llm_server.front.inference.prepare import prepare, prepare_for_background
 from llm_server.front.inference.rate import Rates, count_against_rate
 from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
@@ -91,13 +91,21 @@ class Gateway:
         self.link.leave()
 
     def open(
-        self, request_id: str, caller: Caller, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = ()
+        self,
+        request_id: str,
+        caller: Caller,
+        kind: Kind,
+        body: Json,
+        tag: str = "",
+        uploads: tuple[Upload, ...] = (),
+        background: bool = False,
     ) -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
         caller = caller.as_user(body.get("user"))
         self.records.admit(caller)
         body = self.with_files_read(caller, body)
-        prepared = prepare(self.live_catalog, self.settings.current, request_id, caller, kind, body)
+        make = prepare_for_background if background else prepare
+        prepared = make(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
         inference.admission = self._reservations.admission(request_id, prepared)

@@ -67,6 +67,20 @@ STATS_FRONT = PREFIX + "stats-front:"  # + process. JSON: its public requests, a
 HISTORY = PREFIX + "history:"  # + result. Stream of ended requests, as JSON. Capped. Expires
 HISTORY_LAST = PREFIX + "history-last"  # the id of the latest entry in any of them. Expires
 
+TASK_LEASE = PREFIX + "task-lease:"  # + batch or background response. The front that runs it. Expires
+
+# Stored responses have a format of their own, so that they outlast a change to the queue's. All of these expire.
+RESPONSES_PREFIX = "{llm-server}:responses:1:"
+RESPONSES = RESPONSES_PREFIX + "of:"  # + client. Hash: see lua/includes/responses.lua
+RESPONSE_ITEMS = RESPONSES_PREFIX + "items:"  # + client. Sorted set of each item's name, followed by its digest
+RESPONSE_AGES = RESPONSES_PREFIX + "ages:"  # + client. Sorted set: response that has ended -> when
+RESPONSE_BYTES = RESPONSES_PREFIX + "bytes"  # sorted set: client, or * for all -> what its responses take up
+RESPONSE_EXPIRY = RESPONSES_PREFIX + "expiry"  # sorted set: "response client" -> when it is removed
+RESPONSES_RUNNING = RESPONSES_PREFIX + "running"  # set of "response client", for those that run in the background
+RESPONSE_EVENTS = RESPONSES_PREFIX + "events:"  # + response. List of runs of its events
+RESPONSE_CHUNKS = RESPONSES_PREFIX + "chunks:"  # + response. List of the engine's chunks for each run, while it runs
+RESPONSE_NEWS = RESPONSES_PREFIX + "news"  # not a key: the channel on which new events are announced
+
 
 def safe(text: str) -> str:
     """A name from outside, spelled so that it cannot run into a separator."""

@@ -121,9 +121,10 @@ class LiveSettings:
         old = self.current
         kept = {name: getattr(old, name) for name in NEEDS_RESTART if getattr(old, name) != getattr(new, name)}
         names = list(kept)
-        if old.timeouts.lease != new.timeouts.lease:
-            kept["timeouts"] = new.timeouts.model_copy(update={"lease": old.timeouts.lease})
-            names.append("timeouts.lease")
+        for section, name in (("timeouts", "lease"), ("batches", "folder")):
+            if (value := getattr(getattr(old, section), name)) != getattr(getattr(new, section), name):
+                kept[section] = getattr(new, section).model_copy(update={name: value})
+                names.append(f"{section}.{name}")
         self.current = new.model_copy(update=kept)
         self.problem = f"Restart to apply: {', '.join(names)}." if names else None
         log.log(logging.WARNING if names else logging.INFO, "Reloaded %s. %s", self.source.path, self.problem or "")

@@ -323,6 +323,31 @@ class Scheduler(Section):
     """How long a request waits before a busy model must give up its device, in seconds."""
 
 
+class Batches(Section):
+    enabled: bool = True
+    """Accept files and batches. Their prompts and replies are written to the disk."""
+    folder: Path = Path("batches")
+    """Where their files are kept. A relative path starts at data_dir. All fronts must share it."""
+    max_file_mb: Positive = 200
+    """The size of one upload."""
+    max_mb_per_client: Positive = 2048
+    """The size of one client's uploads and results."""
+    max_mb: Annotated[float, Field(gt=0, le=10**8)] = 20480
+    """The same over all clients."""
+    keep_days: Annotated[float, Field(gt=0, le=3650)] = 30
+    """How long a file is kept, unless its owner asks for less."""
+
+
+class Responses(Section):
+    enabled: bool = True
+    """Store Responses in the queue's Redis, and run them in the background when asked."""
+    keep_hours: Annotated[float, Field(gt=0, le=10**4)] = 24
+    max_mb_per_client: Positive = 64
+    """Beyond this, a client's oldest are dropped."""
+    max_mb: Positive = 256
+    """Beyond this, or a quarter of Redis's maxmemory, the client with most loses its oldest."""
+
+
 class Settings(Section):
     listen: Annotated[str, AfterValidator(values.listen_address)] = "127.0.0.1:8400"
     web_processes: Annotated[int, Field(ge=1, le=256)] = 1
@@ -343,6 +368,8 @@ class Settings(Section):
     queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()
     scheduler: Scheduler = Scheduler()
+    batches: Batches = Batches()
+    responses: Responses = Responses()
     failover: bool = True
     """Continue a broken stream on another backend."""
     auth_required: bool | None = None

@@ -83,6 +83,7 @@ class Inference:
         self._retries = Retries()
         self._error: ApiError | None = None
         self._is_admitted = False
+        self._was_taken_over = False
         self._is_closed = False
         self.arrived = time.monotonic()
         self._timeline = Timeline(self.arrived)
@@ -91,6 +92,12 @@ class Inference:
         self._first_token_seconds: float | None = None
         self._next_keep_alive = self._keep_alive_seconds = float("inf")
         self._is_quiet = True
+
+    def resume(self, events: bytes) -> None:
+        """Carries on a request that another front admitted, and of whose reply it had sent `events`."""
+        self._is_admitted = self._was_taken_over = True
+        if events:
+            self.transcript.add(events)
 
     def events(self, first_keep_alive: float, keep_alive_every: float) -> Generator[bytes | KeepAlive, None, None]:
         """Runs of whole OpenAI events, without the usage chunk or the end marker. Raises ApiError."""
@@ -154,6 +161,9 @@ class Inference:
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
                 try:
+                    if self._was_taken_over:
+                        self._was_taken_over = False
+                        raise lost()  # as the other front's attempt was
                     if self._is_admitted:
                         yield from self._resubmit(attempt)
                     else:

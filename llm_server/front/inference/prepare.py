@@ -1,5 +1,6 @@
 """A request made ready for the queue: checked, given a model, and measured."""
 
+import dataclasses
 import hashlib
 import time
 from typing import NamedTuple
@@ -157,6 +158,17 @@ def prepare(
         chosen=chosen,
         cache_salt=salt,
     )
+
+
+def prepare_for_background(
+    catalog: LiveCatalog, settings: Settings, request_id: str, caller: Caller, kind: Kind, body: Json
+) -> PreparedRequest:
+    """Nobody waits for it, so it takes no other model's answer, and costs nothing at a hosted API if it need not."""
+    settings = settings.model_copy(update={"fallbacks": {}}) if settings.fallbacks else settings
+    prepared = prepare(catalog, settings, request_id, caller, kind, body)
+    if any(backend.overflow is None for backend in catalog.current.models.get(prepared.requirements.model, ())):
+        prepared = prepared._replace(requirements=dataclasses.replace(prepared.requirements, may_overflow=False))
+    return prepared._replace(background=True)
 
 
 def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:

@@ -273,9 +273,9 @@ def _from_user(part):
     ("given", "field"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"background": True}, "background"),
+        ({"background": "yes"}, "background"),
         ({"conversation": {"id": "conv_1"}}, "conversation"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
+        ({"input": [{"type": "item_reference"}]}, "input[0].id"),
         ({"input": None}, "input"),
         ({"input": []}, "input"),
         ({"input": [{"type": "function_call", "name": "weather", "arguments": {}}]}, "input[0].arguments"),

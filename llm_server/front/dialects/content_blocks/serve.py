@@ -5,7 +5,9 @@ from typing import Protocol
 
 from flask import Response
 
+from llm_server.front.auth.caller import Caller
 from llm_server.front.dialects.content_blocks.context import fit_to_context
+from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response, place_comment, stream_response
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
@@ -54,10 +56,15 @@ class _Stream:
         return self._writer.error(error)
 
 
+def fitted(gateway: Gateway, caller: Caller, chat: Json) -> Json:
+    """The chat with a reply's length that its model has room for."""
+    model = gateway.find_model(optional(chat, "model", str), caller)
+    chat = gateway.with_files_read(caller, chat)  # before it is measured
+    return fit_to_context(chat, gateway.catalog.context_length(model))
+
+
 def open_chat(context: RequestContext, chat: Json) -> Inference:
-    model = context.gateway.find_model(optional(chat, "model", str), context.caller)
-    chat = context.gateway.with_files_read(context.caller, chat)  # before it is measured
-    return context.open("chat", fit_to_context(chat, context.gateway.catalog.context_length(model)))
+    return context.open("chat", fitted(context.gateway, context.caller, chat))
 
 
 def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:

@@ -10,9 +10,7 @@ from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 
 _NEEDS_STATE = {
-    "previous_response_id": "Send the whole conversation in 'input'",
     "conversation": "Send the whole conversation in 'input'",
-    "background": "Leave it out, and set 'stream' for a long reply",
     "prompt": "Send the prompt's text in 'instructions'",
 }
 _TRANSLATED_OR_DROPPED = frozenset(
@@ -22,7 +20,7 @@ _TRANSLATED_OR_DROPPED = frozenset(
         *("text", "reasoning", "store", "include", "metadata", "client_metadata", "stream_options", "truncation"),
         *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "max_tool_calls"),
         *("top_logprobs", "context_management", "access_programs", "background_options", "image", "moderation"),
-        *("prompt_cache_options", "storage_routing"),
+        *("prompt_cache_options", "storage_routing", "previous_response_id", "background"),
     }
 )
 

@@ -1,26 +1,135 @@
-"""OpenAI's Responses API, without its stored state."""
+"""OpenAI's Responses API."""
 
-from flask import Blueprint, Response
+import itertools
 
-from llm_server.front.dialects.content_blocks.serve import answer
+from flask import Blueprint, Response, request
+
+from llm_server.front.dialects.content_blocks.serve import answer, fitted, open_chat
+from llm_server.front.dialects.responses.compact import compaction, summary_request
 from llm_server.front.dialects.responses.reply import ResponseWriter, error_body
 from llm_server.front.dialects.responses.request import to_chat
-from llm_server.front.http.context import current_context
+from llm_server.front.dialects.responses.stored.background import BackgroundResponse
+from llm_server.front.dialects.responses.stored.foreground import StoringWriter
+from llm_server.front.dialects.responses.stored.listing import listed_item
+from llm_server.front.dialects.responses.stored.reading import read_events
+from llm_server.front.dialects.responses.stored.service import current_responses
+from llm_server.front.dialects.responses.stored.turn import Turn, find, read_turn, ref_of, resolve, why_gone
+from llm_server.front.dialects.responses.tools import Toolbox
+from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.paging import number_in_query, page_of, wants_oldest_first
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.lifecycle import Inference
+from llm_server.protocol import sse
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.fields import required
+from llm_server.protocol.jsonio import Json
+from llm_server.queue.responses import Ref, Stored
 
-routes = Blueprint("responses", __name__)
+MAX_READERS = 512  # of one client, in one front process
+
+routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
 answer_errors_with(routes, lambda error: json_response(error_body(error), error.status))
 
 
-@routes.post("/v1/responses")
+@routes.post("")
 def create_response() -> Response:
     context = current_context()
-    body = context.json()
-    chat, toolbox = to_chat(body, context.settings.allow_media_urls)
+    turn, chat, toolbox = read_turn(current_responses().store, context.caller, context.settings, context.json())
+    if turn.asked.get("background"):
+        return _begin_in_background(context, turn, chat, toolbox)
+    return answer(context, chat, lambda inference: StoringWriter(context, inference, turn, toolbox))
 
-    def writer(inference: Inference) -> ResponseWriter:
-        return ResponseWriter(inference.id, inference.prepared.shown_model, inference.prepared.created, body, toolbox)
 
-    return answer(context, chat, writer)
+def _begin_in_background(context: RequestContext, turn: Turn, chat: Json, toolbox: Toolbox) -> Response:
+    gateway, caller = context.gateway, context.caller
+    ref = ref_of(caller, f"resp_{context.id}")
+    with current_responses().tasks.beginning(ref.task, lambda: response.run()):
+        inference = context.inference = gateway.open(context.id, caller, "chat", fitted(gateway, caller, chat), ref.id)
+        response = BackgroundResponse.new(gateway, ref, caller.user, turn, toolbox, inference)
+        queued = response.begin(caller, inference)
+    return _stream(context, ref, -1) if turn.asked.get("stream") else json_response(queued)
+
+
+@routes.get("/<response_id>")
+def get_response(response_id: str) -> Response:
+    context, stored = current_context(), _own(response_id)
+    if request.args.get("stream", "").lower() not in ("true", "1"):
+        return json_response(stored.response)
+    if not stored.has_events:
+        raise bad_field("stream", "works only for a response that was created with 'background' and 'stream' both true")
+    ref = ref_of(context.caller, response_id)
+    if current_responses().news.readers_of(ref.client) >= MAX_READERS:
+        raise ApiError(429, f"You are reading {MAX_READERS} streams. Close some.", "too_many_streams", retry_after=1)
+    return _stream(context, ref, number_in_query("starting_after", -1, -1, 2**53))
+
+
+def _stream(context: RequestContext, ref: Ref, after: int) -> Response:
+    responses = current_responses()
+    context.set_busy(True)
+    events = read_events(responses.store, responses.news, ref, after, context.settings.timeouts)
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return Response(events, headers=headers, content_type="text/event-stream; charset=utf-8", direct_passthrough=True)
+
+
+@routes.post("/<response_id>/cancel")
+def cancel_response(response_id: str) -> Response:
+    stored = _own(response_id)
+    if not stored.response["background"]:
+        raise ApiError(400, "Only a background response can be cancelled, and this one has ended.", "invalid_request")
+    if stored.is_running:
+        current_responses().cancel(ref_of(current_context().caller, response_id))
+    return json_response(_own(response_id).response)
+
+
+@routes.delete("/<response_id>")
+def delete_response(response_id: str) -> Response:
+    responses, ref = current_responses(), ref_of(current_context().caller, response_id)
+    if _own(response_id).is_running:
+        responses.cancel(ref)
+    responses.store.drop(ref)
+    return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+@routes.get("/<response_id>/input_items")
+def list_input_items(response_id: str) -> Response:
+    inputs = _own(response_id, with_inputs=True).inputs
+    items = itertools.starmap(listed_item, inputs if wants_oldest_first() else reversed(inputs))
+    if (after := request.args.get("after")) and not any(item["id"] == after for item in items):
+        raise bad_field("after", "is not the id of one of this response's input items")
+    return page_of(items, 20, 100)
+
+
+@routes.post("/input_tokens")
+def count_input_tokens() -> Response:
+    context = current_context()
+    body = context.json() | {"store": False, "background": False}
+    _, chat, _ = read_turn(current_responses().store, context.caller, context.settings, body)
+    counted = context.gateway.count_tokens(context.caller, "chat", chat)
+    shown = {"object": "response.input_tokens", "input_tokens": counted.count}
+    return json_response(shown | {"estimated": True} if counted.estimated else shown)
+
+
+@routes.post("/compact")
+def compact_conversation() -> Response:
+    context = current_context()
+    gateway, caller, body = context.gateway, context.caller, context.json()
+    model = gateway.find_model(required(body, "model", str), caller)
+    earlier, own = resolve(current_responses().store, caller, context.settings, body)
+    if not isinstance(own, list) or not (items := earlier + own):
+        raise bad_field("input", "must be a string or a list of items, unless 'previous_response_id' is given")
+    asked = summary_request(body, items)
+    chat, toolbox = to_chat(asked, context.settings.allow_media_urls)
+    inference = open_chat(context, chat)
+    reply = sse.parse(inference.reply())
+    assert inference.usage is not None
+    writer = ResponseWriter(inference.id, model, inference.prepared.created, asked, toolbox)
+    return json_response(compaction(writer.whole(reply, inference.usage), items, gateway.catalog.context_length(model)))
+
+
+def _own(response_id: str, with_inputs: bool = False) -> Stored:
+    context = current_context()
+    if (stored := find(current_responses().store, context.caller, response_id, with_inputs)) is None:
+        raise ApiError(
+            404, f"Response with id {response_id[:64]!r} not found. {why_gone(context.settings)}", "not_found"
+        )
+    return stored

@@ -1,0 +1,42 @@
+"""The admin's routes for batches: list everybody's, and cancel one."""
+
+import itertools
+
+from flask import Blueprint, Response
+
+from llm_server.front.batches.objects import batch_object
+from llm_server.front.batches.service import current_batches
+from llm_server.front.http.context import current_context
+from llm_server.front.http.guards import guarded_by, require_admin
+from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.records.batches import Batch
+
+NEWEST = 50
+
+routes = guarded_by(require_admin)(Blueprint("admin_batches", __name__, url_prefix="/admin/api/batches"))
+routes.after_request(forbid_caching)
+
+
+@routes.get("")
+def list_batches() -> Response:
+    """Every unfinished batch, and then the newest of the others."""
+    records = current_batches().records
+    batches = {batch.id: batch for batch in reversed(records.unfinished())}
+    batches |= {batch.id: batch for batch in itertools.islice(records.listed(Batch, None), NEWEST)}
+    shown = [_shown(batch) for batch in batches.values()]
+    return json_response({"enabled": current_context().settings.batches.enabled, "batches": shown})
+
+
+@routes.post("/<batch_id>/cancel")
+def cancel_batch(batch_id: str) -> Response:
+    batches = current_batches()
+    if (batch := batches.records.get(Batch, batch_id)) is None:
+        raise ApiError(404, f"No batch has the id {batch_id[:64]!r}. /admin/api/batches lists them.", "not_found")
+    return json_response(_shown(batches.cancel(batch)))
+
+
+def _shown(batch: Batch) -> Json:
+    """The metadata is the owner's own text."""
+    return batch_object(batch) | {"client": batch.client, "metadata": None}

@@ -1,0 +1,61 @@
+"""Bounds how many lines are in the queue at once, so that a batch of any size takes little room there."""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+from gevent.event import Event
+from gevent.lock import Semaphore
+
+from llm_server.front.gateway import Gateway
+from llm_server.records.batches import Owner
+
+MOST_WAITING = 64
+MOST_BYTES = 16 * 2**20
+SECONDS_BETWEEN_LOOKS = 1  # the model may gain slots meanwhile
+
+
+class Window:
+    """Those who wait for room take turns."""
+
+    def __init__(self, size: Callable[[], int]) -> None:
+        self._size = size
+        self._lines = 0
+        self._bytes = 0
+        self._turn = Semaphore()
+        self._freed = Event()
+
+    def enter(self, size: int) -> None:
+        """Waits for room for a line of that many bytes."""
+        with self._turn:
+            while self._lines and (self._lines >= self._size() or self._bytes + size > MOST_BYTES):
+                self._freed.clear()
+                self._freed.wait(SECONDS_BETWEEN_LOOKS)
+            self._lines += 1
+            self._bytes += size
+
+    def leave(self, size: int) -> None:
+        self._lines -= 1
+        self._bytes -= size
+        self._freed.set()
+
+
+class Windows:
+    """All of one owner's batches on one model share a window, so more batches win no more of the queue."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._in_use: weakref.WeakValueDictionary[tuple[Owner, str], Window] = weakref.WeakValueDictionary()
+
+    def of(self, owner: Owner, model: str) -> Window:
+        return self._in_use.setdefault((owner, model), Window(lambda: self._size(model)))
+
+    def _size(self, model: str) -> int:
+        """A line for every slot, and some more that wait, so that a slot which comes free is filled at once."""
+        catalog = self._gateway.catalog
+        backends = catalog.models.get(model) or catalog.backends.values()  # an alias, if it was planned in an outage
+        slots = sum(backend.slots for backend in backends if not backend.removed)
+        return max(2, slots + min(slots, MOST_WAITING))
+
+    def side_by_side(self, models: Iterable[str]) -> list[list[str]]:
+        """Groups of models that may run at the same time. Those that would push each other out share a group."""
+        return [[model] for model in models]

@@ -1,0 +1,36 @@
+"""Stores a response that its client waits for."""
+
+import contextlib
+
+from llm_server.front.dialects.responses.reply import ResponseWriter
+from llm_server.front.dialects.responses.stored.turn import Turn, ref_of, room_in
+from llm_server.front.dialects.responses.tools import Toolbox
+from llm_server.front.http.context import RequestContext
+from llm_server.front.inference.lifecycle import Inference
+from llm_server.protocol.jsonio import Json
+from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.responses import ResponseStore
+
+
+class StoringWriter(ResponseWriter):
+    """The response is stored before its client sees it end, so the next request can refer to it through any front."""
+
+    def __init__(self, context: RequestContext, inference: Inference, turn: Turn, toolbox: Toolbox) -> None:
+        super().__init__(inference.id, inference.prepared.shown_model, inference.prepared.created, turn.asked, toolbox)
+        self._context = context
+        self._inputs = turn.inputs
+
+    def snapshot(self, status: str, **fields: object) -> Json:
+        response = super().snapshot(status, **fields)
+        if response["store"] and status not in ("queued", "in_progress"):
+            response["store"] = self._store(response)
+        return response
+
+    def _store(self, response: Json) -> bool:
+        """A reply is never lost for want of a place to keep it."""
+        caller, settings = self._context.caller, self._context.settings
+        store, seconds = ResponseStore(self._context.gateway.link), settings.responses.keep_hours * 3600
+        with contextlib.suppress(QueueUnavailable):
+            ref = ref_of(caller, response["id"])
+            return store.save(ref, caller.user, self._inputs, response, room_in(settings), seconds) == "done"
+        return False

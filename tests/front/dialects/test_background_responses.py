@@ -1,0 +1,199 @@
+"""Background responses, on two fronts."""
+
+import itertools
+import signal
+import threading
+
+import httpx
+import openai
+import pytest
+
+from llm_server.queue import redis_keys
+from tests.front.dialects.chat_scripts import fragment
+from tests.support.scripted import counting
+from tests.support.waiting import wait_until
+
+SETTINGS = {
+    "fronts": 2,
+    "keys": [{"name": "ann", "key": "ann"}, {"name": "slow", "key": "slow", "limits": {"requests_per_minute": 1}}],
+    "responses": {"max_mb_per_client": 1},
+    "timeouts": {"keep_alive": 0.4, "drain": 0.5},
+}
+TOKENS = 40
+
+
+@pytest.fixture
+def here(stack):
+    return stack.openai("ann")
+
+
+@pytest.fixture
+def there(stack):
+    return stack.openai("ann", front=1)
+
+
+@pytest.fixture
+def go_on(backend):
+    """The engine stops after ten tokens, until this is set."""
+    event = threading.Event()
+    backend.script = lambda call: call.count(0.003, lambda number: number < 10 or call.wait(event))
+    return event
+
+
+def begin(client, **fields):
+    return client.responses.create(input="hi", background=True, max_output_tokens=TOKENS, **fields)
+
+
+def text_in(events):
+    return "".join(event.delta for event in events if event.type == "response.output_text.delta")
+
+
+def read_ten_tokens(stream):
+    events = []
+    while text_in(events) != counting(10):
+        events.append(next(stream))
+    return events
+
+
+def rest_after(client, events):
+    return client.responses.retrieve(events[0].response.id, stream=True, starting_after=events[-1].sequence_number)
+
+
+def wait_for_status(client, response, status):
+    wait_until(lambda: client.responses.retrieve(response.id).status == status, f"the status {status}")
+    return client.responses.retrieve(response.id)
+
+
+def assert_whole(events):
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert text_in(events) == counting(TOKENS)
+    assert events[-1].response.output_text == counting(TOKENS)
+    assert events[-1].response.usage.output_tokens == TOKENS
+
+
+def test_it_is_queued_at_once_and_polled_through_any_front(here, there, backend, go_on):
+    running, waiting = [begin(here) for _ in range(2)], begin(here)
+    assert waiting.status == "queued"
+    wait_for_status(there, running[0], "in_progress")
+    assert there.responses.retrieve(waiting.id).status == "queued"
+    with pytest.raises(openai.BadRequestError, match="still running"):
+        there.responses.create(input="next", previous_response_id=waiting.id)
+    with pytest.raises(openai.BadRequestError, match="'background' and 'stream'"):
+        there.responses.retrieve(waiting.id, stream=True)
+    go_on.set()
+    assert wait_for_status(there, waiting, "incomplete").output_text == counting(TOKENS)
+    there.responses.create(input="next", previous_response_id=waiting.id)
+    assert backend.calls[-1].body["messages"][1]["content"] == counting(TOKENS)
+
+
+def test_a_stream_goes_on_without_its_client_and_is_resumed_from_any_event(here, there, backend, go_on):
+    with begin(here, stream=True) as stream:
+        first = read_ten_tokens(stream)
+    assert [event.type for event in first[:3]] == ["response.created", "response.queued", "response.in_progress"]
+    rest = rest_after(there, first)
+    go_on.set()
+    assert_whole(events := [*first, *rest])
+    assert len(backend.calls) == 1
+    for count in (1, 4, len(events) - 1, len(events)):
+        assert list(rest_after(here, events[:count])) == events[count:]
+    with there.responses.stream(response_id=first[0].response.id, starting_after=3) as replay:
+        assert next(iter(replay)).sequence_number == 4
+
+
+def test_a_silent_stream_gets_keep_alives_that_are_no_events(stack, here, go_on):
+    response_id = next(begin(here, stream=True)).response.id
+    url = f"{stack.fronts[1].url}/v1/responses/{response_id}?stream=true&starting_after=999"
+    with httpx.stream("GET", url, headers={"Authorization": "Bearer ann"}) as answer:
+        assert list(itertools.islice(filter(None, answer.iter_lines()), 1, 3)) == [": keep-alive"] * 2
+    go_on.set()
+
+
+def test_a_cancel_through_another_front_keeps_the_text_and_frees_the_slot(here, there, backend, go_on):
+    stream = begin(here, stream=True)
+    first = read_ten_tokens(stream)
+    cancelled = there.responses.cancel(first[0].response.id)
+    assert (cancelled.status, cancelled.output_text) == ("cancelled", counting(10))
+    (last,) = stream
+    assert (last.sequence_number, last.response.status) == (len(first), "cancelled")
+    assert here.responses.cancel(cancelled.id) == cancelled
+    wait_until(lambda: not backend.open_calls, "the engine to be left alone")
+
+
+def test_deleting_a_running_response_stops_it(here, there, backend, go_on):
+    response = begin(here)
+    wait_until(lambda: backend.open_calls)
+    there.responses.delete(response.id)
+    wait_until(lambda: not backend.open_calls, "the engine to be left alone")
+    with pytest.raises(openai.NotFoundError):
+        here.responses.retrieve(response.id)
+
+
+def test_a_refusal_has_its_true_status_and_stores_nothing(stack):
+    client = stack.openai("slow")
+    wait_for_status(client, begin(client), "incomplete")
+    with pytest.raises(openai.RateLimitError):
+        begin(client)
+    with pytest.raises(openai.NotFoundError):
+        begin(stack.openai("ann"), model="unknown")
+    assert stack.redis.client.smembers(redis_keys.RESPONSES_RUNNING) == set()
+
+
+def test_an_engines_error_is_stored(here, backend):
+    backend.script = lambda call: (call.wait(seconds=0.2), call.json({"error": {"message": "bad sampler"}}, 400))
+    *_, last = begin(here, stream=True)
+    assert last.type == "response.failed"
+    assert here.responses.retrieve(last.response.id).error.message == "bad sampler"
+
+
+def test_a_reply_that_outgrows_its_room_fails_and_says_why(here, backend):
+    backend.script = lambda call: ([call.send("x" * 50_000) for _ in range(15)], call.wait())
+    events = list(begin(here, stream=True))
+    assert "responses.max_mb_per_client" in events[-1].response.error.message
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+
+
+def test_without_store_it_is_kept_for_ten_minutes(stack, here):
+    response = wait_for_status(here, begin(here, store=False), "incomplete")
+    expires = stack.redis.client.zscore(redis_keys.RESPONSE_EXPIRY, f"{response.id} key:ann") / 1000
+    assert 595 < expires - response.created_at < 660
+
+
+def test_when_its_front_is_killed_another_carries_on(stack, here, there, backend, go_on):
+    counts = backend.script
+    backend.script = lambda call: (
+        (call.send(**fragment(0, '{"ci', "call_abc", "weather")), call.wait()) if call.text == "call" else counts(call)
+    )
+    first = read_ten_tokens(begin(here, stream=True))
+    calling = here.responses.create(input="call", background=True, stream=True)
+    before_the_call = [next(calling) for _ in range(4)]
+    plain = begin(here)
+    stack.fronts[0].kill()
+    rest = rest_after(there, first)
+    wait_until(lambda: len(backend.calls) > 2, "the other front to take over")
+    go_on.set()
+    assert_whole([*first, *rest])
+    assert wait_for_status(there, plain, "incomplete").output_text == counting(TOKENS)
+    *_, last = rest_after(there, before_the_call)
+    assert "cannot be continued" in last.response.error.message
+    stack.fronts[0].start()
+
+
+def test_a_front_that_is_stopped_hands_over(stack, here, there, backend, go_on):
+    first = read_ten_tokens(stream := begin(here, stream=True))
+    assert stack.fronts[0].terminate() == 0
+    stream.close()
+    go_on.set()
+    assert_whole([*first, *rest_after(there, first)])
+    stack.fronts[0].start()
+
+
+def test_a_frozen_front_that_wakes_adds_nothing(stack, here, there, backend, go_on):
+    stream = begin(here, stream=True)
+    first = read_ten_tokens(stream)
+    stack.fronts[0].signal_group(signal.SIGSTOP)
+    try:
+        wait_until(lambda: len(backend.calls) == 2, "the other front to take over")
+    finally:
+        stack.fronts[0].signal_group(signal.SIGCONT)
+    go_on.set()
+    assert_whole([*first, *stream])
