@@ -16,7 +16,7 @@ from llm_server.records.turns import taking_turns
 from llm_server.records.validation import changed_terms, check_name
 
 DELIMITERS = ",;\t"
-EMAIL_HEADINGS = ("email", "e_mail", "email_address", "e_mail_address", "mail")
+EMAIL_HEADINGS = ("email", "e_mail", "email_address", "e_mail_address")
 MOST_TITLE_ROWS = 10
 MOST_LINES = 100_000
 _HEADING_WORDS = re.compile(
@@ -37,7 +37,7 @@ class ClassList(NamedTuple):
 
 def read_class_list(text: str) -> ClassList:
     """Raises ApiError."""
-    text = text.removeprefix("\ufeff")
+    text = text.removeprefix("\ufeff").replace("\N{NO-BREAK SPACE}", " ")
     if text.count("\n") + text.count("\r") > 2 * MOST_LINES:
         raise ApiError(400, f"The list has over {MOST_LINES} lines.", "invalid_value", param="class_list")
     tables = {delimiter: _rows(text, delimiter) for delimiter in DELIMITERS}
@@ -47,6 +47,8 @@ def read_class_list(text: str) -> ClassList:
     delimiter = max(headers, key=lambda delimiter: len(tables[delimiter][headers[delimiter]].cells))
     rows, at = tables[delimiter], headers[delimiter]
     if len(rows[at].cells) == 1:
+        if at and not any(" " in row.cells[0] or "=" in row.cells[0] for row in rows[:at]):
+            raise _mistake(rows[at].line, "could be a header or a name. Move it to the top, or remove it")
         found = _one_column(text, tables, after=rows[at].line)
     else:
         found = _table(rows[at], rows[at + 1 :], delimiter)
@@ -133,6 +135,8 @@ def _table(header: Row, rows: list[Row], delimiter: str) -> ClassList:
         cells = dict(zip(headings, row.cells, strict=False))
         if not (name := cells.get(name_column)):
             raise _mistake(row.line, f"has nothing in the column `{name_column}`. Fill it in, or remove the row")
+        if {"name", "email"} & set(map(_heading, row.cells)):
+            raise _mistake(row.line, f"looks like a header, as line {header.line} does. Remove one of them")
         if name_column == "email" and not re.fullmatch(r"[^@\s]+@[^@\s]+", name):
             raise _mistake(row.line, f"has {name[:60]!r} in the column `email`. Write an address, or remove the row")
         stands_apart = len(row.cells) == 1 or (at == len(rows) - 1 and row.line > rows[at - 1].line + 1)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import threading
 from urllib.parse import quote
 
 import pytest
@@ -238,3 +239,26 @@ def test_a_class_list_makes_keys_through_the_api(stack):
     made = admin(stack, "POST", "keys", body).json()["keys"]
     assert [(entry["group"], entry["priority"]) for entry in made] == [("in-yaml", 1), (None, 2)]
     assert stack.get("/v1/usage", key=made[1]["key"]).json()["key"] == "k2@uni.example"
+
+
+def test_a_class_has_one_fair_share_beside_one_researcher(stack, backend, background):
+    new_group(stack, "class")
+    students = [new_key(stack, f"student-{number}", group="class") for number in range(8)]
+    researcher, go = new_key(stack, "researcher"), threading.Event()
+    backend.script = lambda call: (call.wait(go), call.count())
+    stack.save(scheduler={"pause": False})
+    wait_until(lambda: "Reloaded" in stack.fronts[0].log, "the reload")
+    calls = [background(stack.chat, "student", key=key, model="m") for key in students]
+    stack.wait_for_waiting(7)
+    calls += [background(stack.chat, "scholar", key=researcher, model="m") for _ in range(4)]
+    stack.wait_for_waiting(11)
+    go.set()
+    assert all(call.result().ok for call in calls)
+    assert [call.body["messages"][0]["content"] for call in backend.calls[:9]].count("scholar") == 4
+
+
+def test_a_persons_rate_refuses_only_them(stack):
+    key = new_key(stack, "rates", per_user=True, each_user={"limits": {"requests_per_minute": 2}})
+    assert [stack.chat(key=key, headers=person("rash")).status_code for _ in range(3)] == [200, 200, 429]
+    assert [stack.chat(key=key, user="hasty").status_code for _ in range(3)] == [200, 200, 429]
+    assert stack.chat(key=key, headers=person("calm")).ok

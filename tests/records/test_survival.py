@@ -7,15 +7,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-import requests
-import yaml
 
-from llm_server.cli.private_redis import own_data_dir
 from tests.records.helpers import day, run, run_json
-from tests.support.processes import LLM_SERVER, Process, RedisServer
-from tests.support.waiting import free_port, wait_until
+from tests.support.processes import LLM_SERVER, Process
+from tests.support.waiting import wait_until
 
 V1 = Path(__file__).parent / "fixtures" / "v1"  # never edit: every later release must open these
+V2 = V1.with_name("v2")
 V1_KEYS = {"ann": "sk-llm-fixture-ann", "Zoë": "sk-llm-fixture-zoe", "old": "sk-llm-fixture-old"}
 
 
@@ -25,61 +23,6 @@ def v1_as_it_is_now():
     keys = [key | {"owner": None} for key in old["keys"]]
     usage = [row | {"user": None, "group": None, "backend": None} for row in old["usage"]]
     return old | {"format": 2, "created": None, "keys": keys, "usage": usage, "groups": [], "members": [], "users": []}
-
-
-class Site:
-    """One config file and its data directory."""
-
-    def __init__(self, folder, **settings):
-        folder.mkdir()
-        self.folder, self.data_dir, self.config = folder, folder / "data", folder / "config.yml"
-        self.url = f"http://127.0.0.1:{free_port()}"
-        self.config.write_text(yaml.safe_dump({"listen": self.url, "data_dir": "data", **settings}))
-        self.server = None
-
-    def start(self, command="serve", until="/health"):
-        self.server = Process([*LLM_SERVER, command, "--config", self.config], self.folder / "log")
-        wait_until(lambda: self.get(until).ok, "the server to start", 60)
-
-    def kill_everything(self, sparing=lambda process: False):
-        server, self.server = self.server, None
-        if server:
-            root = psutil.Process(server.popen.pid)
-            doomed = [process for process in (root, *root.children(recursive=True)) if not sparing(process)]
-            for step in (psutil.Process.suspend, psutil.Process.kill):  # so that none tidies up after another
-                for process in doomed:
-                    step(process)
-            server.popen.wait()
-
-    def get(self, path, key=None, **headers):
-        return requests.get(self.url + path, headers={"Authorization": f"Bearer {key or ''}", **headers}, timeout=30)
-
-    def chat(self, key):
-        body, headers = {"messages": [{"role": "user", "content": "hi"}]}, {"Authorization": f"Bearer {key}"}
-        return requests.post(f"{self.url}/v1/chat/completions", json=body, headers=headers, timeout=30)
-
-    def add_key(self, name, *words):
-        return run(self.config, "keys", "add", name, *words).stdout.strip()
-
-    def contents(self):
-        return json.loads(run(self.config, "backup", "-").stdout) | {"created": None}
-
-
-@pytest.fixture
-def site(tmp_path):
-    sites = []
-    yield lambda **settings: sites.append(Site(tmp_path / f"site-{len(sites)}", **settings)) or sites[-1]
-    for made in sites:
-        made.kill_everything()
-        with own_data_dir(made.data_dir):
-            pass  # this clears the sockets that were left
-
-
-@pytest.fixture
-def redis(tmp_path):
-    server = RedisServer(tmp_path)
-    yield server
-    server.kill()
 
 
 def test_keys_and_usage_survive_killing_everything_and_move_with_a_backup(rig, site, tmp_path):
@@ -162,6 +105,30 @@ def test_the_data_directory_of_version_1_opens(site):
     assert place.get("/v1/usage", V1_KEYS["ann"]).json()["day"]["limit"] == 1000
     assert place.get("/v1/models", V1_KEYS["ann"], **{"X-Forwarded-For": "192.0.2.9"}).status_code == 403
     assert place.contents() == v1_as_it_is_now()
+
+
+def test_the_backup_of_version_2_opens(site):
+    place = site()
+    run(place.config, "restore", V2 / "backup.json")
+    assert place.contents() == json.loads((V2 / "backup.json").read_bytes()) | {"created": None}
+
+
+def test_the_data_directory_of_version_2_opens(site):
+    sign_on = {"headers": {"user": "Remote-User"}, "allow": "students", "lapse_days": 3650}
+    place = site(trusted_proxies=["127.0.0.1"], sign_on=sign_on)
+    shutil.copytree(V2 / "records", place.data_dir / "records")
+    place.start()
+    assert place.get("/v1/usage", "sk-llm-fixture-s01").json()["day"]["limit"] == 500
+    assert place.get("/v1/usage", "sk-llm-fixture-ada").json()["user"] == "Ada L."
+    assert place.get("/v1/models", V1_KEYS["Zoë"], **{"X-OpenWebUI-User-Id": "eve"}).status_code == 403
+    months = run_json(place.config, "usage", "--since", "2026-01-01", "--by", "month,user")["usage"]
+    assert [(row["month"], row["user"], row["requests"]) for row in months] == [
+        ("2026-01", None, 6),
+        ("2026-02", None, 1),
+        ("2026-02", "Ada L.", 4),
+        ("2026-02", "Eve", 2),
+    ]
+    assert place.contents() == json.loads((V2 / "backup.json").read_bytes()) | {"created": None}
 
 
 def test_records_that_were_left_behind_keep_the_proxy_closed_and_can_be_fetched(site, redis):

@@ -22,9 +22,11 @@ const STATUSES = {
   no_group: ["Ask the admin", "bad"],
 };
 const DAY = new Intl.DateTimeFormat("en", { day: "numeric", month: "short", year: "numeric", timeZone: "UTC" });
+const NEAR_DAY = new Intl.DateTimeFormat("en", { day: "numeric", month: "short", timeZone: "UTC" });
 const DAY_MS = 86_400_000;
 
 const day = (text) => DAY.format(new Date(text));
+const nearDay = (text) => NEAR_DAY.format(new Date(text));
 const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
 const sum = (rows, value) => rows.reduce((total, row) => total + value(row), 0);
 
@@ -49,7 +51,7 @@ async function load() {
 
 function allowance({ tokens, limit, remaining, resets }, when) {
   const isShared = remaining != null && (limit == null || remaining < limit - tokens);
-  const note = isShared ? "Shared with your group" : `Starts again on ${day(resets)}`;
+  const note = isShared ? "Shared with your group" : `Starts again ${nearDay(resets)}`;
   return [
     figure(`Used ${when}`, whole(tokens), limit ? `of ${whole(limit)} tokens` : "tokens"),
     figure(`Left ${when}`, remaining == null ? "No limit" : whole(remaining), remaining == null ? "" : note),
@@ -98,7 +100,7 @@ function chart(usage, since, until) {
     return el("rect", { x: index * 10 + 1, y: 100 - height, width: 8, height });
   });
   const frame = { viewBox: `0 0 ${totals.length * 10} 100`, preserveAspectRatio: "none", role: "img", "aria-label": "Tokens by day" };
-  const captions = [day(since), `Busiest day: ${whole(most)} tokens`, "Today"].map((text) => el("span", null, text));
+  const captions = [nearDay(since), `Busiest day: ${whole(most)} tokens`, "Today"].map((text) => el("span", null, text));
   return el("figure", { class: "days" }, el("svg", frame, bars), el("figcaption", { class: "note" }, captions));
 }
 
