@@ -11,6 +11,7 @@ _COMPLAINT = re.compile(
     r"|(exceeds|longer than) the maximum allowed length|`inputs` (tokens \+|must have less)|prompt is too long",
     re.IGNORECASE,
 )
+_LONG_INPUT = "is too large to process"  # llama.cpp's, with a 500, of a text to embed or rerank
 _PROMPT_TOKENS = re.compile(
     r"(?:request|input|input length) \((\d+) tokens\)|(?<!at least )\b(\d+) (?:input tokens|`inputs` tokens)"
     r"|(\d+) (?:tokens from the input|in the messages)|resulted in (\d+) tokens|tokens\. Given: (\d+)",
@@ -33,7 +34,8 @@ def sizes_in(message: str) -> Sizes:
 
 def named(error: ApiError) -> ApiError:
     """The same error under the code that clients act on, if it is such a complaint."""
-    if error.code == CODE or error.status not in (400, 413, 422) or not _COMPLAINT.search(error.message):
+    is_complaint = error.status in (400, 413, 422) and _COMPLAINT.search(error.message)
+    if error.code == CODE or not (is_complaint or _LONG_INPUT in error.message):
         return error
     prompt, context = sizes_in(error.message)
     if prompt and context and prompt >= context:

@@ -32,3 +32,23 @@ def _is_object(text: str) -> bool:
         return isinstance(json.loads(text, parse_constant=int), dict)  # int refuses NaN and Infinity
     except (ValueError, RecursionError):
         return False
+
+
+def with_less_media(messages: list[Json]) -> list[Json]:
+    """For a model that takes no images or sound, or fewer. Earlier turns lose theirs first, and then a tool's result.
+
+    What the user has just sent stays, since they can send something else.
+    """
+    *earlier, last = messages
+    if (texts := list(map(_only_text, earlier))) != earlier:
+        return [*texts, last]
+    is_users_own = last["role"] == "user" and not (earlier and earlier[-1]["role"] == "tool")
+    return messages if is_users_own else [*earlier, _only_text(last)]
+
+
+def _only_text(message: Json) -> Json:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    left_out = notice("An image or a recording was left out, since this model cannot take it")
+    texts = [part if isinstance(part, str) else str(part.get("text", left_out)) for part in parts]
+    return message | {"content": "\n\n".join(texts)} if left_out in texts else message

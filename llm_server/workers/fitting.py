@@ -5,6 +5,7 @@ import re
 from llm_server.backends import overflow
 from llm_server.backends.base import Adapter
 from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS
 from llm_server.queue.messages import Payload
@@ -16,6 +17,10 @@ _DISPENSABLE = (
     ("chat_template_kwargs", re.compile("chat_template_kwargs")),
     ("reasoning_effort", re.compile("reasoning.effort", re.IGNORECASE)),
     ("thinking_budget_tokens", re.compile("thinking_(budget_tokens|token_budget)")),
+)
+_TOO_MUCH_MEDIA = re.compile(
+    "(image|audio) input is not supported|not a multimodal model|may be provided in one prompt|required for image input"
+    "|reads only text|content of type '(image_url|input_audio)'"
 )
 _LONGEST_REPLY = re.compile(r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most|or equal to|<=) `?(\d+)")
 
@@ -42,6 +47,9 @@ def without_cache_counts(reply: Json | None) -> Json | None:
 
 def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:
     """The request to send instead, or None if the refusal stands."""
+    if payload.kind == "chat" and _TOO_MUCH_MEDIA.search(error.message):  # llama.cpp says so with a 500
+        messages = with_less_media(body["messages"])
+        return {**body, "messages": messages} if messages != body["messages"] else None
     if error.status not in (400, 422):
         return None
     if error.code == overflow.CODE:

@@ -2,14 +2,16 @@
 
 import base64
 import json
-import re
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, fragment, streams
-from tests.support.installs import REPOSITORY, node_modules, path_with_node
-from tests.support.waiting import free_port
+from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, answers, fragment, streams
+from tests.front.dialects.manual import documented, exported, loopback_only
+from tests.front.dialects.pdfs import page, pdf
+from tests.support.installs import node_modules, path_with_node
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -40,18 +42,9 @@ def work(tmp_path):
     return folder
 
 
-def documented(heading, stack):
-    """The first block of settings under a heading, pointed at this stack."""
-    section = (REPOSITORY / "docs/clients.md").read_text("utf-8").partition(f"\n## {heading}\n")[2]
-    block = re.search(r"```\w+\n(.*?)```", section, re.DOTALL)[1]
-    return block.replace("http://127.0.0.1:8400", stack.url).replace("YOUR_KEY", KEY)
-
-
 def run(command, work, **settings):
-    """In a home of its own. Whatever it might send past loopback goes to a closed port instead."""
-    nowhere = f"http://127.0.0.1:{free_port()}"
-    environment = {"PATH": path_with_node(), "HOME": str(work.parent), "NO_PROXY": "127.0.0.1", **settings}
-    environment |= dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), nowhere)
+    """In a home of its own."""
+    environment = {"PATH": path_with_node(), "HOME": str(work.parent), **loopback_only(), **settings}
     result = subprocess.run(
         command, cwd=work, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
     )
@@ -92,15 +85,15 @@ def check_history(first, second):
 
 def claude_code(stack, work):
     launcher = node_modules("claude-code", "@anthropic-ai/claude-code") / "@anthropic-ai/claude-code/cli-wrapper.cjs"
-    settings = dict(re.findall(r"export (\w+)=(\S+)", documented("Claude Code", stack)))
+    settings = exported(documented("Claude Code", stack, KEY))
     return run(["node", launcher, "-p", "Read the note."], work, **settings | CLAUDE_CODE_OFFLINE)
 
 
 def codex(stack, work, *options):
     launcher = node_modules("codex", "@openai/codex") / "@openai/codex/bin/codex.js"
     home = work.parent / ".codex"
-    home.mkdir()
-    (home / "config.toml").write_text(CODEX_OFFLINE + documented("Codex", stack))
+    home.mkdir(exist_ok=True)
+    (home / "config.toml").write_text(CODEX_OFFLINE + documented("Codex", stack, KEY))
     return run(["node", launcher, "exec", "--skip-git-repo-check", *options, "Look."], work, LLM_SERVER_KEY=KEY)
 
 
@@ -128,6 +121,70 @@ def test_claude_code_compacts_its_history_after_an_overflow(stack, backend, work
     backend.script = lambda call: scripts.pop(0)(call)
     assert claude_code(stack, work) == ANSWER
     assert "It is about quinces." in backend.calls[-1].text
+
+
+def test_claude_code_reads_a_pdf(stack, backend, work):
+    (work / "fruit.pdf").write_bytes(base64.b64decode(pdf(page("Seven quinces."))))
+    backend.script = calls_then_answers(("Read", {"file_path": str(work / "fruit.pdf")}))
+    assert claude_code(stack, work) == ANSWER
+    assert "Seven quinces." in json.dumps(backend.calls[1].body["messages"])
+
+
+def test_claude_code_runs_each_call_of_an_engine_that_repeats_its_ids(stack, backend, work):
+    names = ["first.txt", "second.txt"]
+    for name in names:
+        (work / name).write_text(f"jam in {name}")
+    reads = (fragment(0, json.dumps({"file_path": str(work / name)}), "read:0", "Read") for name in names)
+    scripts = [*map(streams, reads), streams(ANSWER)]
+    backend.script = lambda call: scripts.pop(0)(call)
+    assert claude_code(stack, work) == ANSWER
+    first, second = results(backend.calls[-1]).values()
+    assert "jam in first.txt" in first
+    assert "jam in second.txt" in second
+
+
+@pytest.mark.parametrize("agent", [claude_code, codex])
+def test_an_agent_asks_again_after_a_stream_breaks_inside_a_call(stack, backend, work, agent):
+    def breaks(call):
+        call.send(**fragment(0, '{"file_path": "no', "call_a", "Read"))
+        call.wait(seconds=0.5)
+        call.reset()
+
+    def recovers(call):
+        (streams(ANSWER) if call.body.get("stream") else answers({"content": ANSWER}))(call)
+
+    backend.script = lambda call: (breaks if call is backend.calls[0] else recovers)(call)
+    assert agent(stack, work) == ANSWER
+
+
+def test_codex_finds_and_calls_an_mcp_tool(stack, backend, work):
+    def script(call):
+        offered = [tool["function"]["name"] for tool in call.body["tools"]]
+        if "Seven quinces." in str(results(call)):
+            streams(ANSWER)(call)
+        elif results(call):
+            streams(fragment(0, "{}", "call_b", next(name for name in offered if "count_quinces" in name)))(call)
+        else:
+            streams(fragment(0, '{"query": "count quinces"}', "call_a", "tool_search"))(call)
+
+    backend.script = script
+    command = json.dumps([str(Path(__file__).with_name("orchard_mcp.py"))])
+    server = f'mcp_servers.orchard={{command="{sys.executable}", args={command}, required=true}}'
+    assert codex(stack, work, "--model", "gpt-5.5", "--config", server) == ANSWER
+    assert "count_quinces" not in json.dumps(backend.calls[0].body["tools"])
+
+
+def test_codex_compacts_its_history_after_an_overflow(stack, backend, work):
+    scripts = [
+        lambda call: call.json({"error": OVERFLOWS[0]}, 400),
+        streams("It is about quinces."),
+        streams(ANSWER),
+    ]
+    backend.script = lambda call: scripts.pop(0)(call)
+    with pytest.raises(AssertionError, match="context window"):
+        codex(stack, work)
+    assert codex(stack, work, "resume", "--last") == ANSWER
+    assert "It is about quinces." in json.dumps(backend.calls[-1].body["messages"])
 
 
 def test_codex_uses_tools(stack, backend, work):

@@ -215,7 +215,7 @@ def test_a_request_like_claude_codes(stack, backend):
         {"role": "system", "content": f"You write code.\n\n{rules}"},
         {"role": "user", "content": "hello\n\nLate."},
     ]
-    assert 2000 < body["max_tokens"] < 20_000 - len(rules) / 4
+    assert body["max_tokens"] == 20_000
     assert len(body["tools"]) == 1
     assert body.keys() == {
         "model",
@@ -260,10 +260,10 @@ def test_errors_have_anthropics_shape(stack, client, backend):
         streamed(client)
 
 
-@pytest.mark.parametrize("overflow", [None, *OVERFLOWS])
+@pytest.mark.parametrize("overflow", OVERFLOWS)
 def test_an_overflow_is_worded_as_claude_code_expects(stack, backend, overflow):
     backend.script = lambda call: call.json({"error": overflow}, 400)
-    response = post(stack, system="word " * (1 if overflow else 30_000))
+    response = post(stack)
     assert response.status_code == 400
     assert "prompt is too long: " in response.json()["error"]["message"]
 

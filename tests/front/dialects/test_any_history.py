@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 
-from tests.front.dialects.chat_scripts import SCHEMA, answers, chat_call
+from tests.front.dialects.chat_scripts import PNG, SCHEMA, answers, chat_call
 from tests.front.dialects.pdfs import page, pdf
 from tests.support.waiting import wait_until
 
@@ -147,6 +147,15 @@ def test_a_call_that_was_never_answered_gets_a_result(stack, backend):
     items = [HELLO, {"type": "function_call", "call_id": "a", "name": "read", "arguments": "{}"}, HELLO]
     result = sent(stack, backend, "/v1/responses", input=items)["messages"][2]
     assert result == {"role": "tool", "tool_call_id": "a", "content": "[This call has no result.]"}
+
+
+def test_a_results_image_becomes_a_notice_for_a_model_that_reads_only_text(stack, backend):
+    refusal = {"error": {"message": "m is not a multimodal model"}}
+    backend.script = lambda call: call.json(refusal, 400) if PNG in str(call.body) else call.count()
+    after_result(
+        stack, backend, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
+    )
+    assert "this model cannot take it" in backend.calls[-1].body["messages"][-1]["content"]
 
 
 def test_half_a_character_does_not_reach_the_engine(stack, backend):

@@ -10,8 +10,9 @@ import ollama
 import openai
 import pytest
 
-from tests.front.dialects.chat_scripts import SCHEMA
+from tests.front.dialects.chat_scripts import IMAGE_PART, SCHEMA
 from tests.front.dialects.sockets import ask, open_socket, text_in
+from tests.support import small_models
 from tests.support.clients import events
 from tests.support.installs import node_modules, path_with_node, python_env
 from tests.support.real_engines import llama_server
@@ -157,6 +158,17 @@ def test_an_ollama_chat_that_outgrows_the_context_loses_its_oldest_turns(proxy, 
     assert ollama_stream(proxy, history) == direct_answers[0]
 
 
+def test_ollama_embeds_with_a_real_embedder_and_cuts_what_it_cannot_hold(rig):
+    with llama_server(1, 512, ["--embeddings"], small_models.bert_model(small_models.EMBEDDER)) as embedder:
+        client = ollama.Client(rig.stack(embedder).url)
+        direct = openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none").embeddings.create(
+            model="smol", input="Hi"
+        )
+        assert client.embed("smol", "Hi").embeddings[0] == pytest.approx(direct.data[0].embedding, abs=1e-6)
+        assert len(client.embed("smol", ["Hi", "Seven quinces. " * 1000]).embeddings) == 2
+        assert client.show("smol").capabilities == ["embedding"]
+
+
 def test_langchains_chat_ollama(proxy, direct_answers):
     python = python_env("langchain-ollama", "langchain-ollama") / "bin/python"
     plan = {"url": proxy.url, "system": SYSTEM, "questions": QUESTIONS, "options": OPTIONS}
@@ -171,6 +183,14 @@ def test_the_engine_accepts_an_earlier_call_that_was_cut_short(proxy):
     call = {"type": "function_call", "call_id": "call_a", "name": "weather", "arguments": '{"city": "Os'}
     items = [{"role": "user", "content": "Weather?"}, call, {"role": "user", "content": QUESTIONS[0]}]
     assert proxy.openai().responses.create(input=items, max_output_tokens=2, **GREEDY).output_text
+
+
+def test_an_earlier_image_does_not_fail_a_model_that_reads_only_text(proxy):
+    picture = {"role": "user", "content": [IMAGE_PART]}
+    refused = proxy.post("/v1/chat/completions", {"messages": [picture]})
+    assert "image input is not supported" in refused.json()["error"]["message"]
+    history = [picture, {"role": "assistant", "content": "Nice."}, {"role": "user", "content": QUESTIONS[0]}]
+    assert "Paris" in chat_text(proxy.openai(), history)
 
 
 def test_a_count_is_what_the_engine_then_reads(proxy):

@@ -9,7 +9,6 @@ from anthropic.types import Message, RawMessageStreamEvent
 from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
-from llm_server.front.dialects.anthropic.request import to_chat
 from tests.front.dialects.chat_scripts import SCHEMA, TWO_CALLS, answers, chat_call, fragment, streams
 from tests.front.dialects.sdk_types import missing_fields
 from tests.support.clients import events
@@ -137,6 +136,23 @@ def test_reasoning_tokens_are_estimated_where_the_engine_gives_none(stack, backe
     assert plain(stack, "/v1/messages", MESSAGE)["usage"]["output_tokens_details"] == {"thinking_tokens": 3}
 
 
+def test_reasoning_tokens_are_the_engines_where_it_counts_them(stack, backend):
+    backend.script = streams(
+        {"reasoning_content": "a"}, "b" * 99, "c", completion_tokens_details={"reasoning_tokens": 2}
+    )
+    usage = streamed(stack, "/v1/responses", RESPONSE)[-1]["response"]["usage"]
+    assert usage["output_tokens_details"] == {"reasoning_tokens": 2}
+    assert streamed(stack, "/v1/messages", MESSAGE)[-2]["usage"]["output_tokens_details"] == {"thinking_tokens": 2}
+
+
+def test_a_stream_that_breaks_inside_a_call_ends_with_the_error_that_clients_retry(stack, backend):
+    backend.script = lambda call: (call.send(**fragment(0, '{"ci', "call_a", "weather")), call.end(marker=False))
+    assert streamed(stack, "/v1/messages", MESSAGE)[-1]["error"]["type"] == "overloaded_error"
+    last = streamed(stack, "/v1/responses", RESPONSE)[-1]
+    assert last["response"]["error"]["code"] == "server_error"
+    assert missing_fields(ResponseStreamEvent, last) == []
+
+
 def test_a_limit_of_zero_only_warms_the_cache(stack, backend):
     message = plain(stack, "/v1/messages", MESSAGE | {"max_tokens": 0})
     assert (message["content"], message["stop_reason"]) == ([], "max_tokens")
@@ -166,14 +182,14 @@ def test_the_anthropic_sdk_pages_through_whole_models(stack):
 @pytest.mark.parametrize(
     ("given", "sent"),
     [
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"thinking_budget_tokens": 1024}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"thinking_token_budget": 1024}),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "low"}}, {"reasoning_effort": None}),
     ],
 )
-def test_a_thinking_budget_and_effort_are_kept(given, sent):
-    chat = to_chat(MESSAGE | given, allow_media_urls=False)
-    assert {field: chat.get(field) for field in sent} == sent
+def test_a_thinking_budget_and_effort_reach_the_engine(stack, backend, given, sent):
+    plain(stack, "/v1/messages", MESSAGE | given)
+    assert {field: backend.calls[0].body.get(field) for field in sent} == sent
 
 
 def anthropic_turns(stack, turns):

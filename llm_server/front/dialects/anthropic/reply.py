@@ -1,5 +1,6 @@
 """A chat reply as a Message, whole or as a stream of events, and errors in Anthropic's shape."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -152,12 +153,10 @@ def error_body(error: ApiError, request_id: str) -> Json:
 
 
 def _overflow_message(error: ApiError) -> str:
-    if _TOO_LONG in error.message:
-        return error.message
-    details = error.original or {}
-    if "n_prompt_tokens" in details and "n_ctx" in details:  # llama.cpp
-        return f"{_TOO_LONG}: {details['n_prompt_tokens']} tokens > {details['n_ctx']} maximum"
-    return f"{_TOO_LONG}: {error.message}"
+    """In Anthropic's very words, where the sizes are known."""
+    if sized := re.search(rf"{_TOO_LONG}: \d+ tokens > \d+ maximum", error.message):
+        return sized[0]
+    return error.message if _TOO_LONG in error.message else f"{_TOO_LONG}: {error.message}"
 
 
 def _block(part: Part) -> Json:

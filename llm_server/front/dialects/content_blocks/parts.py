@@ -56,6 +56,8 @@ class PartReader:
 
     def reasoning_tokens(self, usage: Usage) -> int:
         """The engine's count, or else reasoning's share of the reply's characters."""
+        if usage.reasoning:
+            return usage.reasoning
         sizes = [(part.kind, sum(map(len, part.pieces))) for part in self.parts]
         if not (reasoned := sum(size for kind, size in sizes if kind == "reasoning")):
             return 0

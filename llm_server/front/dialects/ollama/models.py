@@ -46,7 +46,7 @@ def list_running() -> Response:
         _entry(name, model)
         | {"expires_at": _NEVER, "size_vram": 0, "context_length": catalog.context_length(model) or 0}
         for name, model in _names(context).items()
-        if any(backend.available and model not in backend.withheld for backend in catalog.models[model])
+        if any(backend.serves(model) and not backend.turn_for(model) for backend in catalog.models[model])
     ]
     return json_response({"models": running})
 

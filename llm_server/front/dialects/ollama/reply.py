@@ -1,5 +1,6 @@
 """A reply in Ollama's form: one JSON object, or a stream of them with one to a line."""
 
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
+
+_VECTOR = re.compile(rb'"embedding"\s*:\s*(?=\[)')
 
 
 class Durations(NamedTuple):
@@ -100,10 +103,18 @@ def stamp(model: str) -> Json:
     return {"model": model, "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
 
 
-def vectors(reply: Json) -> list[list[float]]:
+def vectors(reply: bytes) -> list[memoryview]:
+    """Each embedding's JSON, in the inputs' order. The numbers are not parsed, since they may be millions."""
+    found: list[memoryview] = []
+    rest, end = bytearray(), 0  # the reply with each list's place in `found` instead of the list
+    while start := _VECTOR.search(reply, end):
+        rest += b"%b%d" % (reply[end : start.end()], len(found))
+        end = reply.find(b"]", start.end()) + 1 or len(reply)
+        found.append(memoryview(reply)[start.end() : end])
     try:
-        return [item["embedding"] for item in sorted(reply["data"], key=lambda item: item.get("index", 0))]
-    except (AttributeError, KeyError, TypeError):
+        entries = sorted(jsonio.loads(bytes(rest) + reply[end:])["data"], key=lambda entry: entry.get("index", 0))
+        return [found[entry["embedding"]] for entry in entries]
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise MalformedOutput("the reply holds no list of embeddings") from None
 
 

@@ -10,12 +10,12 @@ from llm_server.front.dialects.content_blocks.history import (
     without_nulls,
 )
 from llm_server.front.dialects.ollama import memory
-from llm_server.front.dialects.textgen.request import DEFAULT_LENGTH, read_samplers
+from llm_server.front.dialects.textgen.request import read_samplers
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import CHOSEN_FIELDS, Kind
 
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 starts
 
@@ -53,7 +53,7 @@ def read_generate(body: Json) -> tuple[Kind, Json, list[str] | None]:
     if is_raw or suffix:
         if body.get("images"):
             raise bad_field("images", "cannot go with 'raw' or 'suffix'. Leave those out")
-        completion = {"max_tokens": DEFAULT_LENGTH, **_options(body, "completion"), "prompt": prompt}
+        completion = {**_options(body, "completion"), "prompt": prompt, CHOSEN_FIELDS: ["max_tokens"]}
         return "completion", completion | without_nulls(suffix=suffix or None), None
     if body.get("template"):
         raise bad_field("template", "cannot replace the model's own. Apply yours to the prompt, and set 'raw'")

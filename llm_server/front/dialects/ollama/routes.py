@@ -92,28 +92,30 @@ def generate() -> Response:
 
 @routes.post("/api/embed")
 def embed() -> Response:
-    return json_response(_embedded(current_context(), "input"))
+    fields, found = _embedded(current_context(), "input")
+    return json_response(b'%b,"embeddings":[%b]}' % (jsonio.dumps(fields)[:-1], b",".join(found)))
 
 
 @routes.post("/api/embeddings")
 def embed_one() -> Response:
-    return json_response({"embedding": next(iter(_embedded(current_context(), "prompt")["embeddings"]), [])})
+    _, found = _embedded(current_context(), "prompt")
+    return json_response(b'{"embedding":%b}' % bytes(found[0] if found else b"[]"))
 
 
-def _embedded(context: RequestContext, field: str) -> Json:
+def _embedded(context: RequestContext, field: str) -> tuple[Json, list[memoryview]]:
     given = context.json()
     body, may_cut = read_embed(given, field), optional(given, "truncate", bool) is not False
     if not body["input"]:
         model = context.gateway.find_model(read_model(given), context.caller)
-        return {"model": read_model(given) or model, "embeddings": []}
+        return {"model": read_model(given) or model}, []
 
-    def serve(body: Json) -> Json:
+    def serve(body: Json) -> tuple[Json, list[memoryview]]:
         inference = context.open("embedding", body)
-        found = vectors(sse.parse(inference.reply()))
+        found = vectors(inference.reply())
         assert inference.usage is not None
         started, _, ended = (round(seconds * 1e9) for seconds in _durations(inference, None))
         counts = {"total_duration": ended, "load_duration": started, "prompt_eval_count": inference.usage.prompt}
-        return {"model": inference.prepared.shown_model, "embeddings": found, **counts}
+        return {"model": inference.prepared.shown_model, **counts}, found
 
     return until_it_fits(context, body, serve) if may_cut else serve(body)
 
