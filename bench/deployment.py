@@ -1,6 +1,7 @@
 """A running target with engines of its own behind it."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ class Cluster:
     replicas: int = 1
     outside_redis: bool = False  # a Redis that the benchmark can query; replicas always get one
     kind: str = "simulated"  # or "separate": simulated, a process each; or "llama-server"
+    swapping: Callable | None = None  # in place of `kind`: a context manager for engines that take turns
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Deployment:
     redis_port: int | None
     processes: Processes
     engine_groups: list[Engines]
+    count_loads: Callable | None = None
 
     @property
     def engines(self):
@@ -44,7 +47,10 @@ class Deployment:
 @asynccontextmanager
 async def deploy(target, cluster):
     async with AsyncExitStack() as stack:
-        if cluster.kind == "llama-server":
+        settings, count_loads = {}, None
+        if cluster.swapping:
+            groups, (backend_ports, model, settings, count_loads) = [], stack.enter_context(cluster.swapping())
+        elif cluster.kind == "llama-server":
             server = stack.enter_context(real_engines.llama_server(cluster.slots, context=512 * cluster.slots))
             groups, backend_ports, model = [], [int(server.url.rpartition(":")[2])], real_engines.MODEL
         else:
@@ -56,7 +62,7 @@ async def deploy(target, cluster):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-")))
         processes = Processes(folder, _empty_log(target, cluster))
         stack.push_async_callback(processes.stop)
-        ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port), processes)
+        ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port, settings), processes)
 
         async def ready():
             processes.require_alive()
@@ -65,7 +71,7 @@ async def deploy(target, cluster):
 
         await until(ready, START_SECONDS, f"{target.title} to be ready")
         processes.require_loopback()
-        yield Deployment(target, ports, model, redis_port, processes, groups)
+        yield Deployment(target, ports, model, redis_port, processes, groups, count_loads)
 
 
 def _empty_log(target, cluster):

@@ -1,6 +1,6 @@
 """What every target provides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 LONG_WAIT_SECONDS = 600
 LONG_QUEUE = 16_000
@@ -19,6 +19,7 @@ class Plan:
     model: str
     ports: list[int]  # one for each replica
     redis_port: int | None  # of a Redis to start for the replicas to share
+    settings: dict = field(default_factory=dict)  # for llm-server, in place of those that the rest implies
 
     @property
     def backend_urls(self):

@@ -55,6 +55,7 @@ class LlmServer(Target):
             "keys": keys,
             "auth_required": False,
             "trusted_proxies": ["127.0.0.1"],
+            **plan.settings,
         }
 
     async def _start_redis(self, port, processes):

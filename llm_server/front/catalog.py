@@ -179,18 +179,24 @@ class Catalog:
 
     def seconds_until_loaded(self, model: str) -> float:
         """0 if one of its backends is serving it, or none could."""
-        able = [each for each in self.models.get(model, ()) if each.serves(model)]
+        able = [each for each in _at_home(self.models.get(model, [])) if each.serves(model)]
         return min((max(1, turn.ready_in) if (turn := each.turn_for(model)) else 0 for each in able), default=0)
 
     def down_since(self, requirements: Requirements) -> float | None:
         return max((backend.down_since for backend in self.fitting(requirements)), default=None)
 
     def seconds_until_turn(self, model: str, position: int) -> float:
-        """From recent generation times: how long `position` slots take to come free."""
+        """From recent generation times: how long the model takes to load, and `position` slots to come free."""
         backends = _at_home(self.models.get(model, []))
         known = _mean(backend.seconds_per_request for backend in backends) or GUESSED_SECONDS_PER_REQUEST
-        per_second = sum(b.slots / (b.seconds_per_request or known) for b in backends if b.available)
-        return position / per_second if per_second else position * known
+        able = [backend for backend in backends if backend.available]
+        if loading := self.seconds_until_loaded(model):  # the first in line then find every slot free
+            able = [min(able, key=lambda backend: turn.ready_in if (turn := backend.turn_for(model)) else 0)]
+            position = max(0, position - able[0].slots)
+        else:
+            able = [backend for backend in able if backend.turn_for(model) is None]
+        per_second = sum(b.slots / (b.seconds_per_request or known) for b in able)
+        return loading + (position / per_second if per_second else position * known)
 
     def tokens_per_second(self, model: str) -> float | None:
         return _mean(backend.tokens_per_second for backend in self.models.get(model, ()))

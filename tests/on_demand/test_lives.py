@@ -131,6 +131,18 @@ def test_a_second_backend_starts_only_for_a_long_line(serve, journal, background
     assert sum(reply.result(60).ok for reply in line) >= 2
 
 
+def test_a_cold_model_overflows_while_its_engine_loads_and_then_comes_home(serve, journal, module_rig):
+    cloud = module_rig.backend(["m"])
+    cloud.script = lambda call: call.count(0.3)
+    hosted = {"backend_url": cloud.url, "models": ["m"], "overflow_after": 0}
+    stack = serve(journal.entry("a", "--load", 1.5, model="m"), hosted)
+    assert content_of(stack.chat(model="m")) == counting(3)
+    assert len(cloud.calls) == 1
+    wait_for_state(stack, "a", "up")
+    assert stack.chat(model="m").ok
+    assert journal.events() == ["a start", "a request"]
+
+
 def launched(entry, folder):
     """As with `docker start`: the command returns at once, and only `stop` ends the engine."""
     launch = (
@@ -143,9 +155,10 @@ def launched(entry, folder):
 
 def test_daemons_that_die_or_leave_neither_orphan_an_engine_nor_start_it_twice(rig, journal, tmp_path):
     entries = journal.entry("a", "--exit", 1.5), launched(journal.entry("b", devices="gpu1"), tmp_path)
-    stack = rig.stack(*entries, timeouts={"lease": 2})
-    assert stack.chat(model="b").ok
-    stream = events(stack.chat("0.05", model="a", stream=True, max_tokens=30))
+    stack = rig.stack(*entries, admin_key=ADMIN_KEY, keys=[{"name": "k", "key": "client-key"}])
+    assert order(stack, "b", "load").status_code == 202
+    wait_for_state(stack, "b", "up")
+    stream = events(stack.chat("0.05", model="a", key="client-key", stream=True, max_tokens=30))
     first = [next(stream) for _ in range(3)]
     stack.daemons[0].kill()
     successor = stack.add_daemon()

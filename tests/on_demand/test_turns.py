@@ -1,5 +1,6 @@
 """Engines that a daemon starts, taking turns on a device."""
 
+import re
 import threading
 
 import pytest
@@ -69,8 +70,9 @@ def test_stopped_models_are_listed_and_counting_tokens_starts_nothing(stack, jou
     assert journal.events() == []
 
 
-def test_a_request_starts_its_engine(stack, journal):
+def test_a_request_starts_its_engine_and_is_told_that_it_loads(stack, journal):
     text = stack.chat(model="a", stream=True).text
+    assert re.search(r"^: queue position=1 estimated_wait=[1-9][0-9.]*s state=loading$", text, re.MULTILINE)
     assert text.endswith("data: [DONE]\n\n")
     assert journal.events() == ["a start", "a request"]
 

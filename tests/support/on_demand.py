@@ -42,6 +42,10 @@ class Journal:
     def alive(self):
         return [pid for pid in self.pids() if _is_alive(pid)]
 
+    def serving(self):
+        """The process that took the last request, unless anything has happened since."""
+        return next((int(pid) for _, _, event, pid in self._lines()[-1:] if event == "request"), None)
+
     def most_at_once(self):
         """Engines that were up and awake together."""
         present, most = set(), 0

@@ -39,11 +39,27 @@ class Server:
 @contextmanager
 def llama_server(slots=2, context=4096, extra_args=(), model=None):
     """llama.cpp's server. Its slots share `context` equally."""
-    program = conda_env("llama.cpp", "llama.cpp=*=cpu*") / "bin/llama-server"
-    command = [program, "-m", model or gguf_model(), "--alias", MODEL, "-t", 1, "-np", slots, "-c", context]
     port = free_port()
-    with _running([*command, "--metrics", "--offline", *_address(port), *extra_args], port, "GET /health") as server:
+    command = llama_command(port, slots, context, "-m", model or gguf_model(), "--alias", MODEL, "--metrics")
+    with _running([*command, *extra_args], port, "GET /health") as server:
         yield server
+
+
+def llama_command(port, slots, context, *more):
+    program = conda_env("llama.cpp", "llama.cpp=*=cpu*") / "bin/llama-server"
+    return [str(word) for word in (program, "-t", 1, "-np", slots, "-c", context, "--offline", *_address(port), *more)]
+
+
+@contextmanager
+def llama_router(names, slots=2, context=1024):
+    """llama.cpp's server in router mode, with room for one of these models at a time."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            Path(folder, f"{name}.gguf").symlink_to(gguf_model())
+        command = llama_command(port, slots, context, "--models-dir", folder, "--models-max", 1)
+        with _running(command, port, "GET /health") as server:
+            yield server
 
 
 @contextmanager
@@ -54,8 +70,8 @@ def whisper_server(model):
 
 
 @contextmanager
-def ollama(slots=2, context=2048):
-    """Ollama with one model, which it loads at the first request."""
+def ollama(slots=2, context=2048, names=(MODEL,)):
+    """Ollama with room for one of these models, which it loads at the first request."""
     program = conda_env("ollama", "ollama=*=cpu*") / "bin/ollama"
     weights, port = gguf_model(), free_port()
     with tempfile.TemporaryDirectory() as home:
@@ -64,16 +80,22 @@ def ollama(slots=2, context=2048):
             "OLLAMA_MODELS": f"{home}/models",
             "OLLAMA_HOST": f"127.0.0.1:{port}",
             "OLLAMA_NO_CLOUD": "1",
+            "OLLAMA_MAX_LOADED_MODELS": "1",
             "OLLAMA_NUM_PARALLEL": str(slots),
             "OLLAMA_CONTEXT_LENGTH": str(context),
         }
         recipe = Path(home, "Modelfile")
-        recipe.write_text(
-            f'FROM {weights}\nPARAMETER num_thread 1\nPARAMETER stop <|im_end|>\nTEMPLATE """{OLLAMA_TEMPLATE}"""\n'
-        )
         with _running([program, "serve"], port, "GET /", settings) as server:
-            create = [program, "create", MODEL, "-f", recipe]
-            subprocess.run(create, env=os.environ | settings, check=True, capture_output=True)
+            for number, name in enumerate(names):
+                if number:  # models with the same weights would share one runner
+                    data = gguf_model().read_bytes()
+                    (weights := Path(home, "other.gguf")).write_bytes(
+                        data[:-4] + bytes([data[-4] ^ number]) + data[-3:]
+                    )
+                parameters = "PARAMETER num_thread 1\nPARAMETER stop <|im_end|>"
+                recipe.write_text(f'FROM {weights}\n{parameters}\nTEMPLATE """{OLLAMA_TEMPLATE}"""\n')
+                create = [program, "create", name, "-f", recipe]
+                subprocess.run(create, env=os.environ | settings, check=True, capture_output=True)
             yield server
 
 

@@ -10,11 +10,13 @@ from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.fields import optional
+from llm_server.protocol.fields import optional, parse_object
 from llm_server.queue import cluster, turns
 from llm_server.queue.messages import Action, Order
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import RecordsUnavailable
+
+LARGEST_ORDER_BYTES = 4096
 
 routes = guarded_by(require_admin)(Blueprint("cluster", __name__, url_prefix="/admin/api"))
 routes.after_request(forbid_caching)
@@ -42,7 +44,8 @@ def switch_backend(backend_id: str, action: str) -> Response:
 @routes.post("/backends/<backend_id>/<any(load, unload):action>")
 def order_backend(backend_id: str, action: Action) -> Response:
     """Its daemon carries the order out once running replies allow it, so the answer is 202."""
-    link, model = current_context().gateway.link, optional(current_context().json(allow_empty=True), "model", str)
+    link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
+    model = optional(parse_object(body or b"{}"), "model", str)
     backend = next((each for each in cluster.snapshot(link).backends if each.id == backend_id), None)
     if backend is None:
         raise _no_such_backend(backend_id)

@@ -48,10 +48,11 @@ def own_requests() -> Response:
 
 def _place_of(job: cluster.JobView, position: int, catalog: Catalog) -> Json:
     is_down = not any(backend.available for backend in catalog.models.get(job.model, ()))
+    state = "loading" if catalog.seconds_until_loaded(job.model) else "paused" if job.paused else "queued"
     return {
         "id": job.request_id,
         "model": job.model,
-        "state": "down" if is_down else "paused" if job.paused else "queued",
+        "state": "down" if is_down else state,
         "position": position,
         "estimated_wait": None if is_down else round(catalog.seconds_until_turn(job.model, position), 1),
         "waited": round(job.seconds, 1),

@@ -77,4 +77,5 @@ def place_comment(keep_alive: KeepAlive) -> bytes:
         return b": queue state=down\n\n"
     if keep_alive.position is None:
         return b": keep-alive\n\n"
-    return b": queue position=%d estimated_wait=%.1fs\n\n" % (keep_alive.position, keep_alive.wait_seconds or 0)
+    place = b": queue position=%d estimated_wait=%.1fs" % (keep_alive.position, keep_alive.wait_seconds or 0)
+    return place + (b" state=loading\n\n" if keep_alive.state == "loading" else b"\n\n")

@@ -70,6 +70,10 @@ class Attempt:
     def has_no_backend(self) -> bool:
         return self._placement is None
 
+    @property
+    def awaits_load(self) -> bool:
+        return bool(self._catalog.current.seconds_until_loaded(self._requirements.model))
+
     def submit(
         self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, resumes_reasoning: bool = False
     ) -> Verdict:

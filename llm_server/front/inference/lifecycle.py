@@ -48,6 +48,9 @@ class KeepAlive:
 def _keep_alive_for(attempt: Attempt) -> KeepAlive:
     if attempt.is_waiting and attempt.has_no_backend:
         return KeepAlive(state="down")
+    if attempt.is_waiting and attempt.awaits_load:
+        position = attempt.position or 1
+        return KeepAlive(position, attempt.seconds_until_turn(position), "loading")
     position = attempt.position if attempt.is_waiting else 0
     return KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
 

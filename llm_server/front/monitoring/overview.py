@@ -53,6 +53,8 @@ def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) ->
     """Seconds until a newcomer's request at priority 0 would start. None while no backend is available."""
     if not any(backend.available for backend in catalog.models[model]):
         return None
+    if catalog.seconds_until_loaded(model):
+        return round(catalog.seconds_until_turn(model, waiting + 1), 1)
     # With a slot free, whoever waits is held by their own limit, and is in nobody's way.
     if not is_full:
         return 0

@@ -17,7 +17,7 @@ from llm_server.queue import cluster, turns
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import Order
-from llm_server.queue.turns import Contender, Resident
+from llm_server.queue.turns import Contender, Resident, Waiting
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Settings
 from llm_server.workers.job import JobRunner
@@ -31,7 +31,7 @@ from llm_server.workers.on_demand.turn import LoadFailed
 from llm_server.workers.served_backend import ServedBackend
 
 TICK_SECONDS = 0.1
-RUNNING_JOBS_SECONDS = 1
+RUNNING_JOBS_SECONDS = 0.5
 
 
 class OnDemand:
@@ -110,17 +110,30 @@ class OnDemand:
         return [runner for runner in self._runners() if runner.backend is managed.backend]
 
     def _read_demand(self, settings: Settings, everything: list[ManagedBackend]) -> Demand:
-        waiting = turns.demand(self._link, {model for managed in everything for model in managed.backend.models})
-        is_needed = waiting or any(managed.is_yielding for managed in everything)
+        models = {model for managed in everything for model in managed.backend.models}
+        waiting = turns.demand(self._link, models)
+        hosted = {backend.id for backend in settings.cluster if backend.overflow_after is not None}
+        overflowed = (
+            [job for job in self._running_jobs() if job.backend in hosted and job.model in models] if hosted else []
+        )
+        is_needed = waiting or overflowed or any(managed.is_yielding for managed in everything)
         views = cluster.snapshot(self._link).backends if is_needed else []
         places = {backend.id: place for place, backend in enumerate(settings.cluster)}
         views.sort(key=lambda view: places.get(view.id, len(places)))
+        for job in overflowed:  # or a model that is slow to load would be sent away for ever, and never loaded
+            home = (
+                view.id for view in views if view.available and job.model in view.contexts and view.id not in hosted
+            )
+            waiting.append(Waiting(job.model, job.priority, 1, frozenset(home)))
         return Demand(waiting, {view.id: view for view in views}, self._youngest_job)
 
-    def _youngest_job(self, model: str) -> float:
+    def _running_jobs(self) -> list[cluster.JobView]:
         if time.monotonic() - self._running[0] > RUNNING_JOBS_SECONDS:
             self._running = time.monotonic(), cluster.running_jobs(self._link)
-        return min((job.seconds for job in self._running[1] if job.model == model), default=0)
+        return self._running[1]
+
+    def _youngest_job(self, model: str) -> float:
+        return min((job.seconds for job in self._running_jobs() if job.model == model), default=0)
 
     def _take_turns_on_devices(self, settings: Settings, demand: Demand, own: list[ManagedBackend]) -> list[Contender]:
         """Returns every engine of the cluster that takes turns."""

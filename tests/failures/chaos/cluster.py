@@ -1,9 +1,10 @@
-"""Two fronts (the second with two web processes), two daemons, three engines and Redis under Sentinel."""
+"""Two fronts (the second with two web processes), two daemons, five engines and Redis under Sentinel."""
 
 import threading
 
 import psutil
 
+from tests.failures.chaos.on_demand import SWAP_WAIT, OnDemand
 from tests.failures.sentinels import SentinelGroup
 from tests.failures.stories import SECRET, Engine, read_call
 from tests.support.stack import Stack
@@ -62,16 +63,19 @@ class Cluster:
         self.engines_may_answer = threading.Event()
         self.engines_may_answer.set()
         self.engines = [WatchedEngine(self, echoes=index == 0).start() for index in range(3)]
+        self.on_demand = OnDemand(folder, self.violations)
         self.redis = SentinelGroup(folder)
         self.stack = Stack(
             folder,
-            self.engines,
+            [*self.engines, *self.on_demand.entries],
             slots=SLOTS,
             fronts=1,
             daemons=2,
             redis=self.redis,
             keys=[{"name": "keyed", "key": KEY}],
             auth_required=False,
+            default_model=self.engines[0].listing[0]["id"],
+            scheduler={"swap_wait": SWAP_WAIT},
             limits={"requests_per_minute": 10**9},  # its headers tell which requests were accepted
             timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
         )

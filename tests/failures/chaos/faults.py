@@ -17,6 +17,10 @@ def kill_engine(cluster, random):
     engine.start()
 
 
+def kill_started_engine(cluster, random):
+    cluster.on_demand.kill_engine()
+
+
 def hang_engine(cluster, random):
     _trouble(cluster, random, lambda call: call.wait(), random.uniform(0.5, 1.5))
 
@@ -149,6 +153,6 @@ def _frozen(process):
 
 
 FAULTS = (
-    *(kill_engine, hang_engine, fail_requests, kill_daemon, restart_daemon, freeze_daemon),
+    *(kill_engine, kill_started_engine, hang_engine, fail_requests, kill_daemon, restart_daemon, freeze_daemon),
     *(kill_front, restart_front, freeze_front, restart_redis, freeze_redis, fill_redis, fail_over_redis, dawdle),
 )

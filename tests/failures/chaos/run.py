@@ -50,7 +50,7 @@ def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: Non
     with contextlib.closing(Cluster(folder, lease)) as cluster:
         cluster.stack.wait_ready()
         began, deck = time.monotonic(), []
-        with Crowd(cluster, seed) as crowd:
+        with Crowd(cluster, seed) as crowd, cluster.on_demand.asked_of(cluster.stack):
             while done.total() < faults or crowd.accepted < requests or time.monotonic() < began + seconds:
                 time.sleep(random.uniform(0.3, 0.9))
                 deck = deck or random.sample(FAULTS, len(FAULTS))
@@ -78,6 +78,7 @@ def _check_what_remains(cluster):
         )
     except AssertionError as error:
         cluster.violations.append(str(error))
+    cluster.on_demand.check_what_remains()
     logs = cluster.stack.logs + "".join(server.log for server in cluster.redis.servers)
     for word in (SECRET, "Traceback"):
         if word in logs:

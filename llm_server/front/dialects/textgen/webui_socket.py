@@ -185,7 +185,8 @@ def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Js
     if catalog.placement(inference.prepared.requirements) is None:
         return {"state": "down"}
     wait = keep_alive.wait_seconds and round(keep_alive.wait_seconds, 1)
-    return {"state": "waiting", "position": keep_alive.position, "estimated_wait": wait}
+    state = "loading" if keep_alive.state == "loading" else "waiting"
+    return {"state": state, "position": keep_alive.position, "estimated_wait": wait}
 
 
 def _key_in(frame: Json) -> str | None:
