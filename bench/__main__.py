@@ -8,7 +8,10 @@ import resource
 import signal
 import sys
 from contextlib import aclosing
+from dataclasses import replace
 from datetime import date
+from functools import partial
+from pathlib import Path
 
 import click
 
@@ -16,7 +19,9 @@ from bench import chart, report
 from bench.runner import Run, execute
 from bench.targets import TARGETS
 from bench.targets.base import Unavailable
+from bench.traces import read_trace
 from bench.workloads import WORKLOADS
+from bench.workloads.routing import TRACE_REQUESTS
 from tests.support.installs import REPOSITORY
 from tests.support.real_engines import llama_server
 
@@ -36,11 +41,23 @@ WORKLOAD_NAMES = [workload.name for workload in WORKLOADS]
 )
 @click.option("-r", "--repeats", type=click.IntRange(min=1), help="Runs of each workload. Default: 3, long ones fewer.")
 @click.option("--write", is_flag=True, help="Replace these workloads' tables and charts in docs/performance.md.")
-def main(workloads, targets, repeats, write):
+@click.option(
+    "--trace",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="For the workload `trace`: Mooncake's .jsonl or Azure's .csv.",
+)
+@click.option("--trace-start", default=6000, type=click.IntRange(min=0), help="Its first request. Default: 6000.")
+def main(workloads, targets, repeats, write, trace, trace_start):
     """Measure llm-server beside its peers, on loopback. Exits with 1 if it misses a figure that it must reach."""
     if sys.platform != "linux":
         raise click.ClickException("The benchmark needs Linux, which it asks for each process's CPU time and memory.")
-    runs = plan(workloads, targets, repeats)
+    if "trace" in workloads and not trace:
+        raise click.UsageError("The workload `trace` needs a file: --trace PATH. docs/performance.md names some.")
+    try:
+        arrivals = trace and read_trace(trace, trace_start, TRACE_REQUESTS)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    runs = plan(workloads, targets, repeats, arrivals)
     versions = install(runs)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -56,9 +73,12 @@ def main(workloads, targets, repeats, write):
     sys.exit(bool(misses))
 
 
-def plan(workload_names, target_names, repeats):
+def plan(workload_names, target_names, repeats, arrivals=None):
     runs = []
-    for workload in WORKLOADS:
+    for listed in WORKLOADS:
+        if listed.needs_trace and not arrivals:
+            continue
+        workload = replace(listed, measure=partial(listed.measure, arrivals=arrivals)) if listed.needs_trace else listed
         names = set(target_names) & {*workload.targets, *workload.on_request} if target_names else workload.targets
         if names and (workload.name in workload_names or not workload_names):
             runs.append(Run(workload, [t for t in TARGETS if t.name in names], repeats or workload.repeats))

@@ -40,6 +40,7 @@ class Counts:
     started: int = 0
     busy_seconds: float = 0.0  # summed over the slots
     embedding_calls: int = 0
+    reread_seconds: float = 0.0  # spent on the prompts of replies that had begun before
     blocks: int = 0
     cached_blocks: int = 0
     last_hang_up: float = 0.0  # on time.monotonic(), which all processes share
@@ -53,6 +54,7 @@ class Engine:
         self.running = set()
         self.waiting = {}
         self.paused = []
+        self.begun = set()  # the seeds of the replies whose prompts took time to read
         self._cache = OrderedDict()
         self._counted_until = time.monotonic()
 
@@ -62,6 +64,7 @@ class Engine:
             self.behaviour = Behaviour()
             self.counts = Counts(open=self.counts.open, peak_open=self.counts.open)
             self._cache.clear()
+            self.begun.clear()
         self.behaviour = replace(self.behaviour, **changes)
         if not self.behaviour.held:
             paused, self.paused = self.paused, []
@@ -138,7 +141,10 @@ class Generation:
         self.cached = self.engine.cached_tokens(self.prompt)
         behaviour = self.engine.behaviour
         uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
-        self.schedule(uncached * behaviour.prefill_token_seconds + behaviour.token_seconds)
+        if seconds := uncached * behaviour.prefill_token_seconds:
+            self.engine.counts.reread_seconds += seconds * (self.seed in self.engine.begun)
+            self.engine.begun.add(self.seed)
+        self.schedule(seconds + behaviour.token_seconds)
 
     def schedule(self, delay, since=None):
         self.due = (since or time.monotonic()) + delay
@@ -230,6 +236,9 @@ class Connection(MessageReader):
                 self._answer(self.engine.control(**json.loads(body)))
             case "GET /v1/models":
                 self._answer(MODEL_LIST)
+            case "GET /metrics":
+                load = len(self.engine.running), len(self.engine.waiting)
+                self.transport.write(response(b"vllm:num_requests_running %d\nvllm:num_requests_waiting %d\n" % load))
             case "GET /health":
                 self._answer({})
             case _:

@@ -4,6 +4,6 @@ from bench.targets.direct import Direct
 from bench.targets.haproxy import FairHAProxy, HAProxy, HashingHAProxy
 from bench.targets.litellm import LiteLLM
 from bench.targets.llm_server import LlmServer
-from bench.targets.smg import SMG
+from bench.targets.smg import SMG, PreemptingSMG
 
-TARGETS = (Direct(), HAProxy(), FairHAProxy(), HashingHAProxy(), LiteLLM(), SMG(), LlmServer())
+TARGETS = (Direct(), HAProxy(), FairHAProxy(), HashingHAProxy(), LiteLLM(), SMG(), PreemptingSMG(), LlmServer())

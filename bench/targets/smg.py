@@ -17,6 +17,7 @@ class SMG(Target):
     name = "smg"
     title = "SMG"
     ready_path = "/readiness"
+    preempts = False
 
     def install(self):
         self._program()
@@ -33,7 +34,8 @@ class SMG(Target):
             "can_preempt": False,
         }
         config = processes.folder / "priorities.yml"
-        config.write_text(json.dumps({"classes": dict.fromkeys(CLASSES, queue)}))
+        classes = dict.fromkeys(CLASSES, queue) | {"interactive": queue | {"can_preempt": self.preempts}}
+        config.write_text(json.dumps({"classes": classes}))
         for port in plan.ports:
             processes.start(
                 *(self._program(), "launch", "--host", "127.0.0.1", "--port", port),
@@ -78,3 +80,14 @@ class SMG(Target):
 
     def _program(self):
         return python_env("smg", f"smg=={VERSION}") / "bin/smg"
+
+
+class PreemptingSMG(SMG):
+    """Ranks anonymous callers above key holders, and lets them pre-empt."""
+
+    name = "smg-preempting"
+    title = "SMG, pre-empting"
+    preempts = True
+
+    def headers(self, caller):
+        return super().headers(caller) | ({"X-SMG-Priority": "interactive"} if caller.address else {})

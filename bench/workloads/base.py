@@ -26,6 +26,7 @@ class Workload:
     repeats: int = 3
     on_request: tuple[str, ...] = ()  # further targets, run only when named
     charted: str | None = None  # a figure
+    needs_trace: bool = False  # `measure` also gets `arrivals`, and it runs only with --trace
 
 
 class NotMeasured(Exception):

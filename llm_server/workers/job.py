@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from math import inf
 from typing import Any
 
 import gevent
@@ -112,6 +113,8 @@ class JobRunner:
             return ENDPOINTS[payload.kind].generates_text
         if payload.kind not in (self._backend.facts.continues or ()):
             return False
+        if relay and relay.tokens >= (self._body.get("max_tokens") or self._body.get("max_completion_tokens") or inf):
+            return False  # only its ending is missing
         # A single token would be hard to tell from an engine's echo of it.
         return relay is None or not relay.tokens or (relay.tokens > 1 and self.can_be_continued())
 

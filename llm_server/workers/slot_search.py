@@ -19,6 +19,7 @@ class SlotSearch:
         self._before: Load | None = None
         self._step = FIRST_SLOTS  # the next rise. It starts again from 1 after a fall
         self._rest = 0
+        self._queued_at = 0  # how many were running when it last queued
 
     def observe(self, load: Load, open_calls: int, most: int | None) -> None:
         """`open_calls` are this proxy's. The engine may have other callers."""
@@ -26,9 +27,10 @@ class SlotSearch:
         self._rest = max(0, self._rest - 1)
         if load.preemptions > before.preemptions:
             self._fall_to(math.floor(min(load.running, open_calls or self.slots) * FULL_SHARE))
-            self._rest = READINGS_TO_REST
+            self._rest, self._queued_at = READINGS_TO_REST, 0
         elif _is_queueing(before, load) and open_calls:
             self._fall_to(min(load.running, open_calls - load.waiting) + 1)  # the one that waits shows when room comes
+            self._queued_at = min(load.running, self.slots - 1)
         elif self._has_room(load, open_calls):
             fitting = math.ceil(load.running * MEMORY_TO_FILL / load.memory) if load.memory else MOST_SLOTS
             step = min(self._step, math.ceil(self.slots * MOST_GROWTH))
@@ -36,7 +38,7 @@ class SlotSearch:
         self.slots = min(self.slots, most or MOST_SLOTS)
 
     def _has_room(self, load: Load, open_calls: int) -> bool:
-        is_full = min(load.running, open_calls) >= self.slots * FULL_SHARE
+        is_full = min(load.running, open_calls) >= self.slots * FULL_SHARE and load.running > self._queued_at
         return is_full and not load.waiting and load.memory < MEMORY_TO_GROW and not self._rest
 
     def _fall_to(self, slots: int) -> None:

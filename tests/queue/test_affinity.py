@@ -5,6 +5,8 @@ import threading
 
 import pytest
 
+from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
+from llm_server.protocol.request import check_request
 from llm_server.queue import redis_keys
 from tests.support.real_engines import llama_server
 from tests.support.waiting import wait_until
@@ -49,6 +51,25 @@ def test_new_conversations_spread_and_each_then_stays(cluster, as_chat):
     stored = cluster[0].redis.client.hgetall(redis_keys.WARM)
     assert stored
     assert b"secret" not in repr(stored).encode()
+
+
+def test_questions_about_a_pasted_document_go_where_the_document_is(cluster):
+    documents = [f"Document {number}. " * 800 for number in range(9)]
+    homes = [served_by(cluster, [document + "What is it?"], system="") for document in documents]
+    assert len(set(homes)) == 3
+    for question in ("Why?", "How, and when?", "Who?", "Is that so?"):
+        assert [served_by(cluster, [document + question], system="") for document in documents] == homes
+
+
+def test_an_opening_that_everyone_pastes_reaches_every_backend(cluster):
+    homes = [served_by(cluster, ["House rules. " * 800 + f"{number}?" * 9], system="") for number in range(45)]
+    assert set(homes[-6:]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("messages", "size"), [(1, 8_000_000), (5000, 1000)])
+def test_a_prompt_of_any_size_has_a_few_dozen_hashes(messages, size):
+    request = check_request("chat", {"messages": [{"role": "user", "content": "x" * size}] * messages}, None, False)
+    assert 16 < len(prefix_hashes(request, read_prompt(request), "m")) <= 48
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,10 @@ SETTINGS = {
     "scheduler": {"pause": False},
     "queue": {"max_requests": 40},
     "timeouts": {"keep_alive": 0.3},
+    "groups": [{"name": "class"}],
     "keys": [
+        *({"name": name, "key": name, "group": "class"} for name in ("x", "y")),
+        {"name": "tight", "key": "tight", "per_user": True, "limits": {"queued_requests": 3}},
         *({"name": name, "key": name} for name in ("a", "b", "c", "gatekeeper")),
         {"name": "vip", "key": "vip", "priority": 5},
         {"name": "heavy", "key": "heavy", "weight": 3},
@@ -162,6 +165,44 @@ def test_a_front_ends_users_take_turns_within_its_one_share(line):
     assert "".join(line.order()) == "1a2a1a2a11"
 
 
+def test_a_groups_keys_take_turns_within_its_one_share(line):
+    line.join("x", times=4)
+    line.join("y", times=2)
+    line.join("a", times=4)
+    assert "".join(line.order()) == "xayaxayaxx"
+
+
+def test_at_a_keys_waiting_limit_the_user_with_most_waiting_loses_a_request(line, stack, background):
+    for label in ("1", "2", "newest"):
+        line.join("tight", label, user="greedy")
+    newcomer = background(stack.chat, "modest", key="tight", user="modest")
+    shed = line.replies[2].result()
+    assert (shed.status_code, "(queued_requests)" in shed.text) == (429, True)
+    assert stack.chat("refused", key="tight", user="greedy").status_code == 429
+    assert line.order() == ["1", "modest", "2"]
+    assert newcomer.result().ok
+
+
+def test_a_retry_goes_first_within_its_priority_and_no_further(stack, backend, background):
+    failed = threading.Event()
+
+    def reply(call):
+        if call.text == "gate":
+            failed.set()
+            return call.json({"error": {"message": "busy"}}, 429)
+        return call.wait(may_go_on), call.count()
+
+    may_go_on = threading.Event()
+    line = Line(stack, backend, background, lambda call: call.count() if may_go_on.is_set() else reply(call))
+    line.join("a")
+    line.join("vip", times=2)
+    line.gate.set()
+    assert failed.wait(20)
+    wait_until(lambda: len(backend.calls) == 2 and stack.waiting() == 3)
+    may_go_on.set()
+    assert line.order() == ["vip", "vip", "gate", "a"]
+
+
 def test_a_full_queue_sheds_the_newest_request_of_the_longest_waiting_list(line, stack, background):
     line.join("vip", times=21)
     line.join("a", times=17)
@@ -201,6 +242,32 @@ def test_reserved_slots_are_for_the_idle_and_the_important(rig, background):
     assert stack.waiting() == 2
     gate.set()
     assert all(reply.result().ok for reply in flood)
+
+
+def test_each_user_of_a_key_may_have_a_reserved_slot(rig, background):
+    backend, gate = rig.backend(), threading.Event()
+    backend.script = lambda call: (call.wait(gate), call.count())
+    keys = [{"name": "webui", "key": "webui", "per_user": True}]
+    cluster = {"backend_url": backend.url, "concurrent_gens": 4, "reserved_slots": 3}
+    stack = rig.stack(cluster, keys=keys, scheduler={"pause": False})
+    replies = [background(stack.chat, user, key="webui", user=user) for user in "ppqqrrss"]
+    wait_until(lambda: len(backend.calls) == 4)
+    stack.wait_for_waiting(4)
+    assert sorted(call.text for call in backend.calls) == list("pqrs")
+    gate.set()
+    assert all(reply.result().ok for reply in replies)
+
+
+def test_a_waiting_client_is_told_when_its_model_is_down(stack, backend):
+    backend.stop()
+    try:
+        wait_until(lambda: not stack.backends_up())
+        with send_raw(stack.url, "/v1/completions", {"prompt": "x", "stream": True}, {"X-API-Key": "b"}) as connection:
+            read_until(connection, b": queue state=down")
+            (own,) = stack.get("/v1/queue", key="b").json()["data"]
+            assert (own["state"], own["estimated_wait"]) == ("down", None)
+    finally:
+        backend.start()
 
 
 def test_keys_models_and_limits(rig):

@@ -12,6 +12,7 @@ from tests.support.waiting import wait_until
 
 SLOTS = 4
 KEY = f"key-{SECRET}-of-the-chaos-run"
+URGENT_KEY = f"urgent-{KEY}"  # its requests pause others
 PASSED_ON = {"unknown_field": {"kept": [1]}}
 REFUSAL = {"message": "refused", "type": "as_asked"}
 SECONDS_TO_FILL = 30
@@ -72,7 +73,7 @@ class Cluster:
             fronts=1,
             daemons=2,
             redis=self.redis,
-            keys=[{"name": "keyed", "key": KEY}],
+            keys=[{"name": "keyed", "key": KEY}, {"name": "urgent", "key": URGENT_KEY, "priority": 1}],
             auth_required=False,
             default_model=self.engines[0].listing[0]["id"],
             scheduler={"swap_wait": SWAP_WAIT},

@@ -4,7 +4,7 @@ import collections
 import threading
 from random import Random
 
-from tests.failures.chaos.cluster import KEY, PASSED_ON, REFUSAL
+from tests.failures.chaos.cluster import KEY, PASSED_ON, REFUSAL, URGENT_KEY
 from tests.failures.listeners import DIALECTS, Leave, listen
 from tests.failures.stories import Story
 
@@ -51,7 +51,7 @@ class Crowd:
     def _ask(self, random):
         cluster, front, dialect = self._cluster, random.randrange(2), random.choice(DIALECTS)
         story = Story(random.randint(1, 24), f"{random.getrandbits(64):016x}")
-        options = {"stream": random.random() < 0.8, "key": random.choice([KEY, None])}
+        options = {"stream": random.random() < 0.8, "key": random.choice([KEY, None] * 3 + [URGENT_KEY])}
         if dialect in ("chat", "completions"):
             options |= {"temperature": 0, "id_slot": 1, "refuse": random.random() < 0.03, **PASSED_ON}
             options |= {"padding": "x" * 200_000} if random.random() < 0.02 else {}

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import time
 from dataclasses import dataclass
 from random import Random
@@ -27,6 +28,7 @@ class Report:
     megabytes: list  # after each fault
     keys_left: int
     violations: list
+    paused: int  # requests that gave up their slot at least once
 
     @property
     def share_whole(self):
@@ -65,7 +67,10 @@ def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: Non
         took = time.monotonic() - began
         _check_what_remains(cluster)
         keys_left = cluster.redis.client.dbsize()
-        return Report(took, dict(done), crowd.counts, dict(crowd.errors), megabytes, keys_left, cluster.violations)
+        paused = len(re.findall(r" pauses=\d", cluster.stack.logs))
+        return Report(
+            took, dict(done), crowd.counts, dict(crowd.errors), megabytes, keys_left, cluster.violations, paused
+        )
 
 
 def _check_what_remains(cluster):

@@ -1,0 +1,115 @@
+"""Newcomers, while one client's long replies fill every slot."""
+
+import asyncio
+import random
+from functools import partial
+from statistics import median
+
+from bench.load import anonymous, user_message
+from bench.workloads.base import OURS, Bound, Check, Workload, first_check
+from bench.workloads.scheduling import BUSY, EIGHT_SLOTS, busy_percent, drain
+
+TOKEN_SECONDS = 0.02
+FIRST_TOKEN, LONGEST = "Newcomers' median time to first token, ms", "Newcomers' longest time to first token, ms"
+FAILED = "Replies that failed"
+REREADING = "Slots' time spent on reading a prompt again, %"
+PEERS = ("haproxy", "haproxy-fair", "smg-preempting", OURS)
+
+
+async def newcomers_meet_flood(load, newcomers, seconds_apart, prompt_bytes=8, **fields):
+    """Returns the figures, once the flood has been let go."""
+    lengths, first_token_ms, failed_before = random.Random(1), [], load.faults.total()
+
+    async def flood():
+        client = load.client()
+        while not load.stopping:
+            messages = [user_message(random.randbytes(prompt_bytes // 2).hex())]
+            await client.ask(lengths.randint(750, 1500), messages=messages, **fields)
+
+    async def visit(number):
+        await asyncio.sleep(number * seconds_apart)
+        if reply := await load.client(anonymous(number)).ask(5):
+            first_token_ms.append((reply.first_token_at - reply.sent_at) * 1000)
+
+    await load.client(anonymous(0)).ask(5)
+    for _ in range(8):
+        load.start(flood())
+    await asyncio.sleep(1)
+    visits = asyncio.gather(*(load.start(visit(number)) for number in range(1, newcomers + 1)))
+    busy = await busy_percent(load.deployment.engines, 8, visits)
+    counts = await load.deployment.engines.control()
+    await drain(load)
+    return {
+        FIRST_TOKEN: median(first_token_ms),
+        LONGEST: max(first_token_ms),
+        BUSY: busy,
+        FAILED: load.faults.total() - failed_before,
+        REREADING: 100 * sum(each.reread_seconds for each in counts) / sum(each.busy_seconds for each in counts),
+    }
+
+
+async def long_replies(load, **fields):
+    await load.deployment.engines.control(token_seconds=TOKEN_SECONDS)
+    figures = await newcomers_meet_flood(load, newcomers=15, seconds_apart=1, **fields)
+    del figures[REREADING]
+    return figures
+
+
+def long_reply_checks(results, least_busy=95):
+    label = "Times shorter than behind HAProxy"
+    yield Check(label, lambda: results.times_less(FIRST_TOKEN, "haproxy"), Bound(30), Bound(75))
+    yield Check(BUSY, lambda: results.median(BUSY), Bound(least_busy))
+    yield first_check(results, FIRST_TOKEN)
+
+
+async def rereading(load):
+    await load.deployment.engines.control(token_seconds=TOKEN_SECONDS, prefill_token_seconds=0.0001)
+    return await newcomers_meet_flood(load, newcomers=120, seconds_apart=0.5, prompt_bytes=40_000)
+
+
+WORKLOADS = (
+    Workload(
+        "long-replies",
+        "Long replies",
+        "One client starts 8 streams of 15 to 30 s on 8 slots, and replaces each that ends. For the next 15 s, "
+        "a newcomer asks for 5 tokens every second. Only SMG is told that the newcomers matter more.",
+        EIGHT_SLOTS,
+        long_replies,
+        long_reply_checks,
+        PEERS,
+        repeats=1,
+        charted=FIRST_TOKEN,
+    ),
+    Workload(
+        "long-plain",
+        "Long replies, not streamed",
+        "The same, with plain long replies. SMG pre-empts a request that has sent nothing yet, by failing it.",
+        EIGHT_SLOTS,
+        partial(long_replies, stream=False),
+        long_reply_checks,
+        PEERS,
+        repeats=1,
+    ),
+    Workload(
+        "long-seeded",
+        "Long replies that cannot be paused",
+        "The same streams, each with a `seed`. As in the other two, one other client has called before the flood. "
+        "Without that no slot is kept, and the first newcomer waits for a reply to end.",
+        EIGHT_SLOTS,
+        partial(long_replies, seed=1),
+        partial(long_reply_checks, least_busy=85),
+        PEERS,
+        repeats=1,
+    ),
+    Workload(
+        "rereading",
+        "The cost of pausing",
+        "The same streams with prompts of 10,000 tokens, which take 1 s to read, on engines that cache nothing. "
+        "Two newcomers a second arrive for 60 s.",
+        EIGHT_SLOTS,
+        rereading,
+        lambda results: [Check(REREADING, lambda: results.median(REREADING), Bound(most=15))],
+        (OURS,),
+        repeats=1,
+    ),
+)
