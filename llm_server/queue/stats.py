@@ -24,7 +24,7 @@ class Batch:
     generated: dict[tuple[str, bool], int]  # by model, and whether the key was a system key
     requests_by_client: Counts
     tokens_by_client: Counts
-    history: list[tuple[str, str]] = field(default_factory=list)  # each ended request's result and JSON
+    history: list[tuple[str, str]] = field(default_factory=list)  # each ended request's kind and JSON
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """The admin's route for finding recent requests."""
 
+import ipaddress
 import re
 
 from flask import Blueprint, Response, request
@@ -8,8 +9,8 @@ from llm_server.front.http.context import current_context
 from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.front.monitoring.history import FILTERS, Query, search
+from llm_server.front.monitoring.overview import RESULTS
 from llm_server.protocol.errors import bad_field
-from llm_server.queue.history import KEPT
 from llm_server.records.validation import refuse_unknown
 
 DEFAULT_LIMIT, LARGEST_LIMIT = 50, 1000
@@ -21,18 +22,23 @@ routes.after_request(forbid_caching)
 @routes.get("/requests")
 def find_requests() -> Response:
     asked = {name: text.strip() for name, text in request.args.items() if text.strip()}
-    refuse_unknown(asked, *FILTERS, "search", "outcome", "slower_than", "before", "limit")
-    results = asked["outcome"].split(",") if "outcome" in asked else list(KEPT)
-    if not KEPT.keys() >= set(results):
-        raise bad_field("outcome", f"must be one or more of {', '.join(KEPT)}, with commas between them")
+    refuse_unknown(asked, *FILTERS, "search", "address", "outcome", "slower_than", "before", "limit")
+    results = asked["outcome"].split(",") if "outcome" in asked else list(RESULTS)
+    if not set(results) <= set(RESULTS):
+        raise bad_field("outcome", f"must be one or more of {', '.join(RESULTS)}, with commas between them")
     limit = int(_matching(asked, "limit", r"\d{1,9}", "a whole number") or DEFAULT_LIMIT)
     if not 1 <= limit <= LARGEST_LIMIT:
         raise bad_field("limit", f"must be from 1 to {LARGEST_LIMIT}")
     milliseconds, _, number = _matching(asked, "before", r"[1-9]\d{0,14}-\d{1,15}", "an answer's `next`").partition("-")
+    try:
+        network = ipaddress.ip_network(asked["address"], strict=False) if "address" in asked else None
+    except ValueError:
+        raise bad_field("address", "must be an IP address, or a range such as 10.0.0.0/8") from None
     query = Query(
         results=list(set(results)),
         filters={name: asked[name] for name in FILTERS if name in asked},
         text=asked.get("search", ""),
+        network=network,
         least_seconds=float(_matching(asked, "slower_than", r"\d{1,9}(\.\d+)?", "a number of seconds") or 0),
         before=(int(milliseconds), int(number)) if number else None,
         limit=limit,

@@ -389,6 +389,7 @@ class Inference:
             usage=self.usage or self._estimate_usage(),
             client_request_id=self.client_request_id,
             timeline=self._timeline,
+            batch=self.tag if self.prepared.background else None,
         )
         if self.admission:
             self.admission.close(outcome.usage)

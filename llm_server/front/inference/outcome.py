@@ -33,6 +33,7 @@ class Outcome(NamedTuple):
     asked_model: str | None = None  # of a request that was refused before it had a model
     timeline: Timeline | None = None
     pauses: int = 0
+    batch: str | None = None  # the id of the batch whose line it is
 
 
 def names_in(body: Json) -> Json:

@@ -1,5 +1,6 @@
 """The request history: what is kept of each ended request, and finding one again. It holds no prompt or reply."""
 
+import ipaddress
 import itertools
 import time
 from collections import deque
@@ -15,7 +16,7 @@ from llm_server.protocol.jsonio import Json
 from llm_server.queue import history
 from llm_server.queue.reader import Reader
 
-MOST_PER_FLUSH = 1000  # of each result
+MOST_PER_FLUSH = 1000  # of each kind
 
 _FILTERED = MappingProxyType(
     {
@@ -27,10 +28,11 @@ _FILTERED = MappingProxyType(
         "model": ("model",),
         "backend": ("backend",),
         "code": ("code",),
+        "batch": ("batch",),
     }
 )
 FILTERS = tuple(_FILTERED)
-_SEARCHED = tuple(itertools.chain.from_iterable(_FILTERED.values()))
+_SEARCHED = ("address", *itertools.chain.from_iterable(_FILTERED.values()))
 
 
 class Request(NamedTuple):
@@ -40,6 +42,7 @@ class Request(NamedTuple):
     client_request_id: str | None
     time: float  # of its arrival
     client: str
+    address: str
     key: str | None
     user: str | None
     user_id: str | None
@@ -47,6 +50,7 @@ class Request(NamedTuple):
     group: str | None
     model: str | None
     backend: str | None
+    batch: str | None
     priority: int
     outcome: str
     status: int
@@ -70,18 +74,18 @@ class HistoryBuffer:
     """Holds the newest requests between one flush and the next."""
 
     def __init__(self) -> None:
-        self._by_result = {result: deque[tuple[float, str, str]](maxlen=MOST_PER_FLUSH) for result in history.KEPT}
+        self._by_kind = {kind: deque[tuple[float, str, str]](maxlen=MOST_PER_FLUSH) for kind in history.KEPT}
 
     def add(self, outcome: Outcome) -> None:
-        encoded = jsonio.dumps(_request(outcome)).decode()
-        self._by_result[outcome.result].append((time.monotonic(), outcome.result, encoded))
+        kind = "batch" if outcome.batch else outcome.result
+        self._by_kind[kind].append((time.monotonic(), kind, jsonio.dumps(_request(outcome)).decode()))
 
     def take(self) -> list[tuple[str, str]]:
-        """Each one's result and JSON, in the order in which they ended."""
-        taken = sorted(itertools.chain.from_iterable(self._by_result.values()))
-        for waiting in self._by_result.values():
+        """Each one's kind and JSON, in the order in which they ended."""
+        taken = sorted(itertools.chain.from_iterable(self._by_kind.values()))
+        for waiting in self._by_kind.values():
             waiting.clear()
-        return [(result, encoded) for _, result, encoded in taken]
+        return [(kind, encoded) for _, kind, encoded in taken]
 
 
 def _request(outcome: Outcome) -> Request:
@@ -92,6 +96,7 @@ def _request(outcome: Outcome) -> Request:
         client_request_id=outcome.client_request_id,
         time=round(time.time() - outcome.seconds, 3),
         client=caller.id,
+        address=str(caller.address),
         key=caller.key.name if caller.key else None,
         user=caller.user_name or None,
         user_id=caller.user_id or None,
@@ -99,6 +104,7 @@ def _request(outcome: Outcome) -> Request:
         group=caller.group,
         model=outcome.model or outcome.asked_model,
         backend=outcome.backend,
+        batch=outcome.batch,
         priority=caller.priority,
         outcome=outcome.result,
         status=outcome.status,
@@ -111,7 +117,7 @@ def _request(outcome: Outcome) -> Request:
         generated_tokens=usage.generated,
         estimated=usage.estimated,
         attempts=outcome.attempts,
-        pauses=0,
+        pauses=outcome.pauses,
         timeline=list(timeline.attempts) if timeline else [],
     )
 
@@ -120,17 +126,25 @@ class Query(NamedTuple):
     results: list[str]
     filters: Mapping[str, str]  # one of FILTERS -> a name or a glob
     text: str  # any part of any name or id, in any case
+    network: ipaddress.IPv4Network | ipaddress.IPv6Network | None
     least_seconds: float
     before: history.Position | None
     limit: int
 
+    @property
+    def kinds(self) -> list[str]:
+        """The lines of batches would bury everything else, so they are read only when something is looked for."""
+        return [*self.results, "batch"] if self.text or self.filters.keys() & {"id", "batch"} else self.results
+
     def matches(self, request: Request) -> bool:
-        if request.seconds < self.least_seconds:
+        if request.seconds < self.least_seconds or request.outcome not in self.results:
             return False
         for name, wanted in self.filters.items():
             values = filter(None, (getattr(request, field) for field in _FILTERED[name]))
             if not any(value == wanted or fnmatchcase(value, wanted) for value in values):
                 return False
+        if self.network and ipaddress.ip_address(request.address) not in self.network:
+            return False
         if not self.text or self.text.endswith(request.id):  # a reply's id ends in its request's
             return True
         return self.text.casefold() in "\n".join(getattr(request, field) or "" for field in _SEARCHED).casefold()
@@ -139,7 +153,7 @@ class Query(NamedTuple):
 def search(link: Reader, query: Query) -> Json:
     """The requests that ended last, and in `next` the `before` that leads to older ones."""
     oldest_ms = int((time.time() - history.KEPT_SECONDS) * 1000)
-    entries = history.newest_first(link, query.results, query.before, oldest_ms)
+    entries = history.newest_first(link, query.kinds, query.before, oldest_ms)
     read = ((entry.position, Request(*jsonio.loads(entry.data))) for entry in entries)
     found = list(itertools.islice((pair for pair in read if query.matches(pair[1])), query.limit + 1))
     return {

@@ -113,6 +113,8 @@ def _request(job: JobView) -> Json:
         "user_id": user_id(job.client.removeprefix("key:"), job.user) if job.user else _if_person(job.client),
         "model": job.model,
         "priority": job.priority,
+        "paused": job.paused,
+        "background": job.background,
         "seconds": round(job.seconds, 1),
     }
 

@@ -61,7 +61,7 @@ def _public_stats(cached: CachedFigures) -> Response:
         "running": sum(entry["running"] for entry in figures.values()),
         "estimated_wait": max(waits, default=None),
         "tokens_per_second": round(sum(entry["tokens_per_second"] for entry in figures.values()), 1),
-        "models": [{"name": name, **figures[model]} for model, name in names.items()],
+        "models": [{"name": name, "kind": catalog.kind_of(model), **figures[model]} for model, name in names.items()],
     }
     response = json_response(body)
     response.headers["Cache-Control"] = "no-store"

@@ -50,3 +50,14 @@ def clipboard(page):
 
 def page_width(page):
     return page.evaluate("document.documentElement.scrollWidth")
+
+
+def slow_double_click(page, target, wait, *arguments):
+    """The second click comes once the page has changed under the pointer, as `wait(*arguments)` tells."""
+    target.hover()
+    for count in (1, 2):
+        page.mouse.down(click_count=count)
+        page.mouse.up(click_count=count)
+        if count == 1:
+            wait(*arguments)
+    page.wait_for_load_state("networkidle")

@@ -60,6 +60,8 @@ def test_a_request_on_any_front_is_found_by_each_of_its_names(stack, backend):
     ):
         assert find(stack, query)["requests"] == [entry], query
     assert find(stack, "key=bob&outcome=cancelled")["requests"] == []
+    assert find(stack, "key=bob&address=127.0.0.0/8")["requests"] == [entry]
+    assert find(stack, "key=bob&address=::1")["requests"] == []
     assert find(stack, "key=bob&slower_than=1000")["requests"] == []
     assert 'client_request_id="trace 7"' in log_line_of(stack, response)
 
@@ -159,7 +161,9 @@ def test_pages_follow_each_other_through_every_outcome(stack):
     assert found == [response.headers["X-Request-Id"] for response in reversed(responses)]
 
 
-@pytest.mark.parametrize("query", ["outcome=fine", "limit=0", "limit=x", "before=0-0", "slower_than=nan", "colour=red"])
+@pytest.mark.parametrize(
+    "query", ["outcome=fine", "limit=0", "limit=x", "before=0-0", "slower_than=nan", "colour=red", "address=home"]
+)
 def test_a_bad_query_names_its_field(stack, query):
     response = stack.get(f"/admin/api/requests?{query}", key=ADMIN_KEY)
     assert response.status_code == 400

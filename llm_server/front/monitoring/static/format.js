@@ -9,7 +9,7 @@ export const whole = (number) => WHOLE.format(number);
 export const short = (number) => SHORT.format(number);
 export const rate = (number) => (number < 10 ? tenths(number) : whole(number));
 export const clock = (unixSeconds) => CLOCK.format(unixSeconds * 1000);
-export const plural = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const plural = (number, noun, nouns = `${noun}s`) => `${whole(number)} ${number === 1 ? noun : nouns}`;
 
 export function duration(seconds) {
   if (seconds > 0 && seconds < 0.9995) return `${rate(seconds * 1000)} ms`;

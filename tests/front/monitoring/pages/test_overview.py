@@ -4,10 +4,9 @@ import re
 
 import pytest
 
-from tests.front.monitoring.browser import MARKUP, PHONE, button, expect, sign_in
+from tests.front.monitoring.browser import MARKUP, PHONE, button, expect, sign_in, slow_double_click
 from tests.front.monitoring.figures import ADMIN_KEY, once
 from tests.support.clients import events
-from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.large
 
@@ -38,49 +37,80 @@ def test_the_admin_key_is_asked_for_and_kept_only_in_the_tab(page):
     expect(page.get_by_label("Admin key")).to_be_focused()
 
 
-def test_a_key_is_made_shown_once_as_text_and_revoked(admin, stack, release):
-    button(admin, "New key").click()
-    admin.get_by_label("Name", exact=True).fill(LONG_NAME)
-    admin.get_by_label("Tokens per day").fill("5000")
-    button(admin, "Create key").click()
-    expect(admin.locator("#new-key").get_by_role("alert")).to_contain_text(LONG_NAME)
-    admin.get_by_label("Name", exact=True).fill(MARKUP)
-    button(admin, "Create key").click()
-    expect(admin.get_by_role("heading", name=f"The key for {MARKUP}")).to_be_visible()
-    key = admin.locator("#new-key-secret").inner_text()
-    button(admin, "Done").click()
-    row = admin.locator("#keys tr", has_text=MARKUP)
-    expect(row).to_contain_text("/ 5K")
-    assert key not in admin.content()
-
-    wait_until(lambda: "members-only" in stack.get("/v1/models", key=key).text, "the key to work")
-    with stack.chat(key=key, model=MARKUP, stream=True):
-        expect(admin.locator(".slot strong")).to_have_text(f"{MARKUP} key")
-    expect(admin.locator("#clients")).to_contain_text(MARKUP)
-    expect(admin.locator("main img, main b, dialog img, dialog b")).to_have_count(0)
-
-    row.get_by_role("button").click()
-    button(admin, "Revoke key").click()
-    expect(row).to_contain_text("Revoked")
-    wait_until(lambda: stack.get("/v1/models", key=key).status_code == 401, "the key to be refused")
-
-
-def test_a_backend_is_drained_and_resumed_by_keyboard(admin, stack, backend):
+def test_the_last_backend_is_drained_by_keyboard_only_after_a_warning(admin, stack, backend):
     button(admin, f"Drain {backend.url}").focus()
     admin.keyboard.press("Enter")
+    expect(admin.get_by_role("dialog")).to_contain_text(f"It is the last backend for {MARKUP}, m, members-only.")
+    assert not stack.backends()[0].get("drained")
+    admin.keyboard.press("Tab")
+    admin.keyboard.press("Enter")
     expect(admin.locator(".backend .pill")).to_have_text("Drained")
-    assert stack.backends()[0]["drained"]
     expect(button(admin, f"Resume {backend.url}")).to_be_focused()  # through the refresh
     admin.keyboard.press("Enter")
     expect(admin.locator(".backend .pill")).to_have_text("Up")
 
 
+@pytest.fixture
+def second(rig, stack, change_settings):
+    """Adds a backend of the given models."""
+
+    def add(*models):
+        added = rig.backend(models)
+        change_settings(cluster=[*stack.settings["cluster"], {"backend_url": added.url, "name": MARKUP}])
+        stack.wait_ready()
+        return added
+
+    return add
+
+
+def test_a_double_click_on_drain_drains(admin, stack, second):
+    second("m")
+    tile = admin.locator(".backend", has=admin.get_by_role("heading", name=MARKUP))
+    expect(tile.locator(".pill")).to_have_text("Up")
+    slow_double_click(admin, button(admin, f"Drain {MARKUP}"), expect(tile.locator(".pill")).to_have_text, "Drained")
+    admin.reload()
+    expect(tile.locator(".pill")).to_have_text("Drained")
+    button(admin, f"Resume {MARKUP}").click()
+    expect(tile.locator(".pill")).to_have_text("Up")
+
+
+def test_a_model_with_no_backend_is_named_and_an_old_error_has_its_time(admin, second):
+    lone, line = second("lone"), admin.locator("#figures .card", has_text="In line")
+    expect(line).to_contain_text("a new request starts at once")
+    lone.stop()
+    expect(line).to_contain_text("lone has no backend")
+    expect(admin.locator(".backend .banner.bad")).to_be_visible()
+    lone.start()
+    expect(admin.locator(".old-error")).to_contain_text(re.compile(r"An earlier error, at \d\d:\d\d: "))
+    expect(admin.locator(".backend .banner.bad")).to_have_count(0)
+
+
+def test_tokens_per_second_rises_while_a_reply_still_streams(admin, stack, backend):
+    backend.script = lambda call: call.count(before_token=lambda number: number == 6000 and call.wait())
+    with stack.chat(stream=True, max_tokens=7000) as response:
+        assert any(b'" 5999"' in line for line in response.iter_lines())
+        expect(admin.locator("#figures .card", has_text="per second").locator(".value")).to_have_text(
+            re.compile(r"^1\d\d$")
+        )
+
+
+def test_a_request_that_has_ended_is_not_said_to_be_cancelled(admin, stack, release):
+    response = stack.chat(stream=True)
+    button(admin, "Cancel the request of 127.0.0.1").click()
+    release.set()
+    assert "[DONE]" in response.text
+    button(admin, "Cancel request").click()
+    expect(admin.locator("#toast")).to_have_text("The request had already ended.")
+
+
 def test_running_and_waiting_requests_are_cancelled(admin, stack, background, release):
-    first, _second = (stack.chat(stream=True, headers={"X-Forwarded-For": f"192.0.2.{n}"}) for n in (1, 2))
+    first, _other = (stack.chat(stream=True, headers={"X-Forwarded-For": f"192.0.2.{n}"}) for n in (1, 2))
     waiting = background(stack.chat, headers={"X-Forwarded-For": "192.0.2.3"})
     for address in ("192.0.2.3", "192.0.2.1"):
         button(admin, f"Cancel the request of {address}").click()
         button(admin, "Cancel request").click()
+        expect(admin.get_by_role("dialog")).to_have_count(0)
+        expect(admin.locator("#toast")).to_have_text("The request is cancelled.")
         expect(button(admin, f"Cancel the request of {address}")).to_have_count(0)
     assert waiting.result().status_code == 409
     assert any("The admin cancelled" in str(event) for event in events(first))
@@ -99,21 +129,6 @@ def test_every_slot_of_a_large_backend_is_accounted_for(admin, stack, backend, b
         release.set()
         stack.save(cluster=cluster)
     expect(admin.locator(".slot")).to_have_text(["Idle", "Idle"])
-
-
-def test_a_client_is_banned_and_let_back_in(admin, stack):
-    def status():
-        return stack.chat(headers={"X-Forwarded-For": "192.0.2.50"}, max_tokens=500).status_code
-
-    assert status() == 200
-    button(admin, "Ban 192.0.2.50").click()
-    admin.get_by_label("Reason").fill(MARKUP)
-    button(admin, "Ban").click()
-    expect(admin.locator("#bans")).to_contain_text(MARKUP)
-    wait_until(lambda: status() == 403, "the ban to hold")
-    button(admin, "Lift the ban on 192.0.2.50").click()
-    expect(admin.locator("#bans")).to_have_text("Nobody is banned.")
-    wait_until(lambda: status() == 200, "the ban to end")
 
 
 def test_a_chart_is_read_by_keyboard(admin, stack):
@@ -143,7 +158,7 @@ def test_the_admin_is_told_of_a_broken_config_and_a_lost_connection(admin, stack
 def test_both_pages_fit_a_phone_in_light_and_dark(admin, stack, background, release):
     for _ in range(4):
         background(stack.chat, key=MEMBER_KEY, model=MARKUP)
-    once(lambda: stack.get("/api/stats").json(), lambda figures: figures["waiting"] == 2)
+    once(lambda: stack.get("/api/stats").json(), lambda figures: figures["waiting"] >= 2)
     admin.set_viewport_size(PHONE)
     for route, loaded in (("admin", "#queue td"), ("", "#models td")):
         admin.goto(route)

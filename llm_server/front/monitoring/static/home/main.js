@@ -54,7 +54,7 @@ function show(stats) {
 }
 
 function showModels(models, lacksKey) {
-  const name = ({ name, kind = "chat", available }) => [
+  const name = ({ name, kind, available }) => [
     name,
     kind !== "chat" && [" ", pill(kind)],
     !available && [" ", pill("Down", "bad")],

@@ -14,7 +14,7 @@ export const keepModel = () => save("model", chosenModel());
 export const forgetDefaultModel = () => (shownFirst = "");
 
 export function showPicker(models, lacksKey) {
-  const names = models.filter(({ kind = "chat" }) => kind === "chat").map(({ name }) => name);
+  const names = models.filter(({ kind }) => kind === "chat").map(({ name }) => name);
   shownFirst ||= names[0] ?? "";
   const chosen = chosenModel();
   const isGone = chosen && !names.includes(chosen);

@@ -1,0 +1,126 @@
+// Keys: the list, and making, editing and revoking them.
+
+import { byId, copyOnClick, el, patch } from "../dom.js";
+import { plural } from "../format.js";
+import { button, download, toast } from "./actions.js";
+import { addressOf, exactly } from "./address.js";
+import { below, inConfig, link, statePill, statusColumn, tokenColumns } from "./cells.js";
+import { buttons, confirm, field, input, mistake, openDialog, openForm } from "./dialogs.js";
+import { listing } from "./listing.js";
+import { admin, change } from "./session.js";
+import { changedTerms, describeTerms, termFields } from "./terms.js";
+
+const REFRESH_MS = 10_000;
+const LARGEST_LIST_BYTES = 2 ** 20;
+const WHOSE_QUOTA = { group: "its group's", user: "its owner's" };
+
+let latest = { keys: [], groups: [] };
+
+const pathOf = (name) => `keys/${encodeURIComponent(name)}`;
+
+function rowButtons({ name, source, status }) {
+  const isLive = status !== "revoked";
+  return [
+    source === "config" && inConfig(),
+    source === "managed" && isLive && button("Edit", `Edit ${name}`, { action: "editKey", name }),
+    link("Requests", addressOf("requests", { key: exactly(name) }), `Requests of ${name}`),
+    link("Usage", addressOf("usage", { key: exactly(name), by: "model" }), `Usage of ${name}`),
+    source !== "config" && isLive && button("Revoke", `Revoke ${name}`, { action: "revokeKey", name }),
+  ];
+}
+
+const COLUMNS = [
+  { title: "Name", style: "name", cell: (key) => [key.name, below(key.hint && `…${key.hint}`, key.user)], sortBy: (key) => key.name },
+  { ...statusColumn, cell: (key) => [statePill(key.status), below(WHOSE_QUOTA[key.over_quota?.split(":")[0]])] },
+  { title: "Group", style: "name", cell: (key) => key.group ?? "–", sortBy: (key) => key.group },
+  { title: "Terms", style: "name terms", cell: describeTerms },
+  ...tokenColumns,
+  { style: "actions", cell: rowButtons },
+];
+
+async function load() {
+  const [{ keys }, { groups }] = await Promise.all([admin("GET", "keys"), admin("GET", "groups")]);
+  return { keys, groups };
+}
+
+function show(data, params) {
+  latest = data;
+  const list = {
+    noun: ["key"],
+    keyOf: (key) => `${key.source} ${key.name} ${key.hint}`,
+    columns: COLUMNS,
+    searched: (key) => [key.name, key.hint, key.user, key.group],
+    sort: "name",
+    whenEmpty: "No keys yet.",
+  };
+  patch(byId("key-list"), listing(data.keys, params, list));
+}
+
+function groupField(chosen = "") {
+  const names = new Set(["", ...latest.groups.map((group) => group.name), chosen]);
+  const option = (name) => el("option", { value: name, selected: name === chosen ? "" : null }, name || "None");
+  return names.size > 1 && field("Group", el("select", { name: "group", "data-term": "" }, [...names].map(option)), "for what is left empty below");
+}
+
+function openNewKeys(title, firstField, yes, readNames) {
+  const firstKey = "This is the first key. From now on clients need one, unless the config says auth_required: false.";
+  const content = [!latest.keys.length && el("p", { class: "banner" }, firstKey), firstField, groupField(), termFields()];
+  openForm(title, content, { yes }, async (form) => {
+    const made = await change("POST", "keys", { ...(await readNames(form)), ...changedTerms(form) });
+    return () => showNewKeys(made);
+  });
+}
+
+// A spreadsheet would run a cell that starts like a formula.
+const csvCell = (text) => `"${text.replace(/^[=+\-@\t\r]/, "'$&").replaceAll('"', '""')}"`;
+
+function showNewKeys({ keys, warnings = [] }) {
+  const isOne = keys.length === 1;
+  const csv = ["name,key", ...keys.map(({ name, key }) => `${csvCell(name)},${key}`)].join("\r\n");
+  const secret = el("pre", { id: "new-key-secret", tabindex: 0 }, isOne ? keys[0].key : csv);
+  const [copy, save] = [el("button", { autofocus: "" }, "Copy"), !isOne && el("button", null, "Download CSV")];
+  copyOnClick(copy, secret);
+  if (save) save.addEventListener("click", () => download("keys.csv", `\ufeff${csv}\r\n`));
+  const content = [
+    el("p", null, isOne ? "Copy it now. It cannot be shown again." : "Save them now. They cannot be shown again."),
+    secret,
+    warnings.map((text) => el("p", { class: "banner" }, text)),
+    buttons(copy, save, el("button", { class: "primary", "data-close": "" }, "Done")),
+  ];
+  openDialog(isOne ? `The key for ${keys[0].name}` : plural(keys.length, "new key"), content, { mayEscape: () => false });
+}
+
+async function readClassList(form) {
+  const [file] = form.elements.class_list.files;
+  if (file.size > LARGEST_LIST_BYTES) throw mistake("class_list", "The file is over 1 MB. Choose a list of names, saved as CSV.");
+  try {
+    return { class_list: new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()) };
+  } catch {
+    throw mistake("class_list", "This file is not UTF-8 text. In your spreadsheet, save it as CSV UTF-8.");
+  }
+}
+
+const actions = {
+  newKey() {
+    openNewKeys("New key", field("Name", input("name", { required: "" })), "Create key", (form) => ({ name: form.elements.name.value.trim() }));
+  },
+  importKeys() {
+    const file = input("class_list", { type: "file", accept: ".csv,.tsv,.txt", required: "" });
+    openNewKeys("Add a class list", field("The list", file, "a CSV with a name or email column, or one name a line"), "Create keys", readClassList);
+  },
+  editKey({ name }) {
+    const key = latest.keys.find((each) => each.name === name && each.source === "managed" && each.status !== "revoked");
+    openForm(`Edit ${name}`, [groupField(key.group ?? ""), termFields(key.own_terms, key)], { yes: "Save" }, async (form) => {
+      const { warnings = [] } = await change("PATCH", pathOf(name), changedTerms(form));
+      toast([`${name} is saved.`, ...warnings].join(" "));
+    });
+  },
+  revokeKey({ name }) {
+    confirm(`Revoke ${name}?`, "Its open requests end now. This cannot be undone.", "Revoke key", async () => {
+      await change("DELETE", pathOf(name));
+      toast(`${name} is revoked.`);
+    });
+  },
+};
+
+export default { load, show, actions, filtersItself: true, everyMs: () => REFRESH_MS };

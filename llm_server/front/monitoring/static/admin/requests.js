@@ -1,0 +1,156 @@
+// The request history: finding a request, and saying where its time went.
+
+import { byId, el, patch, pill } from "../dom.js";
+import { duration, moment, plural, rate, whole } from "../format.js";
+import { button } from "./actions.js";
+import { addressWith, queryOf } from "./address.js";
+import { below, clientCell, sentence, sum } from "./cells.js";
+import { buttons, openDialog } from "./dialogs.js";
+import { chip, rowsTable } from "./listing.js";
+import { admin } from "./session.js";
+
+const WHILE_EMPTY_MS = 3000; // otherwise the rows stay still, to be read
+const LINKED_FILTERS = ["id", "client", "user", "key", "group", "model", "backend", "code", "address", "batch"];
+const OUTCOMES = { ok: ["Served", "good"], error: ["Failed", "bad"], refused: ["Refused", "warn"], cancelled: ["Cancelled", ""] };
+const REASONS = {
+  ok: "Finished",
+  paused: "Paused for another request",
+  client_left: "The client hung up",
+  cancelled: "Stopped on request",
+  slow_client: "The client was too slow",
+  insufficient_quota: "Quota used up",
+  rate_limit_exceeded: "Too many requests a minute",
+  queue_limit_exceeded: "Too many of its own waiting",
+  queue_timeout: "Waited too long",
+  invalid_api_key: "No valid key",
+  invalid_value: "A bad field",
+  invalid_json: "Not valid JSON",
+  context_length_exceeded: "Prompt too long",
+  request_lost: "Sent again by the proxy",
+  backend_error: "The engine answered with an error",
+};
+
+const reason = (code) => (Object.hasOwn(REASONS, code) ? REASONS[code] : sentence(code || "error"));
+const who = ({ client, user }) => clientCell({ client, name: user });
+
+let listed = [];
+
+const COLUMNS = [
+  {
+    title: "Who",
+    style: "name",
+    cell: (request) => [who(request), request.user && below(request.key && `key ${request.key}`)],
+  },
+  { title: "Ended", style: "nowrap", cell: (request) => moment(request.time + request.seconds, true) },
+  { title: "Model", style: "name", cell: (request) => request.model ?? "–" },
+  {
+    title: "Outcome",
+    cell: ({ outcome, code, attempts, pauses }) => [
+      pill(...OUTCOMES[outcome]),
+      below(outcome !== "ok" && reason(code), attempts > 1 && plural(attempts, "attempt"), pauses && plural(pauses, "pause")),
+    ],
+  },
+  { title: "In line", style: "number", cell: (request) => (request.timeline.length ? duration(request.waited_seconds) : "–") },
+  { title: "In all", style: "number", cell: (request) => (request.timeline.length ? duration(request.seconds) : "–") },
+  { title: "Tokens in, out", style: "number", cell: (request) => `${whole(request.prompt_tokens)} → ${whole(request.generated_tokens)}` },
+  { style: "actions beside", cell: ({ id }) => button("Details", `Details of request ${id}`, { action: "explain", id }) },
+];
+
+function show({ requests, next }, params) {
+  listed = requests;
+  const nameFor = (filter) => (filter === "user" && requests[0]?.user_id === params.user ? requests[0].user : params[filter]);
+  const nothing = Object.keys(params).length ? "No recent request matches." : "No request has ended lately.";
+  patch(
+    byId("request-list"),
+    LINKED_FILTERS.filter((filter) => params[filter]).map((filter) => chip(filter, `${sentence(filter)} ${nameFor(filter)}`)),
+    requests.length
+      ? rowsTable(requests, (request) => request.id, COLUMNS)
+      : el("p", { class: "empty" }, `${nothing} Those that are still open are on the `, el("a", { href: "#overview" }, "overview"), "."),
+    el(
+      "footer",
+      null,
+      params.before && el("a", { href: addressWith({ before: "" }) }, "Newest"),
+      next && el("a", { class: "push", href: addressWith({ before: next }) }, "Older"),
+    ),
+  );
+}
+
+// One or two sentences that name what took the time.
+function summary(request) {
+  const { outcome, code, seconds, waited_seconds, pauses, timeline } = request;
+  const ending = outcome === "ok" ? "" : `${reason(code)} (${request.status}). `;
+  if (!timeline.some((attempt) => attempt.backend)) {
+    return ending + (seconds < 1 ? "It never got a slot." : `It waited ${duration(seconds)} and never got a slot.`);
+  }
+  const failed = timeline.slice(0, -1).filter((attempt) => attempt.backend && attempt.ending !== "paused");
+  const lost = sum(failed, (attempt) => attempt.ran_seconds);
+  const parts = [
+    `${duration(waited_seconds)} in line${pauses ? `, with ${plural(pauses, "pause")}` : ""}`,
+    failed.length && `${duration(lost)} on ${plural(failed.length, "attempt")} that failed`,
+    `${duration(Math.max(0, seconds - waited_seconds - lost))} on the backend`,
+  ];
+  return `${ending}Of ${duration(seconds)}, it spent ${new Intl.ListFormat("en").format(parts.filter(Boolean))}.`;
+}
+
+function timelineView({ timeline, seconds, attempts, pauses }) {
+  let start = 0;
+  const stretch = (length, style) => {
+    const [x, width] = [start, length].map((value) => (100 * value) / (seconds || 1));
+    start += length;
+    return el("rect", { class: style, x: Math.min(x, 99.5), width: length && Math.max(0.5, width), height: 1 });
+  };
+  const step = ({ backend, waited_seconds, ran_seconds, ending, status, message }) =>
+    el(
+      "li",
+      null,
+      el(
+        "svg",
+        { class: "bar", viewBox: "0 0 100 1", preserveAspectRatio: "none", "aria-hidden": true },
+        stretch(waited_seconds, "waiting"),
+        stretch(ran_seconds, status >= 500 ? "bad" : ""),
+      ),
+      el("p", { class: "name" }, `Waited ${duration(waited_seconds)}`, backend && `, then ran ${duration(ran_seconds)} on ${backend}`, "."),
+      el("p", { class: "note" }, reason(ending), status >= 400 && ` (${status})`),
+      message && el("p", { class: "banner bad" }, message),
+    );
+  const unlisted = attempts + pauses - timeline.length;
+  return timeline.length > 0 && [
+    el("ol", { class: "timeline" }, timeline.map(step)),
+    unlisted > 0 && el("p", { class: "note" }, `${plural(unlisted, "step")} before the last ${unlisted > 1 ? "are" : "is"} not listed.`),
+  ];
+}
+
+function facts(request) {
+  const { prompt_tokens, cached_tokens, generated_tokens, first_token_seconds } = request;
+  const writing = first_token_seconds != null && request.seconds - first_token_seconds;
+  const entries = [
+    ["Arrived", moment(request.time, true)],
+    ["Person", request.user && [request.user, request.email !== request.user && request.email && ` <${request.email}>`]],
+    ["Key", request.key],
+    ["Group", request.group],
+    ["Address", request.address],
+    ["Model", request.model],
+    ["Batch", request.batch],
+    ["Priority", !request.batch && String(request.priority)],
+    ["First token", first_token_seconds != null && `after ${duration(first_token_seconds)}`],
+    ["Prompt", prompt_tokens && `${plural(prompt_tokens, "token")}, ${whole(cached_tokens)} of them cached`],
+    ["Reply", generated_tokens && [plural(generated_tokens, "token"), request.estimated && " (estimated)", writing > 0.5 && `, ${rate(generated_tokens / writing)} a second`]],
+    ["Id", el("code", null, request.id)],
+    ["Client's id", request.client_request_id && el("code", null, request.client_request_id)],
+  ];
+  const entry = ([term, value]) => [el("dt", null, term), el("dd", { class: "name" }, value)];
+  return el("dl", { class: "facts" }, entries.filter(([, value]) => value).map(entry));
+}
+
+function explain({ id }) {
+  const request = listed.find((each) => each.id === id);
+  const content = [el("p", null, summary(request)), timelineView(request), facts(request), buttons(el("button", { "data-close": "" }, "Close"))];
+  openDialog(`${OUTCOMES[request.outcome][0]} request`, content, { style: "wide" });
+}
+
+export default {
+  load: (params) => admin("GET", `requests${queryOf(params)}`),
+  show,
+  actions: { explain },
+  everyMs: ({ requests }) => !requests.length && WHILE_EMPTY_MS,
+};

@@ -1,0 +1,104 @@
+// The terms of a key or a group: in a few words for a list, and as the fields of a form.
+
+import { el } from "../dom.js";
+import { whole } from "../format.js";
+import { field, input, mistake } from "./dialogs.js";
+
+const LIMITS = {
+  simultaneous_requests: ["Requests at once", "at once"],
+  queued_requests: ["Requests waiting", "waiting"],
+  requests_per_minute: ["Requests per minute", "a minute"],
+  max_output_tokens: ["Tokens per reply", "tokens a reply"],
+};
+
+export function describeTerms(terms) {
+  const { models, priority, weight, expires, limits, each_user } = terms;
+  const limit = ([name, [, words]]) => limits?.[name] != null && `${whole(limits[name])} ${words}`;
+  const words = [
+    models ? models.join(", ") || "No models" : "All models",
+    priority && `priority ${priority}`,
+    weight && weight !== 1 && `weight ${weight}`,
+    ...Object.entries(LIMITS).map(limit),
+    terms.system && "system",
+    terms.per_user && "many people",
+    each_user?.tokens_per_day && `${whole(each_user.tokens_per_day)} a day each`,
+    each_user?.tokens_per_month && `${whole(each_user.tokens_per_month)} a month each`,
+    expires && `until ${expires}`,
+  ];
+  return words.filter(Boolean).join(" · ");
+}
+
+const valueAt = (terms, path) => path.split(".").reduce((inner, name) => inner?.[name], terms);
+const isLimit = (path) => path.includes("limits.");
+const asText = (value, path) => (value === null && isLimit(path) ? "none" : [value ?? ""].flat().join(", "));
+
+// `own` is what the key or group sets itself. An empty field shows what then holds, by `inForce`.
+export function termFields(own = {}, inForce = {}) {
+  function term(path, label, attributes, hint) {
+    const value = asText(valueAt(own, path), path);
+    const inherited = !value && valueAt(inForce, path) != null && asText(valueAt(inForce, path), path);
+    return field(label, input(path, { "data-term": "", ...attributes, value, ...(inherited && { placeholder: inherited }) }), hint);
+  }
+  function choice(path, label) {
+    const option = ([value, text]) => el("option", { value, selected: value === asText(own[path], path) ? "" : null }, text);
+    return field(label, el("select", { name: path, "data-term": "" }, [["", "Default"], ["true", "Yes"], ["false", "No"]].map(option)));
+  }
+  const count = (placeholder) => ({ inputmode: "numeric", "data-count": "", placeholder });
+  const limits = (prefix, whose) =>
+    Object.entries(LIMITS).map(([name, [label]]) => term(`${prefix}limits.${name}`, label + whose, count("Default")));
+  const fold = (title, note, ...fields) =>
+    el("details", null, el("summary", null, title), el("p", { class: "note" }, note), el("div", { class: "pair" }, fields));
+  return [
+    el(
+      "div",
+      { class: "pair" },
+      term("tokens_per_day", "Tokens per day", count("No limit")),
+      term("tokens_per_month", "Tokens per month", count("No limit")),
+      term("priority", "Priority", { type: "number", min: -100, max: 100, placeholder: 0 }),
+      term("expires", "Last day", { type: "date" }, "UTC"),
+    ),
+    term("models", "Models", { placeholder: "All" }, "separated by commas; * works"),
+    fold(
+      "Limits and share",
+      "An empty limit takes the server's own. Write none to lift it.",
+      limits("", ""),
+      term("weight", "Weight", { type: "number", min: 0.001, max: 1000, step: "any", placeholder: 1 }),
+      choice("overflow", "May use overflow"),
+      choice("system", "System key"),
+    ),
+    fold(
+      "Each person",
+      "For the people behind a front end such as Open WebUI, or the members of a group.",
+      choice("per_user", "Used by many people"),
+      term("max_users", "Most people", count("Default")),
+      term("each_user.tokens_per_day", "Daily tokens each", count("No limit")),
+      term("each_user.tokens_per_month", "Monthly tokens each", count("No limit")),
+      limits("each_user.", " each"),
+    ),
+  ];
+}
+
+// Only what was changed in the form, so that an edit undoes nobody else's.
+export function changedTerms(form) {
+  const changes = {};
+  for (const control of form.querySelectorAll("[data-term]")) {
+    const before = control.defaultValue ?? control.querySelector("[selected]")?.value ?? "";
+    if (control.value.trim() === before) continue;
+    const path = control.name.split(".");
+    const name = path.pop();
+    path.reduce((inner, part) => (inner[part] ??= {}), changes)[name] = read(control);
+  }
+  return changes;
+}
+
+function read({ name, value, type, dataset }) {
+  const text = value.trim();
+  if (!text) return isLimit(name) ? "default" : null;
+  if (name === "models") return text.split(",").map((model) => model.trim()).filter(Boolean);
+  if (type === "number") return Number(text);
+  if (type === "select-one") return name === "group" ? text : text === "true";
+  if (!("count" in dataset)) return text;
+  if (isLimit(name) && text.toLowerCase() === "none") return null;
+  if (/^(\d{1,13}|\d{1,3}([, ]\d{3}){1,4})$/.test(text)) return Number(text.replace(/\D/g, ""));
+  throw mistake(name, `${dataset.label} must be a whole number, such as 50000.`);
+}
