@@ -94,7 +94,9 @@ async def add_keys(deployment, count):
 
 
 async def are_all_waiting(deployment, headers):
-    await asyncio.sleep(0.2)
+    await asyncio.sleep(0.5)
+    if deployment.target.name != OURS:
+        return True  # a peer leaves them in its sockets
     return len(json.loads((await fetch(deployment.ports[0], "/v1/queue", None, headers)).body)["data"]) == 128
 
 
@@ -105,7 +107,7 @@ async def measure_row(load, row, scale):
 
     async def stream(client):
         """In front of waiting requests, one long stream holds each slot. Otherwise short ones follow each other."""
-        replies.append(await client.ask(400 if row.is_left_waiting else 100))
+        replies.append(await client.ask(3000 if row.is_left_waiting else 100))
         while not (is_done or row.is_left_waiting):
             replies.append(await client.ask(100))
 
@@ -118,8 +120,9 @@ async def measure_row(load, row, scale):
             load.start(stream(load.client(anonymous(number))))
         await until(are_streaming, 30, "the streams to begin")
         heavy.stdin.write(b"\n")
-        if row.is_left_waiting and deployment.target.name == OURS:
-            await until(lambda: are_all_waiting(deployment, headers), 8, "all 128 requests to be waiting at once")
+        if row.is_left_waiting:
+            await until(lambda: are_all_waiting(deployment, headers), 50, "all 128 requests to be waiting at once")
+            await engines.control(token_seconds=0)
         unanswered, seconds = map(float, (await heavy.stdout.readline()).split())
         is_done = True
         await load.finish()

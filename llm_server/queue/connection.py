@@ -62,6 +62,18 @@ def write(connection: AbstractConnection, commands: list[Any]) -> None:
     connection.send_packed_command([packed], check_health=False)  # type: ignore[no-untyped-call]
 
 
+def set_large(client: redis.Redis, key: str, data: bytes, seconds: int) -> None:
+    """A SET whose value goes to the socket as it is. Packing it as a command would copy it three times."""
+    command: Any = ("SETEX", key, seconds, b"")
+    head = hiredis.pack_command(command).removesuffix(b"0\r\n\r\n")
+    connection: Any = client.connection_pool.get_connection()
+    try:
+        connection.send_packed_command([b"%b%d\r\n" % (head, len(data)), data, b"\r\n"])
+        connection.read_response()
+    finally:
+        client.connection_pool.release(connection)
+
+
 def describe_failure(error: Exception) -> str:
     """Why Redis failed, in words for the admin."""
     is_cluster = isinstance(error, AskError | ClusterDownError | ClusterCrossSlotError)

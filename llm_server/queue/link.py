@@ -17,7 +17,7 @@ from redis import RedisError
 
 from llm_server.loops import start_loop
 from llm_server.queue import inbox, redis_keys
-from llm_server.queue.connection import connect, describe_failure, has_moved
+from llm_server.queue.connection import connect, describe_failure, has_moved, set_large
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
 from llm_server.queue.messages import MessageKind
 from llm_server.queue.outbox import Argument, Call, Outbox
@@ -92,10 +92,13 @@ class Link:
 
     def command(self, *arguments: Argument) -> Any:
         """One plain command on a connection of its own, off the path that tokens take."""
+        return self._off_path(self.redis.execute_command, *arguments)
+
+    def _off_path(self, call: Callable[..., Any], *arguments: Any) -> Any:
         if self._outbox is None:
             raise QueueUnavailable
         try:
-            return self.redis.execute_command(*arguments)  # type: ignore[no-untyped-call]
+            return call(*arguments)
         except RedisError as error:
             raise (QueueOutOfMemory if "maxmemory" in str(error) else QueueUnavailable)() from error
 
@@ -108,7 +111,7 @@ class Link:
 
         def put() -> QueueUnavailable | None:
             try:
-                self.command("SET", redis_keys.BLOB + name, data, "EX", int(seconds) + 1)
+                self._off_path(set_large, self.redis, redis_keys.BLOB + name, data, int(seconds) + 1)
             except QueueUnavailable as error:
                 return error
             return None

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from llm_server.backends.base import Adapter
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.endpoints import ENDPOINTS, not_served
+from llm_server.protocol.entries import PART_BYTES
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage, usage_for_slot_time
 from llm_server.queue.messages import MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
-from llm_server.workers.embeddings import PART_BYTES, relay_embeddings
+from llm_server.workers.embeddings import relay_embeddings
 from llm_server.workers.rerank import ranking
 
 _JSON, _EVENTS = "application/json", "text/event-stream"

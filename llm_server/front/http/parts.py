@@ -1,19 +1,39 @@
 """Answers with a reply that arrives in parts: large results, audio, or events that the proxy does not read."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from flask import Response
 
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import as_api_error
 from llm_server.front.inference.lifecycle import Inference
-from llm_server.protocol import sse
+from llm_server.protocol import jsonio, sse
+from llm_server.protocol.entries import PART_BYTES, vectors
+from llm_server.protocol.jsonio import Json
 
 
 def parts_response(context: RequestContext, inference: Inference) -> Response:
+    return _respond(context, inference, inference.reply_in_parts())
+
+
+def vectors_response(context: RequestContext, inference: Inference, field: str, others: Callable[[], Json]) -> Response:
+    """An embeddings reply as an object with a list of bare vectors in `field`. `others` is called once it has ended."""
+
+    def parts() -> Iterator[bytes]:
+        part = bytearray(b"{%b:[" % jsonio.dumps(field))
+        for number, vector in enumerate(vectors(inference.reply_in_parts())):
+            part += b"," + vector if number else vector
+            if len(part) > PART_BYTES and inference.parts.has_begun:
+                yield bytes(part)
+                part.clear()
+        yield b"%b],%b" % (bytes(part), jsonio.dumps(others())[1:])
+
+    return _respond(context, inference, parts())
+
+
+def _respond(context: RequestContext, inference: Inference, parts: Iterator[bytes]) -> Response:
     """Holds the headers until the first part is due, so that an early error is raised with its true status."""
-    parts = inference.reply_in_parts()
     first, media_type = next(parts), inference.parts.media_type
     headers = {"X-Content-Type-Options": "nosniff"}
     if not inference.parts.has_begun:

@@ -39,6 +39,14 @@ def test_a_large_reply_arrives_whole_and_once(stack, backend, encoding):
     assert len(backend.calls) == 1
 
 
+@pytest.mark.parametrize("count", [3, 150])
+def test_bare_vectors_come_in_the_inputs_order(stack, backend, count):
+    first, second, *others = entries(count)
+    backend.script = lambda call: call.json({"data": [second, first, *others], "usage": USAGE})
+    reply = stack.post("/worker_get_embeddings", {"input": ["x"] * count}).json()
+    assert reply == {"embedding": [entry["embedding"] for entry in entries(count)], "token_num": 5}
+
+
 def test_a_reply_that_breaks_early_is_asked_for_again(stack, backend):
     whole = json.dumps({"data": entries(50)}).encode()
     backend.script = lambda call: call.json(whole) if len(backend.calls) > 1 else call.write(whole[:-100])

@@ -7,6 +7,7 @@ from llm_server.front.dialects.fastchat.credentials import identify_client
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import guarded_by
+from llm_server.front.http.parts import vectors_response
 from llm_server.front.http.responses import json_response, stream_response
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
 from llm_server.protocol import frames, jsonio, sse
@@ -81,6 +82,7 @@ def generate_stream() -> Response:
     context = current_context()
     kind, body, echo = fastchat_requests.read_generation(context.json())
     inference = context.open(kind, body | {"stream": True})
+    del body  # only its bytes are kept while it waits
     return stream_response(inference, CumulativeStream(inference, echo), FRAMES_TYPE)
 
 
@@ -89,6 +91,7 @@ def generate() -> Response:
     context = current_context()
     kind, body, echo = fastchat_requests.read_generation(context.json())
     inference = context.open(kind, body)
+    del body
     choices = jsonio.loads(inference.reply())["choices"]
     if not choices or not isinstance(choices[0], dict):
         raise MalformedOutput("the reply has no choices")
@@ -102,12 +105,8 @@ def get_embeddings() -> Response:
     given = context.json()
     body = {field: given[field] for field in ("model", "input", "encoding_format") if given.get(field) is not None}
     inference = context.open("embedding", body)
-    try:
-        items = sorted(jsonio.loads(inference.reply())["data"], key=lambda item: item.get("index", 0))
-        vectors = [item["embedding"] for item in items]
-    except (AttributeError, KeyError, TypeError):
-        raise MalformedOutput("the reply holds no list of embeddings") from None
-    return json_response({"embedding": vectors, "token_num": (inference.usage or Usage()).prompt})
+    del given, body
+    return vectors_response(context, inference, "embedding", lambda: {"token_num": (inference.usage or Usage()).prompt})
 
 
 @routes.post("/count_token")

@@ -5,7 +5,7 @@ import math
 from flask import Response
 
 from llm_server.front.dialects.textgen.output import read_output
-from llm_server.front.dialects.textgen.request import read_genkey
+from llm_server.front.dialects.textgen.request import read_generation, read_genkey
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response
 from llm_server.front.inference.lifecycle import Inference
@@ -25,6 +25,11 @@ def kobold_error(error: ApiError) -> Response:
 def as_text(error: ApiError) -> str:
     """For a stream whose front ends read nothing but its text, and would show a broken reply as a whole one."""
     return f"\n\n[Error: {error.message}]"
+
+
+def open_generation(context: RequestContext) -> Inference:
+    given = context.json()
+    return context.open(*read_generation(given), read_genkey(given))
 
 
 def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:

@@ -4,7 +4,7 @@ from flask import Blueprint, Response
 
 from llm_server.front.dialects.textgen import common, token_counts
 from llm_server.front.dialects.textgen.output import read_output
-from llm_server.front.dialects.textgen.request import DEFAULT_LENGTH, read_generation, read_genkey
+from llm_server.front.dialects.textgen.request import DEFAULT_LENGTH
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
@@ -49,9 +49,8 @@ class KoboldStream:
 @routes.post("/api/extra/generate/stream")
 def generate_stream() -> Response:
     context, renderer = current_context(), KoboldStream()
-    given = context.json()
     try:
-        return stream_response(context.open(*read_generation(given), read_genkey(given)), renderer)
+        return stream_response(common.open_generation(context), renderer)
     except ApiError as error:
         if not common.was_stopped_by_caller(error):
             raise

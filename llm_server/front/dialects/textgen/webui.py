@@ -4,7 +4,6 @@ from flask import Blueprint, Response
 
 from llm_server.front.auth.caller import key_in_headers
 from llm_server.front.dialects.textgen import common, token_counts
-from llm_server.front.dialects.textgen.request import read_generation, read_genkey
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
@@ -22,8 +21,7 @@ HIDDEN_MODEL = "llm-server/protected-model"
 @routes.post("/api/latest/generate")
 def generate() -> Response:
     context = current_context()
-    given = context.json()
-    text, finish_reason = common.whole_text(context.open(*read_generation(given), read_genkey(given)))
+    text, finish_reason = common.whole_text(common.open_generation(context))
     return json_response({"results": [{"text": text, "finish_reason": finish_reason}]})
 
 
