@@ -16,11 +16,13 @@ _SHOW_THE_CACHE = ("timings_per_token", "return_progress", "verbose")  # llama.c
 _DISPENSABLE = (
     ("chat_template_kwargs", re.compile("chat_template_kwargs")),
     ("reasoning_effort", re.compile("reasoning.effort", re.IGNORECASE)),
+    ("top_logprobs", re.compile("logprobs")),
+    ("logprobs", re.compile("logprobs")),
     ("thinking_budget_tokens", re.compile("thinking_(budget_tokens|token_budget)")),
 )
 _TOO_MUCH_MEDIA = re.compile(
     "(image|audio) input is not supported|not a multimodal model|may be provided in one prompt|required for image input"
-    "|reads only text|content of type '(image_url|input_audio)'"
+    "|Failed to load image|reads only text|content of type '(image_url|input_audio)'"
 )
 _LONGEST_REPLY = re.compile(r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most|or equal to|<=) `?(\d+)")
 

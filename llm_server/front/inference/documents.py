@@ -18,6 +18,7 @@ from llm_server.protocol.jsonio import Json
 MAX_PAGES = 300
 MAX_CHARACTERS = 400_000
 CHARACTERS_PER_TOKEN_OF_CONTEXT = 2  # so one file fills about half of a context at most
+CHARACTERS_PER_REQUEST = 4_000_000  # a small PDF may hold much text, and a request many PDFs
 SECONDS_PER_PDF = 10
 SECONDS_PER_REQUEST = 20  # after which no more of its PDFs are begun
 READER_MEMORY = 512 * 2**20
@@ -28,6 +29,9 @@ CACHED_FILES, CACHED_CHARACTERS = 1000, 8_000_000
 class _Text(NamedTuple):
     text: str
     is_whole: bool
+
+
+_NOTHING = _Text("", False)
 
 
 def holds_files(body: Json) -> bool:
@@ -45,31 +49,23 @@ class Documents:
 
     def inline(self, body: Json, client: str, context: int | None) -> Json:
         most = min(MAX_CHARACTERS, CHARACTERS_PER_TOKEN_OF_CONTEXT * (context or MAX_CHARACTERS))
-        deadline = time.monotonic() + SECONDS_PER_REQUEST
+        deadline, left = time.monotonic() + SECONDS_PER_REQUEST, CHARACTERS_PER_REQUEST
+
+        def text_part(file: Json) -> Json:
+            nonlocal left
+            read = self._read(file["file_data"], client, deadline) if left > 0 else _NOTHING
+            left -= len(text := _shown(read, file.get("filename"), most))
+            return {"type": "text", "text": text}
 
         def with_texts(message: Any) -> Any:
             if not any(map(_is_file, parts := _parts(message))):
                 return message
-            parts = [self._text_part(p["file"], client, most, deadline) if _is_file(p) else p for p in parts]
+            parts = [text_part(part["file"]) if _is_file(part) else part for part in parts]
             texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
             is_plain = all(isinstance(text, str) for text in texts)
             return message | {"content": "\n\n".join(filter(None, texts)) if is_plain else parts}
 
         return body | {"messages": [with_texts(message) for message in body["messages"]]}
-
-    def _text_part(self, file: Json, client: str, most: int, deadline: float) -> Json:
-        text, is_whole = self._read(file["file_data"], client, deadline)
-        pieces = [
-            notice(f"The file {name[:200]!r}") if isinstance(name := file.get("filename"), str) else "",
-            text[:most],
-        ]
-        if not text:
-            pieces.append(
-                notice("No text could be read from this file. It may be scanned, locked, damaged or too large")
-            )
-        elif len(text) > most or not is_whole:
-            pieces.append(notice("The rest of this file was left out"))
-        return {"type": "text", "text": "\n".join(filter(None, pieces))}
 
     def _read(self, encoded: str, client: str, deadline: float) -> _Text:
         try:
@@ -77,13 +73,13 @@ class Documents:
             if b"%PDF-" not in data[:1024]:
                 return _Text(data.decode("utf-8-sig"), True)
         except ValueError:
-            return _Text("", False)
+            return _NOTHING
         key = (client, hashlib.sha256(data).digest())  # by client, or its speed would tell what others have sent
         if key not in self._texts:
             with self._turns.setdefault(client, Semaphore()), self._readers:
                 if key not in self._texts:
                     if time.monotonic() > deadline:
-                        return _Text("", False)
+                        return _NOTHING
                     self._keep(key, _read_pdf(data))
         self._texts.move_to_end(key)
         return self._texts[key]
@@ -92,6 +88,15 @@ class Documents:
         self._texts[key] = text
         while len(self._texts) > CACHED_FILES or sum(len(t.text) for t in self._texts.values()) > CACHED_CHARACTERS:
             self._texts.popitem(last=False)
+
+
+def _shown(read: _Text, name: object, most: int) -> str:
+    pieces = [notice(f"The file {name[:200]!r}") if isinstance(name, str) else "", read.text[:most]]
+    if not read.text:
+        pieces.append(notice("No text could be read from this file. It may be scanned, locked, damaged or too large"))
+    elif len(read.text) > most or not read.is_whole:
+        pieces.append(notice("The rest of this file was left out"))
+    return "\n".join(filter(None, pieces))
 
 
 def _read_pdf(data: bytes) -> _Text:

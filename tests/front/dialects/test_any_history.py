@@ -82,6 +82,11 @@ def test_a_long_pdf_leaves_room_in_the_context(stack, backend):
     assert text.endswith("[The rest of this file was left out.]")
 
 
+def test_many_copies_of_a_small_pdf_do_not_become_a_huge_prompt(stack, backend):
+    text = after_result(stack, backend, *[document(pdf(*[page("quince " * 1000)] * 20))] * 200)
+    assert 4_000_000 < len(text) < 4_100_000
+
+
 @pytest.mark.slow
 def test_a_pdf_that_takes_minutes_is_cut_off_once_and_stalls_nobody(stack, backend, background):
     endless = document(pdf(page("First page."), *[page("a") * 100_000] * 40))

@@ -163,6 +163,14 @@ def test_generate_applies_the_template_and_remembers(client, backend):
     assert [message["content"] for message in backend.calls[1].body["messages"]] == ["What?", "한é🙂", "Why?"]
 
 
+def test_a_context_keeps_only_the_newest_turns_that_fit(client, backend):
+    backend.script = answers({"content": "Yes."})
+    context = None
+    for letter in "abcd":
+        context = client.generate("m", letter * 120_000, context=context).context
+    assert [message["content"][0] for message in backend.calls[-1].body["messages"]] == list("bYcYd")
+
+
 @pytest.mark.parametrize("given", [{"raw": True}, {"suffix": "end"}])
 def test_a_raw_prompt_or_one_with_a_suffix_is_a_completion(client, backend, given):
     assert client.generate("m", "hi", options={"num_predict": 2}, **given).response == counting(2)

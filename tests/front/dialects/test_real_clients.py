@@ -11,10 +11,11 @@ import openai
 import pytest
 
 from tests.front.dialects.chat_scripts import IMAGE_PART, SCHEMA
+from tests.front.dialects.sdk_types import missing_fields
 from tests.front.dialects.sockets import ask, open_socket, text_in
 from tests.support import small_models
 from tests.support.clients import events
-from tests.support.installs import node_modules, path_with_node, python_env
+from tests.support.installs import conda_env, node_modules, path_with_node, python_env
 from tests.support.real_engines import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -167,6 +168,31 @@ def test_ollama_embeds_with_a_real_embedder_and_cuts_what_it_cannot_hold(rig):
         assert client.embed("smol", "Hi").embeddings[0] == pytest.approx(direct.data[0].embedding, abs=1e-6)
         assert len(client.embed("smol", ["Hi", "Seven quinces. " * 1000]).embeddings) == 2
         assert client.show("smol").capabilities == ["embedding"]
+
+
+def test_ollamas_own_command_lists_shows_and_runs(proxy, tmp_path):
+    program = conda_env("ollama", "ollama=*=cpu*") / "bin/ollama"
+
+    def run(*words):
+        settings = {"HOME": str(tmp_path), "OLLAMA_HOST": proxy.url, "OLLAMA_NO_CLOUD": "1"}
+        result = subprocess.run([program, *words], env=settings, input="", capture_output=True, text=True, timeout=120)
+        return result.stdout + result.stderr
+
+    assert "smol" in run("list")
+    assert "smol" in run("ps")
+    assert f"num_ctx    {CONTEXT}" in run("show", "smol")
+    assert "Paris" in run("run", "smol", QUESTIONS[0] + " Answer in one word.")
+    assert "only its admin" in run("pull", "another")
+
+
+def test_a_responses_logprobs_are_the_engines(proxy):
+    asked = {"input": QUESTIONS[0], "max_output_tokens": 3, "top_logprobs": 2, "temperature": 0, "stream": True}
+    seen = list(events(proxy.post("/v1/responses", asked | {"include": ["message.output_text.logprobs"]}, stream=True)))
+    text = seen[-1]["response"]["output"][0]["content"][0]
+    assert "".join(entry["token"] for entry in text["logprobs"]) == text["text"]
+    assert [len(entry["top_logprobs"]) for entry in text["logprobs"]] == [2, 2, 2]
+    assert [entry for event in seen if "delta" in event for entry in event["logprobs"]] == text["logprobs"]
+    assert missing_fields(openai.types.responses.Response, seen[-1]["response"]) == []
 
 
 def test_langchains_chat_ollama(proxy, direct_answers):

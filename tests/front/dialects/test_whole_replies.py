@@ -91,6 +91,14 @@ def test_a_built_in_tools_call_that_does_not_fit_goes_out_as_a_functions(stack, 
     assert (call["type"], call["name"], call["arguments"]) == ("function_call", "shell", '{"commands":"ls"}')
 
 
+def test_logprobs_are_left_out_for_an_engine_that_refuses_them(stack, backend):
+    refusal = {"error": {"message": "logprobs is not supported"}}
+    backend.script = lambda call: call.json(refusal, 400) if "logprobs" in call.body else call.count()
+    response = plain(stack, "/v1/responses", RESPONSE | {"include": ["message.output_text.logprobs"]})
+    assert response["output"][0]["content"][0]["logprobs"] == []
+    assert backend.calls[0].body["logprobs"] is True
+
+
 def test_a_servers_secret_is_not_echoed(stack):
     tool = {"type": "mcp", "server_label": "a", "authorization": "hush", "headers": {"X-Key": "hush"}}
     assert "hush" not in json.dumps(plain(stack, "/v1/responses", RESPONSE | {"tools": [tool]}))

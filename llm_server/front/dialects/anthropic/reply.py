@@ -23,7 +23,6 @@ _ERROR_TYPES = {
     504: "timeout_error",
 }
 _TOO_LONG = "prompt is too long"  # Claude Code compacts its history when it reads these words
-ASKED = ("stop_sequences", "max_tokens", "thinking")  # the request's fields that its reply depends on
 _BETA_FIELDS = ("context_management", "input_transformations")
 
 

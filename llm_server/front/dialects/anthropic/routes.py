@@ -2,14 +2,13 @@
 
 from flask import Blueprint, Response
 
-from llm_server.front.dialects.anthropic.reply import ASKED, MessageWriter, Prompt, error_body
+from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt, error_body
 from llm_server.front.dialects.anthropic.request import to_chat
 from llm_server.front.dialects.content_blocks.call_ids import ids_in
-from llm_server.front.dialects.content_blocks.serve import answer
+from llm_server.front.dialects.content_blocks.serve import open_chat, respond
 from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.lifecycle import Inference
 
 routes = Blueprint("anthropic", __name__)
 answer_errors_with(routes, lambda error: json_response(error_body(error, current_context().id), error.status))
@@ -20,15 +19,13 @@ def create_message() -> Response:
     context = current_context()
     body = context.json()
     chat = to_chat(body, context.settings.allow_media_urls)
-    call_ids = ids_in(chat["messages"])
-    body = {name: body.get(name) for name in ASKED}  # the rest is not kept while the request waits
-
-    def writer(inference: Inference) -> MessageWriter:
-        prepared = inference.prepared
-        length = context.gateway.catalog.context_length(prepared.requirements.model)
-        return MessageWriter(inference.id, prepared.shown_model, body, Prompt(call_ids, prepared.prompt_tokens, length))
-
-    return answer(context, chat, writer)
+    inference = open_chat(context, chat)
+    prepared = inference.prepared
+    length = context.gateway.catalog.context_length(prepared.requirements.model)
+    prompt = Prompt(ids_in(chat["messages"]), prepared.prompt_tokens, length)
+    writer = MessageWriter(inference.id, prepared.shown_model, body, prompt)
+    del body, chat  # they are not kept while the request waits
+    return respond(inference, writer)
 
 
 @routes.post("/v1/messages/count_tokens")

@@ -4,7 +4,15 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import CHOSEN_FIELDS
 
-_TRANSLATED = ("max_tokens", "chat_template_kwargs", "reasoning_effort", "thinking_budget_tokens", "reasoning_content")
+_TRANSLATED = (
+    "max_tokens",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "thinking_budget_tokens",
+    "reasoning_content",
+    "logprobs",
+    "top_logprobs",
+)
 
 
 def fit_to_context(chat: Json, context: int | None) -> Json:

@@ -26,6 +26,7 @@ class Part:
     call_id: str = ""  # the client's, once the part is open
     name: str = ""
     pieces: list[str] = field(default_factory=list)  # of the text, or of a call's arguments
+    logprobs: list[Json] = field(default_factory=list)  # of a text's tokens
     sent: int = 0
     state: Literal["held", "open", "closed"] = "held"
 
@@ -80,7 +81,10 @@ class PartReader:
         if reasoning := _field(delta, "reasoning_content", str) or _field(delta, "reasoning", str):
             self._last_or_new("reasoning").pieces.append(reasoning)
         if text := _field(delta, "content", str) or _field(delta, "refusal", str):
-            self._last_or_new("text").pieces.append(text)
+            part = self._last_or_new("text")
+            part.pieces.append(text)
+            if isinstance(logprobs := choice.get("logprobs"), dict):
+                part.logprobs += map(_logprob, _objects(logprobs, "content"))
         for fragment in _objects(delta, "tool_calls"):
             self._read_call(fragment)
         if reason := _field(choice, "finish_reason", str):
@@ -136,6 +140,17 @@ class PartReader:
             raise MalformedOutput("a tool call has no name")
         call.call_id = self._ids.for_client(call.engine_id, call.index)
         call.pieces = call.pieces or ["{}"]
+
+
+def _logprob(entry: Json) -> Json:
+    return _token(entry) | {"top_logprobs": list(map(_token, _objects(entry, "top_logprobs")))}
+
+
+def _token(entry: Json) -> Json:
+    """Not every engine gives its bytes."""
+    token = _field(entry, "token", str)
+    data = _field(entry, "bytes", list) or list(token.encode(errors="replace"))
+    return {"token": token, "logprob": entry.get("logprob"), "bytes": data}
 
 
 def _is_whole(call: Part) -> bool:

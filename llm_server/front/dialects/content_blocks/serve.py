@@ -70,7 +70,10 @@ def open_chat(context: RequestContext, chat: Json) -> Inference:
 def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
     inference = open_chat(context, chat)
     chat.clear()  # the inference has it as bytes, and its callers' frames would keep the objects while it waits
-    writer = writer_for(inference)
+    return respond(inference, writer_for(inference))
+
+
+def respond(inference: Inference, writer: Writer) -> Response:
     if inference.prepared.request.stream:
         return stream_response(inference, _Stream(inference, writer))
     reply = sse.parse(inference.reply())

@@ -3,17 +3,21 @@
 Ollama's are token ids, which no other engine could read. These are the conversation's text, three bytes to a number.
 """
 
+import itertools
 from typing import Any
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 
+MAX_BYTES = 300_000
 _MARK = 2**24 + 1  # above any token id and any three bytes. Its last digit is the format's version
 
 
 def pack(texts: list[str]) -> list[int]:
-    """`texts` are by the user and the model in turn."""
-    data = jsonio.dumps(texts) + b"  "
+    """`texts` are by the user and the model in turn. The oldest pairs go if there are too many bytes."""
+    sizes = itertools.accumulate(len(jsonio.dumps(text)) + 1 for text in reversed(texts))
+    kept = sum(size < MAX_BYTES for size in sizes) // 2 * 2
+    data = jsonio.dumps(texts[len(texts) - kept :]) + b"  "
     return [_MARK, *(int.from_bytes(data[start : start + 3]) for start in range(0, len(data) - 2, 3))]
 
 
@@ -21,7 +25,7 @@ def unpack(numbers: list[Any] | None) -> list[str]:
     if not numbers:
         return []
     try:
-        texts = jsonio.loads(b"".join(int.to_bytes(number, 3) for number in numbers[1:]))
+        texts = jsonio.loads(b"".join(int.to_bytes(number, 3) for number in numbers[1 : MAX_BYTES // 3 + 2]))
     except (TypeError, OverflowError, ValueError):
         texts = None
     if numbers[0] != _MARK or not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):

@@ -1,6 +1,5 @@
 """A reply in Ollama's form: one JSON object, or a stream of them with one to a line."""
 
-import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -13,8 +12,6 @@ from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
-
-_VECTOR = re.compile(rb'"embedding"\s*:\s*(?=\[)')
 
 
 class Durations(NamedTuple):
@@ -101,21 +98,6 @@ class ReplyWriter:
 
 def stamp(model: str) -> Json:
     return {"model": model, "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
-
-
-def vectors(reply: bytes) -> list[memoryview]:
-    """Each embedding's JSON, in the inputs' order. The numbers are not parsed, since they may be millions."""
-    found: list[memoryview] = []
-    rest, end = bytearray(), 0  # the reply with each list's place in `found` instead of the list
-    while start := _VECTOR.search(reply, end):
-        rest += b"%b%d" % (reply[end : start.end()], len(found))
-        end = reply.find(b"]", start.end()) + 1 or len(reply)
-        found.append(memoryview(reply)[start.end() : end])
-    try:
-        entries = sorted(jsonio.loads(bytes(rest) + reply[end:])["data"], key=lambda entry: entry.get("index", 0))
-        return [found[entry["embedding"]] for entry in entries]
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise MalformedOutput("the reply holds no list of embeddings") from None
 
 
 def _logprobs(choice: Json) -> list[Json]:

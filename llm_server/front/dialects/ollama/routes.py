@@ -1,6 +1,7 @@
 """Ollama's routes that generate and embed."""
 
 import time
+from collections.abc import Callable
 
 from flask import Blueprint, Response
 
@@ -8,14 +9,16 @@ from llm_server.front.dialects.content_blocks.call_ids import CallIds, ids_in
 from llm_server.front.dialects.content_blocks.serve import open_chat
 from llm_server.front.dialects.content_blocks.truncation import until_it_fits
 from llm_server.front.dialects.ollama.models import ollama_error
-from llm_server.front.dialects.ollama.reply import Durations, ReplyWriter, stamp, vectors
+from llm_server.front.dialects.ollama.reply import Durations, ReplyWriter, stamp
 from llm_server.front.dialects.ollama.request import read_chat, read_embed, read_generate, read_model
 from llm_server.front.dialects.textgen.common import as_text
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
+from llm_server.front.http.parts import vectors_response
 from llm_server.front.http.responses import json_response, stream_response
 from llm_server.front.inference.lifecycle import Inference, KeepAlive
 from llm_server.protocol import jsonio, sse
+from llm_server.protocol.entries import vectors
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
@@ -92,32 +95,40 @@ def generate() -> Response:
 
 @routes.post("/api/embed")
 def embed() -> Response:
-    fields, found = _embedded(current_context(), "input")
-    return json_response(b'%b,"embeddings":[%b]}' % (jsonio.dumps(fields)[:-1], b",".join(found)))
+    context = current_context()
+
+    def serve(body: Json) -> Response:
+        if not body["input"]:
+            model = context.gateway.find_model(body.get("model"), context.caller)
+            return json_response({"model": body.get("model", model), "embeddings": []})
+        inference = context.open("embedding", body)
+        return vectors_response(context, inference, "embeddings", lambda: _embedding_counts(inference))
+
+    return _embedded(context, "input", serve)
 
 
 @routes.post("/api/embeddings")
 def embed_one() -> Response:
-    _, found = _embedded(current_context(), "prompt")
-    return json_response(b'{"embedding":%b}' % bytes(found[0] if found else b"[]"))
+    context = current_context()
+
+    def serve(body: Json) -> Response:
+        found = list(vectors(iter([context.open("embedding", body).reply()]))) if body["input"] else []
+        return json_response(b'{"embedding":%b}' % (found[0] if found else b"[]"))
+
+    return _embedded(context, "prompt", serve)
 
 
-def _embedded(context: RequestContext, field: str) -> tuple[Json, list[memoryview]]:
+def _embedded(context: RequestContext, field: str, serve: Callable[[Json], Response]) -> Response:
     given = context.json()
     body, may_cut = read_embed(given, field), optional(given, "truncate", bool) is not False
-    if not body["input"]:
-        model = context.gateway.find_model(read_model(given), context.caller)
-        return {"model": read_model(given) or model}, []
-
-    def serve(body: Json) -> tuple[Json, list[memoryview]]:
-        inference = context.open("embedding", body)
-        found = vectors(inference.reply())
-        assert inference.usage is not None
-        started, _, ended = (round(seconds * 1e9) for seconds in _durations(inference, None))
-        counts = {"total_duration": ended, "load_duration": started, "prompt_eval_count": inference.usage.prompt}
-        return {"model": inference.prepared.shown_model, **counts}, found
-
     return until_it_fits(context, body, serve) if may_cut else serve(body)
+
+
+def _embedding_counts(inference: Inference) -> Json:
+    assert inference.usage is not None
+    started, _, ended = (round(seconds * 1e9) for seconds in _durations(inference, None))
+    counts = {"total_duration": ended, "load_duration": started, "prompt_eval_count": inference.usage.prompt}
+    return {"model": inference.prepared.shown_model, **counts}
 
 
 def _answer(inference: Inference, writer: ReplyWriter) -> Response:

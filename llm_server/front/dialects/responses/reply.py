@@ -32,6 +32,7 @@ class ResponseWriter:
         included = asked.get("include")
         self._seals_reasoning = not self._head["store"] or (isinstance(included, list) and _SEALED in included)
         self._reader = PartReader(CallIds(request_id, "call", toolbox.taken_ids))
+        self._logprobs_sent = 0  # of the open part
         self._numbers = itertools.count()
         self._is_created = self._has_started = False
         self.last: Json | None = None  # the Response, once it has ended
@@ -100,7 +101,7 @@ class ResponseWriter:
         return b"".join(events)
 
     def _open(self, part: Part) -> list[bytes]:
-        item = self._item(part, is_new=True)
+        item, self._logprobs_sent = self._item(part, is_new=True), 0
         events = [self.event("response.output_item.added", output_index=part.index, item=item)]
         if part.kind != "call":
             events.append(self._event_of(part, "content_part.added", part=_content(part, "")))
@@ -108,7 +109,8 @@ class ResponseWriter:
 
     def _delta(self, part: Part, text: str) -> bytes:
         if part.kind == "text":
-            return self._event_of(part, "output_text.delta", delta=text, logprobs=[])
+            sent, self._logprobs_sent = self._logprobs_sent, len(part.logprobs)
+            return self._event_of(part, "output_text.delta", delta=text, logprobs=part.logprobs[sent:])
         kind = "reasoning_text.delta" if part.kind == "reasoning" else "function_call_arguments.delta"
         return self._event_of(part, kind, delta=text)
 
@@ -125,7 +127,7 @@ class ResponseWriter:
             events = []
         else:
             if part.kind == "text":
-                events = [self._event_of(part, "output_text.done", text=part.text, logprobs=[])]
+                events = [self._event_of(part, "output_text.done", text=part.text, logprobs=part.logprobs)]
             else:
                 events = [self._event_of(part, "reasoning_text.done", text=part.text)]
             events.append(self._event_of(part, "content_part.done", part=item["content"][0]))
@@ -193,7 +195,7 @@ def _failure_code(error: ApiError) -> str:
 def _content(part: Part, text: str) -> Json:
     if part.kind == "reasoning":
         return {"type": "reasoning_text", "text": text}
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": part.logprobs if text else []}
 
 
 def _usage(usage: Usage, reasoning: int) -> Json:

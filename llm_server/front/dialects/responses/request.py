@@ -40,6 +40,8 @@ def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, Toolbox]:
         raise bad_field(length_field, "must be at least 1")
     chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages} | toolbox.chat_fields(body)
     chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body), response_format=_format(body))
+    if "message.output_text.logprobs" in (optional(body, "include", list) or ()):
+        chat |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
     echo(body)  # refuses now what could not be repeated in the reply
     return chat, toolbox
 
