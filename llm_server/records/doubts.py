@@ -15,6 +15,11 @@ def doubts_about(listed: Sequence[Json], settings: Settings, live_models: Collec
     if past := sorted(day for day in days if day < periods.current()[0]):
         what = "the key has" if len(listed) == 1 and "hint" in listed[0] else "keys with that date have"
         doubts += [f"{day} is in the past, so {what} already expired." for day in past[:10]]
+    keys = [entry for entry in listed if "hint" in entry]
+    if any(key["each_user"] and not (key["per_user"] or key["group"] or key["user_id"]) for key in keys):
+        doubts.append("each_user has no effect on a key that is not per_user.")
+    if any(key["group"] and "weight" in key["own_terms"] for key in keys):
+        doubts.append("A key's own weight has no effect in a group, whose keys have one share.")
     if live_models or (settings.cluster and all(backend.models for backend in settings.cluster)):
         models = sorted({*live_models, *(model for backend in settings.cluster for model in backend.models or ())})
         asked = {glob for entry in listed for glob in entry["models"] or ()}

@@ -230,6 +230,8 @@ def test_a_mistake_is_named(stack, method, path, body, status, says):
 def test_doubtful_terms_get_a_warning_and_sound_ones_none(stack):
     assert "Warning: No" not in run(stack.path, "keys", "add", "sound", "--models", "oth*").stderr
     assert "matches 'lama'" in run(stack.path, "keys", "add", "typo", "--models", "m,lama").stderr
+    assert "not per_user" in run(stack.path, "keys", "add", "alone", "--each-user", "tokens_per_day=5").stderr
+    assert "own weight" in run(stack.path, "keys", "add", "heavy", "--group", "in-yaml", "--weight", "2").stderr
     (warning,) = admin(stack, "POST", "keys", {"name": "late", "expires": "31.12.2020"}).json()["warnings"]
     assert "2020-12-31 is in the past" in warning
 
