@@ -28,6 +28,7 @@ class Processes:
     def __init__(self, folder, log):
         self.folder, self.log = folder, log
         self._roots = []
+        self._commands = []
 
     def start(self, *command, **variables):
         # A bare environment, so that no key, proxy or telemetry setting of the user's reaches a target.
@@ -43,6 +44,18 @@ class Processes:
                 start_new_session=True,
             )
         self._roots.append(process)
+        self._commands.append((command, variables))
+
+    def kill_and_restart(self):
+        """SIGKILL for every process at once, as in a crash of the machine."""
+        for process in self._tree():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for root in self._roots:
+            root.wait()
+        commands, self._commands, self._roots = self._commands, [], []
+        for command, variables in commands:
+            self.start(*command, **variables)
 
     async def stop(self):
         everyone = self._tree()
@@ -81,9 +94,9 @@ class Processes:
     def peak_megabytes(self, role=None):
         """The largest resident size that any one process has had. With a role, any that runs that subcommand."""
         peaks = [0.0]
-        for root in (psutil.Process(each.pid) for each in self._roots if role is None or role in each.args):
-            for process in (root, *root.children(recursive=True)):
-                with suppress(OSError, TypeError):
+        for process in self._tree():
+            with suppress(OSError, TypeError, psutil.NoSuchProcess):
+                if role is None or role in process.cmdline():
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6)
         return max(peaks)

@@ -1,6 +1,7 @@
 """The workloads, in the order in which they run. Neighbours with the same cluster share their deployments."""
 
 from bench.workloads import (
+    batches,
     isolation,
     on_demand,
     overhead,
@@ -24,6 +25,7 @@ WORKLOADS = (
     *resilience.WORKLOADS,
     *scale.WORKLOADS,
     *isolation.WORKLOADS,
+    *batches.WORKLOADS,
     *real_engine.WORKLOADS,
     *on_demand.WORKLOADS,
 )

@@ -3,6 +3,7 @@
 import openai
 import pytest
 
+from tests.support.batches import chat_line, ended, lines_of, start, text_in
 from tests.support.real_engines import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -68,3 +69,12 @@ def test_twenty_clients_on_two_slots_all_get_whole_replies(proxy, background):
     replies = [background(ask, client, "chat", number % 2 == 0, max_tokens=7) for number in range(20)]
     assert [reply.result() for reply in replies] == [("The capital of France is Paris.", "length")] * 20
     proxy.wait_idle()
+
+
+def test_a_small_batch(proxy):
+    capitals = {"France": "Paris", "Italy": "Rome", "Japan": "Tokyo", "Germany": "Berlin", "Spain": "Madrid"}
+    lines = [chat_line(land, f"What is the capital of {land}?", temperature=0, max_tokens=16) for land in capitals]
+    batch = ended(client := proxy.openai(), start(client, lines), timeout=300)
+    answers = {result["custom_id"]: text_in(result) for result in lines_of(client, batch.output_file_id)}
+    assert [land for land, city in capitals.items() if city not in answers[land]] == []
+    assert batch.usage.output_tokens >= 5 * len(capitals)

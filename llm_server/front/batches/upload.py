@@ -22,6 +22,7 @@ from llm_server.settings.model import MEGABYTE, Settings
 
 LONGEST_SECONDS = 3600
 FORM_BYTES = 2**16  # for what surrounds the file
+WRITE_BYTES = 2**19
 MAX_FILENAME = 255
 
 
@@ -73,7 +74,7 @@ def _fill(context: RequestContext, batches: Batches, reserved: File, most: int) 
         "purpose": "batch",
         "kept_until": reserved.created + _kept_seconds(fields, settings),
     }
-    sink.write(b"", durably=True)
+    sink.save(durably=True)
     stored = batches.records.change(File, reserved.id, lambda file: dataclasses.replace(file, **cast(Any, whole)))
     if stored is None:
         raise RecordsUnavailable
@@ -113,14 +114,21 @@ class _Sink(io.IOBase):
         self.size = 0
         self._folder = folder
         self._path = path
+        self._unsaved = b""
 
-    def write(self, data: bytes, durably: bool = False) -> None:
+    def write(self, data: bytes) -> None:
+        self._unsaved += data
+        self.size += len(data)
+        if len(self._unsaved) >= WRITE_BYTES:
+            self.save(durably=False)
+
+    def save(self, durably: bool) -> None:
+        data, self._unsaved = self._unsaved, b""
         try:
-            self._folder.write(self._path, self.size, data, durably)
+            self._folder.write(self._path, self.size - len(data), data, durably)
         except OSError as error:
             message = f"The server cannot write to batches.folder: {error.strerror}. Tell the admin."
             raise ApiError(507, message, "storage_failed") from None
-        self.size += len(data)
 
     def seek(self, offset: int, whence: int = 0) -> int:
         """The parser rewinds a file that it has finished."""

@@ -53,9 +53,14 @@ class Windows:
         """A line for every slot, and some more that wait, so that a slot which comes free is filled at once."""
         catalog = self._gateway.catalog
         backends = catalog.models.get(model) or catalog.backends.values()  # an alias, if it was planned in an outage
-        slots = sum(backend.slots for backend in backends if not backend.removed)
+        own = [backend for backend in backends if backend.overflow is None] or backends
+        slots = sum(backend.slots for backend in own if not backend.removed)
         return max(2, slots + min(slots, MOST_WAITING))
 
     def side_by_side(self, models: Iterable[str]) -> list[list[str]]:
-        """Groups of models that may run at the same time. Those that would push each other out share a group."""
-        return [[model] for model in models]
+        """Groups of models that may run at the same time. Those that load on demand share one, and load once."""
+        listed = self._gateway.catalog.models
+        turns = {model: [turn for b in listed.get(model, ()) if (turn := b.turn_for(model))] for model in models}
+        on_demand = [model for model, notes in turns.items() if notes]
+        on_demand.sort(key=lambda model: min(note.ready_in for note in turns[model]))  # what is loaded goes first
+        return [on_demand, *([model] for model, notes in turns.items() if not notes)]

@@ -98,7 +98,7 @@ def test_a_client_that_leaves_in_mid_upload_leaves_nothing(stack):
         '--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n'
     )
     with socket.create_connection((parts.hostname, parts.port)) as connection:
-        connection.sendall(head.encode() + MEGABYTE[:300_000])
+        connection.sendall(head.encode() + MEGABYTE[:700_000])
         (partial,) = wait_until(lambda: set(on_disk(stack, "").glob("file-*")) - before)
         assert stack.openai("leaver").files.list().data == []
     wait_until(lambda: not partial.exists(), "the partial file to go")

@@ -5,6 +5,7 @@ import itertools
 from flask import Blueprint, Response, request
 
 from llm_server.front.dialects.content_blocks.serve import answer, fitted, open_chat
+from llm_server.front.dialects.content_blocks.truncation import until_it_fits
 from llm_server.front.dialects.responses.compact import compaction, summary_request
 from llm_server.front.dialects.responses.reply import ResponseWriter, error_body
 from llm_server.front.dialects.responses.request import to_chat
@@ -37,7 +38,11 @@ def create_response() -> Response:
     turn, chat, toolbox = read_turn(current_responses().store, context.caller, context.settings, context.json())
     if turn.asked.get("background"):
         return _begin_in_background(context, turn, chat, toolbox)
-    return answer(context, chat, lambda inference: StoringWriter(context, inference, turn, toolbox))
+
+    def serve(chat: Json) -> Response:
+        return answer(context, chat, lambda inference: StoringWriter(context, inference, turn, toolbox))
+
+    return until_it_fits(context, chat, serve) if turn.asked.get("truncation") == "auto" else serve(chat)
 
 
 def _begin_in_background(context: RequestContext, turn: Turn, chat: Json, toolbox: Toolbox) -> Response:
