@@ -18,6 +18,7 @@ def main(requests, faults, seed, lease):
     report = run(folder, seed, lease, faults, requests, say=click.echo)
     click.echo(f"\n{sum(report.faults.values())} faults in {report.seconds:.0f} s: {report.faults}")
     click.echo(f"Requests: {dict(report.replies)}\nWhole: {report.share_whole:.3%}\nErrors: {report.errors}")
+    click.echo(f"Batches and background responses: {report.lasting}")
     click.echo(f"MB at a quarter: {report.megabytes[len(report.megabytes) // 4]}; at the end: {report.megabytes[-1]}")
     click.echo(f"Keys left in Redis: {report.keys_left}")
     click.echo("\n".join(report.shortfalls()) or "Every check passed.")

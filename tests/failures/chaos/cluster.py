@@ -75,12 +75,14 @@ class Cluster:
             redis=self.redis,
             keys=[{"name": "keyed", "key": KEY}, {"name": "urgent", "key": URGENT_KEY, "priority": 1}],
             auth_required=False,
+            responses={"max_mb": 3},  # so that they stay within what Redis may grow by
             default_model=self.engines[0].listing[0]["id"],
             scheduler={"swap_wait": SWAP_WAIT},
             limits={"requests_per_minute": 10**9},  # its headers tell which requests were accepted
             timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
         )
         self.stack.add_front(web_processes=2)
+        self.data_losses = 0  # odd while Redis may be losing data
         self.front_kills = 0  # odd while the second front is dead
 
     def is_working(self, daemon):

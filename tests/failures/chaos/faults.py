@@ -79,6 +79,13 @@ def _working_second_daemon(cluster):
 
 
 @contextlib.contextmanager
+def _losing_data(cluster):
+    cluster.data_losses += 1
+    yield
+    cluster.data_losses += 1
+
+
+@contextlib.contextmanager
 def _frozen_daemon(cluster, daemon):
     with _frozen(daemon):
         cluster.excuse_connections(daemon)
@@ -112,9 +119,10 @@ def _restart(cluster, process):
 
 
 def restart_redis(cluster, random):
-    cluster.redis.master.kill()
-    time.sleep(random.uniform(0, 1))
-    cluster.redis.master.start()
+    with _losing_data(cluster):
+        cluster.redis.master.kill()
+        time.sleep(random.uniform(0, 1))
+        cluster.redis.master.start()
 
 
 def freeze_redis(cluster, random):
@@ -129,9 +137,10 @@ def fill_redis(cluster, random):
 
 
 def fail_over_redis(cluster, random):
-    cluster.redis.fail_over()
-    time.sleep(random.uniform(0, 1))
-    cluster.redis.replica.client.replicaof("127.0.0.1", cluster.redis.master.port)  # sooner than Sentinel would
+    with _losing_data(cluster):  # what the old master accepted last
+        cluster.redis.fail_over()
+        time.sleep(random.uniform(0, 1))
+        cluster.redis.replica.client.replicaof("127.0.0.1", cluster.redis.master.port)  # sooner than Sentinel would
 
 
 def dawdle(cluster, random):

@@ -11,6 +11,7 @@ from llm_server.queue import redis_keys
 from tests.failures.chaos.cluster import Cluster
 from tests.failures.chaos.crowd import Crowd
 from tests.failures.chaos.faults import FAULTS
+from tests.failures.chaos.lasting import KINDS, LastingWork
 from tests.failures.stories import SECRET
 from tests.support.waiting import wait_until
 
@@ -25,6 +26,7 @@ class Report:
     faults: dict
     replies: dict
     errors: dict
+    lasting: dict  # how batches and background responses ended
     megabytes: list  # after each fault
     keys_left: int
     violations: list
@@ -43,6 +45,7 @@ class Report:
         found = self.violations + [f"the {name} grew from {early[name]} to {last[name]} MB" for name in grown]
         if self.replies["whole, prompt estimated"] > MOST_ESTIMATED * self.replies["whole"]:
             found.append(f"too many replies miscounted their prompt: {self.replies}")
+        found += [f"no {kind} ended whole: {self.lasting}" for kind in KINDS if f"{kind} whole" not in self.lasting]
         return found + [f"only {self.share_whole:.2%} ended whole: {self.errors}"] * (self.share_whole < LEAST_WHOLE)
 
 
@@ -52,7 +55,11 @@ def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: Non
     with contextlib.closing(Cluster(folder, lease)) as cluster:
         cluster.stack.wait_ready()
         began, deck = time.monotonic(), []
-        with Crowd(cluster, seed) as crowd, cluster.on_demand.asked_of(cluster.stack):
+        with (
+            LastingWork(cluster, seed) as lasting,
+            Crowd(cluster, seed) as crowd,
+            cluster.on_demand.asked_of(cluster.stack),
+        ):
             while done.total() < faults or crowd.accepted < requests or time.monotonic() < began + seconds:
                 time.sleep(random.uniform(0.3, 0.9))
                 deck = deck or random.sample(FAULTS, len(FAULTS))
@@ -69,7 +76,15 @@ def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: Non
         keys_left = cluster.redis.client.dbsize()
         paused = len(re.findall(r" pauses=\d", cluster.stack.logs))
         return Report(
-            took, dict(done), crowd.counts, dict(crowd.errors), megabytes, keys_left, cluster.violations, paused
+            took,
+            dict(done),
+            crowd.counts,
+            dict(crowd.errors),
+            dict(lasting.counts),
+            megabytes,
+            keys_left,
+            cluster.violations,
+            paused,
         )
 
 
