@@ -57,8 +57,8 @@ async def deploy(target, cluster):
             sizes = [1] * cluster.engines if cluster.kind == "separate" else [cluster.engines]
             groups = [await stack.enter_async_context(simulated_engines(size, cluster.slots)) for size in sizes]
             backend_ports, model = [port for group in groups for port in group.ports], MODEL
-        redis_port = real_engines.free_port() if cluster.outside_redis or cluster.replicas > 1 else None
-        ports = [real_engines.free_port() for _ in range(cluster.replicas)]
+        spare, *ports = _free_ports(1 + cluster.replicas)
+        redis_port = spare if cluster.outside_redis or cluster.replicas > 1 else None
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-")))
         processes = Processes(folder, _empty_log(target, cluster))
         stack.push_async_callback(processes.stop)
@@ -72,6 +72,14 @@ async def deploy(target, cluster):
         await until(ready, START_SECONDS, f"{target.title} to be ready")
         processes.require_loopback()
         yield Deployment(target, ports, model, redis_port, processes, groups, count_loads)
+
+
+def _free_ports(count):
+    """The system may offer the same port twice in a row."""
+    ports = set()
+    while len(ports) < count:
+        ports.add(real_engines.free_port())
+    return list(ports)
 
 
 def _empty_log(target, cluster):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.forms import encode_form
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, not_served
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Upload
 
@@ -34,4 +35,7 @@ class WhisperCppAdapter(Adapter):
             raise not_served(kind, body["model"])
         fields = {"language": "auto", "translate": kind == "translation"}  # it would take any speech for English
         form = encode_form(fields | {name: body[name] for name in _FIELDS if body.get(name)}, uploads)
-        return self.transport.stream("/inference", form, reuse=False, on_media_type=on_media_type)
+        reply = b"".join(self.transport.stream("/inference", form, reuse=False, on_media_type=on_media_type))
+        if reply.startswith(b'{"error":"failed to read audio'):  # with status 200
+            raise bad_field("file", "is not audio that whisper.cpp can read. Send WAV, MP3 or FLAC")
+        yield reply

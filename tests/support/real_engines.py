@@ -64,8 +64,24 @@ def llama_router(names, slots=2, context=1024):
 
 @contextmanager
 def whisper_server(model):
+    """It hears only five seconds at a time, and is that much quicker."""
     program, port = conda_env("whisper.cpp", "whisper.cpp") / "bin/whisper-server", free_port()
-    with _running([program, "-m", model, "-t", 1, *_address(port)], port, "GET /health") as server:
+    with _running(
+        [
+            program,
+            "-m",
+            model,
+            "-t",
+            1,
+            "--audio-ctx",
+            256,
+            "--no-fallback",
+            "--no-language-probabilities",
+            *_address(port),
+        ],
+        port,
+        "GET /health",
+    ) as server:
         yield server
 
 

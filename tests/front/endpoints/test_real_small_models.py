@@ -61,12 +61,21 @@ def test_the_engines_reason_for_not_reranking_is_passed_on(llamas):
 def test_the_openai_package_transcribes_on_whisper_cpp(rig):
     speech = small_models.spoken("The weather is lovely today.")
     with whisper_server(small_models.whisper_model()) as server:
-        audio = rig.stack(server).openai().audio
+        audio = rig.stack(server).openai().with_options(timeout=400).audio
         asked = {"model": "whisper-1", "file": speech}
         assert "weather is lovely" in audio.transcriptions.create(**asked).text
         assert "00:00:00,000 -->" in audio.transcriptions.create(**asked, language="en", response_format="srt")
         events = list(audio.transcriptions.create(**asked, language="en", stream=True))
         assert "weather is lovely" in events[-1].text
-        assert "weather is lovely" in audio.translations.create(**asked, response_format="text")
-        with pytest.raises(openai.BadRequestError):
+        assert "weather is lovely" in audio.translations.create(
+            **asked, response_format="text", extra_body={"language": "en"}
+        )
+
+
+@pytest.mark.opt_in
+@pytest.mark.timeout(900)
+def test_a_file_that_whisper_cpp_cannot_read_is_the_clients_fault(rig):
+    with whisper_server(small_models.whisper_model()) as server:
+        audio = rig.stack(server).openai().audio
+        with pytest.raises(openai.BadRequestError, match="is not audio"):
             audio.transcriptions.create(model="whisper-1", file=("a.wav", b"no audio"))
