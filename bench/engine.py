@@ -135,6 +135,7 @@ class Generation:
             (self.seed, b".chunk" if self.streamed else b"", time.time(), MODEL.encode())
         )
         self.made = self.cached = 0
+        self.rereads_until = 0.0
         self.over = False
 
     def start(self):
@@ -142,7 +143,9 @@ class Generation:
         behaviour = self.engine.behaviour
         uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
         if seconds := uncached * behaviour.prefill_token_seconds:
-            self.engine.counts.reread_seconds += seconds * (self.seed in self.engine.begun)
+            if self.seed in self.engine.begun:
+                self.engine.counts.reread_seconds += seconds
+                self.rereads_until = time.monotonic() + seconds
             self.engine.begun.add(self.seed)
         self.schedule(seconds + behaviour.token_seconds)
 
@@ -154,6 +157,7 @@ class Generation:
         if not self.over:
             self.over = True
             self.engine.counts.last_hang_up = time.monotonic()
+            self.engine.counts.reread_seconds -= max(0, self.rereads_until - time.monotonic())  # it never got that far
             self.engine.release(self)
 
     def _step(self):

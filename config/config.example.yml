@@ -13,7 +13,7 @@ log_format: text                       # restart. Or json
 
 cluster:
   - backend_url: http://127.0.0.1:8000 # with or without /v1
-    concurrent_gens: 8                 # default: what it reports, else a guess (vLLM 32, Ollama 1, others 4)
+    concurrent_gens: 8                 # default: what it reports, found from its load (vLLM, SGLang), or a guess
     reserved_slots: 0                  # kept for clients with nothing running, or a priority above 0
     # name: gpu1                       # for logs, usage and metrics. Default: its URL
     # mode: openai                     # or ollama, fastchat, vllm-demo. Default: recognised

@@ -76,7 +76,8 @@ async def trace(load, arrivals):
 
 def hit_checks(results):
     def share_of_smgs():
-        return 100 * ratio(results.median(HITS), results.median(HITS, "smg"))
+        ours, smgs = results.median(HITS), results.median(HITS, "smg")
+        return 100 if ours == smgs else 100 * ratio(ours, smgs)
 
     yield Check("Found in the cache, as % of SMG's", share_of_smgs, Bound(95), Bound(100))
 

@@ -131,7 +131,10 @@ class ServedBackend:
         self.report()
 
     def _begin_slot_search(self) -> None:
-        if self._load_reader is None and not self.config.concurrent_gens and self.health.is_up and self._read_load():
+        if self._search and self._description and self._description.engine != self._search.engine:
+            self._search = None  # another kind of engine has come back on this address
+        is_wanted = self.health.is_up and not (self.config.concurrent_gens or self.config.is_hosted)
+        if self._load_reader is None and is_wanted and self._read_load():
             self._load_reader = start_loop(f"Reading the load of {self.config.label}", self._follow_load, READ_SECONDS)
 
     def _follow_load(self) -> None:
@@ -142,8 +145,8 @@ class ServedBackend:
         """A reading that fails changes nothing."""
         with contextlib.suppress(*BACKEND_FAULTS), gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError):
             if not self._is_stopped and self._recognised and self._description and (load := self._recognised.load()):
-                self._search = self._search or SlotSearch()
-                self._search.observe(load, self.open_calls, self._description.slots)
+                self._search = self._search or SlotSearch(self._description.engine)
+                self._search.observe(load, self.open_calls, self._description.slots, self.config.reserved_slots)
                 return True
         return False
 

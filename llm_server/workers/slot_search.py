@@ -14,14 +14,15 @@ READINGS_TO_REST = 20  # after a pre-emption
 
 
 class SlotSearch:
-    def __init__(self) -> None:
+    def __init__(self, engine: str = "") -> None:
+        self.engine = engine
         self.slots = FIRST_SLOTS
         self._before: Load | None = None
         self._step = FIRST_SLOTS  # the next rise. It starts again from 1 after a fall
         self._rest = 0
         self._queued_at = 0  # how many were running when it last queued
 
-    def observe(self, load: Load, open_calls: int, most: int | None) -> None:
+    def observe(self, load: Load, open_calls: int, most: int | None, reserved: int = 0) -> None:
         """`open_calls` are this proxy's. The engine may have other callers."""
         before, self._before = self._before or load, load
         self._rest = max(0, self._rest - 1)
@@ -31,14 +32,15 @@ class SlotSearch:
         elif _is_queueing(before, load) and open_calls:
             self._fall_to(min(load.running, open_calls - load.waiting) + 1)  # the one that waits shows when room comes
             self._queued_at = min(load.running, self.slots - 1)
-        elif self._has_room(load, open_calls):
+        elif self._has_room(load, open_calls, self.slots - max(reserved, 1)):
             fitting = math.ceil(load.running * MEMORY_TO_FILL / load.memory) if load.memory else MOST_SLOTS
             step = min(self._step, math.ceil(self.slots * MOST_GROWTH))
             self.slots, self._step = max(self.slots, min(self.slots + step, fitting)), 2 * step
         self.slots = min(self.slots, most or MOST_SLOTS)
 
-    def _has_room(self, load: Load, open_calls: int) -> bool:
-        is_full = min(load.running, open_calls) >= self.slots * FULL_SHARE and load.running > self._queued_at
+    def _has_room(self, load: Load, open_calls: int, usable: int) -> bool:
+        """A flood can fill only the `usable` slots, which leave out reserved ones and the spare one."""
+        is_full = min(load.running, open_calls) >= usable * FULL_SHARE and load.running > self._queued_at
         return is_full and not load.waiting and load.memory < MEMORY_TO_GROW and not self._rest
 
     def _fall_to(self, slots: int) -> None:

@@ -259,15 +259,23 @@ def test_nothing_is_paused_where_it_is_off_or_the_backend_cannot_continue(rig, b
     flood.finish()
 
 
+def words_alike(one, other):
+    pairs = list(zip(one.split(), other.split(), strict=False))
+    return next((index for index, (word, same) in enumerate(pairs) if word != same), len(pairs))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_a_real_engine_lets_a_second_client_in_and_goes_on_word_for_word(rig, background):
+def test_a_real_engine_lets_a_second_client_in_and_its_reply_goes_on_as_one_text(rig, background):
+    seen = {}
+
     def story(stack, subject, begun=None):
         fields = {"max_tokens": 120, "temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
         chunks = []
         for chunk in events(stack.chat(f"Tell a long story about {subject}.", key="ann", stream=True, **fields)):
             chunks.append(chunk)
-            if begun and len(chunks) == 10:
+            seen[subject] = len(chunks)
+            if begun and len(chunks) == 5:
                 begun.set()
         usage = chunks[-2]["usage"]
         return text_of(chunks), usage["prompt_tokens"], usage["completion_tokens"]
@@ -278,9 +286,16 @@ def test_a_real_engine_lets_a_second_client_in_and_goes_on_word_for_word(rig, ba
         undisturbed = [reply.result() for reply in [background(story, stack, each) for each in subjects]]
         replies = [background(story, stack, subject, begun) for subject, begun in subjects.items()]
         assert all(begun.wait(300) for begun in subjects.values())
-        second = stack.chat("Hello", key="bob", max_tokens=2)
+        second = stack.chat("Hello", key="bob", max_tokens=1)
+        seen_by_then = list(seen.values())
         assert second.ok
         assert not any(reply.done() for reply in replies)
         print(f"the second client waited {second.headers['X-Queue-Wait-Ms']} ms")
-        assert [reply.result() for reply in replies] == undisturbed
+        disturbed = [reply.result() for reply in replies]
+        assert [usage for _, *usage in disturbed] == [usage for _, *usage in undisturbed]
+        # Greedy output depends on what else is in the engine's batch, so even a reply that is not paused parts from
+        # the undisturbed one in the end. A token lost or repeated at the seam would part them there.
+        alike = [words_alike(one[0], other[0]) for one, other in zip(disturbed, undisturbed, strict=True)]
+        print(f"words alike: {alike}; paused by token {max(seen_by_then)}")
+        assert min(alike) > max(seen_by_then)
         wait_until(lambda: "pauses=1" in stack.logs)

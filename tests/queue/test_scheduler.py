@@ -265,7 +265,7 @@ def test_a_waiting_client_is_told_when_its_model_is_down(stack, backend):
         with send_raw(stack.url, "/v1/completions", {"prompt": "x", "stream": True}, {"X-API-Key": "b"}) as connection:
             read_until(connection, b": queue state=down")
             (own,) = stack.get("/v1/queue", key="b").json()["data"]
-            assert (own["state"], own["estimated_wait"]) == ("down", None)
+            assert (own["state"], own["position"], own["estimated_wait"]) == ("down", None, None)
     finally:
         backend.start()
 

@@ -39,6 +39,14 @@ def test_other_callers_of_the_engine_are_left_their_part():
     assert follow(SlotSearch(), 40, others=30)[-1] == 11
 
 
+@pytest.mark.parametrize(("reserved", "idle"), [(0, 1), (4, 4)])
+def test_slots_that_a_flood_may_not_use_do_not_stop_the_search(reserved, idle):
+    search = SlotSearch()
+    for _ in range(10):
+        search.observe(Load(search.slots - idle, 0, 0.1), search.slots - idle, None, reserved)
+    assert search.slots > 4 * FIRST_SLOTS
+
+
 def test_a_number_that_the_engine_states_is_the_most():
     assert max(follow(SlotSearch(), 96, most=20)) == 20
 
@@ -107,3 +115,9 @@ def test_a_daemon_finds_the_slots_of_vllm_and_sglang_unless_they_are_stated(rig,
     assert engines[2].most_open == 2
     gate.set()
     assert all(reply.result().ok for reply in replies)
+
+    engines[0].stop()
+    wait_until(lambda: stack.backends_up() == 2)
+    engines[0].listing[0]["owned_by"] = "someone else"
+    engines[0].start()
+    wait_until(lambda: slots()["vllm-12"] == 4, "the guess for an unknown engine")

@@ -53,7 +53,7 @@ def _place_of(job: cluster.JobView, position: int, catalog: Catalog) -> Json:
         "id": job.request_id,
         "model": job.model,
         "state": "down" if is_down else state,
-        "position": position,
+        "position": None if is_down else position,
         "estimated_wait": None if is_down else round(catalog.seconds_until_turn(job.model, position), 1),
         "waited": round(job.seconds, 1),
     }
