@@ -70,9 +70,9 @@ def test_losing_the_records_never_opens_the_proxy(rig, records):
     records.start()  # empty
     wait_until(lambda: "put them back" in stack.logs, "the front to repair the records")
     assert verdicts() == [OK, (401, "revoked_key"), NEEDS_KEY]
-    assert [entry["status"] for entry in run_json(stack.path, "keys", "list")["keys"]] == ["active", "revoked"]
-    assert len(admin(stack, "GET", "bans").json()["bans"]) == 1
     wait_until(lambda: requests_of(stack, "ann") == 2, "the held usage to arrive")
+    assert [entry["status"] for entry in run_json(stack.path, "keys", "list")["keys"]] == ["over_quota", "revoked"]
+    assert len(admin(stack, "GET", "bans").json()["bans"]) == 1
 
     records.client.save()
     admin(stack, "DELETE", "keys/ann")
