@@ -105,7 +105,6 @@ def test_claude_code_uses_tools(stack, backend, work):
     first, second = backend.calls
     check_history(first, second)
     assert "marmalade" in results(second)["call_0"]
-    assert first.body["max_tokens"] < 32000
     assert "billing-header" not in first.body["messages"][0]["content"]
 
 

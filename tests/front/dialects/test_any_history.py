@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 
-from tests.front.dialects.chat_scripts import PNG, SCHEMA, answers, chat_call
+from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, SCHEMA, answers, chat_call
 from tests.front.dialects.pdfs import page, pdf
 from tests.support.waiting import wait_until
 
@@ -161,6 +161,18 @@ def test_a_results_image_becomes_a_notice_for_a_model_that_reads_only_text(stack
         stack, backend, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
     )
     assert "this model cannot take it" in backend.calls[-1].body["messages"][-1]["content"]
+
+
+def test_a_response_with_automatic_truncation_loses_its_oldest_turns(stack, backend):
+    backend.script = lambda call: call.json({"error": OVERFLOWS[0]}, 400) if "Old" in str(call.body) else call.count()
+    asked = {
+        "model": "m",
+        "input": [{"role": "user", "content": "Old."}, {"role": "assistant", "content": "So."}, HELLO],
+    }
+    assert stack.post("/v1/responses", asked).status_code == 400
+    response = stack.post("/v1/responses", asked | {"truncation": "auto"})
+    assert backend.calls[-1].body["messages"] == [HELLO]
+    assert response.json()["id"] == f"resp_{response.headers['X-Request-Id']}"
 
 
 def test_half_a_character_does_not_reach_the_engine(stack, backend):

@@ -20,7 +20,7 @@ def until_it_fits(context: RequestContext, body: Json, serve: Callable[[Json], T
     """Only the engine knows what fits, so each try is a request of its own. `body` is a chat or embedding request."""
     for _ in range(MAX_CUTS):
         try:
-            return serve(body)
+            return serve(dict(body))  # it may empty what it is given
         except ApiError as error:
             if not is_overflow(error):
                 raise
