@@ -351,7 +351,7 @@ def redis(tmp_path):
 
 def test_the_invariants_hold_after_every_step(redis):
     seen = collections.Counter()
-    run_state_machine_as_test(lambda: Queue(redis, seen), settings=settings(max_examples=30, stateful_step_count=40))
+    run_state_machine_as_test(lambda: Queue(redis, seen), settings=settings(max_examples=40, stateful_step_count=50))
     reached = {"run", "started", "held", "end", "lost", "shed", "cancel", "client_requests", "queue_requests"}
     reached |= {"pause", "paused for an equal", "declined", "contested"}
     assert reached <= seen.keys(), "the sequences should reach every kind of transition"
