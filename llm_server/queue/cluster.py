@@ -177,7 +177,7 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
         JobView(
             id=job["id"],
             request_id=job["id"].partition(".")[0],
-            client=unquote(job["client"]),
+            client=unquote(job["client"]).removeprefix(redis_keys.BACKGROUND_CLIENT),
             user=job["user"],
             system=job.get("system", False),
             model=unquote(job["model"]),

@@ -35,6 +35,7 @@ CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, lim
 QUOTA = PREFIX + "quota:"  # + period:account. Hash: "spent", or a front -> the tokens that it has set aside. Expires
 RESERVATIONS = PREFIX + "reservations:"  # + period:account. Hash: open request -> its front and its tokens. Expires
 SERVED = PREFIX + "served:"  # + contest. Hash: share, share|client or share|client|user -> counter
+BACKGROUND_CLIENT = "background:"  # no key: it goes before a client's id, so that its background work is counted apart
 LANES = PREFIX + "lanes:"  # + pool. Hash: lane -> jobs waiting in it
 LANES_OF = PREFIX + "lanes-of:"  # + contest|share. The same, for one share's jobs
 TURNS = PREFIX + "turns:"  # + pool, lane, lane|share or lane|share|client. Sorted set: what comes under it, next first

@@ -67,7 +67,7 @@ class PreparedRequest(NamedTuple):
     def job(self, job_id: str, requirements: Requirements, placement: Placement, has_had_turn: bool) -> Job:
         """What the scheduler needs."""
         request, caller = self.request, self.caller
-        apart = "background:" if self.background else ""
+        apart = redis_keys.BACKGROUND_CLIENT if self.background else ""
         is_retry, is_resumed = has_had_turn and not requirements.paused_on, bool(requirements.paused_on)
         can_start_over = self.background and not request.stream and request.endpoint.generates_text
         return Job(

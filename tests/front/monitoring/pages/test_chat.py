@@ -22,7 +22,7 @@ SETTINGS = {
     "default_model": "m",
     "anonymous_models": MODELS,
     "keys": [
-        {"name": "member", "key": MEMBER_KEY},
+        {"name": "member", "key": MEMBER_KEY, "priority": 1},
         {"name": "frugal", "key": "frugal-key", "tokens_per_day": 1},
         {"name": "hasty", "key": "hasty-key", "limits": {"requests_per_minute": 1}},
     ],
@@ -250,7 +250,7 @@ def test_the_place_in_line_shows_until_the_slot_is_granted(chat, stack, backend,
     others, mine = threading.Event(), threading.Event()
     backend.script = lambda call: (call.wait(mine if call.text == "mine" else others), call.count())
     for _ in range(3):
-        background(stack.chat, key=MEMBER_KEY)
+        background(lambda: stack.chat(key=MEMBER_KEY, stream=True).text)  # at a priority that is not paused for it
     stack.wait_for_waiting(1)
     expect(chat.locator("#state")).to_have_text("Busy")
     say(chat, "mine")

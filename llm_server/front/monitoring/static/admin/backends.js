@@ -19,7 +19,7 @@ export const cancelButton = (text, { id, client, name }) =>
 export function backendList({ backends, time }) {
   const advice = "None yet. Add one under cluster in the config, and check that a daemon is running.";
   if (!backends.length) return el("p", { class: "empty" }, advice);
-  return backends.map((backend) => {
+  return backends.toSorted((a, b) => a.name.localeCompare(b.name, undefined, { numeric: true })).map((backend) => {
     seats.set(backend.id, seat(backend, seats.get(backend.id) ?? []));
     return backendView(backend, seats.get(backend.id), time);
   });

@@ -21,7 +21,7 @@ const LIST = {
     { title: "Client", style: "name", cell: clientCell, sortBy: clientName },
     { title: "Reason", style: "name", cell: (ban) => ban.reason || "–" },
     { title: "Since", style: "nowrap", cell: (ban) => ban.created?.slice(0, 10) ?? "–", sortBy: (ban) => ban.created },
-    { style: "actions", cell: liftButton },
+    { style: "actions beside", cell: liftButton },
   ],
   searched: (ban) => [ban.client, ban.name, ban.reason],
   whenEmpty: "Nobody is banned.",

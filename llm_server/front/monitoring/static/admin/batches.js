@@ -22,8 +22,7 @@ function progress({ request_counts: { total, completed, failed } }) {
 }
 
 function status(batch) {
-  const [error] = batch.errors?.data ?? [];
-  const problem = error && (error.line ? `Line ${error.line}: ${error.message}` : error.message);
+  const problem = batch.errors?.data[0]?.message;
   return [statePill(batch.status), below(batch.hold_reason, problem, OPEN.includes(batch.status) && `expires ${moment(batch.expires_at)}`)];
 }
 
@@ -40,7 +39,7 @@ const LIST = {
   columns: [
     { title: "Client", style: "name", cell: (batch) => [clientCell(batch), below(batch.id)], sortBy: clientName },
     { title: "Status", style: "name terms", cell: status, sortBy: (batch) => batch.status },
-    { title: "Model", style: "name", cell: (batch) => [batch.model ?? "–", below(batch.endpoint)], sortBy: (batch) => batch.model },
+    { title: "Model", style: "name", cell: (batch) => [batch.model ?? "–", below(batch.endpoint.split("/").at(-1))], sortBy: (batch) => batch.model },
     { title: "Created", style: "nowrap", cell: (batch) => moment(batch.created_at), sortBy: (batch) => batch.created_at },
     { title: "Requests done", style: "number", cell: progress },
     { title: "Tokens", style: "number", cell: (batch) => whole(tokensOf(batch)), sortBy: tokensOf },
