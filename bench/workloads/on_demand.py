@@ -22,7 +22,7 @@ from tests.support.installs import REPOSITORY
 MODELS = ("a", "b")
 SECONDS, CLIENTS, SLOTS, SWAP_WAIT = 60, 6, 4, 10
 LOAD_SECONDS, TOKEN_SECONDS = 2, 0.02
-REAL_TOKENS = 16
+REAL_TOKENS = 8
 WHOLE, BROKEN = "Whole replies in the minute", "Replies refused or cut"
 SHARE, WAIT, LOADS = "The lesser model's share of them, %", "Longest wait for a token, s", "Loads"
 
@@ -56,10 +56,15 @@ def started_on_demand():
 
 
 @contextmanager
-def _swapping_itself(engine, sign_of_a_load, **entry):
+def _swapping_itself(engine, sign_of_a_load, signs_per_load=1, **entry):
     with engine() as server:
         settings = _settings({"backend_url": server.url, "concurrent_gens": SLOTS, **entry})
-        yield Swapping([int(server.url.rpartition(":")[2])], "a", settings, lambda: server.log().count(sign_of_a_load))
+        yield Swapping(
+            [int(server.url.rpartition(":")[2])],
+            "a",
+            settings,
+            lambda: server.log().count(sign_of_a_load) // signs_per_load,
+        )
 
 
 router = partial(
@@ -68,7 +73,11 @@ router = partial(
     "spawning server instance with name",
 )
 ollama = partial(
-    _swapping_itself, partial(real_engines.ollama, SLOTS, 256, MODELS), "runner started in", max_loaded_models=1
+    _swapping_itself,
+    partial(real_engines.ollama, SLOTS, 256, MODELS),
+    "runner started in",
+    signs_per_load=2,
+    max_loaded_models=1,
 )
 
 

@@ -143,6 +143,24 @@ def test_a_cold_model_overflows_while_its_engine_loads_and_then_comes_home(serve
     assert journal.events() == ["a start", "a request"]
 
 
+def test_llama_swap_is_told_what_to_load_and_gives_up_its_device_by_unloading(serve, journal, module_rig):
+    engine, running, asked = module_rig.backend(["x", "y", "foreign"], owner="llama-swap"), {"foreign"}, []
+
+    def route(name, change):
+        return lambda call: (asked.append(f"{change.__name__} {name}"), change(name), call.json(b"OK"))
+
+    engine.routes["/running"] = lambda call: call.json({"running": [{"model": name} for name in running]})
+    for name in ("x", "y", "foreign"):
+        engine.routes[f"/upstream/{name}/health"] = route(name, running.add)
+        engine.routes[f"/api/models/unload/{name}"] = route(name, running.remove)
+    swapper = {"backend_url": engine.url, "models": ["x", "y"], "max_loaded_models": 1, "devices": "gpu0"}
+    stack = serve(swapper, journal.entry("a"))
+    for model in "xyax":
+        assert content_of(stack.chat(model=model)) == counting(3)
+    assert asked == ["remove foreign", "add x", "remove x", "add y", "remove y", "add x"]
+    assert journal.events() == ["a start", "a request", "a exit"]
+
+
 def launched(entry, folder):
     """As with `docker start`: the command returns at once, and only `stop` ends the engine."""
     launch = (

@@ -1,5 +1,7 @@
 """The rules for turns, with no process and no clock."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from llm_server.queue.cluster import BackendView
 from llm_server.queue.costs import BACKGROUND_PRIORITY
 from llm_server.queue.messages import TurnNote
 from llm_server.queue.turns import Contender, Waiting
+from llm_server.workers.on_demand import turn
 from llm_server.workers.on_demand.demand import Demand
 from llm_server.workers.on_demand.policy import plan, seconds_until_ready
 
@@ -120,6 +123,20 @@ def test_a_plan_is_safe_and_the_same_for_every_daemon(contenders, room):
             assert all(sum(device in other.devices for other in present) <= room for device in each.devices)
         if each.name in result.leave:
             assert each.state in ("ready", "yielding")
+
+
+def test_one_that_was_slow_to_leave_does_not_cut_the_next_turn_short(monkeypatch):
+    class Engine(turn.Turn):
+        _load = _unload = None
+
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(turn, "time", clock)
+    engine = Engine("a", "a", ("0",), lambda: None)
+    engine.enter("stopping")
+    engine.want(0)
+    clock.monotonic = lambda: SWAP_WAIT
+    engine.enter("stopped")
+    assert plan([engine.contender(), loaded("b", seconds=10)], 1, SWAP_WAIT).leave == set()
 
 
 def backend(name, state=None, ready_in=10, **more):

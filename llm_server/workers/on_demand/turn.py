@@ -20,6 +20,7 @@ GUESSED_LOAD_SECONDS = 15
 FIRST_BACK_OFF_SECONDS = 3
 LONGEST_BACK_OFF_SECONDS = 120
 OBSERVE_SECONDS = 5
+LONGEST_HEAD_START_SECONDS = 1.5
 ADMIN_PRIORITY = HIGHEST_PRIORITY + 1
 
 
@@ -87,6 +88,8 @@ class Turn(ABC):
             self._wanted = None
         elif state == "stopped":
             self._worked.clear()
+            if self._wanted:  # the time that it took to leave must not come out of the next one's turn
+                self._wanted = max(self._wanted[0], self._since - LONGEST_HEAD_START_SECONDS), self._wanted[1]
         if (state, self.order) in (("ready", "load"), ("stopped", "unload")):
             self.order = None
         self._on_change()
