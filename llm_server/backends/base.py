@@ -24,6 +24,7 @@ class Description:
     slots: int | None = None  # as reported
     guessed_slots: int = 4
     continues: tuple[Kind, ...] = ("completion",)  # whose partial replies it can continue
+    most_inputs: int | None = None  # in one request for embeddings
     unloaded: tuple[str, ...] = ()  # models that it would have to load first
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind it states
     max_loaded: int | None = None  # models that it holds at once, if it swaps them

@@ -18,7 +18,7 @@ class RunningUsage(NamedTuple):
 
 
 def _pattern(field: bytes) -> re.Pattern[bytes]:
-    return re.compile(rb', ?"%b": ?\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}' % field)
+    return re.compile(rb',"%b":\{[^{}]*+(?:\{[^{}]*+\}[^{}]*+)*+\}' % field)
 
 
 def _read_timings(chunk: Json) -> Usage | None:

@@ -1,6 +1,6 @@
-"""Embeds a large batch a slice at a time, for an adapter that must parse a whole reply to translate it."""
+"""Embeds a large batch a slice at a time, where an adapter must parse each reply or an engine takes no more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
@@ -8,14 +8,16 @@ from llm_server.protocol.jsonio import Json
 INPUTS_PER_SLICE = 64  # at 4,096 dimensions, 5 MB of JSON
 
 
-def embed_in_slices(embed: Callable[[Json], Json], body: Json) -> Iterator[bytes]:
+def embed_in_slices(
+    embed: Callable[[Json], Json], body: Json, size: int = INPUTS_PER_SLICE
+) -> Generator[bytes, None, None]:
     """The bytes of one OpenAI reply."""
     inputs, tokens = body.get("input"), 0
-    if not isinstance(inputs, list) or len(inputs) <= INPUTS_PER_SLICE or isinstance(inputs[0], int):
+    if not isinstance(inputs, list) or len(inputs) <= size or isinstance(inputs[0], int):
         yield jsonio.dumps(embed(body))
         return
-    for start in range(0, len(inputs), INPUTS_PER_SLICE):
-        reply = embed({**body, "input": inputs[start : start + INPUTS_PER_SLICE]})
+    for start in range(0, len(inputs), size):
+        reply = embed({**body, "input": inputs[start : start + size]})
         tokens += reply["usage"]["prompt_tokens"]
         items = jsonio.dumps([item | {"index": start + item["index"]} for item in reply["data"]])
         yield (b"," if start else b'{"object":"list","data":[') + items[1:-1]

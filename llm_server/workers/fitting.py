@@ -7,7 +7,7 @@ from llm_server.backends.base import Adapter
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import LENGTH_FIELDS
+from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME
 from llm_server.queue.messages import Payload
 
 MOST_AMENDMENTS = 4
@@ -33,6 +33,8 @@ def fitted(payload: Payload, body: Json, adapter: Adapter, context: int) -> Json
         raise overflow.too_long(payload.fewest_tokens, context, "That is its lowest possible count. Shorten it.")
     if context and payload.kind == "completion" and "max_tokens" in payload.chosen and payload.max_tokens is None:
         body["max_tokens"] = context
+    if LIMIT_NAME in payload.chosen and "max_completion_tokens" in body:  # which some servers ignore
+        body["max_tokens"] = body.pop("max_completion_tokens")
     if payload.cache_salt and adapter.salts_cache:
         body["cache_salt"] = payload.cache_salt
     elif payload.cache_salt:
@@ -56,11 +58,11 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
         return None
     if error.code == overflow.CODE:
         return _within_context(error, payload, body, adapter, context) if "max_tokens" in payload.chosen else None
-    if "max_tokens" in payload.chosen and "max_tokens" in body:
-        if longest := _LONGEST_REPLY.search(error.message):
-            return _limited(body, int(longest[1]))
-        if "max_completion_tokens" in error.message:  # OpenAI's reasoning models know no other name
-            return _without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
+    if "max_tokens" in payload.chosen and (longest := _LONGEST_REPLY.search(error.message)):
+        return _limited(body, int(longest[1]))
+    may_rename = "max_tokens" in body and ("max_tokens" in payload.chosen or LIMIT_NAME in payload.chosen)
+    if may_rename and "max_completion_tokens" in error.message:  # OpenAI's reasoning models know no other name
+        return _without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
     for field, words in _DISPENSABLE:
         if field in payload.chosen and field in body and words.search(error.message):
             return _without(body, field)

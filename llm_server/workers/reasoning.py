@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import gevent
+from gevent.lock import Semaphore
 
 from llm_server.backends.base import Adapter
 from llm_server.backends.reading import dig
@@ -40,6 +42,7 @@ class ReasoningForms:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self._found: dict[str, tuple[Forms, float]] = {}  # by model, with the time until which it holds
+        self._testing = Semaphore()
         self._not_before: dict[str, float] = {}
 
     def known(self, model: str) -> Forms | None:
@@ -48,12 +51,13 @@ class ReasoningForms:
 
     def find(self, body: Json) -> Forms:
         """For the model of this request. The caller must hold a slot, since the model may have to generate."""
-        if (forms := self.known(body["model"])) is None:
-            forms = self._test(_question_like(body))
-            self._found[body["model"]] = (
-                forms,
-                time.monotonic() + (float("inf") if all(forms) else SECONDS_TO_TRUST_A_NO),
-            )
+        with self._testing:  # after a crash, many replies arrive at once
+            return self.known(body["model"]) or self._find_anew(body)
+
+    def _find_anew(self, body: Json) -> Forms:
+        forms = self._test(_question_like(body))
+        seconds = float("inf") if all(forms) else SECONDS_TO_TRUST_A_NO
+        self._found[body["model"]] = forms, time.monotonic() + seconds
         return forms
 
     def find_if_possible(self, body: Json, seconds: float) -> None:
@@ -82,7 +86,7 @@ class ReasoningForms:
         return form(self._adapter.transport, asked, reply["reasoning_content"], reply["content"]) if form else None
 
     def _test(self, question: Json) -> Forms:
-        start = self._sample({**question, "max_tokens": _TOKENS_BEFORE_THE_CUT})
+        start = self._try(lambda: {**question, "max_tokens": _TOKENS_BEFORE_THE_CUT})
         forms = self._adapter.reasoning_forms
         first = next((form for form in forms if self._goes_on_reasoning(form, question, start)), None)
         candidates = dict.fromkeys(filter(None, (first, in_its_field, left_out)))
@@ -101,9 +105,13 @@ class ReasoningForms:
         return bool(rest.answer) and not rest.reasoning
 
     def _continue(self, form: Form, question: Json, reasoning: str, answer: str) -> _Sample:
+        short = {**question, "max_tokens": _TOKENS_AFTER_THE_CUT}
+        return self._try(lambda: form(self._adapter.transport, short, reasoning, answer))
+
+    def _try(self, request: Callable[[], Json | None]) -> _Sample:
+        """Empty if the engine refuses."""
         try:
-            body = form(self._adapter.transport, {**question, "max_tokens": _TOKENS_AFTER_THE_CUT}, reasoning, answer)
-            return self._sample(body) if body else _Sample()
+            return self._sample(body) if (body := request()) else _Sample()
         except MalformedOutput:
             return _Sample()
         except ApiError as error:

@@ -164,7 +164,7 @@ class ServedBackend:
 
     def has_died(self) -> bool:
         """Checks it now, after an error that may be the engine's death or just one request's fault."""
-        if self.config.is_hosted:
+        if self.config.is_hosted and not self.continues_chats:  # a provider, rather than an engine of the admin's
             return False
         if self._urgent_check is None or self._urgent_check.dead:
             self._urgent_check = gevent.spawn(self._ask_engine, True)

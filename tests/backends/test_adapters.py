@@ -213,3 +213,26 @@ def test_what_is_discovered_where_engines_differ(rig, request):
     assert (len(warm.calls), len(cold.calls)) == (4, 0)
     assert "set a chat_template" in stack.chat(model="default").json()["error"]["message"]
     wait_until(lambda: "its chat_template is unusable: line 1" in stack.logs)
+
+
+def test_ollama_is_asked_again_without_a_think_that_it_refuses(proxy, engines):
+    ollama = engines["ollama"]
+    refusal = '"ollama" does not support thinking'
+    ollama.script = lambda call: ollama.refuse(call, refusal) if call.body.get("think") else ollama.count(call)
+    assert content_of(proxy.chat(model="ollama", max_tokens=2, reasoning_effort="low")) == counting(2)
+    assert [call.body.get("think") for call in ollama.calls] == ["low", True, None]
+
+
+@pytest.mark.parametrize(
+    ("choice", "written"),
+    [
+        ({"type": "function", "function": {"name": "g"}}, '{"a": 1}'),
+        ("required", '{"name": "g", "arguments": {"a": 1}}'),
+    ],
+)
+def test_ollama_is_held_to_a_forced_tool(proxy, engines, choice, written):
+    ollama, tools = engines["ollama"], [{"type": "function", "function": {"name": name}} for name in "fg"]
+    ollama.script = lambda call: (*(ollama.say(call, letter) for letter in written), ollama.finish(call, "stop"))
+    message = proxy.chat(model="ollama", tools=tools, tool_choice=choice).json()["choices"][0]["message"]
+    assert [call["function"] for call in message["tool_calls"]] == [{"name": "g", "arguments": '{"a":1}'}]
+    assert "format" in ollama.calls[0].body

@@ -8,8 +8,9 @@ import json
 import shutil
 
 from tests.support.installs import CHAT_MODEL, _cached, model_folder
+from tests.support.real_engines import llama_server
 
-QUESTION = "Name the twelve months of the year, then the days of the week."
+QUESTION = "Write the twelve months in one sentence."
 TEMPLATE = """\
 {%- for message in messages %}
 {{- '<|im_start|>' + message.role + '\\n' }}
@@ -58,3 +59,7 @@ def _with_tags(tokenizer):
 
 def _tokens_of(merge):
     return *merge.split(" "), merge.replace(" ", "")
+
+
+def reasoning_llama_server(slots=1):
+    return llama_server(slots, context=2048 * slots, extra_args=("-m", reasoning_gguf(), "--jinja"))

@@ -231,12 +231,15 @@ class ScriptedBackend:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
-    def stop(self):
-        """As if it had been killed."""
+    def close_port(self):
         server, self._server = self._server, None
         if server:
             server.shutdown()
             server.server_close()
+
+    def stop(self):
+        """As if it had been killed."""
+        self.close_port()
         for connection in list(self.connections):
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)

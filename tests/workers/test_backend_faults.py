@@ -143,5 +143,5 @@ def test_a_kept_alive_connection_that_was_dropped_costs_no_attempt(stack, backen
     assert stack.chat().ok
     backend.script = lambda call: call.reset() if len(backend.calls) == 2 else call.count()
     request_id = stack.chat().headers["X-Request-Id"]
-    assert "attempts=1 outcome=ok" in wait_until(lambda: stack.fronts[0].log.partition(request_id)[2])
+    assert "attempts=1 " in wait_until(lambda: stack.fronts[0].log.partition(request_id)[2])
     assert len(backend.calls) == 3

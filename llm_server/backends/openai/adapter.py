@@ -11,6 +11,7 @@ from llm_server.backends.openai.listing import Listing
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.residency import Swapper, VllmSleep
+from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices
 from llm_server.backends.transport import Transport
 from llm_server.protocol import sse
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
@@ -119,12 +120,18 @@ class OpenAIAdapter(Adapter):
         if kind == "embedding":
             request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
             self._prepare(kind, request)
+            if self._found and (most := self._found.most_inputs):
+                return embed_in_slices(
+                    lambda part: self.transport.post(path, part), request, min(most, INPUTS_PER_SLICE)
+                )
         elif kind == "rerank":
             path, field = self.profile.rerank
             request = {
                 key: value for key, value in body.items() if key not in ("documents", "top_n", "return_documents")
             }
             request[field] = document_texts(body)
+        if kind != "embedding":
+            self.profile.guard(self.transport, request, 0)
         if ENDPOINTS[kind].reply == "results":
             return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
         sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request

@@ -85,7 +85,8 @@ def tgi(transport: Transport, entries: list[Json], found: Description) -> Descri
 
 def tei(transport: Transport, entries: list[Json], found: Description) -> Description:
     optional(transport, "/health")
-    return _from_info(optional(transport, "/info"), "max_input_length", found)
+    info = optional(transport, "/info")
+    return replace(_from_info(info, "max_input_length", found), most_inputs=positive(info.get("max_client_batch_size")))
 
 
 def _from_info(info: Json, context_key: str, found: Description) -> Description:

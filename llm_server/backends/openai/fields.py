@@ -57,12 +57,6 @@ def for_bundled(kind: Kind, body: Json) -> None:
     _copy(body, "repeat_penalty", "repetition_penalty")
 
 
-def for_openai(kind: Kind, body: Json) -> None:
-    """Its reasoning models refuse `max_tokens` in a chat, and every model refuses both names together."""
-    if kind == "chat" and "max_tokens" in body:
-        body.setdefault("max_completion_tokens", body.pop("max_tokens"))
-
-
 def for_tgi(kind: Kind, body: Json) -> None:
     for_bundled(kind, body)
     for field, neutral in _NEUTRAL_VALUES:  # it refuses or misreads these values

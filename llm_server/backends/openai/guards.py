@@ -6,6 +6,7 @@ Each function changes the top level of `body` in place, or raises ApiError. `con
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from llm_server.backends.reading import dig
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
@@ -36,7 +37,7 @@ def nothing(transport: Transport, body: Json, context: int) -> None:
 
 def vllm(transport: Transport, body: Json, context: int) -> None:
     _drop(body, _VLLM)
-    if any("uuid" in part for message in body.get("messages") or () for part in _parts(message)):
+    if isinstance(messages := body.get("messages"), list) and any(map(_has_uuid, messages)):
         body["messages"] = list(map(_without_uuids, body["messages"]))  # keys to a cache that all users share
 
 
@@ -84,14 +85,15 @@ def _drop(body: Json, fields: Iterable[str]) -> None:
         del body[field]
 
 
-def _parts(message: Json) -> list[Json]:
-    content = message.get("content")
-    return [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+def _has_uuid(message: Any) -> bool:
+    content = dig(message, "content")
+    return isinstance(content, list) and any(dig(part, "uuid") is not None for part in content)
 
 
 def _without_uuids(message: Json) -> Json:
-    if not isinstance(content := message.get("content"), list):
+    if not _has_uuid(message):
         return message
+    content = message["content"]
     parts = [{k: v for k, v in part.items() if k != "uuid"} if isinstance(part, dict) else part for part in content]
     return {**message, "content": parts}
 

@@ -146,7 +146,6 @@ PROFILES = (
     ),
     Profile("koboldcpp", owners=("koboldcpp",), always_finishes=False, cuts_prompts=True),
     Profile("fastchat-api", owners=("fastchat",), translate=fields.for_bundled, always_finishes=False),
-    Profile("openai-api", owners=("system", "openai-internal"), guard=guards.unknown, translate=fields.for_openai),
 )
 
 

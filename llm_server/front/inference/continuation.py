@@ -60,6 +60,7 @@ class Transcript:
         self._head: Json = {}
         self.reasoning_fields: tuple[str, ...] = ()
         self.prompt_tokens = 0  # by an engine's count, if there was one
+        self.has_reasoning_count = False  # some engines give none
         self.is_empty = True
         self.starts_over = False  # the next attempt has to write the reasoning, or a single token, again by itself
 
@@ -74,6 +75,7 @@ class Transcript:
         """Takes an engine's count of all that has been added."""
         self._count, self._counted_runs = so_far, len(self._unread)
         self.prompt_tokens = self.prompt_tokens or so_far.prompt
+        self.has_reasoning_count |= bool(so_far.reasoning)
 
     def forget_reasoning(self) -> None:
         """For when another takes its place."""

@@ -14,7 +14,7 @@ from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import CHOSEN_FIELDS, Kind, Request, check_request, encode_body
+from llm_server.protocol.request import CHOSEN_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
 from llm_server.queue import redis_keys
 from llm_server.queue.costs import BACKGROUND_PRIORITY
 from llm_server.queue.messages import Job, Limits, Payload
@@ -134,10 +134,11 @@ def prepare(
     # The floor costs a pass over the text, so it is worked out only when it could matter.
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
     fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
+    fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
     chosen, salt = _take_chosen_fields(request, caller), _cache_salt(request, caller, settings)
     requirements = Requirements(
         model,
-        least_context=min(fewest_tokens, max(contexts, default=0)),  # whether it fits is for an engine to say
+        least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
         wanted_context=tokens_each + (request.max_tokens or 0),
         may_overflow=caller.may_overflow,
     )
@@ -173,12 +174,14 @@ def prepare_for_background(
 
 def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:
     named = request.body.pop(CHOSEN_FIELDS, None)
-    is_capped = request.max_tokens is not None and request.max_tokens == caller.max_output_tokens
-    return (*(map(str, named[:16]) if isinstance(named, list) else ()), *(("max_tokens",) if is_capped else ()))
+    chosen = list(map(str, named[:16])) if isinstance(named, list) else []
+    if caller.max_output_tokens and request.endpoint.generates_text:
+        chosen += [LIMIT_NAME, "max_tokens"] if request.max_tokens == caller.max_output_tokens else [LIMIT_NAME]
+    return tuple(chosen)
 
 
 def _cache_salt(request: Request, caller: Caller, settings: Settings) -> str:
     """A client's own salt can divide its cache further, but never lead into another's."""
-    if not settings.separate_caches:
+    if not settings.separate_caches or not request.endpoint.generates_text:
         return ""
     return hashlib.sha256(ascii((caller.id, request.body.pop("cache_salt", None))).encode()).hexdigest()[:32]

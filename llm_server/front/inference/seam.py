@@ -110,8 +110,9 @@ class Seam:
         prompt = last.prompt if last.estimated else max(0, last.prompt - prefill.tokens)
         if prefill.reasoning:  # which a template may have dropped
             prompt = self._transcript.prompt_tokens or prompt
-        generated, reasoning = last.generated + prefill.tokens, last.reasoning + prefill.reasoning_tokens
-        return Usage(prompt, generated, min(last.cached, prompt), last.estimated, reasoning)
+        is_counted = last.reasoning or self._transcript.has_reasoning_count
+        reasoning = last.reasoning + prefill.reasoning_tokens if is_counted else 0
+        return Usage(prompt, last.generated + prefill.tokens, min(last.cached, prompt), last.estimated, reasoning)
 
 
 def _does_not_fit() -> ApiError:
