@@ -315,3 +315,11 @@ def test_only_text_is_joined_in_a_plain_reply(proxy, engines):
     engines["unknown"].script = script
     response = proxy.chat(model="unknown")
     assert (content_of(response), response.json()["choices"][0]["native_finish_reason"]) == ("ab", "stop")
+
+
+def test_a_prompt_that_fits_nowhere_does_not_wait_for_the_largest_backend(rig):
+    small, large = rig.backend(context=100), rig.backend(context=200)
+    stack = rig.stack(small, large)
+    large.stop()
+    wait_until(lambda: stack.backends_up() == 1, "the larger one to be down")
+    assert stack.chat("word " * 300).status_code == 200
