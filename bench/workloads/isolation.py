@@ -167,7 +167,7 @@ WORKLOADS = (
         "4,096 dimensions (540 MB of replies); 128 batches of token ids (100 MB); 128 prompts of 800 KB; one text of "
         "30 MB, which the engine refuses; and 100 MB that must wait, in three forms. Last, the admin lists 10,000 "
         f"keys. Each row has a new deployment, which is stopped if it takes over {MEMORY_CAP_MB:,} MB. Memory is the "
-        "peak resident size of one process. HAProxy, which reads no body, shows the floor.",
+        "peak resident size of one process.",
         None,
         functools.partial(isolation, scale=1),
         checks,
