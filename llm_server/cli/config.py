@@ -20,8 +20,8 @@ cluster:
 
 limits:
   simultaneous_requests_per_ip: 32      # running; further requests wait
-  queued_requests_per_ip: 256           # waiting; further requests get 429
-  requests_per_minute: 1200
+  queued_requests_per_ip: 2048          # waiting; further requests get 429
+  requests_per_minute: 3000
 
 # Once any key exists, here or from `llm-server keys add`, requests need one.
 keys:

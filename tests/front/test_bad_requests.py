@@ -97,7 +97,7 @@ def test_unknown_routes_and_methods_answer_in_json(stack):
         ({}, {"max_tokens": 5}),
         ({"max_tokens": 2}, {"max_tokens": 2}),
         ({"max_tokens": -1}, {"max_tokens": 5}),
-        ({"max_completion_tokens": 99}, {"max_completion_tokens": 5}),
+        ({"max_completion_tokens": 99}, {"max_tokens": 5}),  # under the name that every engine obeys
         ({"max_tokens": 0}, {"max_tokens": 1}),
         ({"max_length": 99}, {"max_tokens": 5, "max_length": 5}),
         ({"max_tokens": 1, "n_predict": 99}, {"max_tokens": 1, "n_predict": 5}),

@@ -90,7 +90,7 @@ def test_interleaved_calls_make_a_round_trip(client, backend):
         {"type": "function_call_output", "call_id": "call_b", "output": "Sun"},
     ]
     assert streamed(client, tools=[WEATHER], input=history).output_text == "Stay in."
-    _, assistant, *rest = backend.calls[1].body["messages"]
+    _, assistant, *rest = backend.calls[-1].body["messages"]
     assert (assistant["content"], assistant["reasoning_content"]) == ("Let me look.", "Two cities.")
     assert assistant["tool_calls"][0] == chat_call("call_a", "weather", {"city": "Zürich"})
     assert assistant["tool_calls"][1]["id"] == "call_b"
