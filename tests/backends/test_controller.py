@@ -9,6 +9,7 @@ import requests
 from llm_server.backends.fastchat.templates import Conversation
 from llm_server.queue import redis_keys, registry
 from tests.backends.engines import FastChat
+from tests.front.dialects.chat_scripts import OVERFLOWS
 from tests.support.clients import content_of
 from tests.support.scripted import counting
 from tests.support.stack import LEASE_SECONDS
@@ -154,6 +155,7 @@ def test_a_prompt_in_the_proxys_template_reaches_the_backend_as_a_chat(stack, ba
 
 
 def test_a_failure_is_an_error_code(stack, backend):
+    backend.script = lambda call: call.json({"error": OVERFLOWS[1]}, 400)
     cases = [({"model": "absent"}, 40301), ({"prompt": 1}, 40001), ({"prompt": "a " * 5000}, 40303)]
     for fields, number in [*cases, ({"images": ["x"]}, 40001), ({"temperature": "hot"}, 40001)]:
         plain = call(stack, "/worker_generate", **{"prompt": "Hi", **fields})
