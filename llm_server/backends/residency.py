@@ -64,6 +64,8 @@ class LlamaCppRouter(Swapper):
             self._transport.post("/models/load", {"model": model})
         while (state := dig(entry := self._models().get(model), "status", "value")) in ("loading", "downloading"):
             time.sleep(POLL_SECONDS)
+        if entry is None:
+            raise ApiError(502, "the router does not list it; check the name under models")
         if state not in ("loaded", "sleeping"):
             raise ApiError(502, f"its server exited with status {dig(entry, 'status', 'exit_code')}")
 

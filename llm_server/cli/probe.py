@@ -13,6 +13,7 @@ from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
 from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import check_server
+from llm_server.settings.commands import program_of
 from llm_server.settings.model import Backend, Settings
 from llm_server.settings.values import without_credentials
 from llm_server.workers.served_backend import BACKEND_FAULTS, describe_fault
@@ -58,7 +59,7 @@ def _try_redis(url: str) -> str:
 
 def _try_backend(backend: Backend) -> str:
     if backend.start:  # it is not started for this, and may be on another machine
-        program = backend.start[0]
+        program = program_of(backend.start)
         if not (backend.runs_on or "/" in program or shutil.which(program)):
             raise FileNotFoundError(f"its start command, {program!r}, is not on PATH")
         return f"started on demand, models: {', '.join(map(ascii, backend.models or ()))}"

@@ -22,8 +22,7 @@ LIMIT_NAME = "limit_name"  # among them: the reply's limit must hold, under whic
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length")
 _FIELD_TYPES: tuple[tuple[str, type], ...] = (
     *((name, float) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),
-    *((name, dict) for name in ("stream_options", "response_format")),
-    *(("model", str), ("stream", bool), ("seed", int), ("tools", list), ("user", str)),
+    *(("model", str), ("stream", bool), ("stream_options", dict), ("seed", int), ("tools", list), ("user", str)),
 )
 
 
@@ -73,6 +72,7 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
     for field, expected in _FIELD_TYPES:
         if field in body and (expected is str or not ENDPOINTS[kind].is_multipart):  # a form holds only text
             optional(body, field, expected)
+    optional(body, "response_format", dict if ENDPOINTS[kind].generates_text else str)
     if len(body.get("model") or "") > MAX_MODEL_NAME:  # it is repeated in every event
         raise bad_field("model", f"may have at most {MAX_MODEL_NAME} characters")
     if not ENDPOINTS[kind].generates_text and kind != "embedding":

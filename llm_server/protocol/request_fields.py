@@ -30,6 +30,8 @@ def check_fields(kind: Kind, body: Json, allow_media_urls: bool) -> int:
         _check_text(body, "input", MAX_SPEECH_CHARACTERS)
     elif model_kind == "image":
         _check_image(body)
+    elif str(body.get("stream")).lower() == "true" and body.get("response_format") == "text":
+        body["response_format"] = "json"  # the events are the same, and an engine's whole reply can be made into them
     return 1
 
 

@@ -3,10 +3,19 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from typing import Any
 
 _OPERATOR = re.compile(r"&&?|\|\|?|;|[0-9&]?>.*|<")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
+_HOME = re.compile(rf"^({_ASSIGNMENT.pattern}|)~(?=/)")
+
+
+def program_of(words: Sequence[str]) -> str:
+    """The program that a command runs, past any variables that are set for it."""
+    rest = [word for word in words[1:] if not _ASSIGNMENT.match(word)]
+    is_plain = words[0] == "env" and rest and not rest[0].startswith("-")
+    return rest[0] if is_plain and not any(word.startswith("PATH=") for word in words) else words[0]
 
 
 def command(given: Any) -> Any:
@@ -16,7 +25,7 @@ def command(given: Any) -> Any:
         raise ValueError("write a command, or a list of its words")
     if not words or not words[0] or any("\0" in word for word in words):
         raise ValueError("write a program and its arguments, such as llama-server -m model.gguf --port 9001")
-    words = [os.path.expanduser(word) if word.startswith("~/") else word for word in words]
+    words = [_HOME.sub(lambda found: found[1] + os.path.expanduser("~"), word) for word in words]
     return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
 
 

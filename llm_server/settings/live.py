@@ -91,6 +91,8 @@ class LiveSettings:
             try:
                 new = self.source.parse(raw)
                 self._require_no_accident(self.current, new, raw)
+                if (last_good := self._last_good()) and last_good[0] != raw:  # a save that only another process saw
+                    self._require_no_accident(last_good[1], new, raw)
             except ConfigError as error:
                 self._refuse(f"The last good settings stay in force. {error}")
             else:

@@ -18,6 +18,7 @@ TERMS = {
     "modest": {"tokens_per_day": 1000},
     "rich": {"tokens_per_day": 1_000_000},
     "bounded": {"tokens_per_day": 1000, "limits": {"queued_requests": 1}},
+    "portal": {"per_user": True, "each_user": {"tokens_per_day": 1000, "limits": {"queued_requests": 1}}},
     "orphan": {"tokens_per_day": 1000},
     "ann": {"group": "class"},
     "bob": {"group": "class"},
@@ -31,7 +32,7 @@ def key(name):
 
 @pytest.fixture(scope="module")
 def _shared(module_rig, tmp_path_factory):
-    backend, records = module_rig.backend(), RedisServer(tmp_path_factory.mktemp("records"))
+    backend, records = module_rig.backend(context=8192), RedisServer(tmp_path_factory.mktemp("records"))
     stack = module_rig.stack(
         backend,
         slots=8,
@@ -70,18 +71,20 @@ def test_what_a_request_does_not_use_is_given_back(stack, backend, background):
     assert flood(stack, background, "modest", count=20) == {True: 20}
 
 
-def test_far_from_its_quota_a_client_runs_requests_together(stack, backend, background):
+@pytest.mark.parametrize("fields", [{}, {"max_tokens": 1_000_000}])
+def test_far_from_its_quota_a_client_runs_requests_together(stack, backend, background, fields):
     gate = threading.Event()
-    backend.script = lambda call: (call.wait(gate), call.count())
-    replies = [background(stack.chat, key=key("rich")) for _ in range(6)]
+    backend.script = lambda call: (call.wait(gate), call.body.update(max_tokens=3), call.count())
+    replies = [background(stack.chat, key=key("rich"), **fields) for _ in range(6)]
     wait_until(lambda: len(backend.open_calls) == 6)
     gate.set()
     assert all(reply.result().ok for reply in replies)
 
 
-def test_those_that_wait_for_their_quota_are_limited_and_may_leave(stack, backend, background):
+@pytest.mark.parametrize("name", ["bounded", "portal"])
+def test_those_that_wait_for_their_quota_are_limited_and_may_leave(stack, backend, name):
     backend.script = lambda call: call.wait()
-    body, headers = {"prompt": "x"}, {"Authorization": f"Bearer {key('bounded')}"}
+    body, headers = {"prompt": "x", "user": "eve"}, {"Authorization": f"Bearer {key(name)}"}
     with send_raw(stack.url, "/v1/completions", body, headers):
         wait_until(lambda: backend.calls)
         with (
@@ -90,7 +93,7 @@ def test_those_that_wait_for_their_quota_are_limited_and_may_leave(stack, backen
         ):
             (refused,), _, _ = select.select([a, b], [], [], 30)
             assert b" 429 " in read_until(refused, b"queued_requests")
-        wait_until(lambda: stack.logs.count("client=key:bounded") == 2, "the one that waited to end")
+        wait_until(lambda: stack.logs.count(f"client=key:{name}") == 2, "the one that waited to end")
     assert len(backend.calls) == 1
 
 

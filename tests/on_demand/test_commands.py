@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from llm_server.settings.commands import program_of
 from llm_server.settings.document import ConfigError
 from llm_server.settings.loading import Source
 
@@ -27,8 +28,10 @@ def test_every_spelling_of_a_command_gives_the_same_words(written):
 
 
 def test_a_leading_variable_and_a_home_directory_mean_what_they_do_in_a_terminal():
-    start = parse("models: m\n    start: CUDA_VISIBLE_DEVICES=1 run ~/m.gguf $HOME *").start
-    assert start == ("env", "CUDA_VISIBLE_DEVICES=1", "run", os.path.expanduser("~/m.gguf"), "$HOME", "*")
+    start = parse("models: m\n    start: GPU=1 HF_HOME=~/hf run ~/m.gguf $HOME *").start
+    home = os.path.expanduser("~")
+    assert start == ("env", "GPU=1", f"HF_HOME={home}/hf", "run", f"{home}/m.gguf", "$HOME", "*")
+    assert program_of(start) == "run"
 
 
 @pytest.mark.parametrize(

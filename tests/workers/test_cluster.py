@@ -93,7 +93,7 @@ def test_a_backend_that_passes_checks_but_fails_requests_is_left_out_then_tried_
     sick.script = lambda call: call.json({}, 503)
     stack = rig.stack(sick, healthy)
     wait_until(lambda: content_of(stack.chat()) == counting(3) and stack.backends_up() == 1)
-    assert "it fails requests, and is left out" in stack.logs
+    assert "it fails requests for m, which is left out" in stack.logs
     sick.forget()
     wait_until(lambda: content_of(stack.chat()) and sick.calls)
 

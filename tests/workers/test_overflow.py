@@ -41,6 +41,17 @@ def hold_the_slot(stack, local, background):
     return may_finish
 
 
+def test_a_prompt_that_must_stay_home_is_not_sent_away_to_be_counted(rig):
+    local, hosted, counted = rig.backend(), rig.backend(), []
+    hosted.routes["/tokenize"] = lambda call: (counted.append(call.body), call.json({"tokens": [1, 2]}))
+    stack = rig.stack(local, {"backend_url": hosted.url, "overflow_after": 20}, **SETTINGS)
+    local.stop()
+    wait_until(lambda: stack.backends_up() == 1)
+    wait_until(lambda: stack.post("/tokenize", {"prompt": "public"}).ok and counted)
+    assert stack.post("/tokenize", {"prompt": "secret"}, key="private").ok
+    assert "secret" not in str(counted)
+
+
 def test_only_a_long_wait_goes_there_and_only_for_keys_that_allow_it(site, background):
     stack, local, hosted = site(1)
     assert all(stack.chat().ok for _ in range(10))

@@ -34,7 +34,8 @@ def most_tokens(prepared: PreparedRequest) -> int:
     request = prepared.request
     if request.endpoint.reply == "opaque":
         return usage_for_slot_time(SLOT_SECONDS).generated
-    reply = (request.max_tokens or UNBOUNDED_REPLY_TOKENS) * request.work if request.endpoint.generates_text else 0
+    longest = request.max_tokens or UNBOUNDED_REPLY_TOKENS
+    reply = min(longest, prepared.largest_context or longest) * request.work if request.endpoint.generates_text else 0
     return prepared.prompt_tokens * BYTES_PER_TOKEN + TEMPLATE_TOKENS + reply
 
 
@@ -103,10 +104,14 @@ class Reservation:
         return self._is_holding
 
     def _join_line(self) -> None:
-        waiting, limit = self._line.waiting, None if self._person[2] else self._caller.queued_requests
-        if len(waiting) >= min(self._settings.queue.max_requests, 2**62 if limit is None else limit):
-            verdict = Verdict("client_requests" if len(waiting) == limit else "queue_requests", 0, 0, "")
-            raise refusals.over_limit(verdict, self._caller, self._settings, 1)
+        waiting, caller, is_background = self._line.waiting, self._caller, self._person[2]
+        for verdict, limit in (
+            (Verdict("user_requests", 0, 0, ""), None if is_background else caller.user_limits.queued_requests),
+            (Verdict("client_requests", 0, 0, ""), None if is_background else caller.queued_requests),
+            (Verdict("queue_requests", 0, 0, ""), self._settings.queue.max_requests),
+        ):
+            if limit is not None and len(waiting) >= limit:
+                raise refusals.over_limit(verdict, caller, self._settings, 1)
         waiting.append(self)
         self._is_in_line = True
         self._all.first_in_line.add(waiting[0])

@@ -26,7 +26,8 @@ KINDS: MappingProxyType[str, Kind] = MappingProxyType(
 _PASSING = frozenset(
     {
         *("no_backend", "backend_unreachable", "model_not_found", "queue_timeout", "queue_unavailable"),
-        *("request_lost", "model_load_failed", "records_unavailable", "shutting_down", "cancelled", "banned"),
+        *("request_lost", "model_load_failed", "records_unavailable", "shutting_down", "cancelled"),
+        *("banned", "no_group"),
     }
 )
 

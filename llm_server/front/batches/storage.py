@@ -40,7 +40,10 @@ def _room(settings: Settings) -> Room:
 def _explain(full: str, settings: Settings) -> str:
     limits = settings.batches
     if full == "client_room":
-        return f"Your files may take up {limits.max_mb_per_client:g} MB (batches.max_mb_per_client). Delete some."
+        return (
+            f"Your files may take up {limits.max_mb_per_client:g} MB (batches.max_mb_per_client). Delete some. "
+            "A finished batch also takes a little room until it expires (batches.keep_days)."
+        )
     return f"The server's {limits.max_mb:g} MB for files are taken (batches.max_mb). Delete some, or ask the admin."
 
 

@@ -29,6 +29,8 @@ MAX_FILENAME = 255
 def receive_file(context: RequestContext, batches: Batches) -> File:
     """Room is set aside first, so that uploads which run side by side cannot exceed it together."""
     settings, caller, now = context.settings, context.caller, int(time.time())
+    if context.environ.get("HTTP_CONTENT_ENCODING", "").strip().lower() not in ("", "identity"):
+        raise ApiError(415, "A file must be uploaded without a Content-Encoding.", "unsupported_encoding")
     most = int(settings.batches.max_file_mb * MEGABYTE)
     declared = int(context.environ.get("CONTENT_LENGTH") or most)
     if declared > most + FORM_BYTES:

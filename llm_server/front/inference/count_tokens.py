@@ -36,8 +36,9 @@ def count_tokens(
     model = request.body["model"] = catalog.find_model(request.body.get("model"), caller, settings)
     count_against_rate(queue, caller, settings)
     counted = None
-    if available := [backend for backend in catalog.current.models.get(model, ()) if backend.serves(model)]:
-        least_busy = min(available, key=lambda backend: backend.busy / backend.slots)
+    allowed = (each for each in catalog.current.models.get(model, ()) if caller.may_overflow or each.overflow is None)
+    if available := [backend for backend in allowed if backend.serves(model)]:
+        least_busy = min(available, key=lambda backend: (backend.overflow is not None, backend.busy / backend.slots))
         counted = _ask_owner(queue, least_busy.id, Payload(kind, jsonio.dumps(request.body)))
     if counted is None:
         return TokenCount(read_prompt(request).estimated_tokens, [], estimated=True)

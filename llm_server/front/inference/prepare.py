@@ -38,6 +38,7 @@ class PreparedRequest(NamedTuple):
     fewest_tokens: int = 0
     chosen: tuple[str, ...] = ()
     cache_salt: str = ""
+    largest_context: int = 0  # of the model's backends; 0 if any is unknown
 
     def payload(self, body: Json | bytes, requirements: Requirements, resumes_reasoning: bool = False) -> Payload:
         """What the daemon needs to run one attempt."""
@@ -158,6 +159,7 @@ def prepare(
         fewest_tokens=fewest_tokens,
         chosen=chosen,
         cache_salt=salt,
+        largest_context=max(contexts, default=0) if all(contexts) else 0,
     )
 
 

@@ -117,7 +117,11 @@ class ManagedBackend:
         """An engine is not ready to give way until the model that it is loading has had its first jobs."""
         assert self.engine is not None
         contender = self.engine.contender()
-        if contender.state == "ready" and any(turn.state == "loading" for turn in self._models.turns.values()):
+        is_loading = any(
+            turn.state == "loading" or (turn.state == "ready" and turn.seconds < turn.load_seconds)
+            for turn in self._models.turns.values()
+        )
+        if contender.state == "ready" and is_loading:
             self.engine.had_work(0)
             return contender._replace(state="loading", must_go=False)
         return contender

@@ -197,6 +197,23 @@ def test_a_used_up_quota_holds_a_batch_until_there_is_more(stack, backend):
     assert ended(client, batch).request_counts.completed == 30
 
 
+def test_a_missing_group_holds_a_batch_until_it_is_back(stack, backend):
+    gate = threading.Event()
+    backend.script = lambda call: (call.wait(gate), call.count())
+    stack.save(groups=[{"name": "class"}], aliases={"grouped": "m"})
+    wait_until(lambda: "grouped" in stack.get("/v1/models", key="ann").text)
+    key = stack.post("/admin/api/keys", {"name": "pupil", "group": "class"}, key=ADMIN).json()["keys"][0]["key"]
+    batch = start(stack.openai(key), [chat_line(number) for number in range(30)])
+    wait_until(lambda: backend.open_calls)
+    stack.save(groups=[])
+    wait_until(lambda: stack.get("/v1/models", key=key).status_code == 403)
+    gate.set()
+    wait_until(lambda: "does not exist" in stack.get("/admin/api/batches", key=ADMIN).text, "the batch to be held")
+    stack.save(groups=[{"name": "class"}])
+    wait_until(lambda: stack.get("/v1/models", key=key).ok)
+    assert ended(stack.openai(key), batch).request_counts.completed == 30
+
+
 def test_revoking_a_key_cancels_its_batch(stack, backend):
     backend.script = lambda call: call.wait()
     key = stack.post("/admin/api/keys", {"name": "passing"}, key=ADMIN).json()["keys"][0]["key"]

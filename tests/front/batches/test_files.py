@@ -138,3 +138,9 @@ def test_files_expire_but_not_from_under_a_batch(stack, backend):
     ended(client, batch)
     wait_until(lambda: not on_disk(stack, needed.id).exists(), "the input to expire")
     wait_until(lambda: not list(on_disk(stack, batch.id).iterdir()), "the results to expire")
+
+
+def test_a_compressed_upload_is_refused(stack):
+    headers = {"Authorization": "Bearer ann", "Content-Encoding": "gzip"}
+    reply = requests.post(stack.url + "/v1/files", {"purpose": "batch"}, files={"file": b"{}"}, headers=headers)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (415, "unsupported_encoding")

@@ -75,6 +75,26 @@ def test_a_transcript_is_streamed_as_it_comes(stack, backend):
     assert [each.text for each in events] == ["One"]
 
 
+def test_a_streamed_text_transcript_comes_from_an_engine_that_cannot_stream(stack, backend):
+    def script(call):
+        if call.body["response_format"] == "json":
+            call.json({"text": "One"})
+        else:
+            call.write(b"One", b"text/plain")
+            call.end(marker=False)
+
+    backend.script = script
+    events = stack.openai().audio.transcriptions.create(model="ears", file=AUDIO, stream=True, response_format="text")
+    assert [each.type for each in events] == ["transcript.text.delta", "transcript.text.done"]
+
+
+@pytest.mark.parametrize(("path", "form"), [("audio/speech", "wav"), ("images/generations", "b64_json")])
+def test_the_format_that_was_asked_for_reaches_the_engine(stack, backend, path, form):
+    backend.script = lambda call: call.json({"data": []})
+    assert stack.post(f"/v1/{path}", {"input": "Hi", "prompt": "A cat", "response_format": form}).ok
+    assert backend.calls[0].body["response_format"] == form
+
+
 def test_a_broken_stream_of_events_ends_in_an_error(stack, backend):
     backend.script = lambda call: (call.write(event(type="transcript.text.delta", delta="One")), call.wait(seconds=0.1))
     with pytest.raises(openai.APIError, match="The backend failed"):
