@@ -153,3 +153,13 @@ def test_an_order_needs_the_admin_key_and_real_names(stack):
     assert stack.post(path, {}, key="usual-key").status_code in (401, 403)
     assert order(stack, "a", "load", model="b").json()["error"]["code"] == "model_not_found"
     assert stack.post("/admin/api/backends/nope/load", {}, key=ADMIN_KEY).status_code == 404
+
+
+def test_a_started_router_serves_before_it_gives_way(rig, tmp_path, background):
+    journal = Journal(tmp_path)
+    stack = rig.stack(journal.entry("router", "--router", 3), journal.entry("a"), scheduler={"swap_wait": 1})
+    routed = background(stack.chat, model="router")
+    journal.wait_for("router start")
+    assert stack.chat(model="a").ok
+    assert routed.result(60).ok
+    assert journal.events("start", "request") == ["router start", "router request", "a start", "a request"]

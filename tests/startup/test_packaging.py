@@ -21,7 +21,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 def pins(name):
     lines = [line for line in (ROOT / name).read_text().splitlines() if not line.startswith("#")]
-    return dict(line.split("==") for line in lines)
+    return dict(line.partition(";")[0].split("==") for line in lines)
 
 
 def test_the_pins_agree_with_the_project():

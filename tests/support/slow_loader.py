@@ -23,6 +23,7 @@ def main():
     parser.add_argument("--load", type=float, default=0)
     parser.add_argument("--exit", type=float, default=0)
     parser.add_argument("--sleep-mode", action="store_true")
+    parser.add_argument("--router", type=float, help="as llama.cpp's router, whose model takes this long to load")
     options = parser.parse_args()
 
     def note(event):
@@ -60,6 +61,15 @@ def main():
         backend.routes["/health_generate?timeout_s=1"] = lambda call: call.json({}, 503 if asleep.is_set() else 200)
         backend.routes["/sleep?level=1"] = switch("sleep", asleep.set)
         backend.routes["/wake_up"] = switch("wake", asleep.clear)
+    if options.router:
+        status = {"value": "unloaded"}
+        backend.listing[0] |= {"owned_by": "llamacpp", "status": status}
+        backend.routes["/props"] = lambda call: call.json({"role": "router", "max_instances": 1})
+        backend.routes["/models/load"] = lambda call: (
+            time.sleep(options.router),
+            status.update(value="loaded"),
+            call.json({}),
+        )
     signal.signal(signal.SIGTERM, leave)
     note("start")
     print(f"loading {options.name}", file=sys.stderr, flush=True)
