@@ -77,7 +77,7 @@ def test_a_transcript_is_streamed_as_it_comes(stack, backend):
 
 def test_a_streamed_text_transcript_comes_from_an_engine_that_cannot_stream(stack, backend):
     def script(call):
-        if call.body["response_format"] == "json":
+        if call.body["response_format"] == ["json"]:
             call.json({"text": "One"})
         else:
             call.write(b"One", b"text/plain")
