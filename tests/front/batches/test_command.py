@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import threading
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
@@ -66,7 +67,8 @@ def test_ctrl_c_leaves_the_batch_running_and_says_how_to_attach(batch, backend, 
     backend.script = lambda call: (call.wait(go_on), call.count())
     (tmp_path / "in.jsonl").write_bytes(jsonl([chat_line(0), chat_line(1)]))
     words = [*LLM_SERVER, "batch", "run", "in.jsonl", "-o", "out.jsonl"]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as command:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as command:
         assert "Started" in command.stderr.readline()
         assert "Running" in command.stderr.readline()
         command.send_signal(signal.SIGINT)
