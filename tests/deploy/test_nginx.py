@@ -147,7 +147,8 @@ def test_websockets_are_counted_by_the_real_address(site):
 
 def test_the_size_of_a_request_is_for_the_proxy_to_judge(site, backend):
     def post(megabytes):
-        return site.post("127.0.0.10", {"messages": [{"role": "user", "content": "x" * megabytes * 2**20}]})
+        source = f"127.0.1.{megabytes}"  # a refusal counts towards its address's rate
+        return site.post(source, {"messages": [{"role": "user", "content": "x" * megabytes * 2**20}]})
 
     assert post(3).status == 200
     assert len(backend.calls[0].text) == 3 * 2**20
