@@ -20,7 +20,9 @@ def test_the_cluster_changes_under_load_with_no_failed_request(rig, background):
         while not done.is_set():
             chunks = list(events(stack.chat(stream=True, max_tokens=15)))
             assert (text_of(chunks), chunks[-1]) == (counting(15), "[DONE]")
+            replies.append(chunks)
 
+    replies = []
     clients = [background(client) for _ in range(8)]
     try:
         entries = [{"backend_url": backend.url, "concurrent_gens": 2} for backend in (first, second)]
@@ -44,7 +46,8 @@ def test_the_cluster_changes_under_load_with_no_failed_request(rig, background):
     for finished in clients:
         finished.result()
     assert (first.most_open, first.open_calls, second.most_open) == (2, [], 5)
-    assert "attempts=2" not in stack.logs
+    # A job on its way to a removed backend is handed back, but none may reach an engine twice.
+    assert len(first.calls) + len(second.calls) == len(replies)
     stack.wait_idle()
 
 
