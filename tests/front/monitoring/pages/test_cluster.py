@@ -37,7 +37,7 @@ def test_an_engine_is_loaded_and_unloaded_and_a_failed_start_shows_its_output(ad
     add_backends(journal.entry("coder", "--load", 3), journal.entry("broken", start=crash, devices=["gpu1"]))
     state = admin.locator(".backend", has_text="coder").locator(".pill")
     expect(state).to_have_text("Stopped")
-    expect(admin.locator("#figures")).to_contain_text("2 models would have to load first")
+    expect(admin.locator("#figures")).to_contain_text("up to about 15 s for a new request")
     button(admin, "Load coder").click()
     expect(state).to_have_text("Loading")
     button(admin, "Unload coder").click()
