@@ -83,9 +83,8 @@ class Catalog:
 
     def defaults_for(self, name: str | None, settings: Settings) -> Json:
         """The request fields that go with a name, if it is an alias."""
-        alias = (
-            self._alias_for(name or settings.default_model or "", settings) if name or settings.default_model else None
-        )
+        name = name or settings.default_model
+        alias = self._alias_for(name, settings) if name else None
         return {} if alias is None else settings.aliases[alias].defaults
 
     def allows(self, caller: Caller, name: str | None, model: str, settings: Settings) -> bool:

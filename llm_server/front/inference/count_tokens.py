@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gevent
 
 from llm_server.front.auth.caller import Caller
+from llm_server.front.catalog import Requirements
 from llm_server.front.inference.prompt_size import read_prompt
 from llm_server.front.inference.rate import count_against_rate
 from llm_server.front.live_catalog import LiveCatalog
@@ -36,7 +37,7 @@ def count_tokens(
     model = request.body["model"] = catalog.find_model(request.body.get("model"), caller, settings)
     count_against_rate(queue, caller, settings)
     counted = None
-    allowed = (each for each in catalog.current.models.get(model, ()) if caller.may_overflow or each.overflow is None)
+    allowed = catalog.current.fitting(Requirements(model, 0, 0, may_overflow=caller.may_overflow))
     if available := [backend for backend in allowed if backend.serves(model)]:
         least_busy = min(available, key=lambda backend: (backend.overflow is not None, backend.busy / backend.slots))
         counted = _ask_owner(queue, least_busy.id, Payload(kind, jsonio.dumps(request.body)))
