@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bench.client import Connection
 from bench.replies import fault_of
-from bench.text import expected_text
+from bench.text import TOKEN_LENGTH, expected_text
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ def anonymous(number):
 
 def user_message(text):
     return {"role": "user", "content": text}
+
+
+def random_message(tokens):
+    """It shares no prefix that a router could follow."""
+    return user_message(random.randbytes(tokens * TOKEN_LENGTH // 2).hex())
 
 
 class Load:
@@ -100,7 +105,7 @@ class Client:
     async def ask(self, tokens, stream=True, messages=None, simulated=True, **fields):
         """Return the reply if it is whole; otherwise count its fault and return None."""
         load, target = self.load, self.load.deployment.target
-        messages = messages or [user_message(random.randbytes(4).hex())]  # shares no prefix that a router could follow
+        messages = messages or [random_message(2)]
         body = {"model": load.deployment.model, "messages": messages, "max_tokens": tokens, "stream": stream}
         body |= fields | target.fields(self.caller)
         if not (self._connection and self._connection.usable):

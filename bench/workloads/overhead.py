@@ -6,13 +6,13 @@ from contextlib import suppress
 from statistics import median, quantiles
 
 from bench.deployment import Cluster
-from bench.load import until
+from bench.load import random_message, until
 from bench.workloads.base import EVERYONE, OURS, PROXIES, Bound, Check, Workload, ratio
 
 ROOMY = Cluster(engines=1, slots=256)
 LATENCY, REQUEST_CPU, TOKEN_CPU = "Median latency, ms", "CPU per request, µs", "CPU per token, µs"
 REDIS_REQUEST_CPU, REDIS_TOKEN_CPU = "Redis's part per request, µs", "Redis's part per token, µs"
-MEMORY = "Memory afterwards, MB"
+REPLY_CPU, MEMORY = "CPU per reply, ms", "Memory afterwards, MB"
 STREAM_CLOSE, PLAIN_CLOSE = "Stream: slowest close, ms", "Plain request: slowest close, ms"
 CLOSE_PATIENCE_SECONDS = 0.5
 
@@ -54,20 +54,42 @@ def request_checks(results):
     yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))
 
 
-async def tokens(load):
-    streams, length, token_seconds = 200, 100, 0.02
+async def cost_of_streams(load, streams, length, prompt_tokens, start_seconds):
+    """The CPU time and the seconds that streams of 50 tokens a second take, with their starts spread evenly."""
     processes = load.deployment.processes
-    await load.deployment.engines.control(token_seconds=token_seconds)
+    await load.deployment.engines.control(token_seconds=0.02)
 
     async def stream(index):
-        await asyncio.sleep(index / streams * 10 * token_seconds)  # spreads the tokens evenly over each interval
-        await load.client().ask(length)
+        messages = [random_message(prompt_tokens)]
+        await asyncio.sleep(index / streams * start_seconds)
+        await load.client().ask(length, messages=messages)
 
     before, started = processes.cpu_seconds(), time.monotonic()
     await asyncio.gather(*map(stream, range(streams)))
-    seconds, received = time.monotonic() - started, load.whole * length
+    seconds = time.monotonic() - started
     await processes.settle()
-    cpu, memory = processes.cpu_seconds().since(before), processes.megabytes()
+    return processes.cpu_seconds().since(before), seconds
+
+
+async def typical(load):
+    cpu, seconds = await cost_of_streams(load, streams=64, length=300, prompt_tokens=1000, start_seconds=1)
+    figures = {
+        REPLY_CPU: cpu.total / load.whole * 1000,
+        "Tokens per second": load.whole * 300 / seconds,
+        MEMORY: load.deployment.processes.megabytes().total,
+    }
+    return figures | ({"Redis's part per reply, ms": cpu.redis / load.whole * 1000} if cpu.redis else {})
+
+
+def typical_checks(results):
+    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REPLY_CPU, "litellm"), Bound(10))
+    yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REPLY_CPU, "smg"), aim=Bound(most=2))
+    yield Check("Times less memory than LiteLLM", lambda: results.times_less(MEMORY, "litellm"), Bound(2), Bound(4))
+
+
+async def tokens(load):
+    cpu, seconds = await cost_of_streams(load, streams=200, length=100, prompt_tokens=2, start_seconds=0.2)
+    received, memory = load.whole * 100, load.deployment.processes.megabytes()
     figures = {TOKEN_CPU: cpu.total / received * 1e6, "Tokens per second": received / seconds, MEMORY: memory.total}
     redis = {REDIS_TOKEN_CPU: cpu.redis / received * 1e6, "Redis's part of the memory, MB": memory.redis}
     return figures | (redis if cpu.redis else {})
@@ -119,6 +141,16 @@ def hang_up_checks(results):
 
 
 WORKLOADS = (
+    Workload(
+        "typical",
+        "A typical reply",
+        "64 streams start within a second. Each has 1,000 tokens of prompt and 300 of reply, at 50 tokens a second.",
+        ROOMY,
+        typical,
+        typical_checks,
+        PROXIES,
+        charted=REPLY_CPU,
+    ),
     Workload(
         "latency",
         "Latency",
