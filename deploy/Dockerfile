@@ -3,11 +3,14 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src
 RUN python -m venv /opt/llm-server
-COPY requirements.txt ./
+COPY pyproject.toml requirements.txt requirements-extras.txt README.md CONTRIBUTING.md ./
 RUN /opt/llm-server/bin/pip install --no-cache-dir -r requirements.txt
-COPY pyproject.toml README.md ./
+COPY config/config.example.yml config/config.schema.json config/
+COPY deploy/nginx.conf deploy/
+COPY deploy/systemd deploy/systemd
+COPY docs docs
 COPY llm_server llm_server
-RUN /opt/llm-server/bin/pip install --no-cache-dir --no-deps .
+RUN /opt/llm-server/bin/pip install --no-cache-dir -c requirements-extras.txt '.[oidc]'
 
 FROM python:3.11-slim-bookworm
 # `serve` runs its private Redis from this package. tini reaps the workers of a front that has crashed.

@@ -8,9 +8,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # tests/upgrade runs the previous release
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # Redis and llama-server come from conda-forge.
-      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run

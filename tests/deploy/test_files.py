@@ -79,7 +79,7 @@ def test_a_unit_leaves_time_to_drain(name):
 @pytest.mark.large
 @pytest.mark.parametrize("name", UNITS)
 def test_systemd_accepts_a_unit_without_a_warning(name, tmp_path):
-    assert shutil.which("systemd-analyze"), "This test needs systemd-analyze: `sudo apt-get install systemd`."
+    assert shutil.which("systemd-analyze"), "This test needs systemd, which `./run test --all` installs."
     (tmp_path / name).write_text((DEPLOY / "systemd" / name).read_text().replace("/opt/llm-server", sys.prefix))
     result = subprocess.run(["systemd-analyze", "verify", tmp_path / name], capture_output=True, text=True)
     assert (result.returncode, [line for line in result.stderr.splitlines() if name in line]) == (0, [])
@@ -110,10 +110,12 @@ def test_the_image_s_python_steps_give_a_server_that_passes_its_health_check(rig
     for instruction, argument in stages()[0]:
         if instruction == "COPY":
             *names, target = argument.split()
+            (source / (target if target.endswith("/") else Path(target).parent)).mkdir(exist_ok=True)
             subprocess.run(["cp", "-R", *names, source / target], cwd=REPOSITORY, check=True)
         elif instruction == "RUN":
             subprocess.run(moved(argument), shell=True, cwd=source, env=os.environ | {"PATH": path}, check=True)
     shutil.rmtree(source)
+    subprocess.run([moved("/opt/llm-server/bin/python"), "-c", "import authlib, joserfc"], check=True)  # for sign-on
 
     environment = {name: moved(value).replace("$PATH", path) for name, value in image()["ENV"].items()}
     config = Path(environment["LLM_SERVER_CONFIG"])

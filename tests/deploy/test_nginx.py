@@ -3,7 +3,6 @@
 import http.client
 import json
 import re
-import shutil
 import socket
 import ssl
 import subprocess
@@ -13,7 +12,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.installs import REPOSITORY
+from tests.support.installs import REPOSITORY, program
 from tests.support.processes import Process
 from tests.support.scripted import counting
 from tests.support.waiting import free_port, wait_until
@@ -33,13 +32,11 @@ class Site:
     """Each client connects from a loopback address of its own."""
 
     def __init__(self, folder, front_url):
-        program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-        assert program and shutil.which("openssl"), "These tests need: `sudo apt-get install nginx-light openssl`."
         self.ports = {"80": free_port(), "443": free_port()}
         self.host = f"{NAME}:{self.ports['443']}"
-        certify = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -keyout privkey.pem -out fullchain.pem"
+        certify = "req -x509 -newkey rsa:2048 -nodes -days 1 -keyout privkey.pem -out fullchain.pem"
         names = ["-subj", f"/CN={NAME}", "-addext", f"subjectAltName=DNS:{NAME}"]
-        subprocess.run([*certify.split(), *names], cwd=folder, check=True, capture_output=True)
+        subprocess.run([program("openssl"), *certify.split(), *names], cwd=folder, check=True, capture_output=True)
         self.tls = ssl.create_default_context(cafile=folder / "fullchain.pem")
 
         site = (REPOSITORY / "deploy/nginx.conf").read_text()
@@ -50,7 +47,8 @@ class Site:
         temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
         basics = f"daemon off; master_process off; error_log stderr warn; pid {folder}/pid; events {{}}"
         (folder / "nginx.conf").write_text(f"{basics} http {{ access_log off; {temporary}\n{site}}}")
-        self.process = Process([program, "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"], folder / "log")
+        command = [program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
+        self.process = Process(command, folder / "log")
 
     def socket(self, source, port="443"):
         return socket.create_connection(("127.0.0.1", self.ports[port]), 20, (source, 0))

@@ -1,7 +1,7 @@
 """The package as it is installed elsewhere."""
 
+import os
 import re
-import shutil
 import subprocess
 import sys
 import tomllib
@@ -34,29 +34,54 @@ def test_the_pins_agree_with_the_project():
             assert name == "llm-server" or pinned[name] in requirement.specifier
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.large)])
-def test_serve_works_when_installed_outside_the_checkout(source, tmp_path, rig):
-    def run(*command):
-        subprocess.run(command, check=True, cwd=tmp_path, capture_output=True)
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.large)])
+def installed(request, tmp_path_factory):
+    """An environment outside the checkout, with the package and nothing else."""
+    folder = tmp_path_factory.mktemp("installed")
 
-    if source == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
-    package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+file://{ROOT}"
+    def run(*command):
+        subprocess.run(command, check=True, cwd=folder, capture_output=True)
+
+    if request.param == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
+    package = next(folder.glob("*.whl")) if request.param == "wheel" else f"git+file://{ROOT}"
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
     run(*pip, "install", "--no-compile", "-c", ROOT / "requirements.txt", package)
+    (folder / "env/redis").symlink_to(Path(sys.prefix, "redis"))
+    return folder / "env"
 
-    command = [tmp_path / "env/bin/llm-server", "serve", "--listen", str(free_port())]
-    env = {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
-    if not shutil.which("redis-server"):
-        (tmp_path / "env/redis").symlink_to(Path(sys.prefix, "redis"))
-    assert ".[engine]" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    serve = Process([*command, "--backend", rig.backend().url], tmp_path / "log", env, tmp_path)
-    try:
-        curl = wait_until(lambda: re.search(r"curl .*", serve.log), "the greeting", 120)[0]
-        assert counting(40) in subprocess.getoutput(curl)
-        assert "<title>" in subprocess.getoutput(f"curl -s 127.0.0.1:{command[-1]}/")
-    finally:
-        serve.terminate()
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+class TestInstalled:
+    def test_serve_works(self, installed, tmp_path, rig):
+        command = [installed / "bin/llm-server", "serve", "--listen", str(free_port())]
+        env = {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path), "PYTHONPATH": ""}
+        alone = subprocess.run(command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True)
+        assert ".[engine]" in alone.stderr
+        serve = Process([*command, "--backend", rig.backend().url], tmp_path / "log", env, tmp_path)
+        try:
+            curl = wait_until(lambda: re.search(r"curl .*", serve.log), "the greeting", 120)[0]
+            assert counting(40) in subprocess.getoutput(curl)
+            assert "<title>" in subprocess.getoutput(f"curl -s 127.0.0.1:{command[-1]}/")
+        finally:
+            serve.terminate()
+
+    def test_it_says_its_version(self, installed):
+        assert output(installed, "llm-server", "--version").split()[-1] == PROJECT["version"]
+
+    def test_every_file_that_the_code_names_is_shipped(self, installed):
+        code = "".join(path.read_text() for path in (ROOT / "llm_server").rglob("*.py"))
+        named = {*re.findall(r"docs/[\w/-]+\.md", code), *re.findall(r'shipped\("([^"]+)"', code)}
+        folder = Path(output(installed, "python", "-c", "from llm_server.shipped import shipped; print(shipped(''))"))
+        assert folder.is_relative_to(installed)
+        assert [name for name in (*named, "config/config.example.yml") if not (folder / name).is_file()] == []
+
+    def test_nobodys_own_config_is_shipped(self, installed):
+        assert list(installed.glob("lib/*/site-packages/llm_server/**/config.yml")) == []
+
+
+def output(environment, program, *words):
+    command = [environment / "bin" / program, *words]
+    return subprocess.check_output(command, cwd=environment, env=os.environ | {"PYTHONPATH": ""}, text=True).strip()

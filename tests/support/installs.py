@@ -20,12 +20,14 @@ def conda_env(name: str, *specs: str) -> Path:
     """The folder of an environment with these conda-forge packages; their programs are in its bin/."""
 
     def install(folder: Path) -> None:
-        program = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
-        if program is None:
-            raise RuntimeError(f"Installing {', '.join(specs)} needs micromamba, mamba or conda on PATH.")
-        _run(program, "create", "-y", "-q", "-p", folder, "--override-channels", "-c", "conda-forge", *specs)
+        _run(sys.executable, REPOSITORY / "tools/conda_forge.py", folder, *specs)
 
     return _cached(f"conda/{name}", specs, install)
+
+
+def program(name: str, package: str | None = None) -> str:
+    """The program on PATH, or else conda-forge's."""
+    return shutil.which(name) or str(conda_env(package or name, package or name) / "bin" / name)
 
 
 def python_env(name: str, *requirements: str) -> Path:

@@ -1,13 +1,13 @@
 """One Chromium for each module. It reaches the proxy through nginx under a sub-path, which the pages must allow for."""
 
 import re
-import shutil
 
 import pytest
 import requests
 
 from tests.front.monitoring.browser import DESKTOP, chromium, expect, sign_in
 from tests.front.monitoring.figures import ADMIN_KEY
+from tests.support.installs import program
 from tests.support.processes import Process
 from tests.support.waiting import free_port, wait_until
 
@@ -38,13 +38,11 @@ def browser():
 @pytest.fixture(scope="module")
 def site(_shared, tmp_path_factory):
     """The address of the proxy's root."""
-    program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-    assert program, "The browser tests need nginx: `sudo apt-get install nginx-light`."
     folder, port = tmp_path_factory.mktemp("nginx"), free_port()
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
     (folder / "conf").write_text(NGINX.format(folder=folder, temporary=temporary, port=port, front=_shared[1].url))
-    nginx = Process([program, "-e", "stderr", "-p", folder, "-c", folder / "conf"], folder / "log")
+    nginx = Process([program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "conf"], folder / "log")
     url = f"http://127.0.0.1:{port}/llm/"
     try:
         wait_until(lambda: requests.get(url, timeout=5).ok, "nginx")
