@@ -6,7 +6,7 @@ from llm_server.backends.ollama.adapter import OllamaAdapter
 from llm_server.backends.openai import profiles
 from llm_server.backends.openai.adapter import OpenAIAdapter
 from llm_server.backends.reading import dig
-from llm_server.backends.translating.native import NO_SUCH_ROUTE
+from llm_server.backends.statuses import NO_SUCH_ROUTE, probe
 from llm_server.backends.transport import Transport
 from llm_server.backends.vllm_demo import VllmDemoAdapter
 from llm_server.backends.whisper_cpp import TITLE, WhisperCppAdapter
@@ -38,24 +38,14 @@ def _recognise(transport: Transport) -> str:
     else:
         profile = profiles.by_owner(owner)
         may_be_ollama = profile is None or profile.name == "ollama"  # some known engines imitate its routes
-        return "ollama" if may_be_ollama and _ask(transport, "/") == b"Ollama is running" else "openai"
+        return "ollama" if may_be_ollama and probe(transport, "/") == b"Ollama is running" else "openai"
     if "model_names" in _worker_status(transport):
         return "fastchat"
-    if isinstance(page := _ask(transport, "/"), bytes) and TITLE in page:
+    if isinstance(page := probe(transport, "/"), bytes) and TITLE in page:
         return "whisper.cpp"
-    return "vllm-demo" if _ask(transport, "/generate") == 405 else "openai"  # 405: it exists, for POST
+    return "vllm-demo" if probe(transport, "/generate") == 405 else "openai"  # 405: it exists, for POST
 
 
 def _worker_status(transport: Transport) -> Json:
-    answer = _ask(transport, "/worker_get_status", "POST")
+    answer = probe(transport, "/worker_get_status", "POST")
     return (jsonio.object_or_none(answer) if isinstance(answer, bytes) else None) or {}
-
-
-def _ask(transport: Transport, path: str, method: str = "GET") -> bytes | int:
-    """The body, or the status of a refusal."""
-    try:
-        return transport.read(path, {} if method == "POST" else None, method=method).strip()
-    except ApiError as error:
-        if error.status in (502, 503, 504):  # no answer yet, rather than a no
-            raise
-        return error.status

@@ -4,12 +4,12 @@ from collections.abc import Generator
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.reading import dig
+from llm_server.backends.statuses import NO_SUCH_ROUTE
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.cumulative import GrowingText
 from llm_server.backends.translating.native import (
     GUESSED_CONTEXT,
-    NO_SUCH_ROUTE,
     configured_template,
     cumulative_frames,
 )

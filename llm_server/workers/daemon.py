@@ -23,9 +23,10 @@ from llm_server.queue.outbox import Call
 from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
+from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.job import Cancelled, JobRunner
 from llm_server.workers.pausing import Pauser
-from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
+from llm_server.workers.served_backend import ServedBackend
 
 if TYPE_CHECKING:
     from llm_server.workers.on_demand.controller import OnDemand

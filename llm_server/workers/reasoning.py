@@ -11,12 +11,13 @@ from gevent.lock import Semaphore
 from llm_server.backends.base import Adapter
 from llm_server.backends.reading import dig
 from llm_server.backends.reasoning_forms import Form, in_its_field, left_out
-from llm_server.backends.transport import BackendBroke, BackendUnreachable
+from llm_server.backends.statuses import TRY_AGAIN
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import has_media
 from llm_server.protocol.usage import Usage
+from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.relay import Relay
 
 SECONDS_TO_TRUST_A_NO = 600
@@ -65,7 +66,7 @@ class ReasoningForms:
         try:
             with gevent.Timeout(seconds, TimeoutError):
                 self.find(body)
-        except (ApiError, MalformedOutput, BackendUnreachable, BackendBroke, TimeoutError):
+        except BACKEND_FAULTS:
             self._not_before[body["model"]] = time.monotonic() + SECONDS_TO_TRUST_A_NO
 
     def is_due(self, model: str) -> bool:
@@ -115,7 +116,7 @@ class ReasoningForms:
         except MalformedOutput:
             return _Sample()
         except ApiError as error:
-            if error.status in (429, 502, 503, 504):  # which says nothing about the form
+            if error.status in TRY_AGAIN:  # which says nothing about the form
                 raise
             return _Sample()
 

@@ -1,11 +1,16 @@
-"""One contract for real vLLM and SGLang, with a real llama-server as the spare. Each engine starts twice."""
+"""One contract for real vLLM and SGLang, with a real llama-server as the spare.
+
+Two of the deaths end the engine, so two of each are started, side by side: one with a reasoning model and one without.
+"""
 
 import contextlib
 import itertools
+import json
 import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import psutil
@@ -37,10 +42,13 @@ SETTINGS = {
     "separate_caches": True,
 }
 UNIT = {"type": "object", "properties": {"unit": {"enum": ["C", "F"]}}, "required": ["unit"]}
-TOOL = {"type": "function", "function": {"name": "weather", "parameters": UNIT | {"additionalProperties": False}}}
+# Both engines hold a call's arguments to the schema only if the tool is strict.
+WEATHER = {"name": "weather", "parameters": UNIT | {"additionalProperties": False}, "strict": True}
+CALL_TOKENS = 100  # this tokenizer spells `<tool_call>` out, so that the shortest call takes over 40
 TERSE = '{"backend": "xgrammar", "disable_any_whitespace": true}'  # so small a model would write spaces for ever
 REASONING_PARSER = ("--reasoning-parser", "qwen3")
-LONG = 48
+LONG = 32
+LONGEST_SILENCE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -101,16 +109,26 @@ def engine(request):
     return request.param
 
 
-@contextlib.contextmanager
-def started(engine, reasons, folders):
-    with engine.start(reasons) as server, reasoning_llama_server(4) as spare, Rig(folders) as rig:
-        yield Cluster(engine, server, spare, rig.stack(server, spare, slots=4, **SETTINGS))
+@pytest.fixture(scope="module")
+def servers(engine):
+    """By whether their model reasons."""
+    with contextlib.ExitStack() as running:
+        with ThreadPoolExecutor() as pool:
+            plain, reasoning = pool.map(running.enter_context, (engine.start(False), engine.start(True)))
+        yield {False: plain, True: reasoning}
+
+
+@pytest.fixture(scope="module")
+def spare():
+    with reasoning_llama_server(4) as server:
+        yield server
 
 
 @pytest.fixture(scope="class")
-def _cluster(engine, request, tmp_path_factory):
-    with started(engine, request.cls.reasons, tmp_path_factory) as cluster:
-        yield cluster
+def _cluster(engine, servers, spare, request, tmp_path_factory):
+    server = servers[request.cls.reasons]
+    with Rig(tmp_path_factory) as rig:
+        yield Cluster(engine, server, spare, rig.stack(server, spare, slots=4, **SETTINGS))
 
 
 @pytest.fixture
@@ -129,7 +147,7 @@ def long_plain_reply(stack):
 
 
 def survives(cluster, background, death):
-    """Two streams and a plain request run when `death` comes. Returns the longest silence of a stream after it."""
+    """Two streams and a plain request run when `death` comes, and all three must end whole."""
     stack, under_way, times = cluster.stack, threading.Semaphore(0), ([], [])
 
     def stream(moments):
@@ -153,7 +171,7 @@ def survives(cluster, background, death):
     assert logged(stack, reply.headers["X-Request-Id"])["attempts"] != "1"
     silence = max(later - sooner for moments in times for sooner, later in itertools.pairwise(moments))
     print(f"{cluster.engine.name}: the longest silence was {silence:.1f} s")
-    return silence
+    assert silence <= LONGEST_SILENCE_SECONDS
 
 
 class TestWithAReasoningModel:
@@ -273,12 +291,26 @@ class TestWithAPlainModel:
     reasons = False
 
     def test_a_forced_tool_becomes_anthropics_tool_use(self, cluster):
-        tool = {"name": "weather", "input_schema": TOOL["function"]["parameters"]}
-        body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 40, "temperature": 0}
-        reply = cluster.stack.post(
-            "/v1/messages", body | {"tools": [tool], "tool_choice": {"type": "tool", "name": "weather"}}
-        )
+        tool = {"name": "weather", "input_schema": WEATHER["parameters"], "strict": True}
+        body = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": CALL_TOKENS, "temperature": 0}
+        choice = {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}
+        reply = cluster.stack.post("/v1/messages", body | {"tools": [tool], "tool_choice": choice})
         assert dig(reply.json(), "content", -1, "input") in ({"unit": "C"}, {"unit": "F"}), reply.text
+        assert reply.json()["stop_reason"] == "tool_use"
+
+    def test_a_streamed_call_equals_the_engines_own(self, cluster, background):
+        tools = {"tools": [{"type": "function", "function": WEATHER}], "tool_choice": "required"}
+        fields = tools | {"parallel_tool_calls": False, "max_tokens": CALL_TOKENS, "temperature": 0}
+        theirs = background(direct, cluster, **fields)
+        with cluster.stack.openai().chat.completions.stream(
+            model=MODEL, messages=[{"role": "user", "content": QUESTION}], **fields
+        ) as stream:
+            [ours] = stream.get_final_completion().choices[0].message.tool_calls
+        [call] = theirs.result()["choices"][0]["message"]["tool_calls"]
+        assert (ours.function.name, json.loads(ours.function.arguments)) == (
+            "weather",
+            json.loads(call["function"]["arguments"]),
+        )
 
     def test_sigterm(self, cluster, background):
         """vLLM leaves its requests hanging. SGLang tries to finish them."""

@@ -2,11 +2,12 @@
 
 from llm_server.backends.openai.checks import optional
 from llm_server.backends.reading import dig
+from llm_server.backends.statuses import probe
 from llm_server.backends.transport import Transport
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, ModelKind
-from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 
+_POOLED: tuple[Kind, ...] = ("rerank", "embedding")
 _ENCODER_VOCABULARIES = (3, 4)  # llama.cpp's numbers for WordPiece and Unigram, which chat models do not use
 
 
@@ -17,7 +18,7 @@ def unknown(transport: Transport, entry: Json) -> ModelKind | None:
 def vllm(transport: Transport, entry: Json) -> ModelKind | None:
     """It has only the routes that its model can serve. An embedder can also rerank, so the order matters."""
     kinds: tuple[Kind, ...] = ("chat", "embedding", "rerank", "transcription", "speech", "image")
-    served = (ENDPOINTS[kind] for kind in kinds if _status(transport, "GET", kind) == 405)
+    served = (ENDPOINTS[kind] for kind in kinds if probe(transport, ENDPOINTS[kind].path) == 405)
     return next((endpoint.model_kind for endpoint in served), None)
 
 
@@ -36,7 +37,7 @@ def llama_cpp(transport: Transport, entry: Json) -> ModelKind | None:
             any(str(word).startswith(flag) for word in arguments) for flag in ("--rerank", "--embedding")
         )
     elif vocabulary is not None:
-        reranks, embeds = _status(transport, "POST", "rerank") == 400, _status(transport, "POST", "embedding") == 400
+        reranks, embeds = (probe(transport, ENDPOINTS[kind].path, "POST") == 400 for kind in _POOLED)
     else:
         return None
     if reranks:
@@ -51,13 +52,3 @@ def tei(transport: Transport, entry: Json) -> ModelKind | None:
 
 def infinity(transport: Transport, entry: Json) -> ModelKind | None:
     return "rerank" if "rerank" in str(entry.get("capabilities")) else "embedding"
-
-
-def _status(transport: Transport, method: str, kind: Kind) -> int:
-    try:
-        transport.read(ENDPOINTS[kind].path, {} if method == "POST" else None, method=method)
-    except ApiError as error:
-        if error.status == 503:  # no answer yet
-            raise
-        return error.status
-    return 200

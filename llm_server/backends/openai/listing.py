@@ -1,12 +1,13 @@
 """Finds where a server keeps OpenAI's routes, under /v1 or at its address itself, and reads its model list."""
 
+from llm_server.backends.statuses import NO_SUCH_ROUTE, UNAVAILABLE
 from llm_server.backends.transport import Transport
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 
 MODELS = "/v1/models"
-_NO_LIST = (400, 404, 405, 501)
+_NO_LIST = (400, *NO_SUCH_ROUTE)
 # A server with no model list must have one of these.
 _ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank"),
@@ -62,7 +63,7 @@ class Listing:
         try:
             self._transport.read(route, {}, method="POST")
         except ApiError as error:
-            if error.status in (401, 403, 502, 503, 504):
+            if error.status in (401, 403, *UNAVAILABLE):
                 raise
-            return error.status not in (404, 405, 501)
+            return error.status not in NO_SUCH_ROUTE
         return False

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from llm_server.backends.statuses import NO_SUCH_ROUTE
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.frames import read_frames
@@ -14,7 +15,6 @@ from llm_server.settings.model import Backend
 if TYPE_CHECKING:
     from llm_server.protocol.chat_template import ChatTemplate
 
-NO_SUCH_ROUTE = (404, 405, 501)
 GUESSED_CONTEXT = 4096  # the longest reply, where neither the client nor the engine gives a limit
 MAX_REPLY_TOKENS = 2**18
 SPARE_FRAMES = 1024

@@ -9,6 +9,7 @@ from llm_server.loops import start_loop
 from llm_server.queue.messages import Order, TurnNote
 from llm_server.queue.turns import Contender
 from llm_server.settings.model import Backend, Settings
+from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.job import JobRunner
 from llm_server.workers.on_demand import policy
 from llm_server.workers.on_demand.demand import Demand
@@ -16,7 +17,7 @@ from llm_server.workers.on_demand.engine import EngineTurn, RunningEngine
 from llm_server.workers.on_demand.models import ModelTurns
 from llm_server.workers.on_demand.started import Folders, StartedEngine
 from llm_server.workers.on_demand.turn import Turn
-from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend, Turns
+from llm_server.workers.served_backend import ServedBackend, Turns
 
 SECONDS_TO_FINISH = 1  # what a running reply gets at the end of a turn, before it is paused
 FIRST_LOOK_SECONDS = 0.1

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 import gevent
 
+from llm_server.backends.statuses import UNAVAILABLE
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.messages import Action
 from llm_server.settings.model import Backend
+from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.on_demand.engine import EngineTurn, address_of
 from llm_server.workers.on_demand.locks import Locks
 from llm_server.workers.on_demand.process import GRACE_SECONDS, EngineProcess, run_stop_command
 from llm_server.workers.on_demand.turn import LoadFailed, too_slow
-from llm_server.workers.served_backend import BACKEND_FAULTS, ServedBackend
+from llm_server.workers.served_backend import ServedBackend
 
 log = logging.getLogger(__name__)
 
@@ -169,7 +171,7 @@ def _answers(config: Backend) -> bool:
         with gevent.Timeout(1, TimeoutError):
             Transport(config).read("/v1/models")
     except ApiError as error:
-        return error.status not in (502, 503, 504)
+        return error.status not in UNAVAILABLE
     except BACKEND_FAULTS:
         return False
     return True

@@ -12,7 +12,7 @@ import gevent
 from llm_server.queue.messages import Action, ShownState, TurnNote
 from llm_server.queue.turns import Contender, State
 from llm_server.settings.model import HIGHEST_PRIORITY
-from llm_server.workers.served_backend import BACKEND_FAULTS, describe_fault
+from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 
 log = logging.getLogger(__name__)
 
