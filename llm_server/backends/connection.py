@@ -9,19 +9,25 @@ import time
 
 import httptools
 
+from llm_server.backends.ticks import TickedReads
 from llm_server.protocol.errors import MalformedOutput
 
 _READ_BYTES = 2**16
 _MAX_BYTES_WITHOUT_BODY = 2**17
 _BYTES_PER_TURN = 2**18
+_TRICKLE_BYTES = 2**13
+_PROMPT_READS = 3  # the head, the role and the first token wait for no tick
 
 
 class Connection:
     """Reads have no timeout of their own: the daemon watches each job's deadline, which saves a timer per token."""
 
-    def __init__(self, opened: socket.socket) -> None:
+    def __init__(self, opened: socket.socket, ticks: TickedReads) -> None:
         opened.settimeout(None)
         self._socket = opened
+        self._descriptor = opened.fileno()
+        self._ticks = ticks
+        self._small_reads = 0  # in a row
         self._parser = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_data_after_close=True)
         self._body: list[bytes] = []
@@ -36,14 +42,21 @@ class Connection:
 
     def send(self, request: bytes) -> None:
         self.status, self.is_complete, self._ends_by_closing, self._bytes_without_body = 0, False, True, 0
-        self.media_type = ""
+        self.media_type, self._small_reads = "", 0
         self._socket.sendall(request)
 
     def read(self) -> bytes:
         """Whatever has arrived of the body, or b"" at its end. Raises OSError if the connection breaks."""
         body = self._body
         while not body and not self.is_complete:
+            if self._small_reads >= _PROMPT_READS:
+                self._ticks.wait(self._descriptor)
             received = self._socket.recv(_READ_BYTES)
+            if len(received) < _TRICKLE_BYTES:
+                self._small_reads += 1
+            else:
+                self._small_reads = 0
+                self._ticks.forget(self._descriptor)
             self._bytes_this_turn += len(received)
             if self._bytes_this_turn > _BYTES_PER_TURN:  # a socket that is never empty would starve the other jobs
                 self._bytes_this_turn = 0
@@ -65,6 +78,7 @@ class Connection:
         return piece
 
     def close(self) -> None:
+        self._ticks.forget(self._descriptor)
         self._socket.close()
         del self._parser  # it refers back to this object
 
@@ -83,3 +97,4 @@ class Connection:
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)
+        self._ticks.forget(self._descriptor)

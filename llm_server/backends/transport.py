@@ -16,6 +16,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from llm_server.backends.connection import Connection
 from llm_server.backends.forms import Form
 from llm_server.backends.model_names import ModelNames
+from llm_server.backends.ticks import TickedReads
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
@@ -50,7 +51,8 @@ class Reply(Protocol):
 class Transport:
     """A caller's deadline arrives as a TimeoutError thrown into a read, and is passed on as it is."""
 
-    def __init__(self, config: Backend) -> None:
+    def __init__(self, config: Backend, ticks: TickedReads | None = None) -> None:
+        """A daemon gives all its transports the same `ticks`."""
         prepared = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
         self._url = urlsplit(config.public_url)
         self.names = ModelNames(config.models)
@@ -65,6 +67,7 @@ class Transport:
         self._headers = {name: value for name, value in headers.items() if isinstance(value, str)}
         self._head = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         self._idle: deque[Connection] = deque()
+        self._ticks = ticks or TickedReads()
         self._tls: ssl.SSLContext | None = None
 
     def target(self, path: str) -> str:
@@ -161,7 +164,7 @@ class Transport:
         except (urllib3.exceptions.HTTPError, OSError) as error:
             reason = getattr(error.__cause__ or error, "strerror", None)
             raise BackendUnreachable(reason or "the connection timed out") from error
-        return Connection(opener.sock)
+        return Connection(opener.sock, self._ticks)
 
 
 def _as_object(data: bytes) -> Json:

@@ -15,6 +15,7 @@ from llm_server.queue.outbox import Argument, Call
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
 SECONDS_BETWEEN_BATCHES = 0.004
+SECONDS_BETWEEN_CHARGES = 0.1
 UNREAD_PART_BYTES = 4 * 2**20  # of one job, in Redis
 SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -29,8 +30,8 @@ class ReplyBatcher:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._pieces: dict[bytes, list[Argument]] = {}
-        self._charges: list[Argument] = []
-        self._next_batch = 0.0
+        self._charges: dict[bytes, float] = {}
+        self._next_batch = self._next_charges = 0.0
         self._timer: Any = None
 
     def add_piece(self, front: bytes, head: bytes, data: bytes) -> None:
@@ -41,8 +42,14 @@ class ReplyBatcher:
             pieces += (head, data)
 
     def add_charge(self, job: bytes, total: float) -> None:
-        self._charges += (job, total)
-        self._send_soon()
+        """It leaves with the first batch after charges are due, which is ahead of any job's end."""
+        self._charges[job] = total
+        if time.monotonic() >= self._next_charges:
+            self._send_soon()
+
+    def finish(self, daemon: str, job: bytes, *arguments: Argument) -> None:
+        self._next_charges = 0  # the slot goes to whoever has been served least
+        self.link.send("finish", daemon, job, *arguments)
 
     def _send_soon(self) -> None:
         if self._timer is not None:
@@ -59,12 +66,14 @@ class ReplyBatcher:
         self.link.wake()
 
     def gather(self) -> list[Call]:
+        now = time.monotonic()
         if self._pieces:
-            self._next_batch = time.monotonic() + SECONDS_BETWEEN_BATCHES
+            self._next_batch = now + SECONDS_BETWEEN_BATCHES
         batches: list[tuple[str, Argument, list[Argument]]] = [("deliver", *batch) for batch in self._pieces.items()]
-        if self._charges:
-            batches.append(("charge", self.link.process, self._charges))
-        self._pieces, self._charges = {}, []
+        self._pieces = {}
+        if self._charges and now >= self._next_charges:
+            batches.append(("charge", self.link.process, [part for charge in self._charges.items() for part in charge]))
+            self._charges, self._next_charges = {}, now + SECONDS_BETWEEN_CHARGES
         return [
             (name, (first, *rest[start : start + ARGUMENTS_PER_CALL]))
             for name, first, rest in batches
@@ -110,7 +119,7 @@ class ReplyChannel:
     def finish(self, total_cost: float | None, *last: Piece) -> None:
         """Give the slot back, with the last pieces in the same step."""
         pieces = [part for kind, data in last for part in self._piece(kind, data)]
-        self._batcher.link.send("finish", self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
+        self._batcher.finish(self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
 
     def _next_blob_name(self) -> str:
         return f"{self._job.decode()}/{self._sequence + 1}"

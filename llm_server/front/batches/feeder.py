@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gevent
@@ -10,7 +11,7 @@ from gevent.event import Event
 from gevent.pool import Group
 
 from llm_server.front import refusals
-from llm_server.front.batches.folder import Folder
+from llm_server.front.batches.folder import Folder, in_thread
 from llm_server.front.batches.journal import Journal, Verdict
 from llm_server.front.batches.lines import LineRequest, is_worth_waiting_out, result_of
 from llm_server.front.batches.plan import Plan, read_line
@@ -26,6 +27,7 @@ from llm_server.records.batches import Batch
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 8
 MOST_UNSAVED_BYTES = 8 * 2**20
+READ_AHEAD_BYTES = 2**16  # a read goes through a thread, which costs as much as a short line does
 
 
 class Feeder:
@@ -57,20 +59,42 @@ class Feeder:
     def _feed(self, models: list[str], window_for: Callable[[str], Window]) -> None:
         for model in models:
             window, running = window_for(model), Group()
-            for request in self._plan.by_model[model]:
-                if self._journal.has(request):
-                    continue
+            for request, data in self._unanswered(model):
                 self.may_go_on.wait()
-                window.enter(size := self._plan.sizes[request])
-                line: gevent.Greenlet[..., Any] = self._greenlets.spawn(self._run, request)
+                window.enter(size := len(data))
+                line: gevent.Greenlet[..., Any] = self._greenlets.spawn(self._run, request, data)
                 running.add(line)
                 line.rawlink(functools.partial(_leave, window, size))
                 gevent.sleep(0)  # lets the client's other batches at the window
             running.join()
 
-    def _run(self, request: int) -> None:
+    def _unanswered(self, model: str) -> Iterator[tuple[int, bytes]]:
+        requests, size = [], 0
+        for request in self._plan.by_model[model]:
+            if not self._journal.has(request):
+                requests.append(request)
+                size += self._plan.sizes[request]
+            if size >= READ_AHEAD_BYTES:
+                yield from zip(requests, self._read(requests), strict=True)
+                requests, size = [], 0
+        yield from zip(requests, self._read(requests), strict=True)
+
+    def _read(self, requests: list[int]) -> list[bytes]:
+        def read() -> list[bytes]:
+            with open(self._folder.root / self._batch.input_path, "rb") as file:
+                return [os.pread(file.fileno(), self._plan.sizes[each], self._plan.offsets[each]) for each in requests]
+
+        while requests:
+            try:
+                return in_thread(read)
+            except OSError as error:
+                self.obstacle = ApiError(503, f"The batch's input cannot be read: {error.strerror}.")
+                gevent.sleep(1)
+        return []
+
+    def _run(self, request: int, data: bytes) -> None:
         pause = FIRST_PAUSE_SECONDS
-        while (obstacle := self._try(request)) is not None:
+        while (obstacle := self._try(request, data)) is not None:
             self.obstacle = obstacle
             if obstacle.code in ("cancelled", "revoked_key"):
                 self._on_news()
@@ -81,13 +105,9 @@ class Feeder:
             self.may_go_on.clear()
             self._on_news()
 
-    def _try(self, request: int) -> ApiError | None:
+    def _try(self, request: int, data: bytes) -> ApiError | None:
         """Gives the line a result, or returns what it has to wait out."""
         gateway, batch, request_id = self._gateway, self._batch, new_request_id()
-        try:
-            data = self._folder.read(batch.input_path, self._plan.offsets[request], self._plan.sizes[request])
-        except OSError as error:
-            return ApiError(503, f"The batch's input cannot be read: {error.strerror}.")
         line = read_line(data, batch.endpoint)
         try:
             caller = gateway.identifier.restore(batch.caller, gateway.settings.current)

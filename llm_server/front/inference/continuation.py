@@ -49,7 +49,7 @@ class Transcript:
 
     def __init__(self) -> None:
         self._unread: list[bytes] = []
-        self._unread_bytes = 0
+        self._unread_bytes = self._unread_events = 0
         self._text = self._reasoning = ""
         self._tokens = self._reasoning_tokens = 0
         self._blank_tokens = 0  # at the end
@@ -68,6 +68,7 @@ class Transcript:
         self.is_empty = False
         self._unread.append(events)
         self._unread_bytes += len(events)
+        self._unread_events += events.count(b"\n") // 2
         if self._unread_bytes > _PARSE_AFTER_BYTES:
             self._read()
 
@@ -100,7 +101,7 @@ class Transcript:
 
     def rough_tokens(self) -> int:
         """Parses nothing, so it also counts the few events that carry no output."""
-        return self._tokens + b"".join(self._unread).count(b"\n\n")
+        return self._tokens + self._unread_events
 
     @property
     def has_only_reasoned(self) -> bool:
@@ -160,7 +161,7 @@ class Transcript:
         return sse.event({**self._head, "choices": [{"index": 0, **nothing, "finish_reason": "length"}]})
 
     def _read(self) -> None:
-        unread, self._unread, self._unread_bytes = self._unread, [], 0
+        unread, self._unread, self._unread_bytes, self._unread_events = self._unread, [], 0, 0
         if count := self._count:
             self._read_runs(unread[: self._counted_runs])
             self._count, self._tokens, unread = None, count.generated, unread[self._counted_runs :]
