@@ -110,7 +110,7 @@ class Gateway:
         prepared = make(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
-        inference.admission = self._reservations.admission(request_id, prepared)
+        inference.admission = self._reservations.admission(inference)
         self.requests.add(inference)
         return inference
 

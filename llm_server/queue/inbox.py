@@ -36,9 +36,8 @@ def read_forever(connection: AbstractConnection, process: str, block_seconds: fl
             last_id, pieces = entry_id, iter(fields)
             for header, data in zip(pieces, pieces, strict=True):
                 name, job, sequence = header.split()
-                if (
-                    kind := _KINDS[name]
-                ) is _ROLL_CALL:  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
+                kind = _KINDS[name]
+                if kind is _ROLL_CALL:  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
                     untrimmed = READS_PER_TRIM
                 receive(kind, job, int(sequence), data)
         untrimmed += 1

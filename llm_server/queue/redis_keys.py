@@ -49,9 +49,7 @@ CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a j
 CROWD_OF = PREFIX + "crowd-of:"  # + client. The same, of its users
 
 RUNNING = PREFIX + "running:"  # + pool. Sorted set: running job -> priority
-PAUSABLE = (
-    PREFIX + "pausable:"
-)  # + pool. Sorted set of those that could be paused: the lowest priority, then the newest
+PAUSABLE = PREFIX + "pausable:"  # + pool. Sorted set of those that could be paused: lowest priority, then newest
 PAUSING = PREFIX + "pausing:"  # + pool. The job that has been asked to pause. Expires
 VISIT = PREFIX + "visit:"  # + pool. JSON: who used it last, and until when it counts as shared. Expires
 

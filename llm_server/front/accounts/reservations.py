@@ -1,7 +1,8 @@
 """Keeps the overshoot of a quota to one request.
 
 Before a request is queued, the most that it can use is set aside. If the open requests could use up a quota, the next
-one waits here until enough of them have ended, and is then either queued or refused.
+one waits here until enough of them have ended, and is then either queued or refused. A batch's line that is still
+queued hands its tokens back to a live request.
 """
 
 import time
@@ -12,8 +13,10 @@ from gevent.event import Event
 from llm_server.front import refusals
 from llm_server.front.accounts.quotas import quotas_of
 from llm_server.front.accounts.usage_buffer import UsageBuffer
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.prompt_size import BYTES_PER_TOKEN
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage, usage_for_slot_time
 from llm_server.queue import quotas, redis_keys
 from llm_server.queue.link import Link
@@ -54,9 +57,15 @@ class Reservations:
         self.usage = usage
         self.lines: dict[Person, Line] = {}
         self.first_in_line: set[Reservation] = set()
+        self.in_background: dict[Reservation, Inference] = {}
 
-    def admission(self, request_id: str, prepared: PreparedRequest) -> "Reservation | None":
-        return Reservation(self, request_id, prepared) if quotas_of(prepared.caller) else None
+    def admission(self, inference: Inference) -> "Reservation | None":
+        if not quotas_of(inference.prepared.caller):
+            return None
+        reservation = Reservation(self, inference.id, inference.prepared)
+        if inference.prepared.background:
+            self.in_background[reservation] = inference
+        return reservation
 
 
 class Reservation:
@@ -64,6 +73,7 @@ class Reservation:
         self._all = reservations
         self._id = request_id
         self._caller, self._settings, self._tokens = prepared.caller, prepared.settings, most_tokens(prepared)
+        self._is_background = prepared.background
         self._person = (self._caller.id, self._caller.user, prepared.background)
         self._line = reservations.lines.setdefault(self._person, Line())
         self._line.members += 1
@@ -79,7 +89,22 @@ class Reservation:
             return True
         if not self._is_in_line:
             self._join_line()
+        if not self._is_background:
+            self._displace_queued_lines()
         return False
+
+    def _shares_a_quota_with(self, other: "Reservation") -> bool:
+        return not set(self._names).isdisjoint(other._names)
+
+    def _displace_queued_lines(self) -> None:
+        """They rank below everything, so they could keep their tokens for as long as the engines are busy."""
+        for other, inference in self._all.in_background.items() if self._names else ():
+            if inference.attempt and inference.attempt.is_waiting and self._shares_a_quota_with(other):
+                inference.abort(ApiError(429, "Live requests need what is left of the quota.", "quota_needed"))
+
+    def _is_behind_live_work(self) -> bool:
+        live = (first for first in self._all.first_in_line if not first._is_background)
+        return self._is_background and any(map(self._shares_a_quota_with, live))
 
     def _reserve(self) -> bool:
         """Half of what is left is kept for people who hold nothing, since a group's members share a quota."""
@@ -94,6 +119,8 @@ class Reservation:
             for quota in in_force
         ]
         self._names, part = [each.name for each in terms], 0.5 if line.holding else 1
+        if self._is_behind_live_work():
+            return False
         line.holding += 1
         try:
             self._is_holding, used_up = quotas.reserve(self._all.link, self._id, self._tokens, part, terms)
@@ -104,7 +131,7 @@ class Reservation:
         return self._is_holding
 
     def _join_line(self) -> None:
-        waiting, caller, is_background = self._line.waiting, self._caller, self._person[2]
+        waiting, caller, is_background = self._line.waiting, self._caller, self._is_background
         for verdict, limit in (
             (Verdict("user_requests", 0, 0, ""), None if is_background else caller.user_limits.queued_requests),
             (Verdict("client_requests", 0, 0, ""), None if is_background else caller.queued_requests),
@@ -135,11 +162,12 @@ class Reservation:
         """Call it before the usage is counted, or Redis could hear of these tokens twice."""
         if self._names:
             quotas.settle(self._all.link, self._id, usage.prompt + usage.generated, self._names)
+        self._all.in_background.pop(self, None)
         self._leave_line()
         self._line.holding -= self._is_holding
         self._line.members -= 1
         if not self._line.members:
             del self._all.lines[self._person]
         for first in self._all.first_in_line if self._is_holding else ():
-            if not set(first._names).isdisjoint(self._names):
+            if self._shares_a_quota_with(first):
                 first.wake()

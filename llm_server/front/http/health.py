@@ -47,7 +47,7 @@ def own_requests() -> Response:
 
 
 def _place_of(job: cluster.JobView, position: int, catalog: Catalog) -> Json:
-    is_down = not any(backend.available for backend in catalog.models.get(job.model, ()))
+    is_down = not any(backend.serves(job.model) for backend in catalog.models.get(job.model, ()))
     state = "loading" if catalog.seconds_until_loaded(job.model) else "paused" if job.paused else "queued"
     return {
         "id": job.request_id,

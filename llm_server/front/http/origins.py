@@ -26,7 +26,7 @@ def add_cors_headers(context: RequestContext, response: Response) -> Response:
     headers["Access-Control-Allow-Origin"] = environ["HTTP_ORIGIN"]
     headers["Access-Control-Expose-Headers"] = EXPOSED_HEADERS
     if environ["REQUEST_METHOD"] == "OPTIONS":
-        headers["Access-Control-Allow-Methods"] = "GET, POST"
+        headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
         headers["Access-Control-Allow-Headers"] = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
         headers["Access-Control-Allow-Private-Network"] = "true"  # Chrome asks, for a public page and a local proxy
         headers["Access-Control-Max-Age"] = str(PREFLIGHT_SECONDS)

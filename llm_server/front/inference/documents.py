@@ -6,12 +6,12 @@ import sys
 import time
 from collections import OrderedDict
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from gevent import subprocess
 from gevent.lock import Semaphore
 
 from llm_server.front.inference import pdf_text
+from llm_server.pacing import Limiter
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
 
@@ -44,7 +44,7 @@ class Documents:
 
     def __init__(self) -> None:
         self._readers = Semaphore(READERS)
-        self._turns: WeakValueDictionary[str, Semaphore] = WeakValueDictionary()
+        self._turns = Limiter()
         self._texts: OrderedDict[tuple[str, bytes], _Text] = OrderedDict()
 
     def inline(self, body: Json, client: str, context: int | None) -> Json:
@@ -76,7 +76,7 @@ class Documents:
             return _NOTHING
         key = (client, hashlib.sha256(data).digest())  # by client, or its speed would tell what others have sent
         if key not in self._texts:
-            with self._turns.setdefault(client, Semaphore()), self._readers:
+            with self._turns.place(client, 1), self._readers:
                 if key not in self._texts:
                     if time.monotonic() > deadline:
                         return _NOTHING

@@ -8,10 +8,6 @@ from llm_server.settings.model import Settings
 
 # Engines also embed, rerank and transcribe with some chat models, and rerank with embedders. Their answer decides.
 _MAY_ALSO_SERVE: tuple[tuple[ModelKind, ModelKind], ...] = (("embedding", "rerank"),)
-_NOUNS = (
-    *(("embedding", "an embedding"), ("rerank", "a rerank"), ("transcription", "a transcription")),
-    *(("speech", "a speech"), ("image", "an image")),
-)
 
 
 def choose_model(catalog: LiveCatalog, settings: Settings, caller: Caller, kind: Kind, name: str | None) -> str:
@@ -34,8 +30,9 @@ def choose_model(catalog: LiveCatalog, settings: Settings, caller: Caller, kind:
     if found not in ("chat", wanted) and (found, wanted) not in _MAY_ALSO_SERVE:
         route = next(row.path for row in ENDPOINTS.values() if row.model_kind == found)
         choices = ", ".join(list(catalog.current.names_for(caller, settings, wanted))[:20]) or "there is none"
+        article = "an" if found[0] in "aeiou" else "a"
         message = (
-            f"{model!r} is {dict(_NOUNS)[found]} model. Use it with {route}, or name a model for {wanted}: {choices}."
+            f"{model!r} is {article} {found} model. Use it with {route}, or name a model for {wanted}: {choices}."
         )
         raise ApiError(400, message, "wrong_model_kind", param="model")
     return model
