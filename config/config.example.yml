@@ -16,7 +16,7 @@ cluster:
     concurrent_gens: 8                 # default: what it reports, found from its load (vLLM, SGLang), or a guess
     reserved_slots: 0                  # kept for clients with nothing running, or a priority above 0
     # name: gpu1                       # for logs, usage and metrics. Default: its URL
-    # mode: openai                     # or ollama, fastchat, vllm-demo. Default: recognised
+    # mode: openai                     # or ollama, fastchat, vllm-demo, whisper.cpp. Default: recognised
     # api_key: ${BACKEND_KEY}
     # models: [llama-3]                # or {our-name: its-name}. Default: all that it lists
     # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}

@@ -7,10 +7,14 @@ import click
 
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.protocol.chat_template import ChatTemplate
+from llm_server.settings.daemon_names import NAME_VARIABLE, DaemonName
 from llm_server.settings.loading import DEFAULT_PATH, Source
+from llm_server.shipped import shipped
 
 STARTER = """\
-# A saved change applies within 2 s. `llm-server check` finds mistakes; config.example.yml lists every setting.
+# A saved change applies within 2 s. `llm-server check` finds mistakes.
+# Every setting: {example}
+# The manual: {manual}
 
 listen: 127.0.0.1:8400                  # 0.0.0.0:8400 serves other machines; add a key first
 
@@ -26,7 +30,7 @@ limits:
 # Once any key exists, here or from `llm-server keys add`, requests need one.
 keys:
   # - name: alice
-  #   key: ${ALICE_KEY}
+  #   key: ${{ALICE_KEY}}
   #   priority: 10
 """
 
@@ -41,7 +45,8 @@ def init(config: Path | None) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600, exist_ok=False)  # it is likely to hold keys
-        path.write_text(STARTER, "utf-8")
+        starter = STARTER.format(example=shipped("config/config.example.yml"), manual=shipped("docs/README.md"))
+        path.write_text(starter, "utf-8")
     except OSError as error:
         raise click.ClickException(f"Cannot write {path}: {error.strerror}. Name another file with --config.") from None
     click.echo(f"Wrote {path}. Put your engine's address in it, then run `llm-server serve`.")
@@ -61,11 +66,15 @@ def check(config: Path | None, probe: bool) -> None:
             try:
                 ChatTemplate(backend.chat_template)
             except ValueError as error:
-                problem = source.document().problem(("cluster", index, "chat_template"), str(error))
+                problem = source.document(source.read()).problem(("cluster", index, "chat_template"), str(error))
                 raise click.ClickException(problem) from None
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
+    daemon = DaemonName(os.environ.get(NAME_VARIABLE))
+    for backend in settings.cluster:
+        if not daemon.may_serve(backend):
+            click.echo(f"Warning: {daemon.why_not(backend)}", err=True)
     if probe:
         from llm_server.cli.probe import probe_all
 
-        if not probe_all(settings):
+        if not probe_all(settings, source.folder, daemon):
             raise SystemExit(1)

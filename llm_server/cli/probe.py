@@ -1,11 +1,13 @@
 """`check --probe`: tries everything that the config names."""
 
 import contextlib
+import os
 import queue
 import shutil
 import threading
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import click
 
@@ -14,20 +16,27 @@ from llm_server.backends.recognise import adapter_for
 from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import check_server
 from llm_server.settings.commands import program_of
+from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.model import Backend, Settings
 from llm_server.settings.values import without_credentials
-from llm_server.workers.served_backend import BACKEND_FAULTS, describe_fault
+from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 
 SECONDS_EACH = 6
 
 
-def probe_all(settings: Settings) -> bool:
+def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> bool:
     """Prints a line for each, and returns whether all of them work."""
     probes: dict[str, Callable[[], str]] = {}
     for url in (settings.redis_url, settings.records_url):
         name = f"Redis at {without_credentials(url)}" if url else "The private Redis"
         probes[name] = partial(_try_redis, url) if url else find_server
-    probes |= {backend.label: partial(_try_backend, backend) for backend in settings.cluster}
+    for backend in settings.cluster:
+        if not daemon.may_serve(backend):  # its address and its commands are another machine's
+            click.echo(f"skip   {backend.label}: probe it on {backend.runs_on}")
+        elif backend.start:
+            probes[backend.label] = partial(_find_commands, backend, folder)
+        else:
+            probes[backend.label] = partial(_try_backend, backend)
     results = {name: _start(probe) for name, probe in probes.items()}
     all_work = True
     for name, result in results.items():
@@ -57,12 +66,24 @@ def _try_redis(url: str) -> str:
     return f"version {check_server(url)}"
 
 
+def _find_commands(backend: Backend, folder: Path) -> str:
+    """An engine is not started for a probe, so this only finds the programs of `start` and `stop`."""
+    for setting, command in (("start", backend.start), ("stop", backend.stop)):
+        if command and (fault := _fault_of(program_of(command), folder)):
+            raise FileNotFoundError(f"its {setting} command, {fault}")
+    return f"started on demand, models: {', '.join(map(ascii, backend.models or ()))}"
+
+
+def _fault_of(program: str, folder: Path) -> str | None:
+    if "/" not in program:
+        return None if shutil.which(program) else f"{program!r}, is not on PATH"
+    path = folder / program
+    if not path.is_file():
+        return f"{path}, does not exist. Commands run in the config file's folder"
+    return None if os.access(path, os.X_OK) else f"{path}, is not executable. Run chmod +x on it"
+
+
 def _try_backend(backend: Backend) -> str:
-    if backend.start:  # it is not started for this, and may be on another machine
-        program = program_of(backend.start)
-        if not (backend.runs_on or "/" in program or shutil.which(program)):
-            raise FileNotFoundError(f"its start command, {program!r}, is not on PATH")
-        return f"started on demand, models: {', '.join(map(ascii, backend.models or ()))}"
     adapter = adapter_for(backend, transport_for(backend))
     found = adapter.describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"

@@ -27,14 +27,13 @@ def show_place(place: Place) -> str:
 
 
 class Document:
-    def __init__(self, name: str, raw: bytes, environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, saved: str, environment: Mapping[str, str]) -> None:
         self.name = name
         self._environment = environment
         self._lines: dict[Place, int] = {(): 1}
         self._budget = _MAX_VALUES
         self._stray_lines: dict[Place, int] = {}
         self._templates: list[yaml.Node] = []
-        saved = _decode(raw).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
         # Text copied from a web page is indented with no-break spaces; tabs at a line's end are never meant.
         self.data: Any = self._read(re.sub(r"[ \t]+$", "", saved.replace("\u00a0", " "), flags=re.MULTILINE))
         if self._templates:  # there every character counts
@@ -120,10 +119,13 @@ def _as_json_value(text: str) -> Any:
     return text
 
 
-def _decode(raw: bytes) -> str:
+def text_of(raw: bytes) -> str:
+    """A file as editors save it, with each line ending in a newline."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", "replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", "replace")
+        text = raw.decode("utf-16", "replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")

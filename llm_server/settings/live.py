@@ -40,7 +40,7 @@ class LiveSettings:
             raw = self.source.read()
             settings = self.source.parse(raw)
             if last_good is not None and raw != last_good[0]:
-                self._require_no_accident(last_good[1], settings, raw)
+                self._refuse_to_open_unasked(last_good[1], settings)
         except ConfigError:
             if last_good is None:
                 raise
@@ -71,7 +71,8 @@ class LiveSettings:
             self.current = Settings.model_construct(
                 **{name: getattr(before, name) for name in Settings.model_fields} | closed
             )
-            self._refuse(f"{self.problem} They were not kept, so the file's keys are refused until it is mended.")
+            self.problem += " They were not kept, so the file's keys are refused until it is mended."
+            log.error("%s", self.problem)
         # Comparing contents covers every way of saving: in place, by rename and by symlink swap.
         start_loop("Following the config file", self.check, POLL_SECONDS)
 
@@ -82,7 +83,7 @@ class LiveSettings:
         except ConfigError as error:
             if self._seen is None and self._applied is not None:
                 self._applied = None
-                self._refuse(f"The last good settings stay in force. {error}")
+                self._refuse(error)
             self._seen = None
             return
         is_settled, self._seen = raw == self._seen, raw
@@ -90,11 +91,11 @@ class LiveSettings:
             self._applied = raw
             try:
                 new = self.source.parse(raw)
-                self._require_no_accident(self.current, new, raw)
+                self._refuse_to_open_unasked(self.current, new)
                 if (last_good := self._last_good()) and last_good[0] != raw:  # a save that only another process saw
-                    self._require_no_accident(last_good[1], new, raw)
+                    self._refuse_to_open_unasked(last_good[1], new)
             except ConfigError as error:
-                self._refuse(f"The last good settings stay in force. {error}")
+                self._refuse(error)
             else:
                 self._keep(raw)
                 self._put_in_force(new)
@@ -109,9 +110,7 @@ class LiveSettings:
         if self._copy is not None:
             self._copy.keep(raw)
 
-    def _require_no_accident(self, old: Settings, new: Settings, raw: bytes) -> None:
-        if not raw.strip():
-            raise ConfigError(f"{self.source.path} is empty. Write {{}} in it if you mean every default.")
+    def _refuse_to_open_unasked(self, old: Settings, new: Settings) -> None:
         was_closed = old.auth_required or (old.auth_required is None and (old.keys or old.sign_on))
         if was_closed and not (new.keys or new.sign_on) and new.auth_required is None:
             raise ConfigError(
@@ -132,6 +131,6 @@ class LiveSettings:
         log.log(logging.WARNING if names else logging.INFO, "Reloaded %s. %s", self.source.path, self.problem or "")
         self.on_change()
 
-    def _refuse(self, problem: str) -> None:
-        self.problem = problem
-        log.error("%s", problem)
+    def _refuse(self, error: ConfigError) -> None:
+        self.problem = f"The last good settings stay in force. {error}"
+        log.error("%s", self.problem)

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -10,7 +11,8 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from llm_server.settings.document import ConfigError, Document, Place
+from llm_server.settings import other_proxies
+from llm_server.settings.document import ConfigError, Document, Place, text_of
 from llm_server.settings.model import Alias, Backend, Section, Settings
 
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
@@ -47,26 +49,45 @@ class Source:
     def load(self) -> Settings:
         return self.parse(self.read())
 
-    def document(self, raw: bytes | None = None) -> Document:
-        return Document(str(self.path or "config"), self.read() if raw is None else raw, os.environ)
+    @property
+    def folder(self) -> Path:
+        """Where the file's relative paths start, and where its commands run."""
+        return self.path.parent if self.path else Path.cwd()
+
+    def document(self, raw: bytes) -> Document:
+        return Document(self._name, text_of(raw), os.environ)
 
     def parse(self, raw: bytes) -> Settings:
-        document = self.document(raw)
+        text = text_of(raw)
+        # A full disk or a crash empties a file. It then loses data_dir too, and with it all trace of having had keys.
+        if not text.strip() and self.path and self.path.is_file():
+            raise ConfigError(f"{self.path} is empty. Restore it, or write {{}} in it if you mean every default.")
         try:
-            settings = Settings.model_validate({} if document.data is None else document.data)
-        except ValidationError as error:
-            problems = [document.problem(item["loc"], _explain(item)) for item in error.errors()[:10]]
-            raise ConfigError("\n".join(problems)) from None
+            settings = _validate(self.document(raw))
+        except ConfigError as error:
+            if (advice := other_proxies.advice_for(self._name, text)) is None:
+                raise
+            is_partly_ours = re.search(r"^cluster:", text, re.MULTILINE)
+            raise ConfigError(f"{error}\n{advice}" if is_partly_ours else advice) from None
         changes = dict(self.overrides)
         cluster = {backend.id: backend for backend in settings.cluster}
         for entry in changes.pop("cluster", ()):
             backend = Backend.model_validate(entry)
             cluster.setdefault(backend.id, backend)
-        folder = self.path.parent if self.path else Path.cwd()
-        if "\0" in str(settings.data_dir):
-            raise ConfigError(document.problem(("data_dir",), "a path cannot hold a NUL character"))
-        data_dir = Path(os.path.normpath(folder / os.path.expanduser(settings.data_dir)))
+        data_dir = Path(os.path.normpath(self.folder / os.path.expanduser(settings.data_dir)))
         return settings.model_copy(update={**changes, "cluster": tuple(cluster.values()), "data_dir": data_dir})
+
+    @property
+    def _name(self) -> str:
+        return str(self.path or "config")
+
+
+def _validate(document: Document) -> Settings:
+    try:
+        return Settings.model_validate({} if document.data is None else document.data)
+    except ValidationError as error:
+        problems = [document.problem(item["loc"], _explain(item)) for item in error.errors()[:10]]
+        raise ConfigError("\n".join(problems)) from None
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -31,6 +31,9 @@ LOWEST_PRIORITY, HIGHEST_PRIORITY = -100, 100
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
+CountOrZero = Annotated[int, Field(ge=0, le=10**12)]
+SecondsOrZero = Annotated[float, Field(ge=0, le=10**6)]
+Folder = Annotated[Path, AfterValidator(values.folder)]
 Name = Annotated[str, AfterValidator(values.name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
 ModelNames = Annotated[
@@ -45,7 +48,7 @@ Origins = Annotated[tuple[Annotated[str, AfterValidator(values.origin)], ...], B
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -80,7 +83,7 @@ class Backend(Section):
     """A Jinja template that turns messages into a prompt, for modes vllm-demo and fastchat."""
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
-    overflow_after: Annotated[float, Field(ge=0, le=10**6)] | None = None
+    overflow_after: SecondsOrZero | None = None
     """Makes it a hosted API, which takes a request only after this many seconds of waiting, expected or real."""
     start: Command | None = Field(default=None, repr=False)
     """Starts the engine when a request wants one of its `models`. Text or a list of words, run with no shell."""
@@ -129,7 +132,7 @@ class Backend(Section):
         return self
 
     @model_validator(mode="after")
-    def _reserve_fewer_than_all(self) -> Self:
+    def _reserves_no_more_than_it_has(self) -> Self:
         if self.concurrent_gens and self.reserved_slots > self.concurrent_gens:
             raise ValueError("reserved_slots cannot be more than concurrent_gens")
         return self
@@ -144,7 +147,7 @@ class Alias(Section):
 class Limits(Section):
     simultaneous_requests_per_ip: Count | None = 32
     """Running requests; further ones wait."""
-    queued_requests_per_ip: Annotated[int, Field(ge=0, le=10**12)] | None = 2048
+    queued_requests_per_ip: CountOrZero | None = 2048
     """Waiting requests; further ones get 429."""
     requests_per_minute: Count | None = 3000
     max_output_tokens: Count | None = None
@@ -161,7 +164,7 @@ class KeyLimits(Section):
     """A limit that is left out takes the per-IP value. null lifts it."""
 
     simultaneous_requests: Count | None = None
-    queued_requests: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    queued_requests: CountOrZero | None = None
     requests_per_minute: Count | None = None
     max_output_tokens: Count | None = None
 
@@ -298,7 +301,7 @@ class Timeouts(Section):
     between_tokens: Positive = 120
     plain_reply: Positive = 1800
     """From getting a slot to the whole reply, where the backend is not streaming."""
-    outage: Annotated[float, Field(ge=0, le=10**6)] = 30
+    outage: SecondsOrZero = 30
     """How long requests wait for a model that has no backend."""
     load: Positive = 300
     """For an engine that is started on demand, or a model that is swapped in, to be ready."""
@@ -319,14 +322,14 @@ class Scheduler(Section):
     """The longest wait for that backend while another is free, in seconds."""
     pause: bool = True
     """Pause a reply, and continue it later, when a waiting request is owed its slot."""
-    swap_wait: Annotated[float, Field(ge=0, le=10**6)] = 30
+    swap_wait: SecondsOrZero = 30
     """How long a request waits before a busy model must give up its device, in seconds."""
 
 
 class Batches(Section):
     enabled: bool = True
     """Accept files and batches. Their prompts and replies are written to the disk."""
-    folder: Path = Path("batches")
+    folder: Folder = Path("batches")
     """Where their files are kept. A relative path starts at data_dir. All fronts must share it."""
     max_file_mb: Positive = 200
     """The size of one upload."""
@@ -351,7 +354,7 @@ class Responses(Section):
 class Settings(Section):
     listen: Annotated[str, AfterValidator(values.listen_address)] = "127.0.0.1:8400"
     web_processes: Annotated[int, Field(ge=1, le=256)] = 1
-    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("llm-server"))
+    data_dir: Folder = Field(default_factory=lambda: platformdirs.user_data_path("llm-server"))
     """Keys, usage and the admin key. A relative path starts at this file. Default: the user's data directory."""
     redis_url: RedisUrl | None = Field(default=None, repr=False)
     """Default: `serve` runs a private Redis; other roles use redis://127.0.0.1:6379."""

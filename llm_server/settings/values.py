@@ -4,6 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 from datetime import date
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -88,6 +89,12 @@ def name(text: str) -> str:
     if not text or len(text) > 200 or not text.isprintable():
         raise ValueError("use 1 to 200 printable characters")
     return text
+
+
+def folder(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("a path cannot hold a NUL character")
+    return path
 
 
 def day(value: Any, read: Callable[[Any], date]) -> date:

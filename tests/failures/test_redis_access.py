@@ -21,7 +21,7 @@ ADMIN = {"Authorization": "Bearer the-admin-key-of-this-test"}
 
 def documented_rules(user):
     """The words after the password in the manual's ACL for this user."""
-    manual = (Path(__file__).parents[2] / "docs/failures.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/redis.md").read_text("utf-8")
     return re.search(rf"^ACL SETUSER {user} on >\S+ (.*)$", manual, re.MULTILINE)[1].split()
 
 

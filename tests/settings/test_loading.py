@@ -26,11 +26,6 @@ def parse(text):
     return Source().parse(text if isinstance(text, bytes) else text.encode())
 
 
-def check(tmp_path, text, *flags):
-    (path := tmp_path / "config.yml").write_text(text)
-    return CliRunner().invoke(main, ["check", "--config", str(path), *flags])
-
-
 @pytest.mark.parametrize(
     ("text", "line", "words"),
     [
@@ -77,8 +72,8 @@ def check(tmp_path, text, *flags):
         ("just some words\n", 1, "expected `key: value` lines"),
     ],
 )
-def test_a_mistake_is_reported_with_its_line_and_its_fix(tmp_path, text, line, words):
-    result = check(tmp_path, text)
+def test_a_mistake_is_reported_with_its_line_and_its_fix(run_on, text, line, words):
+    result = run_on(text, "check")
     assert result.exit_code == 1
     assert f"config.yml, line {line}: " in result.output
     assert words in result.output
@@ -87,8 +82,8 @@ def test_a_mistake_is_reported_with_its_line_and_its_fix(tmp_path, text, line, w
 @pytest.mark.parametrize(
     "text", ["admin_key: two secret words\n", "admin_key: [secret\n", "redis_url: x://u:secret@h\n"]
 )
-def test_an_error_never_repeats_a_secret(tmp_path, text):
-    result = check(tmp_path, text)
+def test_an_error_never_repeats_a_secret(run_on, tmp_path, text):
+    result = run_on(text, "check")
     assert result.exit_code == 1
     assert "secret" not in result.output.replace(str(tmp_path), "")
 
@@ -151,11 +146,11 @@ def test_the_schema_is_current_and_accepts_the_example():
         jsonschema.validate({"limit": {}}, schema)
 
 
-def test_probe_tries_redis_and_each_backend(tmp_path, rig):
+def test_probe_tries_redis_and_each_backend(run_on, rig):
     working, missing = rig.backend(), rig.backend(started=False)
-    assert check(tmp_path, f"cluster: [backend_url: '{working.url}']", "--probe").exit_code == 0
+    assert run_on(f"cluster: [backend_url: '{working.url}']", "check", "--probe").exit_code == 0
     text = f"redis_url: redis://:pw@127.0.0.1:{missing.port}\ncluster: [backend_url: '{missing.url}']"
-    result = check(tmp_path, text, "--probe")
+    result = run_on(text, "check", "--probe")
     assert (result.exit_code, result.output.count("FAILED"), "pw@" in result.output) == (1, 2, False)
 
 

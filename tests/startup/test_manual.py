@@ -16,8 +16,9 @@ from tests.support.processes import Process
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs|requestOverrides):")  # Prometheus's and SillyTavern's files
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+INDEX = ROOT / "docs/README.md"
+OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs:|requestOverrides:|# LiteLLM$|# llama-swap$)")
 
 
 def blocks(page, language):
@@ -37,13 +38,18 @@ def test_every_yaml_example_loads(monkeypatch):
         assert Source().parse(text.encode()).model_fields_set >= yaml.safe_load(text).keys()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
         titles = re.findall(r"(?m)^#+ (.*)", target.read_text()) if heading else []
         assert not heading or heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_index_leads_to_every_page():
+    linked = {(ROOT / "docs" / path).resolve() for path in re.findall(r"\]\(([^)#]+)", INDEX.read_text())}
+    assert {page.resolve() for page in PAGES[2:] if page != INDEX} - linked == set()
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -31,9 +31,7 @@ def choose_model(catalog: LiveCatalog, settings: Settings, caller: Caller, kind:
         route = next(row.path for row in ENDPOINTS.values() if row.model_kind == found)
         choices = ", ".join(list(catalog.current.names_for(caller, settings, wanted))[:20]) or "there is none"
         article = "an" if found[0] in "aeiou" else "a"
-        message = (
-            f"{model!r} is {article} {found} model. Use it with {route}, or name a model for {wanted}: {choices}."
-        )
+        message = f"{model!r} is {article} {found} model. Use it with {route}, or name a model for {wanted}: {choices}."
         raise ApiError(400, message, "wrong_model_kind", param="model")
     return model
 

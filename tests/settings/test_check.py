@@ -1,0 +1,118 @@
+"""What `check` and `serve` say of a file that is valid YAML, or another proxy's, and would not do what was meant."""
+
+import json
+import re
+import socket
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from llm_server.cli import main
+
+LITELLM = """\
+# my proxy
+model_list:
+  - model_name: llama
+    litellm_params: {model: hosted_vllm/llama, api_base: "http://gpu1:8000/v1", api_key: os.environ/KEY}
+general_settings:
+  master_key: sk-secret
+"""
+LLAMA_SWAP = """\
+# my models
+models:
+  "qwen":
+    cmd: |
+      llama-server --port ${PORT} -m qwen.gguf
+    ttl: 60
+"""
+
+
+def on_demand(**more):
+    return yaml.safe_dump({"cluster": [{"backend_url": "127.0.0.1:9", "models": "m", "start": "true", **more}]})
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (LITELLM, "line 2: model_list is a setting of LiteLLM"),
+        (LITELLM.replace("\n", "\r\n").encode("utf-16"), "line 2: model_list is a setting of LiteLLM"),
+        (LITELLM + "general_settings: {}\n", "LiteLLM"),
+        (json.dumps(yaml.safe_load(LITELLM)), "LiteLLM"),
+        ("include: [models.yaml]\nrouter_settings: {num_retries: 2}\n", "LiteLLM"),
+        ("replicaCount: 1\nproxy_config:\n  model_list: []\n", "LiteLLM"),
+        (LLAMA_SWAP, "line 4: cmd is a setting of llama-swap"),
+        ("healthCheckTimeout: 500\n" + LLAMA_SWAP, "line 1: healthCheckTimeout is a setting of llama-swap"),
+        ("models:\n  qwen: {cmd: llama-server --port ${PORT}}\n", "llama-swap"),
+        ("peers:\n  other: {proxy: 'http://gpu2', models: [a]}\n", "llama-swap"),
+    ],
+)
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_another_proxys_file_leads_to_the_page_that_translates_it(run_on, command, content, words):
+    result = run_on(content, command)
+    assert result.exit_code == 1
+    assert words in result.output
+    assert "sk-secret" not in result.output
+    assert "llama-swap" in Path(result.output.rpartition(", see ")[2].strip()).read_text()
+
+
+def test_a_file_that_is_half_translated_also_gets_its_own_mistakes(run_on):
+    output = run_on("cluster:\n- {backend_url: a, concurent_gens: 1, cmd: run}\n", "check").output
+    assert "did you mean concurrent_gens?" in output
+    assert "cmd is a setting of llama-swap" in output
+
+
+def test_a_file_of_ours_is_not_taken_for_another_proxys(run_on):
+    assert run_on("aliases: {cmd: llama, model_list: llama}\n", "check").exit_code == 0
+    assert "migrating" not in run_on("# model_list: was here\nmodels: [a]\n", "check").output
+
+
+@pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf"])
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_an_emptied_file_starts_nothing(run_on, command, content):
+    result = run_on(content, command)
+    assert result.exit_code == 1
+    assert "is empty. Restore it, or write {}" in result.output
+
+
+def test_a_file_can_ask_for_every_default(run_on):
+    assert run_on("{}\n", "check").exit_code == 0
+
+
+def test_check_warns_of_a_backend_that_no_daemon_here_would_serve(run_on, monkeypatch):
+    result = run_on(on_demand(runs_on="gpu-l", start="./elsewhere"), "check", "--probe")
+    assert result.exit_code == 0
+    assert f"named 'gpu-l' runs, and one on this machine is named {socket.gethostname()!r}" in result.output
+    assert "Warning" not in run_on(on_demand(runs_on=socket.gethostname().upper()), "check").output
+    monkeypatch.setenv("LLM_SERVER_NAME", "gpu-l")
+    assert "Warning" not in run_on(on_demand(runs_on="gpu-l"), "check").output
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"start": "./missing --port 9"}, "missing, does not exist"),
+        ({"start": "GPU=1 ./missing", "runs_on": socket.gethostname()}, "missing, does not exist"),
+        ({"start": "./config.yml"}, "is not executable"),
+        ({"start": "no-such-program"}, "is not on PATH"),
+        ({"stop": "./missing"}, "its stop command"),
+    ],
+)
+def test_the_probe_finds_a_command_that_could_not_run(run_on, setting, words):
+    result = run_on(on_demand(**setting), "check", "--probe")
+    assert result.exit_code == 1
+    assert words in result.output
+
+
+def test_the_probe_looks_for_a_script_beside_the_config_file(run_on, tmp_path):
+    (tmp_path / "engine.sh").touch(0o700)
+    assert run_on(on_demand(start="./engine.sh"), "check", "--probe").exit_code == 0
+
+
+def test_the_starter_file_is_valid_and_points_to_files_that_exist(run_on, tmp_path):
+    path = tmp_path / "starter.yml"
+    assert CliRunner().invoke(main, ["init", "--config", str(path)]).exit_code == 0
+    named = re.findall(r"(?m)^# (?:Every setting|The manual): (.*)", path.read_text())
+    assert [Path(each).is_file() for each in named] == [True, True]
+    assert run_on(path.read_text(), "check").exit_code == 0
