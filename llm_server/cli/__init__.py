@@ -1,27 +1,30 @@
 """The `llm-server` command."""
 
+import gc
 import importlib
-from types import MappingProxyType
+import sys
+from types import MappingProxyType, ModuleType
 
 import click
 
-# Command -> its module. Each is imported on demand, so a role loads only what it uses, and gevent can patch first.
+# Command -> its module, and its line in `--help`. A module is imported only when its command runs, so that each
+# process loads only what it uses, and gevent can patch first.
 COMMANDS = MappingProxyType(
     {
-        "serve": "serve",
-        "web": "roles",
-        "daemon": "roles",
-        "check": "config",
-        "init": "config",
-        "status": "status",
-        "keys": "keys",
-        "groups": "groups",
-        "users": "groups",
-        "usage": "usage",
-        "batch": "batch",
-        "backup": "backup",
-        "restore": "backup",
-        "engine": "engine",
+        "serve": ("serve", "Run everything on this machine."),
+        "web": ("roles", "Run a web front alone."),
+        "daemon": ("roles", "Run a daemon alone, which calls the backends."),
+        "check": ("config", "Check the config file."),
+        "init": ("config", "Write a starter config file."),
+        "status": ("status", "Show backends, slots, the queue and top clients."),
+        "keys": ("keys", "Make, list, change and revoke clients' keys."),
+        "groups": ("groups", "Make, list, change and remove groups of keys."),
+        "users": ("groups", "List the people behind the keys."),
+        "usage": ("usage", "Show requests, tokens and errors."),
+        "batch": ("batch", "Run many requests from a JSONL file."),
+        "backup": ("backup", "Write keys, groups, bans and usage to a file."),
+        "restore": ("backup", "Merge a backup into the records."),
+        "engine": ("engine", "Serve a model with the bundled engine."),
     }
 )
 
@@ -30,11 +33,27 @@ class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name)
+        command: click.Command = getattr(_load(f"{__name__}.{COMMANDS[cmd_name][0]}"), cmd_name)
         return command
+
+
+def _load(module: str) -> ModuleType:
+    """Imports it out of the garbage collector's sight, which would walk its objects again and again, and at exit."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[module]
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sized
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,11 +60,17 @@ def restore(file: BinaryIO, config: Path | None) -> None:
 
 
 def _summary(saved: backups.Backup) -> str:
-    return f"Keys: {len(saved.keys)}. Bans: {len(saved.bans)}. Rows of usage: {len(saved.usage)}."
+    parts: dict[str, Sized] = {
+        "Keys": saved.keys,
+        "Groups": saved.groups,
+        "Bans": saved.bans,
+        "Rows of usage": saved.usage,
+    }
+    return " ".join(f"{name}: {len(part)}." for name, part in parts.items())
 
 
 def _write_whole(path: Path, data: bytes) -> None:
-    """Only its owner can read it, and a failure leaves any older file as it was."""
+    """Writes a file that only its owner can read. A failure leaves any older file as it was."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".backup-")
     try:
         with open(descriptor, "wb") as file:

@@ -56,7 +56,7 @@ def _reporting_mistakes() -> Iterator[None]:
 
 
 def raise_open_file_limit() -> int:
-    """Every waiting request is an open connection. Returns the limit now in force."""
+    """Allows as many open files as it can, since each waiting request is one. Returns the limit now in force."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (2**20, hard, 2**16, 10240):  # macOS reports no hard limit, and then refuses large values
         if wanted > soft:

@@ -58,12 +58,14 @@ class Greeter:
             "temperature": 0,
         }
         login = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
+        about_key = "Put a key in KEY first. This makes one: KEY=$(llm-server keys add NAME)\n" if needs_key else ""
         if not is_ready:
             found = "none yet; a backend joins when it comes up"
         else:
             found = ", ".join(json.dumps(name)[1:-1] for name in models) or "see /v1/models, with a key"
         return (
-            f"\nllm-server is running at {url} (API: {url}/v1, admin page: {url}/admin)\nModels: {found}\n\n"
+            f"\nllm-server is running at {url} (API: {url}/v1, admin page: {url}/admin)\n"
+            f"Models: {found}\n{about_key}\n"
             f"  curl {url}/v1/chat/completions{login} -H 'Content-Type: application/json' "
             f"-d {shlex.quote(json.dumps(body | question))}\n"
         )

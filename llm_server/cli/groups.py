@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from llm_server.cli.common import config_option
-from llm_server.cli.records import json_option, note_change, open_records, print_listing
+from llm_server.cli.output import json_option, print_listing
+from llm_server.cli.records import note_change, open_records
 from llm_server.cli.terms import changes_in, term_options
 from llm_server.cli.warnings import warn_about
 from llm_server.protocol.jsonio import Json

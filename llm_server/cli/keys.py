@@ -7,22 +7,18 @@ from typing import Any, BinaryIO
 import click
 
 from llm_server.cli.common import config_option
-from llm_server.cli.records import (
-    json_option,
-    note_change,
-    open_records,
-    place_of,
-    print_json,
-    print_listing,
-    reporting_mistakes,
-)
+from llm_server.cli.output import json_option, print_json, print_listing, warn
+from llm_server.cli.records import note_change, open_records, place_of, reporting_mistakes
 from llm_server.cli.terms import changes_in, term_options
-from llm_server.cli.warnings import warn, warn_about
+from llm_server.cli.warnings import warn_about
 from llm_server.protocol.jsonio import Json
 from llm_server.records import location, reports
 from llm_server.records.class_list import ClassList, read_class_list
 from llm_server.records.keyring import Keyring
 from llm_server.records.listings import Listings
+from llm_server.settings.model import MEGABYTE
+
+LARGEST_LIST = 32 * MEGABYTE
 
 group_option = click.option("--group", metavar="NAME", help="The group that it belongs to.")
 in_group_option = click.option("--in-group", metavar="NAME", help="Only keys of this group; all, if none is named.")
@@ -65,7 +61,8 @@ def add(
             click.echo(made[0]["key"])
         else:
             click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
-        click.echo(f"Copy the key now: only its hash is stored, in {place_of(store, settings)}.", err=True)
+        advice = "the key now: only its hash is" if len(made) == 1 else "the keys now: only their hashes are"
+        click.echo(f"Copy {advice} stored, in {place_of(store, settings)}.", err=True)
         note_change(store, settings)
         warn(listed.warnings)
         warn_about(made, store, settings)
@@ -76,7 +73,8 @@ def add(
 
 
 def _read_list(file: BinaryIO) -> ClassList:
-    data = file.read()
+    if len(data := file.read(LARGEST_LIST + 1)) > LARGEST_LIST:
+        raise click.BadParameter(f"the file is over {LARGEST_LIST // MEGABYTE} MB", param_hint="--from")
     try:
         text = data.decode(json.detect_encoding(data))  # it knows BOMs and UTF-16, which Windows programs write
     except UnicodeDecodeError:

@@ -143,7 +143,7 @@ def _acquire(descriptor: int, data_dir: Path) -> None:
 
 
 def start_redis(supervisor: Supervisor, data_dir: Path, role: str) -> str:
-    """The queue's Redis writes nothing to disk. The records' writes everything before it answers. Returns the URL."""
+    """Starts one, and returns its URL. The queue's writes nothing to disk; the records' writes before it answers."""
     sockets = (data_dir / "sockets").resolve()
     path, folder = sockets / f"{role}.sock", data_dir / RECORDS if role == RECORDS else sockets
     folder.mkdir(mode=0o700, exist_ok=True)

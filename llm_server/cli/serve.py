@@ -16,6 +16,7 @@ import click
 from llm_server import logs
 from llm_server.cli import private_redis
 from llm_server.cli.common import INSTANCE_VARIABLE, config_option, follow_or_exit, listen_option, raise_open_file_limit
+from llm_server.cli.engine import ENGINE_LIBRARIES
 from llm_server.cli.greeting import Greeter
 from llm_server.cli.supervisor import Supervisor
 from llm_server.settings import values
@@ -47,7 +48,7 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
     live = follow_or_exit(source)
     settings = live.current
     wants_engine = model is not None or (source.path is None and not backends)
-    if wants_engine and not all(importlib.util.find_spec(name) for name in ("numpy", "tokenizers", "huggingface_hub")):
+    if wants_engine and not all(importlib.util.find_spec(name) for name in ENGINE_LIBRARIES):
         raise click.ClickException(
             "Name an engine with --backend URL, or add the bundled one in the checkout: pip install '.[engine]'"
         )

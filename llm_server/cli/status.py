@@ -8,19 +8,19 @@ from pathlib import Path
 
 import click
 
-from llm_server.cli import private_redis
 from llm_server.cli.common import config_option, load_or_exit
-from llm_server.cli.records import open_records
+from llm_server.cli.output import printable, table_lines
+from llm_server.cli.records import START_THE_SERVER, open_records, queue_url_of
+from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
-from llm_server.records import listings, location
+from llm_server.queue.reader import ReadOnlyClient
+from llm_server.records import listings
 from llm_server.settings.loading import Source
-from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
 TIMEOUT_SECONDS = 5
 _ABLE_TO_SERVE = ("up", "stopped", "loading", "stopping", "asleep")
-_FIX = "Start it, or pass the --config that the server runs with."
 
 
 @click.command()
@@ -31,29 +31,17 @@ def status(config: Path | None, as_json: bool) -> None:
 
     Exits with 1 if no front is running, or no backend is available.
     """
-    # Imported here, since `--help` imports every command.
-    from llm_server.front.monitoring.overview import add_names, overview
-    from llm_server.queue.reader import ReadOnlyClient
-
     settings = load_or_exit(Source.find(config))
     url = queue_url_of(settings)
     try:
         state = overview(ReadOnlyClient(url, TIMEOUT_SECONDS))
     except QueueUnavailable as error:
         problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
-        raise click.ClickException(f"{problem} {_FIX}") from None
+        raise click.ClickException(f"{problem} {START_THE_SERVER}") from None
     add_names(state, lambda user_ids: _names_of(user_ids, config))
-    click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(_printable, _lines(state))))
+    click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(printable, _lines(state))))
     if not state["fronts"] or not any(backend["state"] in _ABLE_TO_SERVE for backend in state["backends"]):
         raise SystemExit(1)
-
-
-def queue_url_of(settings: Settings) -> str:
-    if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
-        return url
-    if not location.has_run_separate_roles(settings.data_dir):  # whatever listens on the default port is not ours
-        raise click.ClickException(f"No `llm-server serve` is running on {settings.data_dir}. {_FIX}")
-    return settings.queue_url
 
 
 def _names_of(user_ids: list[str], config: Path | None) -> dict[str, str]:
@@ -91,7 +79,7 @@ def _lines(state: Json) -> Iterator[str]:
     )
     yield from _table(
         ("CLIENT, LAST HOUR", "REQUESTS", "TOKENS"),
-        [(c["name"] or c["client"], f"{c['requests']:,}", f"{c['tokens']:,}") for c in state["top_clients"]],
+        [(c["name"] or c["client"], c["requests"], c["tokens"]) for c in state["top_clients"]],
     )
 
 
@@ -113,18 +101,10 @@ def _on_demand(turns: Sequence[tuple[str, Json]]) -> Iterator[str]:
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    if not rows:
-        return
-    cells = [[_printable(str(value)) for value in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    yield ""
-    yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    if rows:
+        yield ""
+        yield from table_lines(heading, rows)
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
-def _printable(text: str) -> str:
-    """Model names and errors come from backends, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

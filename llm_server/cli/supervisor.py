@@ -45,7 +45,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Last started, first stopped."""
+        """Stops the children, in the reverse of their starting order."""
         while self.children:
             child = self.children[-1]
             child.process.terminate()

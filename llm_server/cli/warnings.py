@@ -1,12 +1,12 @@
 """What a command warns of once it has changed keys or groups."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import click
 
-from llm_server.cli.records import place_of
-from llm_server.cli.status import queue_url_of
+from llm_server.cli.output import warn
+from llm_server.cli.records import place_of, queue_url_of
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
 from llm_server.queue.errors import QueueUnavailable
@@ -19,12 +19,8 @@ from llm_server.settings.model import Settings
 QUEUE_SECONDS = 2
 
 
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        click.echo(f"Warning: {warning}", err=True)
-
-
 def warn_about(changed: Sequence[Json], store: Store, settings: Settings) -> None:
+    """Warns of doubtful terms among these keys or groups, and if no running server will see the change."""
     models, fronts = [], 0
     with contextlib.suppress(click.ClickException, QueueUnavailable):  # no server is running
         queue = ReadOnlyClient(queue_url_of(settings), QUEUE_SECONDS)
@@ -37,7 +33,7 @@ def warn_about(changed: Sequence[Json], store: Store, settings: Settings) -> Non
 
 
 def _is_followed(store: Store) -> bool:
-    """By a front whose queue this command cannot see."""
+    """Whether any front listens for changes to these records, even one whose queue this command cannot see."""
     with contextlib.suppress(RecordsUnavailable):  # this user may not be allowed to ask
         return any(count for _, count in store.call("PUBSUB NUMSUB", redis_keys.CHANGES))
     return False

@@ -40,9 +40,9 @@ class AsyncEngine:
         self._host: Host = RayHost(options, ray_address or "local", ray_workers) if uses_ray else ThreadHost(options)
         self.options = options
         self.card = self._host.card
-        # The core knows a request by a ticket, so a late output never reaches a newer request with the same id.
+        # The core knows a request by an id of our own, so a late output never reaches a newer one of the same name.
         self._counter = itertools.count()
-        self._tickets: dict[str, str] = {}
+        self._core_ids: dict[str, str] = {}
         self._consumers: dict[str, _Consumer] = {}
         self._added: dict[str, NewRequest] = {}
         self._aborted: list[str] = []
@@ -82,10 +82,10 @@ class AsyncEngine:
 
     async def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown or finished id is ignored."""
-        if ticket := self._tickets.get(request_id):
-            consumer = self._consumers[ticket]
+        if core_id := self._core_ids.get(request_id):
+            consumer = self._consumers[core_id]
             consumer.outputs.put_nowait(replace(consumer.latest, text="", token_ids=(), finish_reason="abort"))
-            self._withdraw(ticket)
+            self._withdraw(core_id)
 
     def check_running(self) -> None:
         if self._stop_reason:
@@ -97,13 +97,13 @@ class AsyncEngine:
     async def _outputs(
         self, prompt: Prompt, sampling: Sampling | None, request_id: str | None
     ) -> AsyncGenerator[Output, None]:
-        ticket, consumer = self._enrol(request_id)
+        core_id, consumer = self._enrol(request_id)
         try:
             # Tokenizing a long text takes a while. The request can be aborted meanwhile.
             tokens = await asyncio.to_thread(self.card.accept, prompt, sampling)
-            if ticket in self._consumers:
+            if core_id in self._consumers:
                 consumer.latest = replace(consumer.latest, prompt_tokens=len(tokens))
-                self._added[ticket] = NewRequest(tokens, sampling, ticket)
+                self._added[core_id] = NewRequest(tokens, sampling, core_id)
                 self._changed.set()
             while True:
                 output = await consumer.outputs.get()
@@ -113,26 +113,26 @@ class AsyncEngine:
                 if output.finish_reason:
                     return
         finally:
-            self._withdraw(ticket)
+            self._withdraw(core_id)
 
     def _enrol(self, request_id: str | None) -> tuple[str, _Consumer]:
         self.check_running()
-        ticket = f"request-{id(self):x}-{next(self._counter)}"
-        request_id = ticket if request_id is None else request_id
-        if request_id in self._tickets:
+        core_id = f"request-{id(self):x}-{next(self._counter)}"
+        request_id = core_id if request_id is None else request_id
+        if request_id in self._core_ids:
             raise InvalidRequest("A request with this id is still running. Give each its own id.", "request_id")
-        self._tickets[request_id] = ticket
-        self._consumers[ticket] = _Consumer(request_id, Output(request_id))
-        return ticket, self._consumers[ticket]
+        self._core_ids[request_id] = core_id
+        self._consumers[core_id] = _Consumer(request_id, Output(request_id))
+        return core_id, self._consumers[core_id]
 
-    def _forget(self, ticket: str) -> None:
-        del self._tickets[self._consumers.pop(ticket).request_id]
+    def _forget(self, core_id: str) -> None:
+        del self._core_ids[self._consumers.pop(core_id).request_id]
 
-    def _withdraw(self, ticket: str) -> None:
-        if ticket in self._consumers:
-            self._forget(ticket)
-            if not self._added.pop(ticket, None):
-                self._aborted.append(ticket)
+    def _withdraw(self, core_id: str) -> None:
+        if core_id in self._consumers:
+            self._forget(core_id)
+            if not self._added.pop(core_id, None):
+                self._aborted.append(core_id)
                 self._changed.set()
 
     async def _step_while_busy(self) -> None:
@@ -149,12 +149,12 @@ class AsyncEngine:
                     in_core.discard(output.request_id)
                 self._deliver(output.request_id, output)
 
-    def _deliver(self, ticket: str, output: Output) -> None:
-        if consumer := self._consumers.get(ticket):
+    def _deliver(self, core_id: str, output: Output) -> None:
+        if consumer := self._consumers.get(core_id):
             consumer.latest = replace(output, request_id=consumer.request_id)
             consumer.outputs.put_nowait(EngineError(output.error) if output.error else consumer.latest)
             if output.finish_reason:
-                self._forget(ticket)
+                self._forget(core_id)
 
     def _notice_loss(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self._stop_reason:
@@ -166,6 +166,6 @@ class AsyncEngine:
         self._stopped.set()
         for task in self._tasks:
             task.cancel()
-        for ticket, consumer in list(self._consumers.items()):
+        for core_id, consumer in list(self._consumers.items()):
             consumer.outputs.put_nowait(EngineStopped(reason))
-            self._forget(ticket)
+            self._forget(core_id)

@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, listed_before: frozenset[str] = frozenset()) -> None:
         self.waiting = snapshot.waiting
         self.outlooks = snapshot.outlooks
         self.backends = {backend.id: backend for backend in snapshot.backends}
@@ -43,6 +43,7 @@ class Catalog:
         for backend in snapshot.backends:
             for model in () if backend.removed else backend.contexts:
                 self.models.setdefault(model, []).append(backend)
+        self.ever_listed = listed_before.union(self.models)
         self.overflowing = {model for b in snapshot.backends if b.overflow is not None for model in b.contexts}
         # What a placement depends on. While this stays the same, no waiting job needs a new one.
         self.shape = [
@@ -97,14 +98,25 @@ class Catalog:
         if alias is None or not _is_glob(alias):
             return caller.may_use(name)
         # The client makes up a name under a glob alias, so it could make one up that also fits an unrelated entry.
-        return any(self._stands_for(entry, alias) for entry in caller.models or () if fnmatchcase(name, entry))
+        entries = [entry for entry in caller.models or () if fnmatchcase(name, entry)]
+        if alias in entries:
+            return True
+        return any(self._stands_for(entry, alias) for entry in entries) and not self._may_be_real(name, alias, settings)
 
     def _stands_for(self, entry: str, glob_alias: str) -> bool:
         """Whether an entry in a list of allowed models was written for the names under a glob alias."""
-        if entry == glob_alias or not _is_glob(entry):
+        if not _is_glob(entry):
             return True
         is_narrower = bool(glob_alias.strip("*?")) and fnmatchcase(entry, glob_alias)
         return is_narrower and not any(fnmatchcase(model, entry) for model in self.models)
+
+    def _may_be_real(self, name: str, glob_alias: str, settings: Settings) -> bool:
+        """Whether a name may be that of a model which no backend lists just now, and so was not meant for the alias."""
+        if fnmatchcase(settings.aliases[glob_alias].model, glob_alias):  # as `*` does, it covers real names
+            return True
+        known = self.ever_listed.union(settings.fallbacks, *(backend.models or () for backend in settings.cluster))
+        views = (self.backends.get(backend.id) for backend in settings.cluster if not backend.models)
+        return not known.isdisjoint(spellings(name)) or not all(view and (view.up or view.contexts) for view in views)
 
     def fallback(self, wanted: Requirements, caller: Caller, settings: Settings) -> str | None:
         """The first of a model's `fallbacks` that the caller may use, and that has a backend for the request."""

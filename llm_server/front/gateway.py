@@ -7,7 +7,8 @@ import gevent
 from llm_server.front.accounts import startup_warnings
 from llm_server.front.accounts.records_sync import RecordsSync
 from llm_server.front.accounts.reservations import Reservations
-from llm_server.front.auth.caller import Caller, Identifier
+from llm_server.front.auth.caller import Caller
+from llm_server.front.auth.identifier import Identifier
 from llm_server.front.auth.secrets import Guesses, prepare_admin_key
 from llm_server.front.catalog import Catalog
 from llm_server.front.inference.count_tokens import TokenCount, count_tokens

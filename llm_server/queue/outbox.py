@@ -10,11 +10,10 @@ from redis.exceptions import OutOfMemoryError, ResponseError
 
 from llm_server.queue.connection import write
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
-from llm_server.queue.scripts import script
+from llm_server.queue.scripts import Argument, script
 
 log = logging.getLogger(__name__)
 
-Argument = bytes | str | int | float
 Call = tuple[str, Sequence[Argument]]  # a script's name and its ARGV
 
 

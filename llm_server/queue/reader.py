@@ -6,8 +6,7 @@ from redis import RedisError
 
 from llm_server.queue.connection import connect, describe_failure
 from llm_server.queue.errors import QueueUnavailable
-from llm_server.queue.outbox import Argument
-from llm_server.queue.scripts import script
+from llm_server.queue.scripts import Argument, script
 
 
 class Reader(Protocol):

@@ -10,7 +10,8 @@ from llm_server.queue import redis_keys
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.messages import Blob, MessageKind, Piece, header
-from llm_server.queue.outbox import Argument, Call
+from llm_server.queue.outbox import Call
+from llm_server.queue.scripts import Argument
 
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120

@@ -8,8 +8,8 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.link import Link
-from llm_server.queue.outbox import Argument
 from llm_server.queue.reader import eval_off_link
+from llm_server.queue.scripts import Argument
 
 _SETUP = ("instructions", "tools")  # large, and the same from one response to the next
 _LEFT_OUT = (*_SETUP, "output")

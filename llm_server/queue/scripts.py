@@ -8,6 +8,8 @@ from importlib.resources import files
 
 from llm_server.queue import messages, redis_keys
 
+Argument = bytes | str | int | float
+
 _INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
 
 

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from llm_server.protocol import jsonio
 from llm_server.queue import history, redis_keys
-from llm_server.queue.link import Link
 from llm_server.queue.reader import Reader, eval_off_link
+
+if TYPE_CHECKING:  # `status` reads these figures, and has no use for gevent
+    from llm_server.queue.link import Link
 
 Counts = dict[str, int]
 
@@ -61,7 +63,7 @@ class Hour:
     clients: list[ClientTotal]
 
 
-def add(link: Link, sender: str, number: int, batch: Batch) -> None:
+def add(link: "Link", sender: str, number: int, batch: Batch) -> None:
     """Safe to repeat with the same number."""
     encoded = {
         "totals": _safely_named(batch.totals),
@@ -77,7 +79,7 @@ def add(link: Link, sender: str, number: int, batch: Batch) -> None:
     eval_off_link(link, "stats_add", sender, number, jsonio.dumps(encoded))
 
 
-def store_status(link: Link, status: FrontStatus | None) -> None:
+def store_status(link: "Link", status: FrontStatus | None) -> None:
     if status is None:
         link.command("DEL", redis_keys.STATS_FRONT + link.process)
     else:

@@ -40,7 +40,7 @@ class Backup:
     usage: dict[ledger.Row, list[int]]
 
     def merged_into(self, stored: KeysAndBans) -> tuple[KeysAndBans, list[ManagedKey]]:
-        """Keys whose name is in use there come back apart."""
+        """The merged records, and the keys that were left out because another has their name."""
         merged, clashing = stored.merged_with(self.keys)
         return merged.with_bans(self.bans).with_groups(self.groups).with_members(self.members), clashing
 
@@ -58,7 +58,7 @@ def take(store: Store) -> Backup:
 
 
 def restore(store: Store, backup: Backup) -> None:
-    """Merges, so it removes nothing, undoes no revocation and may be repeated."""
+    """Merges a backup into the records. It removes nothing, undoes no revocation and may be repeated."""
 
     def merge(keys_and_bans: KeysAndBans) -> KeysAndBans:
         merged, clashing = backup.merged_into(keys_and_bans)
@@ -73,7 +73,7 @@ def restore(store: Store, backup: Backup) -> None:
 
 
 def encode(backup: Backup) -> bytes:
-    """One record on each line, for grep and diff."""
+    """JSON with one record on each line, for grep and diff."""
     lists = {
         "keys": map(dataclasses.asdict, backup.keys),
         "bans": map(dataclasses.asdict, backup.bans),
@@ -91,7 +91,7 @@ def encode(backup: Backup) -> bytes:
 
 
 def decode(data: bytes) -> Backup:
-    """Checks all of it, so that a bad file restores nothing. Raises ApiError."""
+    """Reads a backup. It checks all of it, so that a bad file restores nothing. Raises ApiError."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

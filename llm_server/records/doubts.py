@@ -9,7 +9,7 @@ from llm_server.settings.model import Settings
 
 
 def doubts_about(listed: Sequence[Json], settings: Settings, live_models: Collection[str]) -> list[str]:
-    """`listed` are keys or groups, as listings describe them. `live_models` are what the backends list now."""
+    """Warnings for these keys or groups, as listings describe them. `live_models` are what backends list now."""
     doubts = []
     days = {entry["expires"] for entry in listed if entry["expires"]}
     if past := sorted(day for day in days if day < periods.current()[0]):

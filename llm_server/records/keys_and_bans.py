@@ -87,7 +87,7 @@ class KeysAndBans:
 
     @cached_property
     def by_name(self) -> dict[str, ManagedKey]:
-        """A revoked key's name may be given again. The key in force stands for the name, else the last revoked."""
+        """The key that stands for each name: the one in force, else the last that was revoked."""
         return {key.name: key for key in sorted(self.keys.values(), key=lambda key: (not key.revoked, key.revoked))}
 
     def with_keys(self, changed: Iterable[ManagedKey]) -> "KeysAndBans":
@@ -109,7 +109,10 @@ class KeysAndBans:
         return dataclasses.replace(self, drained=changed)
 
     def merged_with(self, others: Iterable[ManagedKey]) -> tuple["KeysAndBans", list[ManagedKey]]:
-        """A revocation always stands; else the later copy does. Keys whose name is in use here come back apart."""
+        """Adds another copy's keys, and returns apart those whose name is in use here.
+
+        Of two copies of one key, a revoked one stands, and else the later.
+        """
         known, new = [], []
         for other in others:
             if (own := self.keys.get(other.sha256)) is None:

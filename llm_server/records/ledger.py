@@ -60,7 +60,7 @@ class Batch:
 
 
 def add_batch(store: Store, writer: str, number: int, batch: Batch) -> None:
-    """Counts once, however often it is sent. A writer numbers its batches from 1."""
+    """Adds a front's usage, once however often it is sent. A writer numbers its batches from 1."""
     store.write("count", [redis_keys.USERS, redis_keys.WRITER + writer], number, _encode(batch))
 
 
@@ -151,7 +151,7 @@ def read_spent_since(store: Store, period: str, tick: int) -> Spent:
 
 
 def forget_old_addresses(store: Store, meta: Meta) -> None:
-    """They expire by themselves, but an append-only file would keep them until it is rewritten."""
+    """Removes past days' IP addresses. They expire, but an append-only file keeps them until it is rewritten."""
     for day in meta.days_with_addresses:
         if day < periods.current()[0]:
             store.call("DEL", redis_keys.SPENT + day, redis_keys.TOUCHED + day)

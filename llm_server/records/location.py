@@ -17,12 +17,12 @@ def private_folder(data_dir: Path) -> Path:
     return data_dir / "records"
 
 
-def is_private(settings: Settings) -> bool:
+def was_given_private(settings: Settings) -> bool:
     """Whether this process was given the private Redis by `serve`."""
     return settings.records_url == f"unix://{(settings.data_dir / 'sockets').resolve() / 'records.sock'}"
 
 
-def are_private(settings: Settings, is_serve_running: bool) -> bool:
+def should_use_private(settings: Settings, is_serve_running: bool) -> bool:
     """Whether a command should use the private records.
 
     Without records_url, `serve` and the separate roles keep them in different places. It follows whichever ran last.

@@ -96,7 +96,7 @@ def label_of(key_name: str) -> str:
 
 
 def _free_name(stored: KeysAndBans, settings: Settings, member: Member, label: str) -> str:
-    """Totals and bans go by a key's name, so it must be one that nobody else's key has ever had."""
+    """A name that nobody else's key has ever had, since totals and bans go by a key's name."""
     taken = {key.name for key in stored.keys.values() if key.owner != member.id} | {key.name for key in settings.keys}
     person = (member.email or member.name).replace("/", " ").strip()
     if not person or f"{person}/{label}" in taken:

@@ -1,4 +1,4 @@
-"""Every Redis key of the records. They are part of the stored format: see docs/keys-and-usage.md before a change.
+"""Every Redis key of the records. They are part of the stored format: see docs/reference/formats.md before a change.
 
 A name that ends in a colon takes a suffix. A period is a UTC day (2026-03-01) or month (2026-03).
 """

@@ -138,7 +138,7 @@ def _sorted(sums: dict[Values, list[int]], sort: str | None) -> list[Values]:
 
 
 def _defused(value: object) -> object:
-    """A spreadsheet runs a cell that looks like a formula, and in many locales it starts a cell at each semicolon."""
+    """Keeps a spreadsheet from running text as a formula. In many locales, each semicolon starts a cell."""
     if not isinstance(value, str):
         return value
     parts = (value if value.isprintable() else repr(value)[1:-1]).split(";")

@@ -22,7 +22,7 @@ OLDEST_FORMAT = 1  # it is read as it is, and the first write upgrades it
 
 
 class RecordsUnavailable(ApiError):
-    """Clients get the general message. `cause` is for the admin, since it names an address."""
+    """The records cannot be used. Clients get a general message; `cause` names an address, for the admin."""
 
     def __init__(self, cause: str = "") -> None:
         message = "The records of keys and usage cannot be read. Try again shortly; the server's log has the cause."
@@ -78,7 +78,7 @@ class Store:
         return known, replies
 
     def write(self, script: str, names: list[str], guard: int | str, content: Json) -> bool:
-        """False if the script found `guard` out of date."""
+        """Runs a script of lua/ on these Redis keys. False if it found `guard` out of date."""
         try:
             with self._translating_errors():
                 names = [redis_keys.META, redis_keys.DAYS, redis_keys.UNSUMMED, *names]
@@ -93,6 +93,7 @@ class Store:
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:
+        """Reports whatever the block cannot parse as damage to the records."""
         try:
             yield
         except (ValueError, TypeError, KeyError, ApiError) as error:

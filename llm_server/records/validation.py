@@ -37,7 +37,7 @@ DEFAULT = "default"  # takes one limit back to the per-IP value, since null lift
 
 
 def changed_terms(terms: Json, changes: Json, known: Mapping[str, type] = KEY_TERMS) -> Json:
-    """Null takes a term back to its default, which is not stored. A group's are `known` as TERMS."""
+    """Applies and checks changes. Null takes a term back to its default. For a group, pass TERMS as `known`."""
     changed = _merged(terms, changes, known, "")
     if "expires" in changed:
         changed["expires"] = periods.read_day(changed["expires"], "expires")

@@ -109,9 +109,8 @@ class PackedRunner(_TransformersRunner):
         if self._stage.is_first:
             given = {"input_ids": self._tensor([[token for piece in pieces for token in piece.tokens]])}
         else:
-            self._ends.arriving = torch.from_numpy(arriving_rows(pieces)).to(self._model.device, self._model.dtype)[
-                None
-            ]
+            arriving = torch.from_numpy(arriving_rows(pieces))[None]
+            self._ends.arriving = arriving.to(self._model.device, self._model.dtype)
             given = {"inputs_embeds": self._ends.arriving}
         with torch.inference_mode():
             result = self._model(

@@ -9,7 +9,7 @@ from llm_server.records.grants import Account
 
 
 def allowance(accounts: Sequence[Account], usage: UsageBuffer) -> Json:
-    """`tokens` and `limit` are those of the narrowest account. `remaining` is what the tightest quota leaves."""
+    """By day and month: the narrowest account's `tokens` and `limit`, and as `remaining` the tightest quota's rest."""
     own, shown = accounts[0], {}
     for name, period in zip(("day", "month"), periods.current(), strict=True):
         limits = {account.id: account.per_day if name == "day" else account.per_month for account in accounts}

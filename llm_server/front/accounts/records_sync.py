@@ -55,7 +55,7 @@ class RecordsSync:
         if not self._problems:
             return None
         settings = self._settings.current
-        is_disk_full = location.is_private(settings) and location.is_disk_full(settings.data_dir)
+        is_disk_full = location.was_given_private(settings) and location.is_disk_full(settings.data_dir)
         cause = f"The disk under {settings.data_dir} is full." if is_disk_full else next(iter(self._problems.values()))
         return f"Keys, bans and usage cannot be saved. {cause}"
 
@@ -81,7 +81,7 @@ class RecordsSync:
         self.usage.count(outcome)
 
     def names_of(self, user_ids: list[str]) -> dict[str, str]:
-        """As far as they are known. A person whose first request is still open here has no record yet."""
+        """These people's names, as far as known. One whose first request is still open here has no record yet."""
         callers = (inference.prepared.caller for inference in self._requests)
         names = {caller.user_id: caller.user_name for caller in callers if caller.user_id}
         if "read" not in self._problems:
@@ -108,7 +108,7 @@ class RecordsSync:
             self._end_forbidden_requests(has_spent)
 
     def _upgrade(self) -> None:
-        """It keeps looking, since Redis may yet come back from a snapshot that an earlier release wrote."""
+        """Upgrades the records' format. It repeats, since Redis may come back from an earlier release's snapshot."""
         if self.store.read_meta().format < FORMAT:
             ledger.try_a_write(self.store)
             log.info("The records now have format %d. Fronts of an earlier release can no longer use them.", FORMAT)
@@ -139,9 +139,9 @@ class RecordsSync:
             location.note_keys(self._settings.current.data_dir)
 
     def _settle_place(self) -> None:
-        """Before any server had run, a command could not know that it would be `serve`, and used redis_url."""
+        """Notes where the records are. A first `serve` also fetches those that earlier commands put in redis_url."""
         settings = self._settings.current
-        is_private = location.is_private(settings)
+        is_private = location.was_given_private(settings)
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
             early = backup.take(Store(settings.queue_url, REDIS_SECONDS))
             change_keys_and_bans(self.store, lambda stored: early.merged_into(stored)[0])
@@ -178,7 +178,7 @@ class RecordsSync:
 
 
 def _repaired(stored: KeysAndBans, known: KeysAndBans) -> KeysAndBans:
-    """Keys are never removed and revocations never undone, so whatever Redis lacks of them, it has lost."""
+    """`stored`, with what Redis has lost put back. Keys are never removed, and revocations are never undone."""
     merged, clashing = stored.merged_with(known.keys.values())
     merged = merged.with_keys(key.as_revoked() for key in clashing)
     merged = merged.with_members(known.members.values())

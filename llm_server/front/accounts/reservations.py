@@ -24,6 +24,7 @@ from llm_server.queue.messages import Verdict
 from llm_server.records import periods
 
 UNBOUNDED_REPLY_TOKENS = 4096  # set aside for a reply that has no max_tokens
+ASSUMED_CONTEXT = 32_768  # caps a reply whose model's context is unknown
 SLOT_SECONDS = 60  # set aside for audio or images
 TEMPLATE_TOKENS = 64
 SECONDS_BETWEEN_TRIES = 0.25  # another front's requests end unseen
@@ -33,12 +34,12 @@ Person = tuple[str, str, bool]  # the client, its user, and whether this is thei
 
 
 def most_tokens(prepared: PreparedRequest) -> int:
-    """No tokenizer makes more than a token of a byte."""
+    """What to set aside for a request. No tokenizer makes more than a token of a byte."""
     request = prepared.request
     if request.endpoint.reply == "opaque":
         return usage_for_slot_time(SLOT_SECONDS).generated
-    longest = request.max_tokens or UNBOUNDED_REPLY_TOKENS
-    reply = min(longest, prepared.largest_context or longest) * request.work if request.endpoint.generates_text else 0
+    longest = min(request.max_tokens or UNBOUNDED_REPLY_TOKENS, prepared.largest_context or ASSUMED_CONTEXT)
+    reply = longest * request.work if request.endpoint.generates_text else 0
     return prepared.prompt_tokens * BYTES_PER_TOKEN + TEMPLATE_TOKENS + reply
 
 

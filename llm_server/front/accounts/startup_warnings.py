@@ -28,7 +28,7 @@ def warn_about_short_secrets(settings: Settings) -> None:
 
 def warn_about_records(settings: Settings, records: RecordsSync) -> None:
     access = records.access
-    if not location.is_private(settings) and location.holds_private_records(settings.data_dir):
+    if not location.was_given_private(settings) and location.holds_private_records(settings.data_dir):
         log.warning(
             "Records are left behind in %s: this front uses %s. To bring them along, stop the server, run "
             "`llm-server backup --left-behind FILE` and `llm-server restore FILE`, then remove that folder.",

@@ -49,15 +49,15 @@ class UsageBuffer:
         if self._is_sealed_stored:
             if not self._open.usage:
                 return
-            self._settle_sealed()
+            self._remember_sealed()
             self._sealed, self._open, self._is_sealed_stored = self._open, ledger.Batch(), False
             self._writer = self._writer or secrets.token_hex(8)  # not before the fork
             self._batches += 1
         ledger.add_batch(store, self._writer, self._batches, self._sealed)
         self._is_sealed_stored = True
 
-    def _settle_sealed(self) -> None:
-        """Where no read has followed the last write, its tokens must still count."""
+    def _remember_sealed(self) -> None:
+        """Keeps the last batch's tokens in the totals, where no read has followed its write."""
         for entry, tokens in self._sealed.spent.items():
             self._stored[entry] = self._stored.get(entry, 0) + tokens
 

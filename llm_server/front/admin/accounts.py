@@ -9,8 +9,8 @@ from flask import Blueprint, Response, request
 
 from llm_server.front.accounts.allowance import allowance
 from llm_server.front.accounts.records_sync import RecordsSync
+from llm_server.front.admin.blueprint import admin_blueprint
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import guarded_by, require_admin
 from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
@@ -33,8 +33,7 @@ LARGEST_BODY = 4 * MEGABYTE
 T = TypeVar("T")
 
 own = Blueprint("own_usage", __name__)
-admin = guarded_by(require_admin)(Blueprint("accounts", __name__, url_prefix="/admin/api"))
-admin.after_request(forbid_caching)
+admin = admin_blueprint("accounts")
 own.after_request(forbid_caching)
 
 
@@ -184,7 +183,7 @@ def _doubts(changed: list[Json]) -> list[str]:
 
 
 def _listing(what: str, entries: list[Json]) -> Response:
-    """Encodes an entry at a time, since 10,000 at once would hold up every stream."""
+    """Answers with a list. It encodes an entry at a time, since 10,000 at once would hold up every stream."""
     encoded = b",".join(map(jsonio.dumps, taking_turns(entries)))
     return Response(b'{"%s":[%s]}' % (what.encode(), encoded), mimetype="application/json")
 
@@ -194,6 +193,6 @@ def _body() -> Json:
 
 
 def _applied(result: Json, status: int = 200) -> Response:
-    """On this front, a change is in force before its answer leaves."""
+    """Answers a change, once it is in force on this front."""
     _records().sync()
     return json_response(result, status)

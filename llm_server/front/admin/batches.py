@@ -2,24 +2,23 @@
 
 import itertools
 
-from flask import Blueprint, Response
+from flask import Response
 
+from llm_server.front.admin.blueprint import admin_blueprint
 from llm_server.front.batches.objects import batch_object
 from llm_server.front.batches.service import current_batches
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import guarded_by, require_admin
-from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.http.responses import json_response
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.records.batches import Batch
 
 NEWEST = 50
 
-routes = guarded_by(require_admin)(Blueprint("admin_batches", __name__, url_prefix="/admin/api/batches"))
-routes.after_request(forbid_caching)
+routes = admin_blueprint("admin_batches")
 
 
-@routes.get("")
+@routes.get("/batches")
 def list_batches() -> Response:
     """Every unfinished batch, and then the newest of the others."""
     records = current_batches().records
@@ -29,7 +28,7 @@ def list_batches() -> Response:
     return json_response({"enabled": current_context().settings.batches.enabled, "batches": shown})
 
 
-@routes.post("/<batch_id>/cancel")
+@routes.post("/batches/<batch_id>/cancel")
 def cancel_batch(batch_id: str) -> Response:
     batches = current_batches()
     if (batch := batches.records.get(Batch, batch_id)) is None:
@@ -38,5 +37,5 @@ def cancel_batch(batch_id: str) -> Response:
 
 
 def _shown(batch: Batch) -> Json:
-    """The metadata is the owner's own text."""
+    """A batch as the admin sees it: with its client, and without its metadata, which is the owner's own text."""
     return batch_object(batch) | {"client": batch.client, "metadata": None}

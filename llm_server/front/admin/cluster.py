@@ -3,11 +3,11 @@
 import contextlib
 import re
 
-from flask import Blueprint, Response
+from flask import Response
 
+from llm_server.front.admin.blueprint import admin_blueprint
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import guarded_by, require_admin
-from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.http.responses import json_response
 from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional, parse_object
@@ -18,8 +18,7 @@ from llm_server.records.store import RecordsUnavailable
 
 LARGEST_ORDER_BYTES = 4096
 
-routes = guarded_by(require_admin)(Blueprint("cluster", __name__, url_prefix="/admin/api"))
-routes.after_request(forbid_caching)
+routes = admin_blueprint("cluster")
 
 
 @routes.get("/overview")
@@ -30,7 +29,7 @@ def show_overview() -> Response:
 
 @routes.post("/backends/<backend_id>/<any(drain, resume):action>")
 def switch_backend(backend_id: str, action: str) -> Response:
-    """It is in force at once. It also outlasts a restart, unless the records are away, which `saved` shows."""
+    """Drains or resumes a backend. That outlasts a restart, unless the records are away, which `saved` shows."""
     gateway, drained, saved = current_context().gateway, action == "drain", False
     if not cluster.set_drained(gateway.link, backend_id, drained):
         raise _no_such_backend(backend_id)
@@ -43,7 +42,7 @@ def switch_backend(backend_id: str, action: str) -> Response:
 
 @routes.post("/backends/<backend_id>/<any(load, unload):action>")
 def order_backend(backend_id: str, action: Action) -> Response:
-    """Its daemon carries the order out once running replies allow it, so the answer is 202."""
+    """Loads or unloads a backend. Its daemon does so once running replies allow it, so the answer is 202."""
     link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
     model = optional(parse_object(body or b"{}"), "model", str)
     backend = next((each for each in cluster.snapshot(link).backends if each.id == backend_id), None)
@@ -68,7 +67,7 @@ def _no_such_backend(backend_id: str) -> ApiError:
 
 @routes.post("/requests/<request_id>/cancel")
 def cancel_request(request_id: str) -> Response:
-    """Only the front that owns a request knows whether it is still open, so the answer is 202 either way."""
+    """Cancels a request. Only its own front knows whether it is still open, so the answer is 202 either way."""
     if not re.fullmatch("[0-9a-f]{24}", request_id):
         raise ApiError(400, "A request's id is 24 hex digits, as in its X-Request-Id header.", "invalid_value")
     current_context().gateway.cancel(None, "The admin cancelled this request.", request=request_id)

@@ -3,11 +3,11 @@
 import ipaddress
 import re
 
-from flask import Blueprint, Response, request
+from flask import Response, request
 
+from llm_server.front.admin.blueprint import admin_blueprint
 from llm_server.front.http.context import current_context
-from llm_server.front.http.guards import guarded_by, require_admin
-from llm_server.front.http.responses import forbid_caching, json_response
+from llm_server.front.http.responses import json_response
 from llm_server.front.monitoring.history import FILTERS, Query, search
 from llm_server.front.monitoring.overview import RESULTS
 from llm_server.protocol.errors import bad_field
@@ -15,8 +15,7 @@ from llm_server.records.validation import refuse_unknown
 
 DEFAULT_LIMIT, LARGEST_LIMIT = 50, 1000
 
-routes = guarded_by(require_admin)(Blueprint("requests", __name__, url_prefix="/admin/api"))
-routes.after_request(forbid_caching)
+routes = admin_blueprint("requests")
 
 
 @routes.get("/requests")

@@ -29,7 +29,7 @@ class Client(Protocol):
 
 
 class Networks:
-    """A lookup costs one step for each prefix length, however many networks there are."""
+    """A set of IP ranges. A lookup costs one step for each prefix length, however many ranges there are."""
 
     def __init__(self, networks: Iterable[str] = ()) -> None:
         self._prefixes: dict[tuple[int, int], set[int]] = {}  # (IP version, host bits) -> prefixes

@@ -4,21 +4,16 @@ import dataclasses
 import functools
 import hashlib
 import ipaddress
-import logging
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
-from urllib.parse import unquote
 
-from llm_server.front.auth.access import Access, Address
+from llm_server.front.auth.access import Address
 from llm_server.front.auth.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
-from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
-from llm_server.records.grants import Account, Grant, account
-from llm_server.settings.model import LOWEST_PRIORITY, Key, KeyLimits, Settings, key_digest
-
-log = logging.getLogger(__name__)
+from llm_server.records.grants import Account, account
+from llm_server.settings.model import Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
 _NO_LIMITS = KeyLimits()
@@ -75,7 +70,7 @@ class Caller:
 
     @property
     def is_one_person(self) -> bool:
-        """People share IPs, and a front end's users share its key."""
+        """Whether a single person is behind it. People share IPs, and a front end's users share its key."""
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
@@ -84,7 +79,7 @@ class Caller:
         return any(name in spellings(model) or fnmatchcase(model, name) for name in self.models)
 
     def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
-        """The first user that is named stands: the header's, else the body's."""
+        """Acting for a user of its front end. The first that is named stands: a header's, else the body's."""
         if not user or not isinstance(user, str) or self.user or self.key is None or not self.key.per_user:
             return self
         digest = hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
@@ -117,73 +112,8 @@ class Caller:
         }
 
 
-class Identifier:
-    def __init__(self, access: Access) -> None:
-        self.access = access
-        self._has_warned_of_forwarding = False
-
-    def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
-        """Reads headers only. `offered_key` is for protocols that carry the key elsewhere."""
-        caller = self._named_in(
-            environ, settings, self.access.find_key(offered_key or key_in_headers(environ), settings)
-        )
-        self.access.confirm(caller, settings)
-        if (asked := environ.get("HTTP_X_PRIORITY")) is not None:
-            caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
-        return caller
-
-    def presented(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
-        """Whom the headers name, even with a key that no longer works. It is for the log, and lets nobody in."""
-        return self._named_in(environ, settings, key_digest(offered_key or key_in_headers(environ) or ""))
-
-    def restore(self, stored: Json, settings: Settings) -> Caller:
-        """The caller that `Caller.stored` described, on today's terms. Raises ApiError if they are now refused."""
-        caller = self._holder_of(stored["digest"], ipaddress.ip_address(stored["address"]), settings)
-        if stored["digest"] and not caller.digest:
-            self.access.require_records(settings)
-        caller = dataclasses.replace(caller, digest=stored["digest"]).as_hashed_user(*stored["user"])
-        self.access.confirm(caller, settings)
-        return caller
-
-    def _named_in(self, environ: Environ, settings: Settings, digest: str) -> Caller:
-        caller = self._holder_of(digest, self.address_of(environ, settings), settings)
-        if not (user := environ.get("HTTP_X_OPENWEBUI_USER_ID")):
-            return caller
-        name = unquote(header_text(environ, "X-OpenWebUI-User-Name"))
-        return caller.as_user(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
-
-    def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
-        grant = self.access.grants(settings).of_key(digest) if digest else None
-        return (
-            _key_holder(grant, digest, address, settings, self.access.roster)
-            if grant
-            else _anonymous(address, settings)
-        )
-
-    def requires_key(self, settings: Settings) -> bool:
-        return self.access.requires_key(settings)
-
-    def anonymous(self, environ: Environ, settings: Settings) -> Caller:
-        """Whoever this is, known by address alone and granted nothing."""
-        return _anonymous(self.address_of(environ, settings), settings)
-
-    def address_of(self, environ: Environ, settings: Settings) -> Address:
-        address = parse_address(environ.get("REMOTE_ADDR") or "127.0.0.1") or ipaddress.IPv4Address("127.0.0.1")
-        forwarded = environ.get("HTTP_X_FORWARDED_FOR")
-        if not forwarded:
-            return address
-        if not is_trusted(address, settings) and not self._has_warned_of_forwarding:
-            self._has_warned_of_forwarding = True
-            log.warning("Ignoring X-Forwarded-For from %s. If it is your proxy, add it to trusted_proxies.", address)
-        for hop in reversed(forwarded.split(",")):
-            if not is_trusted(address, settings) or (earlier := parse_address(hop.strip()[:64])) is None:
-                break
-            address = earlier
-        return address
-
-
 def spellings(model: str) -> tuple[str, str]:
-    """To Ollama and its clients, `a` and `a:latest` are one name."""
+    """A model's two names. To Ollama and its clients, `a` and `a:latest` are the same."""
     return model, model.removesuffix(":latest") if model.endswith(":latest") else f"{model}:latest"
 
 
@@ -193,7 +123,7 @@ def key_in_headers(environ: Environ) -> str | None:
 
 
 def header_text(environ: Environ, name: str) -> str:
-    """WSGI hands over a header's bytes as Latin-1, and senders write UTF-8."""
+    """A header as text. WSGI hands over its bytes as Latin-1, and senders write UTF-8."""
     value: str = environ.get("HTTP_" + name.upper().replace("-", "_"), "")
     return value.encode("latin-1").decode("utf-8", "replace")
 
@@ -204,7 +134,7 @@ def is_trusted(address: Address, settings: Settings) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def parse_address(text: str) -> Address | None:
-    """Some proxies add a port."""
+    """An IP address, without the port that some proxies add. None for anything else."""
     host = text[1:].partition("]")[0] if text.startswith("[") else text.split(":")[0] if text.count(":") == 1 else text
     try:
         address = ipaddress.ip_address(host.partition("%")[0])
@@ -215,40 +145,5 @@ def parse_address(text: str) -> Address | None:
 
 @functools.lru_cache(maxsize=4096)
 def address_id(address: Address) -> str:
-    """One IPv6 subscriber has a whole /64."""
+    """The id of a client that has no key. One IPv6 subscriber has a whole /64."""
     return f"ip:{address if address.version == 4 else ipaddress.ip_network((address, 64), strict=False)}"
-
-
-def _read_priority(text: str) -> int:
-    try:
-        return max(LOWEST_PRIORITY, int(text))
-    except ValueError:
-        raise ApiError(400, "The X-Priority header must be a whole number, such as -1.", "invalid_value") from None
-
-
-def _anonymous(address: Address, settings: Settings) -> Caller:
-    client, limits = address_id(address), _limits_per_ip(settings)
-    accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
-    return Caller(client, address, None, 0, 1, settings.anonymous_models, **limits, accounts=accounts)
-
-
-def _key_holder(grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster) -> Caller:
-    key, owner = grant.key, grant.owner
-    fields: dict[str, Any] = _limits_per_ip(settings)
-    if key.system:
-        fields = dict.fromkeys(fields)
-    fields |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
-    if owner:
-        fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
-    fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}
-    return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
-
-
-def _limits_per_ip(settings: Settings) -> dict[str, Any]:
-    limits = settings.limits
-    return {
-        "simultaneous_requests": limits.simultaneous_requests_per_ip,
-        "queued_requests": limits.queued_requests_per_ip,
-        "requests_per_minute": limits.requests_per_minute,
-        "max_output_tokens": limits.max_output_tokens,
-    }

@@ -17,7 +17,7 @@ LONGEST_GROUP = 500
 
 
 def identity_in_claims(claims: Json, oidc: Oidc, sign_on: SignOn) -> Member:
-    """Many providers let people type any email, so one counts only if it is marked as verified."""
+    """The person in OIDC claims. Many providers let people type any email, so only a verified one counts."""
 
     def text(claim: str) -> str:
         return value if isinstance(value := claims.get(claim), str) else ""
@@ -34,7 +34,7 @@ def identity_in_claims(claims: Json, oidc: Oidc, sign_on: SignOn) -> Member:
 
 
 def identity_in_headers(environ: Environ, settings: Settings) -> Member | None:
-    """None unless the connection itself comes from a trusted proxy, and that names someone."""
+    """The person whom a reverse proxy names. None unless the connection itself comes from a trusted one."""
     sign_on, peer = settings.sign_on, parse_address(environ.get("REMOTE_ADDR") or "127.0.0.1")
     if sign_on is None or sign_on.headers is None or peer is None or not is_trusted(peer, settings):
         return None

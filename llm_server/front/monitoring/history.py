@@ -36,7 +36,7 @@ _SEARCHED = ("address", *itertools.chain.from_iterable(_FILTERED.values()))
 
 
 class Request(NamedTuple):
-    """It is stored as a JSON array, which takes half the room of an object."""
+    """One ended request. It is stored as a JSON array, which takes half the room of an object."""
 
     id: str
     client_request_id: str | None
@@ -133,7 +133,7 @@ class Query(NamedTuple):
 
     @property
     def kinds(self) -> list[str]:
-        """The lines of batches would bury everything else, so they are read only when something is looked for."""
+        """The histories to read. Batches' lines would bury all else, so theirs is read only for a search."""
         return [*self.results, "batch"] if self.text or self.filters.keys() & {"id", "batch"} else self.results
 
     def matches(self, request: Request) -> bool:

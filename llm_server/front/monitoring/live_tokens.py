@@ -12,7 +12,7 @@ EVENTS_WITHOUT_OUTPUT = 2  # the role, and the finish reason
 
 
 class LiveTokens:
-    """It moves tokens forward in time. A request's total still comes from its outcome."""
+    """Counts tokens before their request has ended. Its total still comes from its outcome."""
 
     def __init__(self) -> None:
         self._counted: dict[str, int] = {}  # by open request
@@ -29,10 +29,8 @@ class LiveTokens:
         for inference in open_requests:
             if inference.transcript.is_empty:
                 continue
-            tokens, before = (
-                inference.transcript.rough_tokens() - EVENTS_WITHOUT_OUTPUT,
-                self._counted.get(inference.id, 0),
-            )
+            tokens = inference.transcript.rough_tokens() - EVENTS_WITHOUT_OUTPUT
+            before = self._counted.get(inference.id, 0)
             if tokens > before:
                 self._counted[inference.id] = tokens
                 generated[inference.prepared.requirements.model, inference.prepared.caller.is_system] += tokens - before

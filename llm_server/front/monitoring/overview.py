@@ -21,11 +21,8 @@ RESULTS = ("ok", "cancelled", "refused", "error")
 def overview(link: Reader) -> Json:
     waiting, running = cluster.sample_of_waiting(link, MOST_WAITING_LISTED), cluster.running_jobs(link)
     snapshot = cluster.snapshot(link, [job.id for job in waiting])
-    cluster_counts, now, hour = (
-        cluster.cluster_counts(link),
-        stats.read_now(link),
-        stats.read_hour(link, 2 * TOP_CLIENTS),
-    )
+    cluster_counts = cluster.cluster_counts(link)
+    now, hour = stats.read_now(link), stats.read_hour(link, 2 * TOP_CLIENTS)
     catalog = Catalog(snapshot)
     running_on = defaultdict(list)
     for job in sorted(running, key=lambda job: -job.seconds):

@@ -9,7 +9,7 @@ from llm_server.front.auth.caller import key_in_headers
 from llm_server.front.catalog import Catalog
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.guards import public
-from llm_server.front.http.responses import json_response
+from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.front.monitoring.overview import estimated_wait
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import stats
@@ -63,9 +63,7 @@ def _public_stats(cached: CachedFigures) -> Response:
         "tokens_per_second": round(sum(entry["tokens_per_second"] for entry in figures.values()), 1),
         "models": [{"name": name, "kind": catalog.kind_of(model), **figures[model]} for model, name in names.items()],
     }
-    response = json_response(body)
-    response.headers["Cache-Control"] = "no-store"
-    return response
+    return forbid_caching(json_response(body))
 
 
 def _visible_names(context: RequestContext, catalog: Catalog, needs_key: bool) -> dict[str, str]:

@@ -44,7 +44,7 @@ class Reporter:
         self._update_status()
 
     def flush(self) -> None:
-        """A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
+        """Sends the counts. A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
         with self._flushing, contextlib.suppress(QueueUnavailable):
             self._send_unconfirmed()
             self._number, self._unconfirmed = self._number + 1, self._take()
@@ -64,9 +64,8 @@ class Reporter:
         running: Counter[str] = Counter()
         for inference in self._gateway.requests:
             if inference.attempt and not inference.prepared.caller.is_system:
-                (waiting if inference.attempt.started_at is None else running)[
-                    inference.prepared.requirements.model
-                ] += 1
+                counts = waiting if inference.attempt.started_at is None else running
+                counts[inference.prepared.requirements.model] += 1
         status = stats.FrontStatus(waiting, running, self._gateway.settings.problem, self._gateway.records.problem)
         has_news = bool(waiting or running or status.config_problem or status.records_problem)
         if has_news or self._has_stored_status:

@@ -5,6 +5,8 @@ const DAY = new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short" 
 
 const tenths = (number) => String(Number(number.toFixed(1)));
 
+export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
+export const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
 export const whole = (number) => WHOLE.format(number);
 export const short = (number) => SHORT.format(number);
 export const rate = (number) => (number < 10 ? tenths(number) : whole(number));

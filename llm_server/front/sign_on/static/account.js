@@ -2,7 +2,7 @@
 
 import { call } from "../../static/api.js";
 import { byId, copyOnClick, el, figure, patch, pill, showMessage, table } from "../../static/dom.js";
-import { whole } from "../../static/format.js";
+import { sum, tokensOf, whole } from "../../static/format.js";
 
 const PROBLEMS = new Map([
   ["stale", "That sign-in took too long, or began in another browser. Sign in again."],
@@ -27,8 +27,6 @@ const DAY_MS = 86_400_000;
 
 const day = (text) => DAY.format(new Date(text));
 const nearDay = (text) => NEAR_DAY.format(new Date(text));
-const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
-const sum = (rows, value) => rows.reduce((total, row) => total + value(row), 0);
 
 async function load() {
   let me = null;

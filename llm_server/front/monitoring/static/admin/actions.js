@@ -15,6 +15,8 @@ export function toast(text, style = "") {
   toastTimer = setTimeout(() => patch(byId("toast")), TOAST_MS);
 }
 
+export const saved = (name, { warnings = [] }) => toast([`${name} is saved.`, ...warnings].join(" "));
+
 // `label` says what the button acts on, for a screen reader.
 export function button(text, label, data, style = "quiet") {
   const attributes = Object.fromEntries(Object.entries(data).map(([name, value]) => [`data-${name}`, value]));

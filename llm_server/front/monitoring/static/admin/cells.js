@@ -12,7 +12,6 @@ const TONES = {
 
 export const sentence = (code) => code[0].toUpperCase() + code.slice(1).replaceAll("_", " ");
 export const statePill = (state) => pill(sentence(state), Object.keys(TONES).find((tone) => TONES[tone].includes(state)));
-export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 export const inConfig = () => el("small", { title: "Change it in the config file" }, "in config");
 export const below = (...text) => text.some(Boolean) && el("small", { class: "below" }, text.filter(Boolean).join(" · "));
 

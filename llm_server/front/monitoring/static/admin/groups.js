@@ -2,7 +2,7 @@
 
 import { byId, el, patch } from "../dom.js";
 import { whole } from "../format.js";
-import { button, toast } from "./actions.js";
+import { button, saved, toast } from "./actions.js";
 import { addressOf, exactly } from "./address.js";
 import { inConfig, link, statusColumn, tokenColumns } from "./cells.js";
 import { confirm, field, input, openForm } from "./dialogs.js";
@@ -16,7 +16,6 @@ let latest = [];
 
 const pathOf = (name) => `groups/${encodeURIComponent(name)}`;
 const sharing = () => el("p", { class: "note" }, "Its keys share its tokens and one place in the fair share. They inherit the other terms.");
-const saved = (name, { warnings = [] }) => toast([`${name} is saved.`, ...warnings].join(" "));
 
 const rowButtons = ({ name, source }) => [
   source === "config" ? inConfig() : button("Edit", `Edit ${name}`, { action: "editGroup", name }),

@@ -1,7 +1,6 @@
 // The overview's charts: one bar for each minute of the last hour.
 
-import { clock, duration, rate, short } from "../format.js";
-import { sum } from "./cells.js";
+import { clock, duration, rate, short, sum } from "../format.js";
 import { swatch } from "./charts.js";
 
 const byMinute = {

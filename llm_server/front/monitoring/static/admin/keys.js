@@ -2,7 +2,7 @@
 
 import { byId, copyOnClick, el, patch } from "../dom.js";
 import { plural } from "../format.js";
-import { button, download, toast } from "./actions.js";
+import { button, download, saved, toast } from "./actions.js";
 import { addressOf, exactly } from "./address.js";
 import { below, inConfig, link, statePill, statusColumn, tokenColumns } from "./cells.js";
 import { buttons, confirm, field, input, mistake, openDialog, openForm } from "./dialogs.js";
@@ -71,8 +71,8 @@ function openNewKeys(title, firstField, yes, readNames) {
   });
 }
 
-// A spreadsheet would run a cell that starts like a formula.
-const csvCell = (text) => `"${text.replace(/^[=+\-@\t\r]/, "'$&").replaceAll('"', '""')}"`;
+// A spreadsheet would run a cell that starts like a formula. In many locales, each semicolon starts a cell.
+const csvCell = (text) => `"${text.replace(/(^|;)(?=[ "]*[=+\-@])/g, "$1'").replaceAll('"', '""')}"`;
 
 function showNewKeys({ keys, warnings = [] }) {
   const isOne = keys.length === 1;
@@ -94,7 +94,9 @@ async function readClassList(form) {
   const [file] = form.elements.class_list.files;
   if (file.size > LARGEST_LIST_BYTES) throw mistake("class_list", "The file is over 1 MB. Choose a list of names, saved as CSV.");
   try {
-    return { class_list: new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer()) };
+    const bytes = new Uint8Array(await file.arrayBuffer());
+    const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8"; // Windows programs also write UTF-16
+    return { class_list: new TextDecoder(encoding, { fatal: true }).decode(bytes) };
   } catch {
     throw mistake("class_list", "This file is not UTF-8 text. In your spreadsheet, save it as CSV UTF-8.");
   }
@@ -111,8 +113,7 @@ const actions = {
   editKey({ name }) {
     const key = latest.keys.find((each) => each.name === name && each.source === "managed" && each.status !== "revoked");
     openForm(`Edit ${name}`, [groupField(key.group ?? ""), termFields(key.own_terms, key)], { yes: "Save" }, async (form) => {
-      const { warnings = [] } = await change("PATCH", pathOf(name), changedTerms(form));
-      toast([`${name} is saved.`, ...warnings].join(" "));
+      saved(name, await change("PATCH", pathOf(name), changedTerms(form)));
     });
   },
   revokeKey({ name }) {

@@ -1,10 +1,10 @@
 // The overview: what the cluster is doing now, and what it did in the last hour.
 
 import { byId, el, figure, patch, pill, table } from "../dom.js";
-import { plural, rate, roughly, wait, whole } from "../format.js";
+import { plural, rate, roughly, sum, wait, whole } from "../format.js";
 import { button, toast } from "./actions.js";
 import { backendActions, backendList, cancelButton } from "./backends.js";
-import { clientCell, clientName, requestsOf, sum } from "./cells.js";
+import { clientCell, clientName, requestsOf } from "./cells.js";
 import { addChart } from "./charts.js";
 import { confirm } from "./dialogs.js";
 import { HOURLY_CHARTS } from "./hourly-charts.js";

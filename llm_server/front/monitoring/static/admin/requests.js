@@ -1,10 +1,10 @@
 // The request history: finding a request, and saying where its time went.
 
 import { byId, el, patch, pill } from "../dom.js";
-import { duration, moment, plural, rate, whole } from "../format.js";
+import { duration, moment, plural, rate, sum, whole } from "../format.js";
 import { button } from "./actions.js";
 import { addressWith, queryOf } from "./address.js";
-import { below, clientCell, sentence, sum } from "./cells.js";
+import { below, clientCell, sentence } from "./cells.js";
 import { buttons, openDialog } from "./dialogs.js";
 import { chip, rowsTable } from "./listing.js";
 import { admin } from "./session.js";

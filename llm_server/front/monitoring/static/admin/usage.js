@@ -1,10 +1,10 @@
 // Usage over any period: totals, charts, who used most, and the same as CSV.
 
 import { byId, el, figure, patch } from "../dom.js";
-import { plural, short, whole } from "../format.js";
+import { plural, short, sum, tokensOf, whole } from "../format.js";
 import { download } from "./actions.js";
 import { addressWith, exactly, queryOf, readAddress } from "./address.js";
-import { bar, sum } from "./cells.js";
+import { bar } from "./cells.js";
 import { addChart, swatch } from "./charts.js";
 import { listing } from "./listing.js";
 import { admin, adminFile } from "./session.js";
@@ -20,7 +20,6 @@ const DATES = {
 const PERIOD = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeZone: "UTC" });
 
 const dayOf = (milliseconds) => new Date(milliseconds).toISOString().slice(0, 10);
-const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
 const total = (rows, field) => sum(rows, (row) => row[field] ?? 0);
 
 function periodOf({ period, since, until }) {

@@ -9,6 +9,7 @@ const BY_CODE = {
   expired_key: () => "This API key has expired. Ask the admin for a new one.",
   revoked_key: () => "This API key has been revoked. Ask the admin for a new one.",
   lapsed_key: () => "This API key has lapsed. Sign in again under Your keys to renew it.",
+  no_group: () => "This API key belongs to a group that no longer exists. Tell the admin.",
   banned: () => "The admin has banned you from this server.",
   model_not_allowed: (_, hasKey) => (hasKey ? "Your key may not use this model." : "This model needs an API key."),
   model_not_found: () => "This model is not available just now. Wait for it, or choose another.",

@@ -1,0 +1,37 @@
+"""The pages, with keys and class lists that are out of the ordinary."""
+
+import pytest
+
+from tests.front.monitoring.browser import PHONE, button, chromium, expect, sign_in
+from tests.records.helpers import ADMIN_KEY, admin, new_key
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.large
+SETTINGS = {"admin_key": ADMIN_KEY, "groups": [{"name": "class"}]}
+
+
+@pytest.fixture(scope="module")
+def page():
+    with chromium() as browser:
+        yield browser.new_page(viewport=PHONE)
+
+
+def test_a_class_list_in_utf_16_makes_keys_whose_names_run_no_formula(stack, page):
+    page.goto(f"{stack.url}/admin#keys")
+    sign_in(page, ADMIN_KEY)
+    button(page, "Add a class list").click()
+    content = "name\tpriority\r\nZoë\t1\r\na;=1+1\t2\r\n".encode("utf-16")
+    page.locator("input[type=file]").set_input_files({"name": "a.txt", "mimeType": "text/plain", "buffer": content})
+    button(page, "Create keys").click()
+    expect(page.locator("#new-key-secret")).to_contain_text('"Zoë",sk-llm-')
+    expect(page.locator("#new-key-secret")).to_contain_text("a;'=1+1")
+
+
+def test_a_key_whose_group_has_gone_is_told_so(stack, page):
+    key = new_key(stack, "ann", group="class")
+    stack.save(groups=[])
+    wait_until(lambda: admin(stack, "GET", "groups").json()["groups"] == [], "the group to go")
+    page.goto(stack.url)
+    page.locator("#key").fill(key)
+    page.keyboard.press("Enter")
+    expect(page.locator("#key-error")).to_contain_text("group that no longer exists")
