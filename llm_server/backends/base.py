@@ -27,6 +27,7 @@ class Description:
     most_inputs: int | None = None  # in one request for embeddings
     unloaded: tuple[str, ...] = ()  # models that it would have to load first
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind it states
+    lacks: dict[str, list[str]] = field(default_factory=dict)  # model -> "tools", "vision" or "thinking", if it says
     max_loaded: int | None = None  # models that it holds at once, if it swaps them
     is_asleep: bool = False
 

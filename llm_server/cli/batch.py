@@ -15,6 +15,7 @@ import click
 
 from llm_server.cli.batch_client import BatchClient, patiently
 from llm_server.cli.common import config_option, load_or_exit
+from llm_server.cli.greeting import local_address
 from llm_server.cli.records import json_option, print_json, print_table
 from llm_server.protocol.jsonio import Json
 from llm_server.records.batches import ENDINGS
@@ -37,8 +38,7 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def connected(url: str | None, key: str | None, config: Path | None, **others: Any) -> None:
         if url is None:
-            listen = load_or_exit(Source.find(config)).listen
-            url = listen.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+            url = local_address(load_or_exit(Source.find(config)))
         try:
             client = BatchClient(values.backend_url(url.strip()), values.secret(key.strip()) if key else None)
         except ValueError as error:

@@ -38,6 +38,11 @@ def bad_field(field: str, problem: str) -> ApiError:
     return ApiError(400, f"'{field}' {problem}.", "invalid_value", param=field)
 
 
+def is_overflow(error: ApiError) -> bool:
+    """Whether the prompt was too long for the model."""
+    return error.code == "context_length_exceeded"
+
+
 def backend_error(status: int | None, body: Json) -> ApiError:
     """Read any engine's error object. Inside a stream there is no status, so its `code` stands in."""
     inner = body.get("error")

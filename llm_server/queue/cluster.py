@@ -25,6 +25,7 @@ class BackendView:
     continues: frozenset[str] = frozenset()  # the kinds of request whose partial replies it can continue
     withheld: frozenset[str] = frozenset()  # the models that it lists, but can neither serve nor load just now
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind is known
+    lacks: dict[str, list[str]] = field(default_factory=dict)  # model -> "tools", "vision" or "thinking", if known
     overflow: float | None = None  # its overflow_after
     slots: int = 0
     reserved: int = 0
@@ -126,6 +127,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         name=notes.name,
         engine=notes.engine,
         kinds=notes.kinds or {},
+        lacks=notes.lacks or {},
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
         overflow=record.get("overflow"),

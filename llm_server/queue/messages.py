@@ -293,6 +293,7 @@ class BackendNotes(NamedTuple):
     engine: str = ""
     slots_guessed: bool = False
     kinds: dict[str, ModelKind] | None = None
+    lacks: dict[str, list[str]] | None = None
     last_error: str | None = None
     last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None

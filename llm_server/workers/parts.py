@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from llm_server.backends.base import Adapter
-from llm_server.protocol import jsonio, sse
+from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ENDPOINTS, not_served
 from llm_server.protocol.entries import PART_BYTES
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
@@ -16,7 +16,9 @@ from llm_server.queue.messages import MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
 from llm_server.workers.embeddings import relay_embeddings
 from llm_server.workers.rerank import ranking
+from llm_server.workers.whole_as_events import IMAGE_EVENTS, as_events
 
+MOST_IMAGE_BYTES = 32 * 2**20  # of a reply that is held whole, to be made into events
 _JSON, _EVENTS = "application/json", "text/event-stream"
 _SAFE_MEDIA_TYPE = re.compile(
     r"(audio/[a-z0-9.+-]+|text/(plain|vtt|event-stream)|application/(json|ogg|x-subrip))(;[ -~]{0,100})?"
@@ -74,15 +76,19 @@ class PartRelay:
 
     def _relay_unread(self, pieces: Iterator[bytes], body: Json) -> bytes:
         """Audio and events go as they come. JSON is of no use until it is whole, so it goes in larger parts."""
+        is_stream = str(body.get("stream")).lower() == "true"  # a form holds only text
+        most = MOST_IMAGE_BYTES if is_stream and self._payload.kind in IMAGE_EVENTS else PART_BYTES
         held, has_sent = bytearray(), False
         for piece in pieces:
             held += piece
-            if len(held) > PART_BYTES or not self._media_type.startswith(_JSON):
+            if len(held) > most or not self._media_type.startswith(_JSON):
+                if most == MOST_IMAGE_BYTES and self._media_type.startswith(_JSON):
+                    raise ApiError(400, f"The images are over {most >> 20} MB. Leave 'stream' out.", "too_large")
                 self._channel.send_part(bytes(held))
                 held, has_sent = bytearray(), True
-        return bytes(held) if has_sent else self._whole(bytes(held), body)
+        return bytes(held) if has_sent else self._whole(bytes(held), body, is_stream)
 
-    def _whole(self, data: bytes, body: Json) -> bytes:
+    def _whole(self, data: bytes, body: Json, is_stream: bool) -> bytes:
         if not self._media_type.startswith(_JSON):
             return data  # the transcript of a silence, say
         if (reply := jsonio.object_or_none(data)) is None:
@@ -91,8 +97,10 @@ class PartRelay:
             raise MalformedOutput("the reply is not a JSON object")
         if reply.get("error"):
             raise backend_error(None, reply)
-        if str(body.get("stream")).lower() != "true" or not isinstance(text := reply.get("text"), str):
+        if not is_stream or not (events := as_events(self._payload.kind, body, reply)):
             return data
-        self._note_type(_EVENTS)  # the client would find no event in the reply of an engine that cannot stream
-        events = ({"type": "transcript.text.delta", "delta": text}, {"type": "transcript.text.done", "text": text})
-        return b"".join(map(sse.event, events))
+        self._note_type(_EVENTS)
+        last = (len(events) - 1) // PART_BYTES * PART_BYTES
+        for start in range(0, last, PART_BYTES):
+            self._channel.send_part(events[start : start + PART_BYTES])
+        return events[last:]

@@ -216,6 +216,7 @@ class ServedBackend:
         }
         return BackendNotes(
             kinds={name: kind for name, kind in kinds.items() if kind},
+            lacks=found.lacks if found else None,
             url=self.config.public_url,
             name=self.config.label,
             engine=found.engine if found else "",

@@ -35,12 +35,12 @@ class OllamaAdapter(Adapter):
         super().__init__(config, transport)
         self._contexts: dict[tuple[str, str], int] = {}  # by name and digest
         self._shown: set[tuple[str, str]] = set()
-        self._embedders: set[str] = set()
+        self._capabilities: dict[str, list[Any]] = {}  # of the models for which it lists any
 
     def describe(self) -> Description:
         digests = {name: str(entry.get("digest")) for name, entry in self._list("/api/tags").items()}
         loaded = self._list("/api/ps")
-        contexts, unloaded, lookups = {}, [], 0
+        contexts, lacks, unloaded, lookups = {}, {}, [], 0
         kinds: dict[str, ModelKind] = {}
         for name in self.config.models or digests:
             listed = name if name in digests else f"{name}:latest"
@@ -50,13 +50,15 @@ class OllamaAdapter(Adapter):
                 self._shown.add(key)
             if in_force := positive(dig(loaded, listed, "context_length")):
                 self._contexts[key] = in_force
-            if listed in self._embedders:
-                kinds[name] = "embedding"
+            if can := self._capabilities.get(listed):
+                lacks[name] = [ability for ability in ("tools", "vision", "thinking") if ability not in can]
+                if "embedding" in can and "completion" not in can:
+                    kinds[name] = "embedding"
             contexts[name] = self._contexts.get(key, 0)
             if listed not in loaded:
                 unloaded.append(name)
         # Whether a partial chat message is continued depends on each model's template, so that is not claimed.
-        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds)
+        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks)
 
     def _list(self, path: str) -> dict[str, Json]:
         entries = self.transport.get(path).get("models") or []
@@ -71,8 +73,7 @@ class OllamaAdapter(Adapter):
             shown = self.transport.post("/api/show", {"model": model})
         except ApiError:
             return 0
-        can = str(shown.get("capabilities"))
-        (self._embedders.add if "embedding" in can and "completion" not in can else self._embedders.discard)(model)
+        self._capabilities[model] = can if isinstance(can := shown.get("capabilities"), list) else []
         stated = re.search(r"^num_ctx\s+([0-9]{1,9})\s*$", str(shown.get("parameters")), re.MULTILINE)
         trained = dig(shown, "model_info", f"{dig(shown, 'model_info', 'general.architecture')}.context_length")
         return min(int(stated[1]), positive(trained) or 2**31) if stated else 0

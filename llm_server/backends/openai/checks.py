@@ -60,7 +60,7 @@ def sglang(transport: Transport, entries: list[Json], found: Description) -> Des
 
 def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> Description:
     """In router mode every model has its own server, and only one that is loaded can be asked."""
-    contexts, slots, unloaded = {}, [], []
+    contexts, slots, unloaded, lacks = {}, [], [], {}
     for entry in entries:
         name, status = entry["id"], dig(entry, "status", "value")
         props: Json = {}
@@ -73,6 +73,12 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
         contexts[name] = positive(context) or found.contexts[name]
         slots.append(positive(props.get("total_slots")))
+        can = {
+            "tools": dig(props, "chat_template_caps", "supports_tools"),
+            "vision": dig(props, "modalities", "vision"),
+        }
+        lacks[name] = [ability for ability, stated in can.items() if stated is False]
+    found = replace(found, lacks=lacks)
     if dig(entries, 0, "status"):  # a max_instances of 0 is no limit
         found = replace(found, max_loaded=positive(optional(transport, "/props").get("max_instances")))
     return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))

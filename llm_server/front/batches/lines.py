@@ -5,12 +5,12 @@ from types import MappingProxyType
 
 from llm_server.front.auth.caller import Caller
 from llm_server.front.batches.plan import Line
-from llm_server.front.dialects.content_blocks.serve import fitted
+from llm_server.front.dialects.content_blocks.serve import fitted, whole_reply
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.stored.turn import read_turn
 from llm_server.front.gateway import Gateway
 from llm_server.front.inference.lifecycle import Inference
-from llm_server.protocol import jsonio, sse
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
@@ -43,22 +43,21 @@ class LineRequest:
         self._writer: ResponseWriter | None = None
         if batch.endpoint == RESPONSES:
             body |= {"store": False, "background": False}  # a large batch would push out everything else
-            turn, chat, toolbox = read_turn(ResponseStore(gateway.link), caller, gateway.settings.current, body)
+            turn, chat = read_turn(ResponseStore(gateway.link), caller, gateway.settings.current, body)
             body = fitted(gateway, caller, chat)
         self.inference: Inference = gateway.open(
             request_id, caller, KINDS[batch.endpoint], body, batch.id, background=True
         )
         prepared = self.inference.prepared
         if batch.endpoint == RESPONSES:
-            self._writer = ResponseWriter(request_id, prepared.shown_model, prepared.created, turn.asked, toolbox)
+            self._writer = ResponseWriter(request_id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
+            self.inference.may_truncate = turn.may_truncate
 
     def reply(self) -> tuple[bytes, Usage]:
-        reply, usage = self.inference.reply(), self.inference.usage
-        assert usage is not None
-        if self._writer is None:
-            return reply, usage
-        self._writer.model = self.inference.prepared.shown_model
-        return jsonio.dumps(self._writer.whole(sse.parse(reply), usage)), usage
+        inference = self.inference
+        reply = jsonio.dumps(whole_reply(inference, self._writer)) if self._writer else inference.reply()
+        assert inference.usage is not None
+        return reply, inference.usage
 
 
 def result_of(line: Line, request_id: str, status: int, body: bytes) -> bytes:

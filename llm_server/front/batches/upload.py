@@ -13,6 +13,7 @@ from werkzeug.datastructures import MultiDict
 from llm_server.front.batches import storage
 from llm_server.front.batches.folder import Folder
 from llm_server.front.batches.service import Batches
+from llm_server.front.http.codings import read_coding
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.multipart import read_form
 from llm_server.protocol.errors import ApiError, bad_field
@@ -27,10 +28,9 @@ MAX_FILENAME = 255
 
 
 def receive_file(context: RequestContext, batches: Batches) -> File:
-    """Room is set aside first, so that uploads which run side by side cannot exceed it together."""
+    """Stores the uploaded file. Room is set aside first, so that uploads cannot exceed it together."""
     settings, caller, now = context.settings, context.caller, int(time.time())
-    if context.environ.get("HTTP_CONTENT_ENCODING", "").strip().lower() not in ("", "identity"):
-        raise ApiError(415, "A file must be uploaded without a Content-Encoding.", "unsupported_encoding")
+    read_coding(context.environ.get("HTTP_CONTENT_ENCODING", ""), accepted=())
     most = int(settings.batches.max_file_mb * MEGABYTE)
     declared = int(context.environ.get("CONTENT_LENGTH") or most)
     if declared > most + FORM_BYTES:

@@ -6,14 +6,15 @@ import zlib
 from llm_server.protocol.errors import ApiError
 
 
-def read_coding(header: str) -> str:
-    """`gzip`, `zstd`, or "" for none. Raises ApiError for any other."""
+def read_coding(header: str, accepted: tuple[str, ...] = ("gzip", "zstd")) -> str:
+    """One of `accepted`, or "" for none. Raises ApiError for any other."""
     coding = header.strip().lower()
-    if coding in ("", "identity", "gzip", "x-gzip", "zstd"):
-        return coding.removeprefix("x-").removeprefix("identity")
-    message = f"The Content-Encoding {coding[:50]!r} is not supported. Use gzip, zstd or none."
-    error = ApiError(415, message, "unsupported_encoding")
-    error.headers["Accept-Encoding"] = "gzip, zstd"
+    if (name := {"identity": "", "x-gzip": "gzip"}.get(coding, coding)) in ("", *accepted):
+        return name
+    names = ", ".join(accepted)
+    fix = f"Use {names} or none" if accepted else "Send the body uncompressed"
+    error = ApiError(415, f"The Content-Encoding {coding[:50]!r} is not supported. {fix}.", "unsupported_encoding")
+    error.headers["Accept-Encoding"] = names or "identity"
     raise error
 
 

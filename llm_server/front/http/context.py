@@ -58,7 +58,6 @@ class RequestContext:
         self._is_rated = False  # a refusal counts towards the caller's rate
         self._is_poll = False
         self._undo: list[Callable[[], Any]] = []
-        self._undo_before_inference = 0
 
     @property
     def caller(self) -> Caller:
@@ -161,7 +160,6 @@ class RequestContext:
         self._names = names_in(body)
         inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads)
         inference.client_request_id = self.client_request_id
-        self._undo_before_inference = len(self._undo)
         self._undo.append(lambda: inference.close(self._write_failure()))
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
@@ -173,14 +171,6 @@ class RequestContext:
         if (client := self.environ.get("gunicorn.socket")) is not None:
             with contextlib.suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
-
-    def start_over(self, error: ApiError) -> None:
-        """Ends the inference, if there is one, so that another can be opened. That one has a new id."""
-        if self.inference is not None:
-            self.inference.abort(error)
-            while len(self._undo) > self._undo_before_inference:
-                self._undo.pop()()
-            self.id, self.inference = new_request_id(), None
 
     def _write_failure(self) -> ApiError | None:
         if self._socket is None or self._socket.write_error is None:

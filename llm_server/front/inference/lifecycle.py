@@ -9,7 +9,7 @@ from typing import Literal
 import gevent
 
 from llm_server.front import refusals
-from llm_server.front.inference import fallback
+from llm_server.front.inference import fallback, truncation
 from llm_server.front.inference.admission import Admission
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import Transcript
@@ -24,7 +24,7 @@ from llm_server.front.inference.timeline import Ending, Timeline
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
 from llm_server.protocol.assemble import assemble
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import ApiError, MalformedOutput, is_overflow
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import encode_body
 from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
@@ -71,6 +71,7 @@ class Inference:
         self.prepared = prepared
         self.tag = tag  # a name that the client gave it, to stop it by
         self.client_request_id: str | None = None
+        self.may_truncate = False  # a prompt that proves too long is then shortened, and not refused
         self.headers: dict[str, str] = {}
         self.transcript = Transcript()
         self.parts = Parts()
@@ -185,6 +186,9 @@ class Inference:
                 if self.parts.has_begun:
                     raise failed.error
                 self.parts.start_over()
+                if is_overflow(failed.error) and self._shorten_prompt():
+                    request, requirements = self.prepared.request, dataclasses.replace(requirements, least_context=0)
+                    continue
                 if not self.transcript.is_empty and (yield from self._end_if_nothing_is_missing()):
                     return
                 if self._draft:
@@ -203,6 +207,14 @@ class Inference:
         except ApiError as error:
             self._error = error
             raise
+
+    def _shorten_prompt(self) -> bool:
+        may_cut = self.may_truncate and self._first_token_seconds is None and self._retries.cuts < truncation.MAX_CUTS
+        if not may_cut or (shorter := truncation.shortened(self.prepared)) is None:
+            return False
+        self.prepared = shorter
+        self._retries.cuts += 1
+        return True
 
     def _substitute(self) -> str | None:
         return fallback.substitute_for(self.prepared, self._catalog) if self.transcript.is_empty else None

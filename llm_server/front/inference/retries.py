@@ -13,17 +13,18 @@ FIRST_BACK_OFF_SECONDS = 0.1
 
 
 class Retries:
-    __slots__ = ("_backend_failures", "_broken", "_losses", "pauses")
+    __slots__ = ("_backend_failures", "_broken", "_losses", "cuts", "pauses")
 
     def __init__(self) -> None:
         self._backend_failures = 0
         self._losses = 0
         self.pauses = 0
+        self.cuts = 0  # of a prompt that was too long
         self._broken: frozenset[str] = frozenset()
 
     @property
     def attempts(self) -> int:
-        return 1 + self._backend_failures + self._losses
+        return 1 + self._backend_failures + self._losses + self.cuts
 
     def allow_or_raise(
         self, failure: AttemptFailed, attempt: Attempt, transcript: Transcript, prepared: PreparedRequest

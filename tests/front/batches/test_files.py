@@ -144,3 +144,4 @@ def test_a_compressed_upload_is_refused(stack):
     headers = {"Authorization": "Bearer ann", "Content-Encoding": "gzip"}
     reply = requests.post(stack.url + "/v1/files", {"purpose": "batch"}, files={"file": b"{}"}, headers=headers)
     assert (reply.status_code, reply.json()["error"]["code"]) == (415, "unsupported_encoding")
+    assert "uncompressed" in reply.json()["error"]["message"]

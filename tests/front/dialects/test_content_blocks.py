@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from llm_server.front.dialects.anthropic import request as anthropic
 from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
-from llm_server.front.dialects.content_blocks.context import fit_to_context
+from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 from llm_server.front.dialects.content_blocks.parts import PartReader
-from llm_server.front.dialects.ollama import memory
+from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.ollama import request as ollama
 from llm_server.front.dialects.responses import request as responses
 from llm_server.front.dialects.responses.reply import ResponseWriter
@@ -100,7 +100,8 @@ OLLAMA_CHAT = OLLAMA | {
     ],
     "tools": [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {}}}],
 }
-OLLAMA_GENERATE = OLLAMA | {"prompt": "a", "system": "a", "images": ["AA"], "context": memory.pack(["a", "b"])}
+CONTEXT = generate_context.pack([{"role": "user", "content": "a"}], "b")
+OLLAMA_GENERATE = OLLAMA | {"prompt": "a", "system": "a", "images": ["AA"], "context": CONTEXT}
 TRANSLATORS = {
     "ollama-chat": (OLLAMA_CHAT, ollama.read_chat),
     "ollama-generate": (OLLAMA_GENERATE, lambda body: ollama.read_generate(body)[1]),

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from llm_server.front.dialects.content_blocks.history import Content, Conversation, not_one_of, objects, text_or_objects
+from llm_server.front.dialects.content_blocks.conversation import Content, Conversation
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, text_or_objects
 from llm_server.front.dialects.content_blocks.media import Media, file_part
 from llm_server.front.dialects.content_blocks.sealed import unseal
 from llm_server.protocol import jsonio

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
-from llm_server.front.dialects.content_blocks.context import is_overflow
 from llm_server.front.dialects.content_blocks.parts import Part, PartReader, Step
 from llm_server.front.dialects.content_blocks.sealed import seal
 from llm_server.protocol import jsonio, sse
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import ApiError, MalformedOutput, is_overflow
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
 

@@ -2,7 +2,7 @@
 
 from llm_server.front.dialects.anthropic.blocks import History
 from llm_server.front.dialects.anthropic.tools import read_tools
-from llm_server.front.dialects.content_blocks.history import other_fields, without_nulls
+from llm_server.front.dialects.content_blocks.fields import other_fields, without_nulls
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json

@@ -2,13 +2,8 @@
 
 from collections.abc import Iterable
 
-from llm_server.front.dialects.content_blocks.history import (
-    function_tool,
-    named_choice,
-    not_one_of,
-    objects,
-    tool_fields,
-)
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects
+from llm_server.front.dialects.content_blocks.functions import function_tool, named_choice, tool_fields
 from llm_server.protocol import jsonio
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llm_server.front.dialects.content_blocks.history import without_nulls
+from llm_server.front.dialects.content_blocks.fields import without_nulls
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json

@@ -1,12 +1,11 @@
 """The request path that Anthropic Messages and OpenAI Responses share."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from flask import Response
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.dialects.content_blocks.context import fit_to_context
+from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response, place_comment, stream_response
@@ -19,6 +18,8 @@ from llm_server.protocol.usage import Usage
 
 
 class Writer(Protocol):
+    """Turns a chat reply into a dialect's: `whole` for a plain one, and the other methods for a stream."""
+
     model: str
 
     def whole(self, reply: Json, usage: Usage) -> Json: ...
@@ -57,26 +58,28 @@ class _Stream:
 
 
 def fitted(gateway: Gateway, caller: Caller, chat: Json) -> Json:
-    """The chat with a reply's length that its model has room for."""
+    """The chat as its model can take it: with its files as text, and a reply's length that there is room for."""
     model = gateway.find_model(optional(chat, "model", str), caller)
     chat = gateway.with_files_read(caller, chat)  # before it is measured
     return fit_to_context(chat, gateway.catalog.context_length(model))
 
 
-def open_chat(context: RequestContext, chat: Json) -> Inference:
-    return context.open("chat", fitted(context.gateway, context.caller, chat))
-
-
-def answer(context: RequestContext, chat: Json, writer_for: Callable[[Inference], Writer]) -> Response:
-    inference = open_chat(context, chat)
-    chat.clear()  # the inference has it as bytes, and its callers' frames would keep the objects while it waits
-    return respond(inference, writer_for(inference))
+def open_chat(context: RequestContext, chat: Json, may_truncate: bool = False) -> Inference:
+    """Begins the request. It then has the chat as bytes, so the caller should drop the objects before it waits."""
+    inference = context.open("chat", fitted(context.gateway, context.caller, chat))
+    inference.may_truncate = may_truncate
+    return inference
 
 
 def respond(inference: Inference, writer: Writer) -> Response:
     if inference.prepared.request.stream:
         return stream_response(inference, _Stream(inference, writer))
+    return json_response(whole_reply(inference, writer))
+
+
+def whole_reply(inference: Inference, writer: Writer) -> Json:
+    """Waits for a plain reply, and gives it in the writer's dialect."""
     reply = sse.parse(inference.reply())
     assert inference.usage is not None
     writer.model = inference.prepared.shown_model
-    return json_response(writer.whole(reply, inference.usage))
+    return writer.whole(reply, inference.usage)

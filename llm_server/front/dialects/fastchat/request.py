@@ -6,6 +6,7 @@ read back into messages, so that each backend applies its model's own template.
 
 import re
 
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -49,15 +50,15 @@ def read_prompt(given: Json) -> tuple[Kind, Json]:
     return "chat", {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
 
 
-def read_generation(given: Json) -> tuple[Kind, Json, str]:
-    """The request in the OpenAI form, and the text that its reply starts with."""
+def read_generation(given: Json) -> tuple[Kind, Json, bytes]:
+    """The request in the OpenAI form, and the JSON of the text that its reply starts with."""
     for field in ("images", "logprobs"):
         if given.get(field):
             raise bad_field(field, "is not supported on FastChat's routes. Use the proxy's /v1 routes for it")
     kind, body = read_prompt(given)
     body |= {field: given[field] for field in _PASSED_ON if given.get(field) not in (None, [])}
-    length = optional(given, "max_new_tokens", int)
-    body["max_tokens"] = DEFAULT_NEW_TOKENS if length is None else length
+    if (length := optional(given, "max_new_tokens", int)) is not None:
+        body["max_tokens"] = length
     if (top_k := optional(given, "top_k", int) or 0) > 0:
         body["top_k"] = top_k
-    return kind, body, "" if optional(given, "echo", bool) is False else given["prompt"]
+    return kind, body, jsonio.dumps("" if optional(given, "echo", bool) is False else given["prompt"])

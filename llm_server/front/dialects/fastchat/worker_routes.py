@@ -2,6 +2,7 @@
 
 from flask import Blueprint, Response, request
 
+from llm_server.front.dialects.default_length import with_default_length
 from llm_server.front.dialects.fastchat import request as fastchat_requests
 from llm_server.front.dialects.fastchat.credentials import identify_client
 from llm_server.front.http.context import RequestContext, current_context
@@ -39,9 +40,12 @@ answer_errors_with(routes, _failure)
 
 
 class CumulativeStream:
-    def __init__(self, inference: Inference, echo: str) -> None:
+    """FastChat's stream, in which each frame holds the whole text so far."""
+
+    def __init__(self, inference: Inference, echo: bytes) -> None:
         self._inference = inference
-        self._text = echo
+        self._echo = echo
+        self._text = ""
         self._tokens = 0
         self._finish_reason = "stop"
 
@@ -55,16 +59,21 @@ class CumulativeStream:
                 self._finish_reason = choice.get("finish_reason") or self._finish_reason
         if self._tokens == before:
             return b""
-        return frames.frame(_result(self._text, Usage(self._inference.prepared.prompt_tokens, self._tokens), None))
+        return frames.frame(_result(self._so_far(), Usage(self._inference.prepared.prompt_tokens, self._tokens), None))
 
     def keep_alive(self, keep_alive: KeepAlive) -> bytes:
         return frames.KEEP_ALIVE
 
     def end(self) -> bytes:
-        return frames.frame(_result(self._text, self._inference.usage or Usage(), self._finish_reason))
+        return frames.frame(_result(self._so_far(), self._inference.usage or Usage(), self._finish_reason))
 
     def error(self, error: ApiError) -> bytes:
         return frames.frame(failure_body(error))
+
+    def _so_far(self) -> str:
+        if self._echo:
+            self._text, self._echo = jsonio.loads(self._echo) + self._text, b""
+        return self._text
 
 
 def _text_in(choice: Json, part: str) -> str:
@@ -77,25 +86,26 @@ def _result(text: str, usage: Usage, finish_reason: str | None) -> Json:
     return {"text": text, "error_code": 0, "usage": counts, "finish_reason": reason}
 
 
+def _open(context: RequestContext, stream: bool) -> tuple[Inference, bytes]:
+    """Begins the request, and also returns its echo. Only bytes are kept while it waits."""
+    kind, body, echo = fastchat_requests.read_generation(context.json())
+    body = with_default_length(context.gateway, body, fastchat_requests.DEFAULT_NEW_TOKENS)
+    return context.open(kind, body | {"stream": True} if stream else body), echo
+
+
 @routes.post(_STREAM_ROUTE)
 def generate_stream() -> Response:
-    context = current_context()
-    kind, body, echo = fastchat_requests.read_generation(context.json())
-    inference = context.open(kind, body | {"stream": True})
-    del body  # only its bytes are kept while it waits
+    inference, echo = _open(current_context(), stream=True)
     return stream_response(inference, CumulativeStream(inference, echo), FRAMES_TYPE)
 
 
 @routes.post("/worker_generate")
 def generate() -> Response:
-    context = current_context()
-    kind, body, echo = fastchat_requests.read_generation(context.json())
-    inference = context.open(kind, body)
-    del body
+    inference, echo = _open(current_context(), stream=False)
     choices = jsonio.loads(inference.reply())["choices"]
     if not choices or not isinstance(choices[0], dict):
         raise MalformedOutput("the reply has no choices")
-    text, reason = echo + _text_in(choices[0], "message"), choices[0].get("finish_reason") or "stop"
+    text, reason = jsonio.loads(echo) + _text_in(choices[0], "message"), choices[0].get("finish_reason") or "stop"
     return json_response(_result(text, inference.usage or Usage(), reason))
 
 

@@ -4,6 +4,7 @@ import hashlib
 
 from flask import Blueprint, Response
 
+from llm_server.front.catalog import Catalog
 from llm_server.front.dialects.ollama.request import read_model
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
@@ -15,7 +16,6 @@ from llm_server.protocol.jsonio import Json
 VERSION = "0.24.0"  # of the API that is served: clients choose features by it
 _FAMILY = "unknown"
 _LONG_AGO, _NEVER = "1970-01-01T00:00:00Z", "2200-01-01T00:00:00Z"
-# Clients hide what a model does not claim, so a chat model claims all that its engine may be able to do.
 _CAPABILITIES = {"chat": ("completion", "tools", "vision", "thinking"), "embedding": ("embedding",)}
 
 
@@ -65,7 +65,7 @@ def show() -> Response:
             "parameters": f"num_ctx {length}" if length else "",
             "details": _details(),
             "model_info": facts,
-            "capabilities": _CAPABILITIES.get(catalog.kind_of(model), ()),
+            "capabilities": _capabilities(catalog, model),
             "modified_at": _LONG_AGO,
         }
     )
@@ -80,6 +80,12 @@ def show() -> Response:
 def manage(digest: str = "") -> Response:
     message = "This server is shared, so only its admin can add, change or remove models. /api/tags lists yours."
     raise ApiError(403, message, "not_supported")
+
+
+def _capabilities(catalog: Catalog, model: str) -> list[str]:
+    """What the model can do. Clients hide what is not claimed, so it claims all that no engine has said it lacks."""
+    lacked = {name for backend in catalog.models.get(model, ()) for name in backend.lacks.get(model, ())}
+    return [name for name in _CAPABILITIES.get(catalog.kind_of(model), ()) if name not in lacked]
 
 
 def _names(context: RequestContext) -> dict[str, str]:

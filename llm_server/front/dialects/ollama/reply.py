@@ -1,12 +1,12 @@
 """A reply in Ollama's form: one JSON object, or a stream of them with one to a line."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.front.dialects.content_blocks.parts import Part, PartReader, Step
-from llm_server.front.dialects.ollama import memory
+from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.textgen.output import choices_in
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import MalformedOutput
@@ -23,12 +23,13 @@ class Durations(NamedTuple):
 
 
 class ReplyWriter:
-    """Gives the fields of each object but for `stamp`'s. Use `whole` for a plain reply, or else `events` and `end`."""
+    """Turns a reply into Ollama's objects, less the fields of `stamp`. Use `whole`, or else `events` and `end`."""
 
-    def __init__(self, ids: CallIds, is_chat: bool, conversation: list[str] | None = None) -> None:
+    def __init__(self, ids: CallIds, is_chat: bool, messages: Callable[[], list[Json]] | None = None) -> None:
+        """`messages` gives those that the model was sent, for a reply that ends with a `context`."""
         self._reader = PartReader(ids)
         self._is_chat = is_chat
-        self._conversation = conversation
+        self._messages = messages
         self._calls = 0
 
     def whole(self, reply: Json, usage: Usage, durations: Durations) -> Json:
@@ -38,7 +39,7 @@ class ReplyWriter:
         return (self._piece(steps, choices) or self.blank()) | self._ending(usage, durations)
 
     def events(self, events: bytes) -> Json | None:
-        """A call is sent once it is whole, since its arguments are an object. Until then, empty pieces stand in."""
+        """The next piece, if any. A call's arguments are an object, so empty pieces stand in until it is whole."""
         steps: list[Step] = []
         choices = list(choices_in(sse.chunks(events)))
         for choice in choices:
@@ -90,10 +91,10 @@ class ReplyWriter:
             "eval_count": usage.generated,
             "eval_duration": max(1, ended - first_token),
         }
-        if self._conversation is None:
+        if self._messages is None:
             return ending
         answer = "".join(part.text for part in self._reader.parts if part.kind == "text")
-        return ending | {"context": memory.pack([*self._conversation, answer])}
+        return ending | {"context": generate_context.pack(self._messages(), answer)}
 
 
 def stamp(model: str) -> Json:
@@ -101,7 +102,7 @@ def stamp(model: str) -> Json:
 
 
 def _logprobs(choice: Json) -> list[Json]:
-    """From a chat's form, which is Ollama's too, or from a completion's."""
+    """A choice's log probabilities, in a chat's form, which is Ollama's too."""
     if not (given := choice.get("logprobs")):
         return []
     try:

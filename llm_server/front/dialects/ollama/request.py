@@ -1,15 +1,9 @@
 """Ollama's requests in the inside form. What would load, unload or resize a model is dropped."""
 
-from llm_server.front.dialects.content_blocks.history import (
-    Content,
-    Conversation,
-    function_tool,
-    not_one_of,
-    objects,
-    tool_fields,
-    without_nulls,
-)
-from llm_server.front.dialects.ollama import memory
+from llm_server.front.dialects.content_blocks.conversation import Content, Conversation
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, without_nulls
+from llm_server.front.dialects.content_blocks.functions import function_tool, tool_fields
+from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.textgen.request import read_samplers
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
@@ -46,27 +40,27 @@ def read_chat(body: Json) -> Json:
     return _options(body, "chat") | conversation.prefilled_chat() | tool_fields(tools, None, None)
 
 
-def read_generate(body: Json) -> tuple[Kind, Json, list[str] | None]:
-    """Also gives the conversation so far, for the reply's `context`, if a chat template applies."""
+def read_generate(body: Json) -> tuple[Kind, Json]:
+    """A completion if the prompt is raw or has a suffix. Otherwise a chat, so that the model's template applies."""
     is_raw, suffix = optional(body, "raw", bool), optional(body, "suffix", str)
     prompt = optional(body, "prompt", str) or ""
     if is_raw or suffix:
         if body.get("images"):
             raise bad_field("images", "cannot go with 'raw' or 'suffix'. Leave those out")
         completion = {**_options(body, "completion"), "prompt": prompt, CHOSEN_FIELDS: ["max_tokens"]}
-        return "completion", completion | without_nulls(suffix=suffix or None), None
+        return "completion", completion | without_nulls(suffix=suffix or None)
     if body.get("template"):
         raise bad_field("template", "cannot replace the model's own. Apply yours to the prompt, and set 'raw'")
-    conversation, earlier = Conversation(), memory.unpack(optional(body, "context", list))
+    conversation, earlier = Conversation(), generate_context.unpack(optional(body, "context", list))
     conversation.add_system(_content({"system": body.get("system")}, "system", ""))
     for index, text in enumerate(earlier):
         (conversation.add_assistant if index % 2 else conversation.add_user)([text])
     conversation.add_user(_content(body, "prompt", ""))
-    return "chat", _options(body, "chat") | {"messages": conversation.messages()}, [*earlier, prompt]
+    return "chat", _options(body, "chat") | {"messages": conversation.messages()}
 
 
 def read_embed(body: Json, field: str) -> Json:
-    """Its `input` is always a list, and may be empty."""
+    """An embedding request. Its `input` is always a list, and may be empty."""
     given = body.get(field) or []
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):

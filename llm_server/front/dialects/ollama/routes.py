@@ -1,13 +1,11 @@
 """Ollama's routes that generate and embed."""
 
 import time
-from collections.abc import Callable
 
 from flask import Blueprint, Response
 
 from llm_server.front.dialects.content_blocks.call_ids import CallIds, ids_in
 from llm_server.front.dialects.content_blocks.serve import open_chat
-from llm_server.front.dialects.content_blocks.truncation import until_it_fits
 from llm_server.front.dialects.ollama.models import ollama_error
 from llm_server.front.dialects.ollama.reply import Durations, ReplyWriter, stamp
 from llm_server.front.dialects.ollama.request import read_chat, read_embed, read_generate, read_model
@@ -28,7 +26,7 @@ answer_errors_with(routes, ollama_error)
 
 
 class _Stream:
-    """One line per write: SillyTavern loses the rest of a reply once two arrive together."""
+    """Ollama's stream, with one line per write: SillyTavern loses the rest once two arrive together."""
 
     def __init__(self, inference: Inference, writer: ReplyWriter) -> None:
         self._inference = inference
@@ -63,15 +61,11 @@ def chat() -> Response:
     given = context.json()
     if not optional(given, "messages", list):
         return _as_if_loaded(context, given, {"message": {"role": "assistant", "content": ""}})
-    body, may_cut = read_chat(given), optional(given, "truncate", bool) is not False
-    taken = ids_in(body["messages"])
-    del given
-
-    def serve(body: Json) -> Response:
-        inference = open_chat(context, body)
-        return _answer(inference, ReplyWriter(CallIds(inference.id, taken=taken), is_chat=True))
-
-    return until_it_fits(context, body, serve) if may_cut else serve(body)
+    body = read_chat(given)
+    inference = open_chat(context, body, _may_truncate(given))
+    writer = ReplyWriter(CallIds(inference.id, taken=ids_in(body["messages"])), is_chat=True)
+    del given, body  # only their bytes are kept while it waits
+    return _answer(inference, writer)
 
 
 @routes.post("/api/generate")
@@ -80,48 +74,42 @@ def generate() -> Response:
     given = context.json()
     if not any(given.get(field) for field in ("prompt", "images", "suffix")):
         return _as_if_loaded(context, given, {"response": ""})
-    kind, body, conversation = read_generate(given)
-    may_cut = kind == "chat" and optional(given, "truncate", bool) is not False
-    del given
-
-    def serve(body: Json) -> Response:
-        inference, kept = open_chat(context, body) if kind == "chat" else context.open(kind, body), None
-        if conversation is not None:  # less any turns that were cut
-            kept = conversation[-sum(message["role"] != "system" for message in body["messages"]) :]
-        return _answer(inference, ReplyWriter(CallIds(inference.id), is_chat=False, conversation=kept))
-
-    return until_it_fits(context, body, serve) if may_cut else serve(body)
+    kind, body = read_generate(given)
+    inference = open_chat(context, body, _may_truncate(given)) if kind == "chat" else context.open(kind, body)
+    del given, body
+    messages = (lambda: inference.prepared.request.body["messages"]) if kind == "chat" else None
+    return _answer(inference, ReplyWriter(CallIds(inference.id), is_chat=False, messages=messages))
 
 
 @routes.post("/api/embed")
 def embed() -> Response:
     context = current_context()
-
-    def serve(body: Json) -> Response:
-        if not body["input"]:
-            model = context.gateway.find_model(body.get("model"), context.caller)
-            return json_response({"model": body.get("model", model), "embeddings": []})
-        inference = context.open("embedding", body)
-        return vectors_response(context, inference, "embeddings", lambda: _embedding_counts(inference))
-
-    return _embedded(context, "input", serve)
+    if isinstance(opened := _open_embedding(context, "input"), str):
+        return json_response({"model": opened, "embeddings": []})
+    return vectors_response(context, opened, "embeddings", lambda: _embedding_counts(opened))
 
 
 @routes.post("/api/embeddings")
 def embed_one() -> Response:
-    context = current_context()
-
-    def serve(body: Json) -> Response:
-        found = list(vectors(iter([context.open("embedding", body).reply()]))) if body["input"] else []
-        return json_response(b'{"embedding":%b}' % (found[0] if found else b"[]"))
-
-    return _embedded(context, "prompt", serve)
+    opened = _open_embedding(current_context(), "prompt")
+    found = [] if isinstance(opened, str) else list(vectors(iter([opened.reply()])))
+    return json_response(b'{"embedding":%b}' % (found[0] if found else b"[]"))
 
 
-def _embedded(context: RequestContext, field: str, serve: Callable[[Json], Response]) -> Response:
+def _open_embedding(context: RequestContext, field: str) -> Inference | str:
+    """Begins the request. If it has nothing to embed, this only checks the model, and returns its name."""
     given = context.json()
-    body, may_cut = read_embed(given, field), optional(given, "truncate", bool) is not False
-    return until_it_fits(context, body, serve) if may_cut else serve(body)
+    body, may_truncate = read_embed(given, field), _may_truncate(given)
+    if not body["input"]:
+        model = context.gateway.find_model(name := read_model(given), context.caller)
+        return name or model
+    inference = context.open("embedding", body)
+    inference.may_truncate = may_truncate
+    return inference
+
+
+def _may_truncate(given: Json) -> bool:
+    return optional(given, "truncate", bool) is not False
 
 
 def _embedding_counts(inference: Inference) -> Json:

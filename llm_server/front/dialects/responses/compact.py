@@ -24,25 +24,24 @@ def summary_request(body: Json, items: list[Json]) -> Json:
     }
 
 
-def compaction(response: Json, items: list[Json], context: int | None) -> Json:
-    """`response` holds the summary."""
+def compaction(response: Json, kept: bytes) -> Json:
+    """The reply to the client: the messages from `kept_messages`, and then the summary that `response` holds."""
     messages = (item for item in response["output"] if item["type"] == "message")
     if not (summary := "".join(part["text"] for item in messages for part in item["content"]).strip()):
         raise ApiError(502, "The model wrote no summary. Try again, or with another model.", "compaction_failed")
     name = response["id"].removeprefix("resp_")
-    kept = _newest_messages(items, name, (context or _GUESSED_CONTEXT) * _KEPT_BYTES_PER_TOKEN)
-    output = [*kept, {"type": "compaction", "id": f"cmp_{name}", "encrypted_content": seal(summary)}]
+    output = [*jsonio.loads(kept), {"type": "compaction", "id": f"cmp_{name}", "encrypted_content": seal(summary)}]
     shown = {field: response[field] for field in ("id", "created_at", "usage")}
     return shown | {"object": "response.compaction", "output": output}
 
 
-def _newest_messages(items: list[Json], name: str, room: float) -> list[Json]:
-    """Every instruction stays word for word, and so do the users' newest messages that fit."""
-    kept = []
+def kept_messages(items: list[Json], name: str, context: int | None) -> bytes:
+    """What stays word for word, as JSON: every instruction, and the users' newest messages that fit."""
+    kept, room = [], (context or _GUESSED_CONTEXT) * _KEPT_BYTES_PER_TOKEN
     for index, item in reversed(list(enumerate(items))):
         if item.get("type") in (None, "message") and item.get("role") != "assistant":
             data, is_users = jsonio.dumps(item), item.get("role") == "user"
             room -= len(data) * is_users
             if room >= 0 or not is_users:
                 kept.append(listed_item(f"msg_{name}_{index}", data))
-    return kept[::-1]
+    return jsonio.dumps(kept[::-1])

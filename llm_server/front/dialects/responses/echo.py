@@ -1,6 +1,6 @@
 """The fields of a Response that repeat its request. Each is whole, with the default where it was not given."""
 
-from llm_server.front.dialects.content_blocks.history import not_one_of, objects
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 

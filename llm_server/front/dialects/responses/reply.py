@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
-from llm_server.front.dialects.content_blocks.context import is_overflow
 from llm_server.front.dialects.content_blocks.parts import Part, PartReader, Step
 from llm_server.front.dialects.content_blocks.sealed import seal
 from llm_server.front.dialects.responses.echo import echo
 from llm_server.front.dialects.responses.tools import Toolbox, unwrap_free_text
 from llm_server.protocol import jsonio, sse
-from llm_server.protocol.errors import ApiError
+from llm_server.protocol.errors import ApiError, is_overflow
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
 
@@ -27,10 +26,11 @@ class ResponseWriter:
     def __init__(self, request_id: str, model: str, created: int, asked: Json, toolbox: Toolbox) -> None:
         self._request_id = request_id
         self._toolbox = toolbox
-        self._head = {"id": f"resp_{request_id}", "object": "response", "created_at": created, **echo(asked)}
+        head = {"id": f"resp_{request_id}", "object": "response", "created_at": created, **echo(asked)}
+        self._head = jsonio.dumps(head)  # it holds the tools and instructions, and the request may have long to wait
         self.model = model
         included = asked.get("include")
-        self._seals_reasoning = not self._head["store"] or (isinstance(included, list) and _SEALED in included)
+        self._seals_reasoning = not head["store"] or (isinstance(included, list) and _SEALED in included)
         self._reader = PartReader(CallIds(request_id, "call", toolbox.taken_ids))
         self._logprobs_sent = 0  # of the open part
         self._numbers = itertools.count()
@@ -65,7 +65,7 @@ class ResponseWriter:
         """The Response as it stands."""
         output = [self._item(part) for part in self._reader.parts if part.state != "held"]
         blank = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return {**self._head, "model": self.model, "status": status, "output": output, **blank, **fields}
+        return {**jsonio.loads(self._head), "model": self.model, "status": status, "output": output, **blank, **fields}
 
     def queued(self) -> bytes:
         """How a background response's stream opens, before it has a slot."""

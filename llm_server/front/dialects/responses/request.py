@@ -1,7 +1,7 @@
 """A Responses request as a chat request."""
 
 from llm_server.front.dialects.content_blocks.call_ids import ids_in
-from llm_server.front.dialects.content_blocks.history import not_one_of, objects, other_fields, without_nulls
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, other_fields, without_nulls
 from llm_server.front.dialects.responses.echo import echo
 from llm_server.front.dialects.responses.items import History, not_stored
 from llm_server.front.dialects.responses.tools import Toolbox
@@ -26,7 +26,7 @@ _TRANSLATED_OR_DROPPED = frozenset(
 
 
 def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, Toolbox]:
-    """The toolbox gives the reply's calls their own names back."""
+    """The chat request, and the toolbox that gives the reply's calls their own names back."""
     for field, fix in _NEEDS_STATE.items():
         if body.get(field):
             raise not_stored(field, fix)
@@ -38,7 +38,7 @@ def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, Toolbox]:
     length = optional(body, length_field, int)
     if length is not None and length < 1:
         raise bad_field(length_field, "must be at least 1")
-    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages} | toolbox.chat_fields(body)
+    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages} | toolbox.take_chat_fields(body)
     chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body), response_format=_format(body))
     if "message.output_text.logprobs" in (optional(body, "include", list) or ()):
         chat |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}

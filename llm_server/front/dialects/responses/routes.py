@@ -4,9 +4,8 @@ import itertools
 
 from flask import Blueprint, Response, request
 
-from llm_server.front.dialects.content_blocks.serve import answer, fitted, open_chat
-from llm_server.front.dialects.content_blocks.truncation import until_it_fits
-from llm_server.front.dialects.responses.compact import compaction, summary_request
+from llm_server.front.dialects.content_blocks.serve import fitted, open_chat, respond, whole_reply
+from llm_server.front.dialects.responses.compact import compaction, kept_messages, summary_request
 from llm_server.front.dialects.responses.reply import ResponseWriter, error_body
 from llm_server.front.dialects.responses.request import to_chat
 from llm_server.front.dialects.responses.stored.background import BackgroundResponse
@@ -15,12 +14,10 @@ from llm_server.front.dialects.responses.stored.listing import listed_item
 from llm_server.front.dialects.responses.stored.reading import read_events
 from llm_server.front.dialects.responses.stored.service import current_responses
 from llm_server.front.dialects.responses.stored.turn import Turn, find, read_turn, ref_of, resolve, why_gone
-from llm_server.front.dialects.responses.tools import Toolbox
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.paging import number_in_query, page_of, wants_oldest_first
 from llm_server.front.http.responses import json_response
-from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import required
 from llm_server.protocol.jsonio import Json
@@ -35,23 +32,22 @@ answer_errors_with(routes, lambda error: json_response(error_body(error), error.
 @routes.post("")
 def create_response() -> Response:
     context = current_context()
-    turn, chat, toolbox = read_turn(current_responses().store, context.caller, context.settings, context.json())
+    turn, chat = read_turn(current_responses().store, context.caller, context.settings, context.json())
     if turn.asked.get("background"):
-        return _begin_in_background(context, turn, chat, toolbox)
+        return _begin_in_background(context, turn, chat)
+    inference = open_chat(context, chat, turn.may_truncate)
+    writer = StoringWriter(context, inference, turn)
+    del turn, chat  # only their bytes are kept while it waits
+    return respond(inference, writer)
 
-    def serve(chat: Json) -> Response:
-        return answer(context, chat, lambda inference: StoringWriter(context, inference, turn, toolbox))
 
-    return until_it_fits(context, chat, serve) if turn.asked.get("truncation") == "auto" else serve(chat)
-
-
-def _begin_in_background(context: RequestContext, turn: Turn, chat: Json, toolbox: Toolbox) -> Response:
+def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Response:
     gateway, caller = context.gateway, context.caller
     ref = ref_of(caller, f"resp_{context.id}")
     with current_responses().tasks.beginning(ref.task, lambda: response.run()):
         inference = context.inference = gateway.open(context.id, caller, "chat", fitted(gateway, caller, chat), ref.id)
-        response = BackgroundResponse.new(gateway, ref, caller.user, turn, toolbox, inference)
-        queued = response.begin(caller, inference)
+        response = BackgroundResponse.new(gateway, ref, caller.user, turn, inference)
+        queued = response.begin(caller, turn.asked, inference)
     return _stream(context, ref, -1) if turn.asked.get("stream") else json_response(queued)
 
 
@@ -108,7 +104,7 @@ def list_input_items(response_id: str) -> Response:
 def count_input_tokens() -> Response:
     context = current_context()
     body = context.json() | {"store": False, "background": False}
-    _, chat, _ = read_turn(current_responses().store, context.caller, context.settings, body)
+    _, chat = read_turn(current_responses().store, context.caller, context.settings, body)
     counted = context.gateway.count_tokens(context.caller, "chat", chat)
     shown = {"object": "response.input_tokens", "input_tokens": counted.count}
     return json_response(shown | {"estimated": True} if counted.estimated else shown)
@@ -122,13 +118,12 @@ def compact_conversation() -> Response:
     earlier, own = resolve(current_responses().store, caller, context.settings, body)
     if not isinstance(own, list) or not (items := earlier + own):
         raise bad_field("input", "must be a string or a list of items, unless 'previous_response_id' is given")
-    asked = summary_request(body, items)
-    chat, toolbox = to_chat(asked, context.settings.allow_media_urls)
+    chat, toolbox = to_chat(summary_request(body, items), context.settings.allow_media_urls)
     inference = open_chat(context, chat)
-    reply = sse.parse(inference.reply())
-    assert inference.usage is not None
-    writer = ResponseWriter(inference.id, model, inference.prepared.created, asked, toolbox)
-    return json_response(compaction(writer.whole(reply, inference.usage), items, gateway.catalog.context_length(model)))
+    writer = ResponseWriter(inference.id, model, inference.prepared.created, {}, toolbox)
+    kept = kept_messages(items, inference.id, gateway.catalog.context_length(model))
+    del body, earlier, own, items, chat  # only their bytes are kept while it waits
+    return json_response(compaction(whole_reply(inference, writer), kept))
 
 
 def _own(response_id: str, with_inputs: bool = False) -> Stored:

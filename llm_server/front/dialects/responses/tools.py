@@ -3,13 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llm_server.front.dialects.content_blocks.history import (
-    function_tool,
-    named_choice,
-    not_one_of,
-    objects,
-    tool_fields,
-)
+from llm_server.front.dialects.content_blocks.fields import not_one_of, objects
+from llm_server.front.dialects.content_blocks.functions import function_tool, named_choice, tool_fields
 from llm_server.front.dialects.responses.client_tools import CLIENT_TOOLS, ClientTool, is_run_by_client
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
@@ -43,6 +38,8 @@ class Tool:
 
 
 class Toolbox:
+    """A request's tools: as functions for the engine, and by their own names for the calls in the reply."""
+
     def __init__(self) -> None:
         self.taken_ids: frozenset[str] = frozenset()  # by the history's calls
         self._tools: dict[str, Tool] = {}
@@ -66,14 +63,16 @@ class Toolbox:
     def find(self, flat_name: str) -> Tool:
         return self._tools.get(flat_name) or Tool(flat_name)
 
-    def chat_fields(self, body: Json) -> Json:
-        choice, functions, where = body.get("tool_choice"), list(self._functions.values()), "tool_choice."
+    def take_chat_fields(self, body: Json) -> Json:
+        """The chat request's fields about tools. Only the names stay here, since the request may have long to wait."""
+        by_name, self._functions = self._functions, {}
+        choice, functions, where = body.get("tool_choice"), list(by_name.values()), "tool_choice."
         if isinstance(choice, dict):
             kind = required(choice, "type", str, where)
             if kind == "allowed_tools":
                 listed = objects(choice, "tools", where)
                 allowed = {_chosen_name(tool, inner) for tool, inner in listed}
-                functions = [function for name, function in self._functions.items() if name in allowed]
+                functions = [function for name, function in by_name.items() if name in allowed]
                 if (choice := choice.get("mode") or "auto") not in _MODES:
                     raise not_one_of(where + "mode", *_MODES)
             elif kind in ("function", "custom", *CLIENT_TOOLS):

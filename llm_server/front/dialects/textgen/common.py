@@ -4,8 +4,10 @@ import math
 
 from flask import Response
 
+from llm_server.front.dialects.default_length import with_default_length
 from llm_server.front.dialects.textgen.output import read_output
-from llm_server.front.dialects.textgen.request import read_generation, read_genkey
+from llm_server.front.dialects.textgen.request import DEFAULT_LENGTH, read_generation, read_genkey
+from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response
 from llm_server.front.inference.lifecycle import Inference
@@ -13,6 +15,7 @@ from llm_server.front.refusals import StoppedByCaller
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
 
 
 def kobold_error(error: ApiError) -> Response:
@@ -29,7 +32,15 @@ def as_text(error: ApiError) -> str:
 
 def open_generation(context: RequestContext) -> Inference:
     given = context.json()
-    return context.open(*read_generation(given), read_genkey(given))
+    return context.open(*generation_in(context.gateway, given))
+
+
+def generation_in(gateway: Gateway, given: Json) -> tuple[Kind, Json, str]:
+    """A request's kind, its body in the inside form, and its genkey."""
+    kind, body = read_generation(given)
+    if kind == "completion":
+        body = with_default_length(gateway, body, DEFAULT_LENGTH)
+    return kind, body, read_genkey(given)
 
 
 def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:

@@ -24,7 +24,6 @@ def read_generation(given: Json) -> tuple[Kind, Json]:
     body |= {name: given[name] for name in ("user", "response_format", "chat_template_kwargs") if given.get(name)}
     if kind == "completion":
         body["prompt"] = (optional(given, "memory", str) or "") + body["prompt"]
-        body.setdefault("max_tokens", DEFAULT_LENGTH)
     return kind, body | {"stream": True}  # even for a plain reply, so that a stopped one has its text so far
 
 

@@ -13,7 +13,6 @@ from llm_server.front.auth.caller import address_id
 from llm_server.front.catalog import Catalog
 from llm_server.front.dialects.textgen import common
 from llm_server.front.dialects.textgen.output import read_output
-from llm_server.front.dialects.textgen.request import read_generation, read_genkey
 from llm_server.front.http.context import RequestContext, current_context, new_request_id
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
@@ -130,7 +129,8 @@ class Session:
             caller = gateway.identifier.identify(self._context.environ, gateway.settings.current, _key_in(given))
             self._is_known = True
             wants_places = optional(given, "queue_updates", bool) or self._details
-            self._inference = gateway.open(request_id, caller, *read_generation(given), read_genkey(given))
+            self._inference = gateway.open(request_id, caller, *common.generation_in(gateway, given))
+            del given  # only its bytes are kept while it waits
             self._context.set_busy(True)
             if self._socket.end:
                 raise self._socket.end

@@ -13,18 +13,17 @@ import gevent
 from gevent.event import Event
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.dialects.content_blocks.serve import fitted
+from llm_server.front.dialects.content_blocks.serve import fitted, whole_reply
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.request import to_chat
 from llm_server.front.dialects.responses.stored.log import Log, no_room
 from llm_server.front.dialects.responses.stored.turn import Turn, as_items, room_in
-from llm_server.front.dialects.responses.tools import Toolbox
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import new_request_id
 from llm_server.front.http.responses import as_api_error
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.tasks import TakenOver
-from llm_server.protocol import jsonio, sse
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.responses import Ref, ResponseStore, Run
@@ -43,7 +42,8 @@ class BackgroundResponse:
         self._store = ResponseStore(gateway.link)
         self._log = Log(self._store, gateway.settings, ref, holder)
         self._user = user
-        self._turn = turn
+        self._inputs = turn.inputs
+        self._may_truncate = turn.may_truncate
         self._is_streamed = turn.asked.get("stream") is True
         self._inference: Inference | None = None
         self._generating: gevent.Greenlet[..., Any] | None = None
@@ -53,9 +53,9 @@ class BackgroundResponse:
         self._add_run(b"", writer.queued())
 
     @classmethod
-    def new(cls, gateway: Gateway, ref: Ref, user: str, turn: Turn, toolbox: Toolbox, inference: Inference) -> Self:
+    def new(cls, gateway: Gateway, ref: Ref, user: str, turn: Turn, inference: Inference) -> Self:
         prepared = inference.prepared
-        writer = ResponseWriter(inference.id, prepared.shown_model, prepared.created, turn.asked, toolbox)
+        writer = ResponseWriter(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
         return cls(gateway, ref, user, turn, writer, secrets.token_hex(8))
 
     @classmethod
@@ -65,8 +65,8 @@ class BackgroundResponse:
         if (logged := store.seize(ref, holder)) is None or (stored := store.read(ref, with_inputs=True)) is None:
             return None
         request, items = jsonio.loads(stored.request), [jsonio.loads(data) for _, data in stored.inputs]
-        turn, head = Turn(request["asked"], as_items(items)), stored.response
-        chat, toolbox = to_chat(turn.asked | {"input": items}, request["allow_media_urls"])
+        chat, toolbox = to_chat(request["asked"] | {"input": items}, request["allow_media_urls"])
+        turn, head = Turn(request["asked"], as_items(items), toolbox), stored.response
         writer = ResponseWriter(ref.id.removeprefix("resp_"), head["model"], head["created_at"], turn.asked, toolbox)
         seized = cls(gateway, ref, stored.user, turn, writer, holder)
         for chunks in logged[1:]:
@@ -74,17 +74,17 @@ class BackgroundResponse:
         seized._log.saved = len(logged)
         return seized, chat, request["caller"]
 
-    def begin(self, caller: Caller, inference: Inference) -> Json:
+    def begin(self, caller: Caller, asked: Json, inference: Inference) -> Json:
         """Waits a moment for the queue to admit it, and stores it. Raises ApiError if either is refused."""
         log, settings, queued = self._log, self._gateway.settings.current, self.writer.snapshot("queued")
-        request = {"asked": self._turn.asked, "caller": caller.stored(), "allow_media_urls": settings.allow_media_urls}
+        request = {"asked": asked, "caller": caller.stored(), "allow_media_urls": settings.allow_media_urls}
         try:
             self._generate(inference)
             while self._generating and not inference.verdict and time.monotonic() < inference.arrived + QUIET_SECONDS:
                 self._generating.join(0.002)
             if self._failure:
                 raise self._failure
-            what = (log.ref, self._user, self._turn.inputs, queued, room_in(settings), LONGEST_SECONDS)
+            what = (log.ref, self._user, self._inputs, queued, room_in(settings), LONGEST_SECONDS)
             if self._store.save(*what, holder=log.holder, request=jsonio.dumps(request)) != "done":
                 raise no_room()
         except BaseException as error:
@@ -93,6 +93,7 @@ class BackgroundResponse:
         return queued
 
     def resume(self, chat: Json, stored_caller: Json) -> None:
+        """Queues the rest of a response that was taken over. Call `run` next."""
         gateway = self._gateway
         try:
             caller = gateway.identifier.restore(stored_caller, gateway.settings.current)
@@ -102,7 +103,6 @@ class BackgroundResponse:
         else:
             inference.resume(b"".join(run.chunks for run in self._log.runs))
             self._generate(inference)
-        self.run()
 
     def run(self) -> None:
         """Copies what is generated to Redis, until the response ends. Raises TakenOver or QueueUnavailable."""
@@ -128,7 +128,7 @@ class BackgroundResponse:
 
     def _finish(self, last_events: bytes) -> None:
         assert self.writer.last is not None
-        self._log.finish(self._user, self._turn.inputs, self.writer.last, last_events if self._is_streamed else b"")
+        self._log.finish(self._user, self._inputs, self.writer.last, last_events if self._is_streamed else b"")
 
     def _add_run(self, chunks: bytes, events: bytes) -> None:
         if self._is_streamed:
@@ -136,6 +136,7 @@ class BackgroundResponse:
             self._has_news.set()
 
     def _generate(self, inference: Inference) -> None:
+        inference.may_truncate = self._may_truncate
         self._inference, self._generating = inference, gevent.spawn(self._follow, inference)
 
     def _follow(self, inference: Inference) -> None:
@@ -151,9 +152,7 @@ class BackgroundResponse:
                     assert inference.usage is not None
                     self._last_events = writer.end(inference.usage)
                 else:
-                    reply, writer.model = sse.parse(inference.reply()), inference.prepared.shown_model
-                    assert inference.usage is not None
-                    writer.whole(reply, inference.usage)
+                    whole_reply(inference, writer)
             except Exception as error:
                 self._failure = as_api_error(error)
                 inference.abort(self._failure)

@@ -4,7 +4,6 @@ import contextlib
 
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.stored.turn import Turn, ref_of, room_in
-from llm_server.front.dialects.responses.tools import Toolbox
 from llm_server.front.http.context import RequestContext
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol.jsonio import Json
@@ -15,8 +14,9 @@ from llm_server.queue.responses import ResponseStore
 class StoringWriter(ResponseWriter):
     """The response is stored before its client sees it end, so the next request can refer to it through any front."""
 
-    def __init__(self, context: RequestContext, inference: Inference, turn: Turn, toolbox: Toolbox) -> None:
-        super().__init__(inference.id, inference.prepared.shown_model, inference.prepared.created, turn.asked, toolbox)
+    def __init__(self, context: RequestContext, inference: Inference, turn: Turn) -> None:
+        prepared = inference.prepared
+        super().__init__(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
         self._context = context
         self._inputs = turn.inputs
 
@@ -27,7 +27,7 @@ class StoringWriter(ResponseWriter):
         return response
 
     def _store(self, response: Json) -> bool:
-        """A reply is never lost for want of a place to keep it."""
+        """Returns whether it was stored. The client gets the reply either way."""
         caller, settings = self._context.caller, self._context.settings
         store, seconds = ResponseStore(self._context.gateway.link), settings.responses.keep_hours * 3600
         with contextlib.suppress(QueueUnavailable):

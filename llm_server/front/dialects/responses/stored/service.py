@@ -35,9 +35,11 @@ class StoredResponses:
         if seized := BackgroundResponse.seize(self._gateway, Ref.of_task(task)):
             response, chat, caller = seized
             response.resume(chat, caller)
+            del seized, chat  # only its bytes are kept while it waits
+            response.run()
 
     def cancel(self, ref: Ref) -> None:
-        """It has ended when this returns, whether or not its holder is alive. The news only frees its slot sooner."""
+        """Ends a background response, whether or not its holder is alive. The news only frees its slot sooner."""
         while seized := BackgroundResponse.seize(self._gateway, ref):
             with contextlib.suppress(TakenOver):
                 seized[0].cancel()

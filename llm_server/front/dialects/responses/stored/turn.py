@@ -24,6 +24,11 @@ _ID = re.compile(r"resp_[0-9a-f]{24}")
 class Turn:
     asked: Json  # without `input`. Its `store` says whether the response will be stored
     inputs: list[Item]  # the whole conversation so far, if it is to be stored
+    toolbox: Toolbox
+
+    @property
+    def may_truncate(self) -> bool:
+        return self.asked.get("truncation") == "auto"
 
 
 def room_in(settings: Settings) -> Room:
@@ -40,8 +45,8 @@ def find(store: ResponseStore, caller: Caller, response_id: str, with_inputs: bo
     return stored if stored and stored.user == caller.user else None
 
 
-def read_turn(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[Turn, Json, Toolbox]:
-    """Also returns the chat request that stands for it, and the toolbox that reads its reply."""
+def read_turn(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[Turn, Json]:
+    """Reads a request into its turn, and the chat request that stands for it."""
     earlier, items = resolve(store, caller, settings, body)
     asked = {name: value for name, value in body.items() if name != "input"}
     try:
@@ -58,7 +63,7 @@ def read_turn(store: ResponseStore, caller: Caller, settings: Settings, body: Js
     if is_background and inputs is None:
         limit = f"{MAX_ITEMS} items, limits.body_mb and responses.max_mb_per_client"
         raise ApiError(413, f"A background response is stored, and this one is too large ({limit}).", "too_large")
-    return Turn(asked | {"store": wants_store and inputs is not None}, inputs or []), chat, toolbox
+    return Turn(asked | {"store": wants_store and inputs is not None}, inputs or [], toolbox), chat
 
 
 def resolve(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[list[Json], Any]:

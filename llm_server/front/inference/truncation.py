@@ -1,37 +1,32 @@
-"""Serves a request that is too long with less of it, for the APIs whose clients ask for that and never compact."""
+"""Shortens a prompt that an engine found too long, for the APIs whose clients ask for that and never compact."""
 
-from collections.abc import Callable
-from typing import TypeVar
+import dataclasses
 
-from llm_server.front.dialects.content_blocks.context import is_overflow
-from llm_server.front.http.context import RequestContext
+from llm_server.front.inference.prepare import PreparedRequest
+from llm_server.front.inference.prompt_size import BYTES_PER_TOKEN, prefix_hashes, read_prompt
 from llm_server.protocol import jsonio
-from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 
 MAX_CUTS = 6
-BYTES_PER_TOKEN = 4  # of prose. Each further cut keeps KEPT of the last, which is how denser text comes to fit
-KEPT = 0.7
+KEPT = 0.7  # of the prompt, by each cut. Only the engine knows what fits, so dense text may need several
 BYTES_PER_MEDIA_PART = 2000
-T = TypeVar("T")
 
 
-def until_it_fits(context: RequestContext, body: Json, serve: Callable[[Json], T]) -> T:
-    """Only the engine knows what fits, so each try is a request of its own. `body` is a chat or embedding request."""
-    for _ in range(MAX_CUTS):
-        try:
-            return serve(dict(body))  # it may empty what it is given
-        except ApiError as error:
-            if not is_overflow(error):
-                raise
-            model = context.gateway.find_model(body.get("model"), context.caller)
-            room = BYTES_PER_TOKEN * (context.gateway.catalog.context_length(model) or 2**31)
-            shorter = _without_oldest_turns(body, room) if "messages" in body else _with_shorter_inputs(body, room)
-            if shorter == body:
-                raise
-            context.start_over(error)
-            body = shorter
-    return serve(body)
+def shortened(prepared: PreparedRequest) -> PreparedRequest | None:
+    """A chat without its oldest turns, or an embedding request with shorter texts. None if nothing more can go."""
+    body, room = prepared.request.body, BYTES_PER_TOKEN * (prepared.largest_context or 2**31)
+    shorter = _without_oldest_turns(body, room) if "messages" in body else _with_shorter_inputs(body, room)
+    if shorter == body:
+        return None
+    request = prepared.request._replace(content=shorter)
+    prompt, model = read_prompt(request), prepared.requirements.model
+    return prepared._replace(
+        request=request.packed(),
+        requirements=dataclasses.replace(prepared.requirements, least_context=0),
+        prompt_tokens=prompt.estimated_tokens,
+        fewest_tokens=prompt.fewest_tokens() // request.prompts,
+        prefixes=prefix_hashes(request, prompt, model + prepared.cache_salt) if prepared.prefixes else [],
+    )
 
 
 def _without_oldest_turns(chat: Json, room: int) -> Json:

@@ -8,17 +8,23 @@ from typing import Any
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
+from llm_server.protocol.jsonio import Json
 
 MAX_BYTES = 300_000
 _MARK = 2**24 + 1  # above any token id and any three bytes. Its last digit is the format's version
 
 
-def pack(texts: list[str]) -> list[int]:
-    """`texts` are by the user and the model in turn. The oldest pairs go if there are too many bytes."""
+def pack(messages: list[Json], answer: str) -> list[int]:
+    """The texts of the user and the model in turn. The oldest pairs go if there are too many bytes."""
+    texts = [*(_text_of(message["content"]) for message in messages if message["role"] != "system"), answer]
     sizes = itertools.accumulate(len(jsonio.dumps(text)) + 1 for text in reversed(texts))
     kept = sum(size < MAX_BYTES for size in sizes) // 2 * 2
     data = jsonio.dumps(texts[len(texts) - kept :]) + b"  "
     return [_MARK, *(int.from_bytes(data[start : start + 3]) for start in range(0, len(data) - 2, 3))]
+
+
+def _text_of(content: str | list[Json]) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def unpack(numbers: list[Any] | None) -> list[str]:

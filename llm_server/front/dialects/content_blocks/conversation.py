@@ -1,17 +1,13 @@
 """Builds chat messages in the plainest form, since that is what every chat template accepts."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
 
 from llm_server.front.dialects.content_blocks.call_ids import for_engine
-from llm_server.protocol.errors import ApiError, bad_field
-from llm_server.protocol.fields import optional
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
 
 Content = list[str | Json]  # texts, and media parts in the OpenAI form
-_SEVERAL_CHOICES = frozenset({"n", "n_cmpl", "best_of"})
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left where a client cut a text in the middle of an emoji
 
 
@@ -114,53 +110,3 @@ def _joined(content: Content) -> str | list[Json]:
 def _whole_characters(text: str) -> str:
     """Engines refuse half a character."""
     return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
-
-
-def objects(parent: Json, field: str, where: str = "") -> Iterator[tuple[Json, str]]:
-    """Each object in an optional list, with the `where` that names its fields in errors."""
-    for index, item in enumerate(optional(parent, field, list, where) or ()):
-        if not isinstance(item, dict):
-            raise bad_field(f"{where}{field}[{index}]", "must be an object")
-        yield item, f"{where}{field}[{index}]."
-
-
-def text_or_objects(parent: Json, field: str, where: str, text_type: str) -> Iterator[tuple[Json, str]]:
-    """Like `objects`, where a string is short for one block of text."""
-    value = parent.get(field)
-    if isinstance(value, str):
-        return iter([({"type": text_type, "text": value}, f"{where}{field}.")])
-    if value is not None and not isinstance(value, list):
-        raise bad_field(where + field, "must be a string or a list")
-    return objects(parent, field, where)
-
-
-def not_one_of(field: str, *choices: str) -> ApiError:
-    return bad_field(field, f"must be {', '.join(choices[:-1])} or {choices[-1]}")
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
-    schema = parameters or {"type": "object", "properties": {}}
-    function = without_nulls(name=name, description=description or "", parameters=schema, strict=strict or None)
-    return {"type": "function", "function": function}
-
-
-def tool_fields(tools: list[Json], choice: str | Json | None, parallel: bool | None) -> Json:
-    """`choice` is in the chat form. Engines refuse it, and an empty list, where there are no tools."""
-    if isinstance(choice, dict) and all(tool["function"]["name"] != choice["function"]["name"] for tool in tools):
-        raise bad_field("tool_choice", "must name one of the client's own tools; the proxy runs none itself")
-    if choice == "required" and not tools:
-        raise bad_field("tool_choice", "demands a call, so 'tools' must hold one of the client's own tools")
-    return without_nulls(tools=tools, tool_choice=choice, parallel_tool_calls=parallel) if tools else {}
-
-
-def named_choice(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
-
-
-def other_fields(body: Json, known: frozenset[str]) -> Json:
-    """What the dialect does not define goes to the engine: its own samplers, for instance."""
-    return {key: value for key, value in body.items() if key not in known and key not in _SEVERAL_CHOICES}
-
-
-def without_nulls(**fields: Any) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}

@@ -1,6 +1,5 @@
-"""Keeping a translated request within what the engine takes, and knowing its complaint that the prompt is not."""
+"""Keeps a translated request within what its engine takes."""
 
-from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import CHOSEN_FIELDS
 
@@ -16,10 +15,9 @@ _TRANSLATED = (
 
 
 def fit_to_context(chat: Json, context: int | None) -> Json:
-    """Agents ask for more tokens than a small context has left. If the engine refuses, the daemon asks for less."""
+    """Caps the reply's length, and names the fields that the daemon may change if the engine refuses them.
+
+    Agents ask for more tokens than a small context has left.
+    """
     limit = {"max_tokens": min(chat["max_tokens"], context)} if context and "max_tokens" in chat else {}
     return {**chat, **limit, CHOSEN_FIELDS: list(_TRANSLATED)}
-
-
-def is_overflow(error: ApiError) -> bool:
-    return error.code == "context_length_exceeded"
