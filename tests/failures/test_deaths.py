@@ -151,6 +151,19 @@ def test_a_broken_model_leaves_the_others_on_its_backend_alone(proxy, pair):
     assert any(call.body["model"] == "m" for call in broken.calls)
 
 
+def test_a_client_that_waits_for_a_broken_model_is_told_that_it_is_down(rig, background):
+    backend = rig.backend(models=("m", "other"))
+    backend.script = lambda call: call.json(CORE_DIED, 500) if call.body["model"] == "other" else call.count()
+    stack = rig.stack(backend, slots=2, timeouts={"outage": 3})
+
+    def is_told():
+        background(stack.chat, model="other")
+        return any(own["state"] == "down" for own in stack.get("/v1/queue").json()["data"])
+
+    wait_until(is_told, "the state `down`")
+    assert stack.backends_up() == 1
+
+
 def test_a_paused_vllm_is_down_but_one_in_a_long_step_is_up(proxy, pair):
     for backend, message in zip(pair, ("Engine is sleeping or paused", "Health check timed out after 1s"), strict=True):
         backend.routes["/health_generate"] = lambda call, message=message: call.json({"message": message}, 503)

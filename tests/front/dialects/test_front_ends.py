@@ -236,6 +236,7 @@ def test_cors_origins_lets_a_page_into_everything_but_the_admins_routes(stack, a
             answer = preflight(stack, path)
             assert (answer.status_code, answer.headers["Access-Control-Allow-Origin"]) == (200, PAGE)
             assert answer.headers["Access-Control-Allow-Headers"] == "authorization, x-stainless-os"
+        assert "DELETE" in preflight(stack, "/v1/responses/resp_1").headers["Access-Control-Allow-Methods"]
         with stack.chat(key="alice", headers=page, stream=True) as streamed, stack.chat(headers=page) as refused:
             assert (streamed.status_code, refused.status_code) == (200, 401)
             for response in (streamed, refused):
