@@ -1,4 +1,5 @@
 import contextlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,10 +8,18 @@ from hypothesis import HealthCheck, settings
 from tests.support.scripted import ScriptedBackend
 from tests.support.stack import Stack
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads spin against the other tests' processes
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no worker is left with a long one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 class Rig:

@@ -1,5 +1,4 @@
 import json
-import time
 from collections import defaultdict
 
 import requests
@@ -32,14 +31,6 @@ def text_of(outputs):
 
 def tokens_of(outputs):
     return [token for output in outputs for token in output.token_ids]
-
-
-def wait_for(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "The condition was not met in time."
-        time.sleep(0.02)
-    return result
 
 
 def queue_length(server):

@@ -12,14 +12,14 @@ import pytest
 import requests
 
 from llm_server.engine.http.conversations import load_conversation
-from tests.engine.helpers import endless_stream, wait_for
+from tests.engine.helpers import endless_stream
 from tests.support.real_engines import (
     bundled_engine,
     fastchat_api_server,
     fastchat_controller,
     fastchat_python,
-    free_port,
 )
+from tests.support.waiting import free_port, wait_until
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_registration_outlasts_an_absent_a_refusing_and_a_forgetful_controller(r
     with bundled_engine(*arguments) as engine, endless_stream(engine) as stream:
         lines = stream.iter_lines()
         next(lines)
-        wait_for(lambda: "trying again" in engine.log())
+        wait_until(lambda: "trying again" in engine.log())
         with scripted_controller(port, lambda path: answers.pop(0) if answers else (200, b"null")) as next_call:
             paths, bodies, credentials = zip(*(next_call() for _ in range(6)), strict=True)
         assert paths == ("/register_worker",) * 2 + ("/receive_heart_beat",) * 3 + ("/register_worker",)
@@ -143,9 +143,9 @@ def test_fastchats_own_controller_and_api_server_use_the_engine():
 
     with bundled_engine("--controller", f"http://127.0.0.1:{port}", "--heartbeat", 0.2, "--key", "secret"):
         with fastchat_controller(port):
-            wait_for(is_listed)
+            wait_until(is_listed)
         with fastchat_controller(port) as controller, fastchat_api_server(controller.url) as api:
-            wait_for(is_listed)
+            wait_until(is_listed)
             client = openai.OpenAI(base_url=f"{api.url}/v1", api_key="none", max_retries=0)
             assert [model.id for model in client.models.list()] == ["smol"]
             options = {"model": "smol", "temperature": 0, "max_tokens": 7}

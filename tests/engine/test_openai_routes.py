@@ -6,9 +6,10 @@ import openai
 import pytest
 import requests
 
-from tests.engine.helpers import ENDLESS, endless_stream, queue_length, wait_for
+from tests.engine.helpers import ENDLESS, endless_stream, queue_length
 from tests.engine.tiny_model import END, START
 from tests.support.real_engines import bundled_engine
+from tests.support.waiting import wait_until
 
 HELLO = [{"role": "user", "content": "Hi"}]
 REPLY = "Hé🙂,w✓rld"
@@ -170,10 +171,10 @@ def test_hanging_up_aborts_running_and_waiting_requests(endless_server, path, st
     callers = [socket.create_connection((address.hostname, address.port)) for _ in range(3)]
     for caller in callers:
         caller.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-    wait_for(lambda: queue_length(endless_server) == 3)
+    wait_until(lambda: queue_length(endless_server) == 3)
     for caller in callers:
         caller.close()
-    wait_for(lambda: queue_length(endless_server) == 0)
+    wait_until(lambda: queue_length(endless_server) == 0)
     with endless_stream(endless_server) as stream:
         assert next(stream.iter_lines()).startswith(b"data: ")
     assert len(endless_server.log().splitlines()) == 1

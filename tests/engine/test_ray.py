@@ -8,9 +8,11 @@ import psutil
 import pytest
 import requests
 
-from tests.engine.helpers import endless_stream, last_event, queue_length, wait_for
+from tests.engine.helpers import endless_stream, last_event, queue_length
 from tests.support.installs import REPOSITORY, extras_python
-from tests.support.real_engines import bundled_engine, free_port
+from tests.support.processes import is_alive
+from tests.support.real_engines import bundled_engine
+from tests.support.waiting import free_port, wait_until
 
 pytestmark = [pytest.mark.large, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -36,12 +38,6 @@ def actor_under(process):
     return actor
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 def complete(server):
     body = {"prompt": "Hi", "seed": 3, "max_tokens": 30}
     reply = requests.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
@@ -54,7 +50,7 @@ def test_a_local_ray_serves_the_same_replies_on_loopback_and_leaves_with_the_eng
     with on_ray(random_model, private_ray) as server:
         with endless_stream(server) as stream:
             next(stream.iter_lines())
-        wait_for(lambda: queue_length(server) == 0)
+        wait_until(lambda: queue_length(server) == 0)
         assert complete(server) == complete(endless_server)
 
         family = descendants(server.process)
@@ -67,7 +63,7 @@ def test_a_local_ray_serves_the_same_replies_on_loopback_and_leaves_with_the_eng
 
         server.process.terminate()
         assert server.process.wait(30) == 0
-        wait_for(lambda: not any(map(is_alive, family)))
+        wait_until(lambda: not any(map(is_alive, family)))
 
 
 def test_a_dead_actor_fails_running_and_waiting_requests(random_model, private_ray):
@@ -75,7 +71,7 @@ def test_a_dead_actor_fails_running_and_waiting_requests(random_model, private_r
         lines = running.iter_lines()
         next(lines)
         with endless_stream(server) as waiting:
-            wait_for(lambda: queue_length(server) == 2)
+            wait_until(lambda: queue_length(server) == 2)
             actor_under(server.process).kill()
             assert "core was lost" in last_event(lines)["error"]["message"]
             assert "core was lost" in last_event(waiting.iter_lines())["error"]["message"]
@@ -89,7 +85,7 @@ def test_the_engine_joins_a_cluster_and_notices_the_death_of_an_idle_actor(rando
     command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--object-store-memory=100000000"]
     with subprocess.Popen(command, env=os.environ | environment | {"PYTHONPATH": str(REPOSITORY)}) as head:
         try:
-            wait_for(lambda: any(child.name() == "raylet" for child in descendants(head)), 120)
+            wait_until(lambda: any(child.name() == "raylet" for child in descendants(head)), timeout=120)
             with on_ray(random_model, environment, f"127.0.0.1:{port}") as server:
                 assert complete(server) == complete(endless_server)
                 actor_under(head).kill()

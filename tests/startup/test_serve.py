@@ -12,19 +12,12 @@ import psutil
 import pytest
 
 from tests.support.clients import events, text_of
-from tests.support.processes import LLM_SERVER, Process
+from tests.support.processes import LLM_SERVER, Process, is_alive
 from tests.support.scripted import counting
 from tests.support.serve import Serve
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 @pytest.fixture

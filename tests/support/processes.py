@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import redis
 
 from llm_server.cli.private_redis import find_server
@@ -71,3 +72,10 @@ class RedisServer(Process):
             return True
         except redis.RedisError:
             return False
+
+
+def is_alive(process):
+    """Of a psutil.Process."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

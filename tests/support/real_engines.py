@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 import requests
 
 from tests.support.installs import REPOSITORY, conda_env, gguf_model, model_folder, python_env
+from tests.support.waiting import free_port
 
 MODEL = "smol"
 START_SECONDS = 180
@@ -155,11 +155,6 @@ def bundled_engine(*args, python=sys.executable, environment=None):
     command += ["--model", model_folder(), "--model-names", MODEL, *args]
     with _running(command, port, "GET /health", {"PYTHONPATH": str(REPOSITORY), **(environment or {})}) as server:
         yield server
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def _address(port):
