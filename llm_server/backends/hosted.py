@@ -9,6 +9,7 @@ import requests
 import urllib3
 from requests.utils import get_environ_proxies
 
+from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import CONNECT_SECONDS, BackendBroke, BackendUnreachable, Reply, Transport
 from llm_server.settings.model import Backend
 
@@ -18,9 +19,11 @@ _LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
 _READ_BYTES = 2**16
 
 
-def transport_for(config: Backend, on_retry_after: Callable[[float], None] = lambda _: None) -> Transport:
+def transport_for(
+    config: Backend, on_retry_after: Callable[[float], None] = lambda _: None, ticks: TickedReads | None = None
+) -> Transport:
     """`on_retry_after` is told how many seconds a hosted API has asked us to wait. It must not block."""
-    return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config)
+    return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config, ticks)
 
 
 def is_local(host: str) -> bool:
@@ -87,7 +90,7 @@ class _HostedReply:
 
 
 def _raise_our_deadline(error: BaseException) -> None:
-    """The daemon throws a job's deadline into the read, and urllib3 wraps it as if it were its own."""
+    """Unwraps a job's deadline, which the daemon throws into the read and urllib3 takes for an error of its own."""
     cause: BaseException | None = error
     while cause := cause and (cause.__cause__ or cause.__context__):
         if isinstance(cause, TimeoutError):
@@ -95,7 +98,7 @@ def _raise_our_deadline(error: BaseException) -> None:
 
 
 def _explain(error: requests.RequestException) -> Exception:
-    """In our own words, since the library's quote the URL, whose query may hold a key."""
+    """The failure in our own words, since the library's quote the URL, whose query may hold a key."""
     if isinstance(error, requests.exceptions.ProxyError):
         return BackendUnreachable("the proxy in HTTPS_PROXY or HTTP_PROXY could not reach it")
     if isinstance(error, requests.exceptions.SSLError):

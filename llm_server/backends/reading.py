@@ -1,6 +1,8 @@
-"""Reads values out of what an engine sent, whatever its shape."""
+"""Reads values out of an engine's JSON or a client's, whatever its shape."""
 
 from typing import Any
+
+from llm_server.protocol.jsonio import Json
 
 
 def positive(value: Any) -> int | None:
@@ -15,3 +17,7 @@ def dig(value: Any, *path: str | int) -> Any:
     except (LookupError, TypeError):
         return None
     return value
+
+
+def without(fields: Json, *names: str) -> Json:
+    return {field: value for field, value in fields.items() if field not in names}

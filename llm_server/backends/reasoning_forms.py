@@ -7,6 +7,7 @@ empty, the reasoning is still open. It returns the request to send, or None if i
 from collections.abc import Callable
 from functools import partial
 
+from llm_server.backends.reading import without
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
@@ -37,10 +38,10 @@ def _in_the_content(tags: tuple[str, str], transport: Transport, body: Json, rea
 
 
 def _as_token_ids(tags: tuple[str, str], transport: Transport, body: Json, reasoning: str, answer: str) -> Json | None:
-    """vLLM's chat route takes a rendered prompt in the field that is meant for a prefill server."""
+    """Sends the rendered prompt and reply as token ids, which vLLM takes in a field meant for a prefill server."""
     if has_media(body) or body.get("return_prompt_text"):  # it would then ignore the ids
         return None
-    plain = {field: value for field, value in body.items() if field not in ("stream", "stream_options")}
+    plain = without(body, "stream", "stream_options")
     prompt = transport.post("/v1/chat/completions/render", plain).get("token_ids")
     text = {"model": body["model"], "prompt": _as_written(tags, reasoning, answer), "add_special_tokens": False}
     reply = transport.post("/tokenize", text).get("tokens")

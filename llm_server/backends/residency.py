@@ -17,9 +17,9 @@ POLL_SECONDS = 0.05
 
 
 class Swapper:
-    """Takes the engine's own names, since it may hold models for which we have none.
+    """Loads and unloads models by the engine's own names, since it may hold some for which we have none.
 
-    This one is for an engine with no such routes, which loads a model when a request names it.
+    This base is for an engine with no such routes, which loads a model when a request names it.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -83,7 +83,7 @@ class LlamaSwap(Swapper):
         return set(self._entries("/running", "running", "model"))
 
     def load(self, model: str) -> None:
-        """Any request that it passes on starts the model's server, whatever that then answers."""
+        """Starts the model's server by passing it a request, whatever that then answers."""
         try:
             self._transport.read(f"/upstream/{quote(model)}/health")
         except ApiError:
@@ -118,7 +118,7 @@ class Ollama(Swapper):
 
 
 class VllmSleep:
-    """Level 1, which keeps the weights in RAM. Going to sleep ends running requests, so none may be left."""
+    """Puts vLLM to sleep with its weights in RAM, and wakes it. Sleep ends running requests, so none may be left."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport

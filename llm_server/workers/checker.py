@@ -8,10 +8,9 @@ from typing import Any
 import gevent
 
 from llm_server.backends.base import Adapter, Description
-from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
 from llm_server.backends.statuses import UNAVAILABLE
-from llm_server.backends.transport import BackendBroke, BackendUnreachable
+from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
 from llm_server.protocol.errors import ApiError
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
@@ -28,9 +27,9 @@ LONGEST_SILENCE_SECONDS = 7
 
 class Checker:
     def __init__(
-        self, config: Backend, interval: float, last_output: Callable[[], float], rest: Callable[[float], None]
+        self, config: Backend, interval: float, last_output: Callable[[], float], connect: Callable[[], Transport]
     ) -> None:
-        """`last_output` gives the time at which the engine last sent anything for a job. `rest` takes a Retry-After."""
+        """`last_output` gives the time at which the engine last sent anything for a job."""
         self.config = config
         self.health = Health(interval)
         self.adapter: Adapter | None = None  # these three are from the last check that passed
@@ -39,7 +38,7 @@ class Checker:
         self.is_recognised = False  # otherwise the next check asks what kind of engine it is
         self._interval = interval
         self._last_output = last_output
-        self._rest = rest
+        self._connect = connect
         self._has_timed_out = False
         self._urgent_check: gevent.Greenlet[..., Any] | None = None
 
@@ -55,7 +54,7 @@ class Checker:
         try:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
                 known = self.adapter if self.is_recognised else None
-                adapter = known or adapter_for(self.config, transport_for(self.config, self._rest))
+                adapter = known or adapter_for(self.config, self._connect())
                 self.description = adapter.describe()
             if self.description.is_asleep and (self.config.start or not self.config.devices):
                 raise ApiError(503, "someone has put it to sleep")

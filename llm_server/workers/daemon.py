@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import secrets
-import socket
 import time
 from typing import TYPE_CHECKING
 
 import gevent
 from gevent.event import Event
 
+from llm_server.backends.ticks import TickedReads
 from llm_server.loops import start_loop
 from llm_server.memory import give_back_large_blocks
 from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
@@ -22,6 +22,7 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import Assignment, End, MessageKind, Order, Payload
 from llm_server.queue.outbox import Call
 from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
+from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
@@ -53,13 +54,14 @@ class Daemon:
         self._runners: dict[bytes, JobRunner] = {}
         self._pauser = Pauser(self._link, self._runners)
         self._pacer = Pacer(BYTES_PER_TURN)
+        self._ticks = TickedReads()
         self._counts = Limiter()
         self._changed = Event()
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
         self._cautious_until = 0.0
-        host = socket.gethostname().lower()
-        self._names = {name.lower()} if name else {host, host.partition(".")[0]}
+        self._name = DaemonName(name)
+        self._left_to_others: set[str] = set()
         self._on_demand: OnDemand | None = None
 
     def run(self) -> None:
@@ -179,7 +181,11 @@ class Daemon:
         settings = self._settings.current
         registered = self._registry.backends() if settings.registration_key else []
         backends = {backend.id: backend for backend in (*registered, *settings.cluster)}
-        return {key: each for key, each in backends.items() if not each.runs_on or each.runs_on.lower() in self._names}
+        others = {self._name.why_not(each) for each in backends.values() if not self._name.may_serve(each)}
+        for note in sorted(others - self._left_to_others):
+            log.warning("%s", note)
+        self._left_to_others = others
+        return {key: each for key, each in backends.items() if self._name.may_serve(each)}
 
     def _claim(self) -> None:
         wanted = self._wanted()
@@ -188,7 +194,7 @@ class Daemon:
             del self._backends[backend_id]
         for backend_id, config in wanted.items():
             if backend_id not in self._backends:
-                self._backends[backend_id] = ServedBackend(config, self._link)
+                self._backends[backend_id] = ServedBackend(config, self._link, self._ticks)
             elif self._backends[backend_id].config != config:
                 self._backends[backend_id].reconfigure(config)
         claimable = set() if self._earlier_daemons.are_running() else set(wanted)

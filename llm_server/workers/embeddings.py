@@ -45,7 +45,7 @@ def _checked(data: bytes | bytearray) -> Json:
 
 
 def _in_base64(entry: Json | None) -> Json:
-    """For engines that ignore `encoding_format`: the Node SDK would misread their floats."""
+    """Encodes the floats of an engine that ignores `encoding_format`, which the Node SDK would misread."""
     if not isinstance(entry, dict) or "embedding" not in entry:
         raise MalformedOutput("the reply holds no list of embeddings")
     if not isinstance(vector := entry["embedding"], list):

@@ -4,6 +4,7 @@ import re
 
 from llm_server.backends import overflow
 from llm_server.backends.base import Adapter
+from llm_server.backends.reading import without
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
@@ -38,14 +39,14 @@ def fitted(payload: Payload, body: Json, adapter: Adapter, context: int) -> Json
     if payload.cache_salt and adapter.salts_cache:
         body["cache_salt"] = payload.cache_salt
     elif payload.cache_salt:
-        body = {field: value for field, value in body.items() if field not in _SHOW_THE_CACHE}
+        body = without(body, *_SHOW_THE_CACHE)
     return body
 
 
 def without_cache_counts(reply: Json | None) -> Json | None:
-    """Where all clients share a cache, they would show how much of another's prompt a guess has matched."""
+    """Hides the counts that would show how much of another's prompt a guess has matched in a shared cache."""
     if reply and isinstance(usage := reply.get("usage"), dict):
-        return _without(reply, "timings") | {"usage": _without(usage, "prompt_tokens_details")}
+        return without(reply, "timings") | {"usage": without(usage, "prompt_tokens_details")}
     return reply
 
 
@@ -62,12 +63,12 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
         return _limited(body, int(longest[1]))
     may_rename = "max_tokens" in body and ("max_tokens" in payload.chosen or LIMIT_NAME in payload.chosen)
     if may_rename and "max_completion_tokens" in error.message:  # OpenAI's reasoning models know no other name
-        return _without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
+        return without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
     for field, words in _DISPENSABLE:
         if field in payload.chosen and field in body and words.search(error.message):
-            return _without(body, field)
+            return without(body, field)
     if "reasoning_content" in payload.chosen and "reasoning_content" in error.message:
-        messages = [_without(message, "reasoning_content") for message in body["messages"]]
+        messages = [without(message, "reasoning_content") for message in body["messages"]]
         return {**body, "messages": messages} if messages != body["messages"] else None
     return None
 
@@ -95,7 +96,3 @@ def _count(adapter: Adapter, payload: Payload, body: Json) -> int | None:
 def _limited(body: Json, most: int) -> Json | None:
     lowered = {field: most for field in LENGTH_FIELDS if body.get(field, 0) > most}
     return body | lowered if lowered and most > 0 else None
-
-
-def _without(fields: Json, name: str) -> Json:
-    return {field: value for field, value in fields.items() if field != name}

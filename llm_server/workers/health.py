@@ -45,7 +45,7 @@ class Health:
             self.is_up, self._has_been_up, self._streak = True, True, 0
 
     def check_failed(self, reason: str, at_once: bool, silent_since: float | None = None) -> None:
-        """`silent_since` is None if the engine lives and has merely refused the check."""
+        """Counts towards going down. `silent_since` is None if the engine lives and has merely refused the check."""
         self.note_error(reason)
         self.silent_since = silent_since and (self.silent_since or silent_since)
         self._streak = self._streak + 1 if self.is_up else 0

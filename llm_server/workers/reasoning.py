@@ -9,7 +9,7 @@ import gevent
 from gevent.lock import Semaphore
 
 from llm_server.backends.base import Adapter
-from llm_server.backends.reading import dig
+from llm_server.backends.reading import dig, without
 from llm_server.backends.reasoning_forms import Form, in_its_field, left_out
 from llm_server.backends.statuses import TRY_AGAIN
 from llm_server.protocol import sse
@@ -27,7 +27,7 @@ _TOKENS_AFTER_THE_CUT = 2
 
 
 class Forms(NamedTuple):
-    """None where no form works."""
+    """The form that continues a reply at each stage, or None where none works."""
 
     during_reasoning: Form | None = None
     during_answer: Form | None = None
@@ -51,7 +51,7 @@ class ReasoningForms:
         return forms if time.monotonic() < until else None
 
     def find(self, body: Json) -> Forms:
-        """For the model of this request. The caller must hold a slot, since the model may have to generate."""
+        """The forms for this request's model. The caller must hold a slot, since the model may have to generate."""
         with self._testing:  # after a crash, many replies arrive at once
             return self.known(body["model"]) or self._find_anew(body)
 
@@ -62,7 +62,7 @@ class ReasoningForms:
         return forms
 
     def find_if_possible(self, body: Json, seconds: float) -> None:
-        """Nobody waits for this, so a failure only puts it off."""
+        """Finds the forms ahead of need. Nobody waits for them, so a failure only puts the test off."""
         try:
             with gevent.Timeout(seconds, TimeoutError):
                 self.find(body)
@@ -80,8 +80,7 @@ class ReasoningForms:
     def resumed(self, body: Json) -> Json | None:
         """A request that ends in a partial reply with reasoning, as this engine must get it. None if it cannot."""
         *messages, reply = body["messages"]
-        flags = ("continue_final_message", "add_generation_prompt")
-        asked = {field: value for field, value in body.items() if field not in flags} | {"messages": messages}
+        asked = without(body, "continue_final_message", "add_generation_prompt") | {"messages": messages}
         forms = self.find(body)
         form = forms.during_answer if reply["content"] else forms.during_reasoning
         return form(self._adapter.transport, asked, reply["reasoning_content"], reply["content"]) if form else None
@@ -94,7 +93,10 @@ class ReasoningForms:
         return Forms(first, next((form for form in candidates if self._goes_on_answering(form, question)), None))
 
     def _goes_on_reasoning(self, form: Form, question: Json, start: _Sample) -> bool:
-        """The count shows if a form drops the reasoning, closes it or opens it twice. A template may trim a token."""
+        """Whether the form resumes `start` exactly, but for one token that a template may trim.
+
+        The prompt's length shows if it drops the reasoning, closes it or opens it twice.
+        """
         if not start.reasoning.strip() or start.answer or start.usage is None:
             return False
         rest = self._continue(form, question, start.reasoning.rstrip(), "")
@@ -110,7 +112,7 @@ class ReasoningForms:
         return self._try(lambda: form(self._adapter.transport, short, reasoning, answer))
 
     def _try(self, request: Callable[[], Json | None]) -> _Sample:
-        """Empty if the engine refuses."""
+        """What the engine answers, which is empty if it refuses."""
         try:
             return self._sample(body) if (body := request()) else _Sample()
         except MalformedOutput:
@@ -134,7 +136,7 @@ class ReasoningForms:
 
 
 def _question_like(body: Json) -> Json:
-    """It takes over only what switched reasoning on, so that no request can spoil the test for others."""
+    """The test's request. It copies only what switched reasoning on, so that no client can spoil it for others."""
     question = {"model": body["model"], "messages": [{"role": "user", "content": _QUESTION}], "temperature": 0}
     switches = {name: True for name in ("enable_thinking", "thinking") if dig(body, "chat_template_kwargs", name)}
     if body.get("reasoning_effort") and not switches:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import gevent
 
 from llm_server.backends.base import Adapter, Description
+from llm_server.backends.hosted import transport_for
+from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import BackendUnreachable
 from llm_server.loops import start_loop
 from llm_server.protocol.jsonio import Json
@@ -18,8 +20,7 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendFacts, BackendNotes, TurnNote
 from llm_server.settings.model import Backend
 from llm_server.workers.checker import Checker
-from llm_server.workers.faults import BACKEND_FAULTS as BACKEND_FAULTS
-from llm_server.workers.faults import describe_fault as describe_fault
+from llm_server.workers.faults import describe_fault
 from llm_server.workers.health import Health
 from llm_server.workers.pausing import WasteBudget
 from llm_server.workers.reasoning import ReasoningForms
@@ -41,7 +42,7 @@ class Turns(NamedTuple):
 
 
 class ServedBackend:
-    def __init__(self, config: Backend, link: Link) -> None:
+    def __init__(self, config: Backend, link: Link, ticks: TickedReads) -> None:
         self.last_output = float("-inf")  # when it last sent anything for a job
         self.seconds_per_request: float | None = None
         self.tokens_per_second: float | None = None
@@ -50,7 +51,9 @@ class ServedBackend:
         self.open_calls = 0
         self.turns: Turns | None = None  # set by on_demand/, for one that takes turns
         self._link = link
-        self._checker = Checker(config, link.interval, lambda: self.last_output, self._rest)
+        self._checker = Checker(
+            config, link.interval, lambda: self.last_output, lambda: transport_for(self.config, self._rest, ticks)
+        )
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
         self._trials = Trials()
         self._reported: tuple[BackendFacts, BackendNotes] | None = None

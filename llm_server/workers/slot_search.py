@@ -23,7 +23,7 @@ class SlotSearch:
         self._queued_at = 0  # how many were running when it last queued
 
     def observe(self, load: Load, open_calls: int, most: int | None, reserved: int = 0) -> None:
-        """`open_calls` are this proxy's. The engine may have other callers."""
+        """Adjusts `slots` to one reading. `open_calls` are this proxy's; the engine may have other callers."""
         before, self._before = self._before or load, load
         self._rest = max(0, self._rest - 1)
         if load.preemptions > before.preemptions:
@@ -39,7 +39,7 @@ class SlotSearch:
         self.slots = min(self.slots, most or MOST_SLOTS)
 
     def _has_room(self, load: Load, open_calls: int, usable: int) -> bool:
-        """A flood can fill only the `usable` slots, which leave out reserved ones and the spare one."""
+        """Whether it copes with the `usable` slots full. Those leave out the reserved ones and the spare one."""
         is_full = min(load.running, open_calls) >= usable * FULL_SHARE and load.running > self._queued_at
         return is_full and not load.waiting and load.memory < MEMORY_TO_GROW and not self._rest
 
@@ -48,5 +48,5 @@ class SlotSearch:
 
 
 def _is_queueing(before: Load, load: Load) -> bool:
-    """Requests also wait for a moment while an engine reads a burst of prompts, but then more and more are running."""
+    """Whether requests wait for want of room. While it only reads a burst of prompts, more and more are running."""
     return min(before.waiting, load.waiting) > 0 and load.running <= before.running and load is not before

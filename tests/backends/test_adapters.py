@@ -236,3 +236,8 @@ def test_ollama_is_held_to_a_forced_tool(proxy, engines, choice, written):
     message = proxy.chat(model="ollama", tools=tools, tool_choice=choice).json()["choices"][0]["message"]
     assert [call["function"] for call in message["tool_calls"]] == [{"name": "g", "arguments": '{"a":1}'}]
     assert "format" in ollama.calls[0].body
+
+
+def test_a_forced_tool_whose_parameters_are_no_schema_is_refused(proxy):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": "none"}}]
+    assert proxy.chat(model="ollama", tools=tools, tool_choice="required").status_code == 400

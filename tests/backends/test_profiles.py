@@ -78,6 +78,7 @@ def dropped(*names):
             {"dry_penalty_last_n": CONTEXT, "repeat_last_n": 64},
         ),
         ("llama.cpp", {"tools": TOOLS, "tool_choice": NAMED}, {"tools": TOOLS[1:], "tool_choice": "required"}),
+        ("llama-swap", {"tools": TOOLS, "tool_choice": NAMED}, {"tools": TOOLS[1:], "tool_choice": "required"}),
         ("llama.cpp", {"reasoning_effort": "max"}, {"chat_template_kwargs": {"reasoning_effort": "high"}}),
         ("llama.cpp", {"reasoning_effort": "none"}, {"chat_template_kwargs": {"enable_thinking": False}}),
         ("llama.cpp", {"tools": TOOLS, "logprobs": True}, {"stream": GONE}),
@@ -126,6 +127,8 @@ def test_what_becomes_of_a_message(proxy, engines, model, given, sent):
         ("sglang", {"prompt": [1000000]}),
         ("sglang", {"prompt": [[1], [-1]]}),
         ("sglang", {"stop_regex": "(a+)+$"}),
+        ("sglang", {"stop_token_ids": list(range(65)), "min_tokens": 1}),
+        ("llama-swap", {"stop_regex": "(a+)+$"}),
         ("llama.cpp", {"samplers": ["penalties"] * 65}),
         ("llama.cpp", {"n_probs": "49000"}),
     ],
@@ -138,6 +141,12 @@ def test_what_would_harm_an_engine_is_refused_by_name(proxy, engines, model, fie
 
 def test_token_ids_that_sglang_has_pass(proxy):
     assert proxy.post("/v1/completions", {"model": "sglang", "prompt": [1, 49151]}).status_code == 200
+
+
+def test_token_ids_are_not_blamed_when_sglang_is_too_busy_to_check_them(proxy, engines, monkeypatch):
+    answers = [detokenize, lambda call: call.json({"message": "busy"}, 503)]
+    monkeypatch.setitem(engines["sglang"].routes, "/detokenize", lambda call: answers.pop()(call))
+    assert proxy.post("/v1/completions", {"model": "sglang", "prompt": [1]}).status_code == 200
 
 
 def test_each_key_has_its_own_salt_whatever_it_sends(proxy, engines):
@@ -303,6 +312,13 @@ def test_llama_cpp_pythons_model_list_is_left_alone(proxy, engines):
     engine.gets = []
     wait_until(lambda: len(engine.gets) >= 2, "two checks")
     assert {call.path for call in engine.gets} == {"/openapi.json"}
+
+
+def test_sglangs_checks_do_not_wait_for_its_scheduler(proxy, engines):
+    engine = engines["sglang"]
+    engine.gets = []
+    wait_until(lambda: sum(call.path == "/ready" for call in engine.gets) >= 2, "two checks")
+    assert not any("server_info" in call.path for call in engine.gets)
 
 
 def test_only_text_is_joined_in_a_plain_reply(proxy, engines):

@@ -13,10 +13,7 @@ START_SECONDS = 600
 SHIMS = Path(__file__).with_name("cpu_shims")
 _ENGINES = ("vllm==0.35.0", "sglang==1.0.1")
 _ENVIRONMENT = {"PYTHONPATH": str(SHIMS), "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"}
-
-
-def recipe():
-    return (sys.version, *_ENGINES, (SHIMS / "requirements.txt").read_text())
+_ENVIRONMENT |= {"PYTHONDONTWRITEBYTECODE": ""}  # the install compiles nothing, so the first start must keep its work
 
 
 def _python():
@@ -26,7 +23,8 @@ def _python():
         _run(*pip, "-r", SHIMS / "requirements.txt")
         _run(*pip, "--no-deps", *_ENGINES)
 
-    return _cached("python/gpu-engines", recipe(), install) / "bin/python"
+    recipe = (sys.version, *_ENGINES, (SHIMS / "requirements.txt").read_text())
+    return _cached("python/gpu-engines", recipe, install) / "bin/python"
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What a client sees when one backend misbehaves."""
 
 import itertools
+import threading
 
 import openai
 import pytest
@@ -145,3 +146,18 @@ def test_a_kept_alive_connection_that_was_dropped_costs_no_attempt(stack, backen
     request_id = stack.chat().headers["X-Request-Id"]
     assert "attempts=1 " in wait_until(lambda: stack.fronts[0].log.partition(request_id)[2])
     assert len(backend.calls) == 3
+
+
+@pytest.mark.slow
+def test_a_frozen_backend_is_not_sent_the_request_that_it_gave_up(rig, background):
+    """Each further attempt would be given up at once, and the request would soon have none left."""
+    engine, thawed = rig.backend(), threading.Event()
+    stack = rig.stack(engine, slots=2)
+    engine.script = lambda call: (call.wait(thawed), call.count())
+    listing = engine.routes["/v1/models"]
+    engine.routes["/v1/models"] = lambda call: (call.wait(thawed), listing(call))
+    reply = background(stack.chat, max_tokens=2)
+    wait_until(lambda: not stack.backends_up(), "the backend to be down", 30)
+    thawed.set()
+    assert content_of(reply.result(30)) == counting(2)
+    assert len(engine.calls) <= 3

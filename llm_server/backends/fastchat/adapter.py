@@ -98,7 +98,7 @@ class FastChatAdapter(Adapter):
         return template.prompt(messages) + reply_so_far
 
     def _length(self, kind: Kind, body: Json, prompt: str) -> int:
-        """A worker makes room for `max_new_tokens` by silently cutting the prompt, so ask only for what fits."""
+        """The reply's limit, lowered to what fits, since a worker would silently cut the prompt to make room."""
         wanted = options.read_length(body)
         context = min(filter(None, (self._model(body).context, self.config.context_length)), default=0)
         if not context:

@@ -9,6 +9,7 @@ from llm_server.backends import residency
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
 from llm_server.backends.ollama.forced_call import ForcedCall
+from llm_server.backends.openai.fields import low_to_high
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.chunks import ChunkWriter
@@ -137,7 +138,7 @@ def _chat_request(body: Json) -> Json:
     if optional(body, "logprobs", bool):
         request |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
     if effort := optional(body, "reasoning_effort", str):
-        request["think"] = {"none": False, "minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
+        request["think"] = False if effort == "none" else low_to_high(effort)
     elif isinstance(thinks := dig(body, "chat_template_kwargs", "enable_thinking"), bool):
         request["think"] = thinks
     return request

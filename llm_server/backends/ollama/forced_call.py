@@ -3,16 +3,14 @@
 from llm_server.backends.openai.fields import only_tool
 from llm_server.backends.reading import dig
 from llm_server.protocol import jsonio
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 
 
 class ForcedCall:
     def __init__(self, tools: list[Json]) -> None:
         self.tools = tools
-        self._schemas = {
-            str(dig(tool, "function", "name")): dig(tool, "function", "parameters") or {"type": "object"}
-            for tool in tools
-        }
+        self._schemas = {str(dig(tool, "function", "name")): _parameters(tool) for tool in tools}
         self._text = ""
 
     @classmethod
@@ -23,12 +21,10 @@ class ForcedCall:
 
     @property
     def schema(self) -> Json:
-        """The arguments alone, where there is no choice of tool."""
+        """What the model must write: a tool's name and arguments, or the arguments alone if there is one tool."""
         if len(self._schemas) == 1:
-            return dict(*self._schemas.values())
-        shared = {
-            name: part for schema in self._schemas.values() for name, part in (dig(schema, "$defs") or {}).items()
-        }
+            return next(iter(self._schemas.values()))
+        shared = {name: part for schema in self._schemas.values() for name, part in (schema.get("$defs") or {}).items()}
         calls = [
             {
                 "type": "object",
@@ -57,3 +53,10 @@ class ForcedCall:
         if len(self._schemas) == 1:
             return {"name": next(iter(self._schemas)), "arguments": written}
         return written if str(written.get("name")) in self._schemas else None
+
+
+def _parameters(tool: Json) -> Json:
+    schema = dig(tool, "function", "parameters") or {"type": "object"}
+    if not isinstance(schema, dict) or not isinstance(schema.get("$defs") or {}, dict):
+        raise bad_field("tools", "must give each function's parameters as a JSON schema")
+    return schema

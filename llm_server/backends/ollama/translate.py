@@ -17,7 +17,7 @@ def image_data(image_url: Any, where: str) -> str:
 
 
 def earlier_calls(message: Json, where: str) -> list[Json]:
-    """Ollama takes arguments as an object, not as text."""
+    """A message's calls for Ollama, which takes arguments as an object rather than as text."""
     calls = []
     for call in optional(message, "tool_calls", list, f"{where}.") or ():
         if not isinstance(call, dict):
@@ -43,7 +43,7 @@ def output_format(response_format: Json) -> Json | str | None:
 
 
 def new_calls(calls: Any, first_index: int) -> list[Json]:
-    """Ollama sends each call whole."""
+    """Ollama's calls as OpenAI's deltas. Each arrives whole."""
     try:
         return [
             {

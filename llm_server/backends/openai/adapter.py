@@ -7,9 +7,10 @@ from dataclasses import replace
 from llm_server.backends.base import Adapter, Description, Load
 from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
+from llm_server.backends.openai.limits import Limits
 from llm_server.backends.openai.listing import Listing
 from llm_server.backends.openai.tokenize import prompt_of
-from llm_server.backends.reading import dig, positive
+from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices
 from llm_server.backends.transport import Transport
@@ -31,6 +32,7 @@ class OpenAIAdapter(Adapter):
         self.profile = profiles.UNKNOWN
         self._listing = Listing(transport)
         self._found: Description | None = None
+        self._limits: Limits | None = None
         self._kinds: dict[str, ModelKind | None] = {}
 
     def describe(self) -> Description:
@@ -50,13 +52,16 @@ class OpenAIAdapter(Adapter):
             continues=("chat", "completion") if profile.continues_chats else ("completion",),
         )
         found = profile.check(self.transport, entries, listed)
+        if profile.read_limits:
+            self._limits = self._limits or profile.read_limits(self.transport)
+            found = self._limits.applied_to(found)
         if not (found.contexts or self.config.models or self._listing.has_list):
             raise MalformedOutput("it has no list of models; name them in its `models`")
         self._found = replace(self._with_what_was_known(found), kinds=self._find_kinds(entries, found))
         return self._found
 
     def _find_kinds(self, entries: list[Json], found: Description) -> dict[str, ModelKind]:
-        """Asks once for each model."""
+        """What kind each model is, where the engine says so. It is asked once for each."""
         listed = {entry["id"]: entry for entry in entries}
         self._kinds = {
             name: self._kinds[name]
@@ -73,7 +78,7 @@ class OpenAIAdapter(Adapter):
         self.reasoning_forms = profile.reasoning_forms
 
     def _with_what_was_known(self, found: Description) -> Description:
-        """A model that has been unloaded says nothing of itself."""
+        """Keeps the context and slots of a model that has been unloaded, since the engine no longer tells them."""
         if (before := self._found) is None or not found.unloaded:
             return found
         contexts = {name: context or before.contexts.get(name, 0) for name, context in found.contexts.items()}
@@ -109,7 +114,7 @@ class OpenAIAdapter(Adapter):
             yield last if last == sse.DONE or last.endswith(b"}\n\n") else b""
 
     def reply(self, kind: Kind, body: Json) -> Json:
-        request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+        request = without(body, "stream", "stream_options")
         self._prepare(kind, request)
         return self.transport.post(PATHS[kind], request)
 
@@ -118,7 +123,7 @@ class OpenAIAdapter(Adapter):
     ) -> Generator[bytes, None, None]:
         path, request = PATHS[kind], body
         if kind == "embedding":
-            request = {key: value for key, value in body.items() if key not in ("stream", "stream_options")}
+            request = without(body, "stream", "stream_options")
             self._prepare(kind, request)
             if self._found and (most := self._found.most_inputs):
                 return embed_in_slices(
@@ -126,9 +131,7 @@ class OpenAIAdapter(Adapter):
                 )
         elif kind == "rerank":
             path, field = self.profile.rerank
-            request = {
-                key: value for key, value in body.items() if key not in ("documents", "top_n", "return_documents")
-            }
+            request = without(body, "documents", "top_n", "return_documents")
             request[field] = document_texts(body)
         if kind != "embedding":
             self.profile.guard(self.transport, request, 0)

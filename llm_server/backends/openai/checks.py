@@ -14,7 +14,7 @@ from llm_server.protocol.jsonio import Json
 
 
 def optional(transport: Transport, path: str) -> Json:
-    """A route that some versions lack. Only a 503 says that the engine cannot serve."""
+    """Reads a route that some versions lack. Only a 503 is raised, which says that the engine cannot serve."""
     try:
         return transport.get(path)
     except MalformedOutput:
@@ -26,7 +26,7 @@ def optional(transport: Transport, path: str) -> Json:
 
 
 def listed_contexts(entries: list[Json]) -> dict[str, int]:
-    """A LoRA adapter states no length, and has its parent's."""
+    """Each model's context length, or 0. A LoRA adapter states none, and has its parent's."""
     own = {entry["id"]: positive(entry.get("max_model_len") or entry.get("context_length")) for entry in entries}
     return {entry["id"]: own[entry["id"]] or own.get(str(entry.get("parent"))) or 0 for entry in entries}
 
@@ -36,7 +36,7 @@ def listed_only(transport: Transport, entries: list[Json], found: Description) -
 
 
 def vllm(transport: Transport, entries: list[Json], found: Description) -> Description:
-    """Its model list still answers when the engine behind it has died, and /health when that is paused."""
+    """Asks the engine's core, since the model list still answers when that has died, and /health when it is paused."""
     try:
         transport.read("/health_generate?timeout_s=1")
     except ApiError as error:
@@ -51,15 +51,11 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
 
 def sglang(transport: Transport, entries: list[Json], found: Description) -> Description:
     optional(transport, "/ready")  # its /health generates a token
-    info = optional(transport, "/server_info") or optional(transport, "/get_server_info")
-    slots = positive(info.get("max_running_requests"))  # over all ranks. Its "effective" figure is only a pool's size
-    if longest := positive(info.get("max_req_input_len")):  # far below the model's, if KV memory is short
-        found = replace(found, contexts={name: min(size or longest, longest) for name, size in found.contexts.items()})
-    return replace(found, slots=slots)
+    return found
 
 
 def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> Description:
-    """In router mode every model has its own server, and only one that is loaded can be asked."""
+    """Reads each model's context and slots. A router has a server for each, and only a loaded one can be asked."""
     contexts, slots, unloaded, lacks = {}, [], [], {}
     for entry in entries:
         name, status = entry["id"], dig(entry, "status", "value")

@@ -3,7 +3,7 @@
 Each function changes the top level of `body` in place. A name that the engine does not know stays, and is ignored.
 """
 
-from llm_server.backends.reading import dig
+from llm_server.backends.reading import dig, without
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
@@ -41,9 +41,14 @@ def for_llama_cpp(kind: Kind, body: Json) -> None:
     for_llama_cpp_python(kind, body)
     _copy(body, "thinking_token_budget", "thinking_budget_tokens")
     if isinstance(effort := body.get("reasoning_effort"), str):  # only the template can act on it
-        arguments = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": _low_to_high(effort)}
+        arguments = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": low_to_high(effort)}
         body["chat_template_kwargs"] = arguments | (body.get("chat_template_kwargs") or {})
-    if (name := dig(body, "tool_choice", "function", "name")) is not None:  # it would read that as "auto"
+    for_any_engine(kind, body)
+
+
+def for_any_engine(kind: Kind, body: Json) -> None:
+    """Says a named `tool_choice` in the way that all engines obey. llama.cpp would read it as "auto"."""
+    if (name := dig(body, "tool_choice", "function", "name")) is not None:
         body["tools"], body["tool_choice"] = only_tool(body, name), "required"
 
 
@@ -81,13 +86,14 @@ def only_tool(body: Json, name: object) -> list[Json]:
 
 
 def _without_empty_content(message: Json) -> Json:
-    """TGI keeps the content of a message that has one, and loses its calls."""
+    """Leaves out the empty content beside a message's calls, or TGI would keep the content and lose the calls."""
     if message.get("tool_calls") and not message.get("content"):
-        return {field: value for field, value in message.items() if field != "content"}
+        return without(message, "content")
     return message
 
 
-def _low_to_high(effort: str) -> str:
+def low_to_high(effort: str) -> str:
+    """The nearest of the three efforts that templates know."""
     return {"minimal": "low", "xhigh": "high", "max": "high"}.get(effort, effort)
 
 

@@ -6,7 +6,8 @@ Each function changes the top level of `body` in place, or raises ApiError. `con
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from llm_server.backends.reading import dig
+from llm_server.backends.reading import dig, without
+from llm_server.backends.statuses import TRY_AGAIN
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
@@ -42,28 +43,33 @@ def vllm(transport: Transport, body: Json, context: int) -> None:
 
 
 def sglang(transport: Transport, body: Json, context: int) -> None:
-    _drop(body, _SGLANG)
-    if body.get("stop_regex"):  # its scheduler runs it after every token, with no limit on time
-        raise bad_field("stop_regex", "is not allowed on a shared engine; use 'stop'")
+    _sglang_options(body)
     for field in ("prompt", "input"):
         if ids := list(_token_ids(body.get(field))):
             _require_known_ids(transport, body["model"], field, ids)
 
 
+def _sglang_options(body: Json) -> None:
+    _drop(body, _SGLANG)
+    if body.get("stop_regex"):  # its scheduler runs it after every token, with no limit on time
+        raise bad_field("stop_regex", "is not allowed on a shared engine; use 'stop'")
+    if body.get("min_tokens"):  # it then widens a table of every request's stop ids, and never narrows it
+        _require_few(body, "stop_token_ids")
+
+
 def llama_cpp(transport: Transport, body: Json, context: int) -> None:
-    """It allocates a penalty's whole window, and searches its vocabulary for every breaker."""
+    """Bounds the samplers, since it allocates a penalty's whole window and searches its vocabulary for a breaker."""
     _drop(body, _LLAMA_CPP)
     longest = context or LONGEST_WINDOW
     for field in ("repeat_last_n", "dry_penalty_last_n"):
         if isinstance(window := body.get(field), int | float) and not 0 <= window <= longest:
             body[field] = longest
-    for field in ("samplers", "dry_sequence_breakers"):
-        if isinstance(entries := body.get(field), list | str) and len(entries) > MOST_LIST_ENTRIES:
-            raise bad_field(field, f"may have at most {MOST_LIST_ENTRIES} entries")
+    _require_few(body, "samplers")
+    _require_few(body, "dry_sequence_breakers")
 
 
 def tgi(transport: Transport, body: Json, context: int) -> None:
-    """With a vision model it fetches the URL in `![](...)`, wherever that stands in the text."""
+    """Breaks up `![](...)` in any text, since with a vision model it would fetch that URL."""
     for field in ("messages", "prompt"):
         if field in body:
             body[field] = _with_images_as_text(body[field])
@@ -71,7 +77,8 @@ def tgi(transport: Transport, body: Json, context: int) -> None:
 
 def any_engine(transport: Transport, body: Json, context: int) -> None:
     """For a server that passes requests on to engines which it does not name."""
-    _drop(body, (*_SGLANG, *_LOADS_WEIGHTS))
+    _drop(body, _LOADS_WEIGHTS)
+    _sglang_options(body)
     vllm(transport, body, context)
     llama_cpp(transport, body, context)
 
@@ -85,6 +92,11 @@ def _drop(body: Json, fields: Iterable[str]) -> None:
         del body[field]
 
 
+def _require_few(body: Json, field: str) -> None:
+    if isinstance(entries := body.get(field), list | str) and len(entries) > MOST_LIST_ENTRIES:
+        raise bad_field(field, f"may have at most {MOST_LIST_ENTRIES} entries")
+
+
 def _has_uuid(message: Any) -> bool:
     content = dig(message, "content")
     return isinstance(content, list) and any(dig(part, "uuid") is not None for part in content)
@@ -94,7 +106,7 @@ def _without_uuids(message: Json) -> Json:
     if not _has_uuid(message):
         return message
     content = message["content"]
-    parts = [{k: v for k, v in part.items() if k != "uuid"} if isinstance(part, dict) else part for part in content]
+    parts = [without(part, "uuid") if isinstance(part, dict) else part for part in content]
     return {**message, "content": parts}
 
 
@@ -104,11 +116,13 @@ def _token_ids(prompt: Any) -> Iterator[int]:
 
 
 def _require_known_ids(transport: Transport, model: str, field: str, ids: list[int]) -> None:
-    """SGLang exits on an id beyond its vocabulary. Its tokenizer has no text for one."""
+    """Refuses an id beyond the vocabulary, on which SGLang would exit. Its tokenizer has no text for such an id."""
     try:
         highest = {"model": model, "tokens": [max(ids)], "skip_special_tokens": False}
         is_known = min(ids) >= 0 and bool(transport.post("/detokenize", highest).get("text"))
-    except ApiError:
+    except ApiError as error:
+        if error.status in (401, *TRY_AGAIN):  # no fault of the client's
+            raise
         is_known = False
     if not is_known:
         raise bad_field(field, "holds a token id that this model does not have; send text instead")

@@ -16,7 +16,7 @@ def unknown(transport: Transport, entry: Json) -> ModelKind | None:
 
 
 def vllm(transport: Transport, entry: Json) -> ModelKind | None:
-    """It has only the routes that its model can serve. An embedder can also rerank, so the order matters."""
+    """Goes by its routes, since it has only those that its model can serve. An embedder can also rerank."""
     kinds: tuple[Kind, ...] = ("chat", "embedding", "rerank", "transcription", "speech", "image")
     served = (ENDPOINTS[kind] for kind in kinds if probe(transport, ENDPOINTS[kind].path) == 405)
     return next((endpoint.model_kind for endpoint in served), None)
@@ -30,7 +30,7 @@ def sglang(transport: Transport, entry: Json) -> ModelKind | None:
 
 
 def llama_cpp(transport: Transport, entry: Json) -> ModelKind | None:
-    """A router lists each model's arguments. One server answers 501 on a route that its arguments left off."""
+    """Goes by the arguments that a router lists, or else by which routes a single server has switched on."""
     vocabulary = dig(entry, "meta", "vocab_type")
     if isinstance(arguments := dig(entry, "status", "args"), list):
         reranks, embeds = (

@@ -1,5 +1,6 @@
 """Finds where a server keeps OpenAI's routes, under /v1 or at its address itself, and reads its model list."""
 
+from llm_server.backends.reading import dig
 from llm_server.backends.statuses import NO_SUCH_ROUTE, UNAVAILABLE
 from llm_server.backends.transport import Transport
 from llm_server.protocol import jsonio
@@ -55,11 +56,11 @@ class Listing:
             return None
         if not isinstance(listed := answer["data"] or [], list):
             raise MalformedOutput("/v1/models holds no list of models")
-        named = (entry for entry in listed if isinstance(entry, dict) and isinstance(entry.get("id"), str))
+        named = (entry for entry in listed if isinstance(dig(entry, "id"), str))
         return self._transport.names.incoming(named, "id")
 
     def _exists(self, route: str) -> bool:
-        """An empty request makes nothing generate, and a route that exists refuses it."""
+        """Whether the route refuses an empty request, as one that exists does without generating."""
         try:
             self._transport.read(route, {}, method="POST")
         except ApiError as error:

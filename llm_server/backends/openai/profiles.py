@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llm_server.backends import residency
 from llm_server.backends.base import Description, Load
-from llm_server.backends.openai import checks, fields, guards, kinds, load, tgi_errors, tokenize
+from llm_server.backends.openai import checks, fields, guards, kinds, limits, load, tgi_errors, tokenize
 from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
 from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
@@ -24,6 +24,7 @@ class Profile:
     info_key: str | None = None  # or a key that only its /info has
     check: Callable[[Transport, list[Json], Description], Description] = checks.listed_only
     checked_at: str | None = None  # in place of its model list, which is then read only once
+    read_limits: Callable[[Transport], limits.Limits] | None = None
     guessed_slots: int = 4
     kind_of: Callable[[Transport, Json], ModelKind | None] = kinds.unknown
     read_load: Callable[[Transport], Load | None] | None = None
@@ -76,6 +77,7 @@ PROFILES = (
         "sglang",
         owners=("sglang",),
         check=checks.sglang,
+        read_limits=limits.sglang,
         kind_of=kinds.sglang,
         read_load=load.sglang,
         guessed_slots=32,
@@ -141,6 +143,7 @@ PROFILES = (
         "llama-swap",
         owners=("llama-swap",),
         guard=guards.any_engine,
+        translate=fields.for_any_engine,
         always_finishes=False,
         swapper=residency.LlamaSwap,
     ),

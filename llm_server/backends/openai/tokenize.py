@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llm_server.backends.reading import without
 from llm_server.backends.transport import Transport
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput
@@ -22,13 +23,13 @@ def with_vllm(transport: Transport, request: Json) -> list[int]:
 
 
 def with_sglang(transport: Transport, request: Json) -> list[int]:
-    """It refuses `add_generation_prompt` beside `continue_final_message`."""
-    left_out = "add_generation_prompt" if request.get("continue_final_message") else None
-    return with_vllm(transport, {field: value for field, value in request.items() if field != left_out})
+    if request.get("continue_final_message"):
+        request = without(request, "add_generation_prompt")  # it refuses the two together
+    return with_vllm(transport, request)
 
 
 def with_llama_cpp(transport: Transport, request: Json) -> list[int] | None:
-    """Without `autoload=false`, a router would evict a busy model to count for another."""
+    """Asks with `autoload=false`, or a router would evict a busy model to count for another."""
     if has_media(request):  # it would count a placeholder
         return None
     if "messages" in request:

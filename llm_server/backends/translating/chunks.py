@@ -20,7 +20,7 @@ class ChunkWriter:
         self._text_events = 0
 
     def text(self, text: str, tokens_so_far: int = 0) -> bytes:
-        """Failover and fair shares count an event as a token, so a text of several tokens goes in as many events."""
+        """Writes a text of several tokens as that many events, since failover and fair shares count events."""
         count = min(len(text), max(1, tokens_so_far - self._text_events))
         self._text_events += count
         return b"".join(

@@ -21,7 +21,7 @@ class GrowingText:
         return self._take(self._settled(text.rstrip(HALF_A_CHARACTER)))
 
     def finish(self, text: str) -> str:
-        """For the last frame, whose ending is final."""
+        """What is new in the last frame, whose ending is final."""
         return self._take(text)
 
     def _settled(self, text: str) -> str:
@@ -45,7 +45,7 @@ class GrowingText:
         return text[start:]
 
     def _end_of_sent_in(self, text: str) -> int:
-        """Tokenizers tidy spaces away after the fact. Any other change cannot be undone. -1 if `text` falls short."""
+        """Where the sent part ends, once a tokenizer has tidied spaces away in it. -1 if `text` falls short of it."""
         sent, now = self._sent.replace(" ", ""), text.replace(" ", "")
         if not now.startswith(sent):
             if sent.startswith(now):

@@ -22,7 +22,7 @@ SPARE_FRAMES = 1024
 
 @contextlib.contextmanager
 def cumulative_frames(transport: Transport, path: str, request: Json, max_tokens: int) -> Iterator[Iterator[Json]]:
-    """Each frame repeats the text so far, so a long reply is gigabytes in all. The limit is on frames instead."""
+    """Reads frames that each repeat the text so far. Their number is limited, since their bytes reach gigabytes."""
 
     def counted(frames: Iterator[Json]) -> Iterator[Json]:
         for count, frame in enumerate(frames):

@@ -53,7 +53,7 @@ class OnDemand:
         )
 
     def follow(self, backends: Mapping[str, ServedBackend]) -> None:
-        """Call it when Redis has just said who owns what. A lost connection alone is no reason to stop an engine."""
+        """Takes on the owned backends. Call it when Redis has just named the owners, not when it is out of reach."""
         self._owned = {key: backend for key, backend in backends.items() if backend.is_owned and backend.takes_turns}
         for key, managed in self._managed.items():
             if managed.backend is not self._owned.get(key):
@@ -95,7 +95,7 @@ class OnDemand:
             managed.publish(engines, settings.scheduler.swap_wait)
 
     def _renew_managed(self) -> None:
-        """A backend with a new way to run gets a fresh start, once its old engine has exited."""
+        """Adds new backends, and replaces one that has a new way to run once its old engine has exited."""
         for key, managed in list(self._managed.items()):
             if managed.is_outdated:
                 managed.retire()
@@ -164,7 +164,7 @@ class OnDemand:
         return contenders
 
     def _unheard_of(self, settings: Settings, residents: Mapping[str, Resident]) -> list[Contender]:
-        """An engine that no daemon describes may hold its devices, if someone else runs it or Redis has restarted."""
+        """Engines that no daemon describes, yet may hold their devices: someone else runs them, or Redis restarted."""
         if self._process != self._link.process:
             self._process, self._cautious_until = self._link.process, time.monotonic() + self._link.lease_seconds
         return [

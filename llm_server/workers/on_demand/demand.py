@@ -28,7 +28,7 @@ class Demand(NamedTuple):
         )
 
     def _justifies(self, jobs: Waiting, backend: str, load_seconds: float) -> bool:
-        """The backend that can be ready first is called. Another is called if the line would outlast its load."""
+        """Whether to load it for these jobs: it can be ready first, or their line would outlast its load."""
         model = jobs.model
         able = [each for each in self.backends.values() if each.id in jobs.backends and model not in each.withheld]
         able = [each for each in able if each.overflow is None or each.id == backend]

@@ -17,7 +17,7 @@ GUESSED_WAKE_SECONDS = 3
 
 
 def devices_of(config: Backend) -> tuple[str, ...]:
-    """Its address counts as one, since two engines cannot listen on it together."""
+    """What it needs to itself. Its address counts as a device, since two engines cannot listen on it together."""
     return (*config.devices, address_of(config)) if config.start else config.devices
 
 

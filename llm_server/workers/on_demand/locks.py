@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Locks:
-    """The engine and its reaper inherit the files. So after a daemon's death the locks last until both are gone."""
+    """A set of locks. The engine and its reaper inherit them, so they outlast a daemon until both are gone."""
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         """Raises OSError."""

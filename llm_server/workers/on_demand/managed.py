@@ -115,7 +115,7 @@ class ManagedBackend:
             turn.want(None if self.is_retired else priority)
 
     def contender(self) -> Contender:
-        """An engine is not ready to give way until the model that it is loading has had its first jobs."""
+        """Its engine, as the policy sees it: loading, until the model that it has loaded has had its first jobs."""
         assert self.engine is not None
         contender = self.engine.contender()
         is_loading = any(

@@ -10,7 +10,7 @@ from llm_server.workers.served_backend import ServedBackend
 
 
 class ModelTurn(Turn):
-    """Its name is the engine's own for the model."""
+    """One model's turn in its engine's memory, under the engine's own name for it."""
 
     def __init__(self, name: str, backend: ServedBackend, on_change: Callable[[], None]) -> None:
         super().__init__(name, f"the model {name!r} on backend {backend.config.label}", ("memory",), on_change)

@@ -24,7 +24,7 @@ def longest_stop(config: Backend) -> float:
 
 
 def run_stop_command(config: Backend, folder: Path) -> None:
-    """For an engine that no running daemon has started."""
+    """Stops an engine that no running daemon has started."""
     Reaper(GRACE_SECONDS, (), config.stop or (), folder, _environment()).reap()
 
 
@@ -63,7 +63,7 @@ class EngineProcess:
                 gevent.sleep(0.001)  # a pipe that is never empty would starve the jobs
 
     def forget_output(self) -> None:
-        """From now on it may print prompts, so nothing more is kept."""
+        """Keeps no more of what it prints, which from now on may hold prompts."""
         self._output = None
 
     def last_lines(self) -> tuple[str, ...]:
@@ -103,5 +103,5 @@ def _has_members(group: int) -> bool:
 
 
 def _environment() -> dict[str, str]:
-    """Without what the proxy's processes pass to each other, which can hold the address of its Redis."""
+    """The engine's environment, less what the proxy's processes pass to each other, such as Redis's address."""
     return {name: value for name, value in os.environ.items() if not name.startswith("_LLM_SERVER_")}

@@ -98,7 +98,7 @@ class StartedEngine(EngineTurn):
         return self._own_lock.take() and self._device_locks.take()
 
     def _clear_away(self, configs: Sequence[Backend]) -> None:
-        """An engine that answers although no daemon runs it was started by hand, or has survived its `stop`."""
+        """Stops engines that answer although no daemon runs them: started by hand, or left over from a `stop`."""
         for config in filter(_answers, configs):
             if config.stop and config.runs_on in (None, self.config.runs_on):
                 run_stop_command(config, self._folders.work)
@@ -166,7 +166,7 @@ class StartedEngine(EngineTurn):
 
 
 def _answers(config: Backend) -> bool:
-    """A proxy in front of an engine that is gone does not count."""
+    """Whether an engine is at its address. A proxy in front of one that is gone does not count."""
     try:
         with gevent.Timeout(1, TimeoutError):
             Transport(config).read("/v1/models")
