@@ -10,6 +10,7 @@ from tests.support.scripted import ScriptedBackend
 from tests.support.waiting import wait_until
 
 PROMPT_TOKENS = 7
+THOUGHTS_IN_A_TRIAL = 20  # for the question with which a daemon finds out how a model resumes its reasoning
 SECRET = "hush"  # in every prompt and every word, so that a log can be searched for either
 
 
@@ -17,10 +18,11 @@ SECRET = "hush"  # in every prompt and every word, so that a log can be searched
 class Story:
     tokens: int = 12
     name: str = field(default_factory=lambda: secrets.token_hex(6))
+    thoughts: int = 0  # how many of its first tokens are reasoning. Only a chat can have any
 
     @property
     def prompt(self):
-        return f"{SECRET}-{self.name}:"
+        return f"{SECRET}-{self.name}{'?' * self.thoughts}:"
 
     @property
     def words(self):
@@ -28,7 +30,11 @@ class Story:
 
     @property
     def text(self):
-        return "".join(self.words)
+        return "".join(self.words[self.thoughts :])
+
+    @property
+    def reasoning(self):
+        return "".join(self.words[: self.thoughts])
 
 
 def word(name, number):
@@ -40,7 +46,7 @@ def read_call(call):
     name, _, partial = call.text.removeprefix(f"{SECRET}-").partition(":")
     if call.is_chat and (last := call.body["messages"][-1])["role"] == "assistant":
         partial = last["content"] if call.body.get("continue_final_message") else "a new turn"
-    return name, partial
+    return name.rstrip("?"), partial
 
 
 class Engine(ScriptedBackend):
@@ -54,12 +60,18 @@ class Engine(ScriptedBackend):
         super().forget()
         self.script = self.tell
         self.before_token = lambda call, number: None
+        self.routes["/v1/chat/completions/render"] = lambda call: call.json({}, 404)
 
     def tell(self, call):
         name, partial = read_call(call)
-        start = len(partial.split())
+        reasoned = call.body["messages"][-1].get("reasoning_content", "") if call.is_chat else ""
+        start = len((reasoned + partial).split())
+        name, thoughts = (
+            (name, call.text.count("?")) if call.text.startswith(SECRET) else ("trial", THOUGHTS_IN_A_TRIAL)
+        )
+        answer_start = min(thoughts, start) if partial else thoughts
         words = [word(name, number) for number in range(start + call.body["max_tokens"])]
-        if "".join(words[:start]) != partial:
+        if "".join(words[:start]) != reasoned + partial:
             words = [" spoilt"] * len(words)
         is_stream = call.body.get("stream")
         if is_stream and call.is_chat:
@@ -67,16 +79,19 @@ class Engine(ScriptedBackend):
         for number in range(start, len(words)):
             self.before_token(call, number)
             call.wait(seconds=self.pace)
-            if is_stream:
+            if is_stream and number < answer_start:
+                call.send(reasoning_content=words[number])
+            elif is_stream:
                 call.send((partial if self.echoes and call.is_chat and number == start else "") + words[number])
         if is_stream:
             call.send(finish="length")
             call.send_usage(PROMPT_TOKENS + start, len(words) - start)
             call.end()
         else:
-            text = "".join(words)
-            part = {"message": {"role": "assistant", "content": text}} if call.is_chat else {"text": text}
-            usage = {"prompt_tokens": PROMPT_TOKENS, "completion_tokens": len(words)}
+            text, reasoning = "".join(words[max(start, answer_start) :]), "".join(words[start:answer_start])
+            message = {"role": "assistant", "content": text} | ({"reasoning_content": reasoning} if reasoning else {})
+            part = {"message": message} if call.is_chat else {"text": text}
+            usage = {"prompt_tokens": PROMPT_TOKENS + start, "completion_tokens": len(words) - start}
             call.json({"choices": [{"index": 0, **part, "finish_reason": "length"}], "usage": usage})
 
     def calls_for(self, story):

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 
-from tests.support.scripted import ScriptedBackend
+from tests.failures.stories import Engine
 
 
 def main():
@@ -20,10 +20,12 @@ def main():
     parser.add_argument("journal")
     parser.add_argument("--port", type=int)
     parser.add_argument("--model")
+    parser.add_argument("--owner", default="vllm")
     parser.add_argument("--load", type=float, default=0)
     parser.add_argument("--exit", type=float, default=0)
     parser.add_argument("--sleep-mode", action="store_true")
     parser.add_argument("--router", type=float, help="as llama.cpp's router, whose model takes this long to load")
+    parser.add_argument("--stories", type=float, help="tell stories, at this many seconds a token")
     options = parser.parse_args()
 
     def note(event):
@@ -40,10 +42,12 @@ def main():
         note("request-while-asleep" if asleep.is_set() else "request")
         with contextlib.suppress(OSError):
             print("prompt:", call.text, flush=True)
+        if options.stories is not None:
+            return backend.tell(call)
         pace = 0
         with contextlib.suppress(ValueError, TypeError):
             pace = float(call.text)
-        call.count(pace)
+        return call.count(pace)
 
     def switch(event, action):
         def route(call):
@@ -53,7 +57,8 @@ def main():
 
         return route
 
-    asleep, backend = threading.Event(), ScriptedBackend([options.model or options.name])
+    asleep, backend = threading.Event(), Engine(pace=options.stories, models=[options.model or options.name])
+    backend.listing[0]["owned_by"] = options.owner
     backend.port, backend.script = options.port, reply
     backend.routes["/tokenize"] = lambda call: (note("tokenize"), call.json({"tokens": [1], "count": 1}))
     if options.sleep_mode:

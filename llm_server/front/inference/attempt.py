@@ -7,6 +7,7 @@ import gevent
 
 from llm_server.front import refusals
 from llm_server.front.catalog import Placement, Requirements
+from llm_server.front.inference.continuation import Prefill
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.errors import ApiError
@@ -75,9 +76,9 @@ class Attempt:
         return bool(self._catalog.current.seconds_until_loaded(self._requirements.model))
 
     def submit(
-        self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, resumes_reasoning: bool = False
+        self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, prefill: Prefill | None = None
     ) -> Verdict:
-        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements, resumes_reasoning).encode()
+        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements, prefill).encode()
         job = prepared.job(self.id, self._requirements, self._placement_or_any(), has_had_turn)
         longest_wait = prepared.settings.timeouts.queue
         verdict = self._queue.submit(job, prepared.limits(is_admitted), payload, self.mailbox, longest_wait)

@@ -160,6 +160,7 @@ class Inference:
             while True:
                 if model := self._substitute():
                     self.prepared = fallback.with_model(self.prepared, model)
+                    self.transcript, self._draft = Transcript(), []
                     request, requirements = self.prepared.request, self.prepared.requirements
                 job_id = f"{self.id}.{self._retries.attempts + self._retries.pauses}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
@@ -217,18 +218,26 @@ class Inference:
         return True
 
     def _substitute(self) -> str | None:
-        return fallback.substitute_for(self.prepared, self._catalog) if self.transcript.is_empty else None
+        is_unseen = self.transcript.is_empty or self._draft
+        return fallback.substitute_for(self.prepared, self._catalog) if is_unseen else None
 
     def _wait_for_admission(self, admission: Admission) -> Iterator[KeepAlive]:
-        try:
-            while not self._error and not admission.is_granted():
-                if time.monotonic() > self._wait_deadline:
-                    raise refusals.waited_too_long(self.prepared.settings, 1)
-                admission.wait()
-                if self._is_keep_alive_due(time.monotonic()):
-                    yield KeepAlive()
-        except QueueUnavailable as error:
-            raise refusals.queue_unavailable(error) from None
+        """Once it is waiting, it outlasts an outage of Redis, as it would in the queue."""
+        has_waited = False
+        while not self._error:
+            try:
+                if admission.is_granted():
+                    return
+            except QueueUnavailable as error:
+                if not has_waited:
+                    raise refusals.queue_unavailable(error) from None
+                yield from self._back_off(SECONDS_BETWEEN_TRIES)
+            if time.monotonic() > self._wait_deadline:
+                raise refusals.waited_too_long(self.prepared.settings, 1)
+            admission.wait()
+            has_waited = True
+            if self._is_keep_alive_due(time.monotonic()):
+                yield KeepAlive()
 
     def _admit(self, attempt: Attempt) -> None:
         prepared = self.prepared
@@ -251,10 +260,10 @@ class Inference:
             self._wait_deadline = began + timeouts.queue
         request = self.prepared.request
         body = request.content if self.transcript.is_empty else self.transcript.continued(request)
-        resumes_reasoning = not self.transcript.is_empty and bool(self.transcript.prefill(request).reasoning)
+        prefill = None if self.transcript.is_empty else self.transcript.prefill(request)
         while not self._error:
             try:
-                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn, resumes_reasoning=resumes_reasoning)
+                attempt.submit(body, is_admitted=True, has_had_turn=has_had_turn, prefill=prefill)
                 return
             except QueueOutOfMemory as error:
                 if time.monotonic() > began + timeouts.outage:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
+from llm_server.front.inference.continuation import Prefill
 from llm_server.front.inference.defaults import with_defaults
 from llm_server.front.inference.model_choice import choose_model
 from llm_server.front.inference.pauses import would_go_on_unchanged
@@ -40,13 +41,13 @@ class PreparedRequest(NamedTuple):
     cache_salt: str = ""
     largest_context: int = 0  # of the model's backends; 0 if any is unknown
 
-    def payload(self, body: Json | bytes, requirements: Requirements, resumes_reasoning: bool = False) -> Payload:
-        """What the daemon needs to run one attempt."""
+    def payload(self, body: Json | bytes, requirements: Requirements, prefill: Prefill | None = None) -> Payload:
+        """What the daemon needs to run one attempt. A reply that has begun has a `prefill`, and goes on as events."""
         request = self.request
         return Payload(
             kind=request.kind,
             body=encode_body(body),
-            stream=request.stream or bool(requirements.continues),
+            stream=request.stream or prefill is not None,
             reply_id=self.reply_id,
             shown_model=self.shown_model,
             sequences=request.sequences,
@@ -60,7 +61,7 @@ class PreparedRequest(NamedTuple):
             fewest_tokens=self.fewest_tokens,
             chosen=self.chosen,
             cache_salt=self.cache_salt,
-            resumes_reasoning=resumes_reasoning,
+            resumes_reasoning=bool(prefill and prefill.reasoning),
             model=requirements.model,
             priority=BACKGROUND_PRIORITY if self.background else self.caller.priority,
         )

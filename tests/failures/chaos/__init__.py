@@ -1,1 +1,1 @@
-"""A whole cluster under load and random faults, watched from outside. See docs/failures.md."""
+"""A whole cluster under load and random faults, watched from outside. See CONTRIBUTING.md."""

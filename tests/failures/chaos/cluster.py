@@ -1,9 +1,10 @@
-"""Two fronts (the second with two web processes), two daemons, five engines and Redis under Sentinel."""
+"""Two fronts (the second with two web processes), two daemons, seven engines and Redis under Sentinel."""
 
 import threading
 
 import psutil
 
+from tests.failures.chaos import other_endpoints
 from tests.failures.chaos.on_demand import SWAP_WAIT, OnDemand
 from tests.failures.sentinels import SentinelGroup
 from tests.failures.stories import SECRET, Engine, read_call
@@ -11,8 +12,16 @@ from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
 SLOTS = 4
-KEY = f"key-{SECRET}-of-the-chaos-run"
-URGENT_KEY = f"urgent-{KEY}"  # its requests pause others
+MODEL = "m"
+FRAGILE = "fragile"  # it has one engine, and falls back to MODEL
+TERMS = {
+    "keyed": {"tokens_per_month": 10**9},
+    "urgent": {"priority": 1},  # its requests pause others
+    "member": {"group": "class"},
+    "private": {"group": "class", "overflow": False},
+    "shared": {"per_user": True, "each_user": {"tokens_per_day": 300}},
+}
+KEYS = {name: f"key-{SECRET}-of-the-chaos-run-{name}" for name in TERMS}
 PASSED_ON = {"unknown_field": {"kept": [1]}}
 REFUSAL = {"message": "refused", "type": "as_asked"}
 SECONDS_TO_FILL = 30
@@ -21,10 +30,11 @@ SECONDS_TO_FILL = 30
 class WatchedEngine(Engine):
     """Checks each request that it gets, and keeps none."""
 
-    def __init__(self, cluster, echoes):
+    def __init__(self, cluster, **options):
         self._cluster = cluster
+        self.answered = 0
         self.trouble = None  # while there is one: a function of a call, run before each token
-        super().__init__(echoes, pace=0.005)
+        super().__init__(**options, pace=0.005)
 
     def forget(self):
         super().forget()
@@ -42,14 +52,22 @@ class WatchedEngine(Engine):
     def _answer(self, call):
         cluster, call.port = self._cluster, call._handler.client_address[1]
         self.calls, self.gets = [], []
-        cluster.seen.add(read_call(call)[0])
+        is_text = call.path not in other_endpoints.PATHS
+        cluster.seen.add(name := read_call(call)[0] if is_text else other_endpoints.name_in(call))
+        self.answered += 1
+        if self is cluster.hosted and name.endswith(("-private", "-batch")):
+            cluster.violations.append(f"{name} was sent to the hosted API")
         if (count := self.count_open()) > SLOTS:
             cluster.violations.append(f"an engine of {SLOTS} slots had {count} requests open")
         if "id_slot" in call.body:
             cluster.violations.append("an engine was sent id_slot")
-        if "temperature" in call.body and not PASSED_ON.items() <= call.body.items():
+        if "temperature" in call.body and call.text.startswith(SECRET) and not PASSED_ON.items() <= call.body.items():
             cluster.violations.append("an unknown field was dropped")
-        call.wait(cluster.engines_may_answer)
+        if self is not cluster.fragile:
+            call.wait(cluster.engines_may_answer)
+        if not is_text:
+            self.before_token(call, 0)
+            return other_endpoints.answer(call)
         if call.body.get("refuse"):
             return call.json({"error": REFUSAL}, 400)
         return self.tell(call)
@@ -63,20 +81,30 @@ class Cluster:
         self.frozen_ports = set()  # a frozen daemon's connections are the one exception to an engine's limit
         self.engines_may_answer = threading.Event()
         self.engines_may_answer.set()
-        self.engines = [WatchedEngine(self, echoes=index == 0).start() for index in range(3)]
+        self.engines = [
+            WatchedEngine(self, models=[MODEL, *other_endpoints.KINDS], **options).start()
+            for options in ({"echoes": True}, {}, {"owner": "llamacpp"})
+        ]
+        self.fragile = WatchedEngine(self, models=[FRAGILE], owner="llamacpp").start()
+        self.hosted = WatchedEngine(self, models=[MODEL]).start()
+        kinds = {MODEL: "chat", **other_endpoints.KINDS}
+        at_home = [{"backend_url": engine.url, "concurrent_gens": SLOTS, "kind": kinds} for engine in self.engines]
+        hosted = {"backend_url": self.hosted.url, "concurrent_gens": 1, "overflow_after": 0.5}
         self.on_demand = OnDemand(folder, self.violations)
         self.redis = SentinelGroup(folder)
         self.stack = Stack(
             folder,
-            [*self.engines, *self.on_demand.entries],
+            [*at_home, self.fragile, hosted, *self.on_demand.entries],
             slots=SLOTS,
             fronts=1,
             daemons=2,
             redis=self.redis,
-            keys=[{"name": "keyed", "key": KEY}, {"name": "urgent", "key": URGENT_KEY, "priority": 1}],
+            keys=[{"name": name, "key": KEYS[name], **terms} for name, terms in TERMS.items()],
+            groups=[{"name": "class", "weight": 2, "tokens_per_day": 10**9}],
+            fallbacks={FRAGILE: [MODEL]},
             auth_required=False,
             responses={"max_mb": 3},  # so that they stay within what Redis may grow by
-            default_model=self.engines[0].listing[0]["id"],
+            default_model=MODEL,
             scheduler={"swap_wait": SWAP_WAIT},
             limits={"requests_per_minute": 10**9},  # its headers tell which requests were accepted
             timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
@@ -117,7 +145,7 @@ class Cluster:
 
     def close(self):
         self.stack.close()
-        for engine in self.engines:
+        for engine in (*self.engines, self.fragile, self.hosted):
             engine.stop()
 
 

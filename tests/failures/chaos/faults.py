@@ -1,10 +1,17 @@
-"""Each fault takes the cluster and a random generator, does its damage, and undoes it."""
+"""Each fault takes the cluster and a random generator, does its damage, and undoes it.
+
+Faults with different targets overlap.
+"""
 
 import contextlib
 import signal
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from urllib.parse import urlsplit
+
+import requests
 
 from tests.support.scripted import HungUp
 from tests.support.waiting import wait_until
@@ -15,6 +22,13 @@ def kill_engine(cluster, random):
     engine.stop()
     time.sleep(random.uniform(0.1, 1.5))
     engine.start()
+
+
+def kill_only_engine(cluster, random):
+    """For long enough that requests fall back."""
+    cluster.fragile.stop()
+    time.sleep(random.uniform(1, 3))
+    cluster.fragile.start()
 
 
 def kill_started_engine(cluster, random):
@@ -53,13 +67,13 @@ def _trouble(cluster, random, trouble, seconds):
 
 
 def kill_daemon(cluster, random):
-    daemon = _working_second_daemon(cluster)
+    daemon = cluster.stack.daemons[1]
     daemon.kill()
     daemon.start()
 
 
 def restart_daemon(cluster, random):
-    _restart(cluster, _working_second_daemon(cluster))
+    _restart(cluster, cluster.stack.daemons[1])
 
 
 def freeze_daemon(cluster, random):
@@ -68,14 +82,13 @@ def freeze_daemon(cluster, random):
         time.sleep(random.uniform(0.2, 1.6) * cluster.lease)
 
 
-def _working_second_daemon(cluster):
+def give_the_second_daemon_work(cluster):
     """The first daemon lives through the run, so that its memory can be watched. A freeze moves its work."""
     first, second = cluster.stack.daemons
     if not cluster.is_working(second):
         with _frozen_daemon(cluster, first):
             wait_until(lambda: cluster.is_working(second), "the second daemon to take over", 60)
         cluster.check_every_slot_fills()
-    return second
 
 
 @contextlib.contextmanager
@@ -99,7 +112,7 @@ def kill_front(cluster, random):
     cluster.front_kills += 1
     front.kill()
     front.start()
-    cluster.stack.wait_ready()
+    wait_until(lambda: requests.get(front.url + "/health", timeout=5).ok, "the front to start", 60)
     cluster.front_kills += 1
 
 
@@ -161,7 +174,33 @@ def _frozen(process):
         process.signal_group(signal.SIGCONT)
 
 
-FAULTS = (
-    *(kill_engine, kill_started_engine, hang_engine, fail_requests, kill_daemon, restart_daemon, freeze_daemon),
-    *(kill_front, restart_front, freeze_front, restart_redis, freeze_redis, fill_redis, fail_over_redis, dawdle),
+TARGETS = (
+    (kill_engine, hang_engine, fail_requests),
+    (kill_only_engine, kill_started_engine),
+    (kill_daemon, restart_daemon, freeze_daemon),
+    (kill_front, restart_front, freeze_front, dawdle),
+    (restart_redis, freeze_redis, fill_redis, fail_over_redis),
 )
+FAULTS = tuple(fault for faults in TARGETS for fault in faults)
+MOST_AT_ONCE = 3
+
+
+def rounds(random):
+    """Yields sets of faults with different targets, for ever. Each fault comes once before any comes again."""
+    while True:
+        decks = [random.sample(faults, len(faults)) for faults in TARGETS]
+        while decks := [deck for deck in decks if deck]:
+            yield [deck.pop() for deck in random.sample(decks, min(len(decks), random.randint(2, MOST_AT_ONCE)))]
+
+
+def strike(cluster, faults, random):
+    """Runs the faults together, each beginning within half a second."""
+    if {kill_daemon, restart_daemon} & {*faults}:
+        give_the_second_daemon_work(cluster)
+
+    def run(fault, own_random):
+        time.sleep(own_random.uniform(0, 0.5))
+        fault(cluster, own_random)
+
+    with ThreadPoolExecutor(MOST_AT_ONCE) as pool:
+        list(pool.map(run, faults, [Random(random.random()) for _ in faults]))

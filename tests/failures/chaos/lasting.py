@@ -1,19 +1,20 @@
-"""The batches and background responses of a chaos run. Each goes through whichever front answers."""
+"""The batches and the stored and background responses of a chaos run. Each goes through whichever front answers."""
 
-import collections
+import functools
 import json
-import threading
 import time
-from random import Random
+import traceback
 
 import requests
 
-from tests.failures.chaos.cluster import KEY
+from tests.failures.chaos.clients import NOT_ACCEPTED, Clients
+from tests.failures.chaos.cluster import KEYS
+from tests.failures.listeners import text_of_response
 from tests.failures.stories import Story
 from tests.support.batches import CHAT, ENDINGS, chat_line, jsonl, text_in
 from tests.support.clients import events
 
-KINDS = ("batch", "background")
+KINDS = ("batch", "background", "stored")
 LINES = 10
 PATIENCE_SECONDS = 180
 
@@ -22,50 +23,35 @@ class Gone(Exception):
     """The server no longer knows of it."""
 
 
-class LastingWork:
+class LastingWork(Clients):
     """Whatever was accepted must end whole, unless Redis has lost its record: here it keeps nothing on disk."""
 
     def __init__(self, cluster, seed):
-        self.counts = collections.Counter()
-        self._cluster = cluster
-        self._lock, self._done = threading.Lock(), threading.Event()
-        work = [("batch", self._batch)] * 2 + [("background", self._background)] * 3
-        self._threads = [
-            threading.Thread(target=self._repeat, args=(*each, Random(f"{seed}/lasting/{number}")), daemon=True)
-            for number, each in enumerate(work)
-        ]
+        works = [("batch", self._batch)] * 2 + [("background", self._background)] * 3 + [("stored", self._stored)]
+        super().__init__(cluster, seed, [functools.partial(self._judge, *work) for work in works], seconds_between=0.2)
 
-    def __enter__(self):
-        for thread in self._threads:
-            thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._done.set()
-        for thread in self._threads:
-            thread.join()
-
-    def _repeat(self, kind, work, random):
-        while not self._done.wait(0.2):
-            losses = self._cluster.data_losses
-            try:
-                verdict = work(random, time.monotonic() + PATIENCE_SECONDS)
-            except Exception as error:
-                may_be_lost = losses % 2 == 1 or losses != self._cluster.data_losses
-                verdict = "lost with Redis's data" if isinstance(error, Gone) and may_be_lost else "damaged"
-                if verdict == "damaged":
-                    self._cluster.violations.append(f"a {kind} did not end whole: {error!r}"[:2000])
-            with self._lock:
-                self.counts[f"{kind} {verdict}"] += 1
+    def _judge(self, kind, work, random):
+        losses = self._cluster.data_losses
+        try:
+            return f"{kind} {work(random, time.monotonic() + PATIENCE_SECONDS)}"
+        except Gone as error:
+            if losses % 2 == 1 or losses != self._cluster.data_losses:
+                return f"{kind} lost with Redis's data"
+            return self._violation(f"{kind} lost", error)
+        except AssertionError as error:
+            return self._violation(f"{kind} damaged", traceback.format_exception(error)[-2:])
 
     def _once(self, random, method, path, **options):
         """The answer, or None if the front or Redis is away."""
-        url, headers = random.choice(self._cluster.stack.fronts).url + path, {"Authorization": f"Bearer {KEY}"}
+        url, headers = (
+            random.choice(self._cluster.stack.fronts).url + path,
+            {"Authorization": f"Bearer {KEYS['member']}"},
+        )
         try:
             answer = requests.request(method, url, headers=headers, timeout=60, **options)
         except requests.RequestException:
             return None
-        if answer.status_code == 404:
+        if answer.status_code == 404 or (answer.status_code == 400 and "previous_response_not_found" in answer.text):
             raise Gone(path)
         assert answer.ok or answer.status_code == 503, answer.text
         return answer if answer.ok else None
@@ -77,15 +63,17 @@ class LastingWork:
         return answer
 
     def _batch(self, random, deadline):
-        stories = [Story(random.randint(1, 24)) for _ in range(LINES)]
+        stories = [_story(random, random.randint(1, 48), "-batch") for _ in range(LINES)]
         data = jsonl(chat_line(story.name, story.prompt, max_tokens=story.tokens) for story in stories)
         file = self._once(random, "POST", "/v1/files", files={"file": data}, data={"purpose": "batch"})
         asked = file and {"input_file_id": file.json()["id"], "endpoint": CHAT}
         if not (created := asked and self._once(random, "POST", "/v1/batches", json=asked)):
-            return "not accepted"
+            return NOT_ACCEPTED
         while (batch := self._get(random, deadline, f"/v1/batches/{created.json()['id']}").json())[
             "status"
         ] not in ENDINGS:
+            if not self._done.is_set():  # it ranks below the crowd, which may leave it no slot until the end
+                deadline = time.monotonic() + PATIENCE_SECONDS
             assert time.monotonic() < deadline, batch
             time.sleep(0.2)
         results = [
@@ -99,11 +87,11 @@ class LastingWork:
         return "whole" if len(texts) == LINES else "with an explicit error"
 
     def _background(self, random, deadline):
-        story, read = Story(random.randint(20, 120)), []
+        story, read = _story(random, random.randint(20, 120)), []
         asked = {"input": story.prompt, "max_output_tokens": story.tokens, "background": True, "stream": True}
         _read_some(self._once(random, "POST", "/v1/responses", json=asked, stream=True), read, random)
         if not read:
-            return "not accepted"
+            return NOT_ACCEPTED
         while read[-1]["type"] not in ("response.incomplete", "response.failed"):
             assert time.monotonic() < deadline, read[-1]
             path = f"/v1/responses/{read[0]['response']['id']}?stream=true&starting_after={len(read) - 1}"
@@ -114,8 +102,29 @@ class LastingWork:
         if read[-1]["type"] == "response.failed":
             assert story.text.startswith(text), text
             return "with an explicit error"
-        assert text == story.text, text
+        assert (text, text_of_response(read[-1]["response"], "reasoning")) == (story.text, story.reasoning), read[-1]
         return "whole"
+
+    def _stored(self, random, deadline):
+        """A conversation of two turns. The engine tells the story of its first message each time."""
+        story, earlier = _story(random, random.randint(1, 48)), {}
+        for _ in range(2):
+            asked = {"input": story.prompt, "max_output_tokens": story.tokens, **earlier}
+            if not (answer := self._once(random, "POST", "/v1/responses", json=asked)):
+                return NOT_ACCEPTED
+            response = answer.json()
+            assert text_of_response(response) == story.text, response
+            if not response["store"]:
+                return "not kept"  # Redis was away or full
+            assert self._get(random, deadline, f"/v1/responses/{response['id']}").json() == response
+            earlier = {"previous_response_id": response["id"]}
+        items = self._get(random, deadline, f"/v1/responses/{response['id']}/input_items").json()["data"]
+        assert [item["role"] for item in items if "role" in item] == ["user", "assistant", "user"], items
+        return "whole"
+
+
+def _story(random, tokens, mark=""):
+    return Story(tokens, f"{random.getrandbits(64):016x}{mark}", random.choice([0, random.randrange(tokens)]))
 
 
 def _read_some(answer, read, random):

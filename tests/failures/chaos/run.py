@@ -1,4 +1,4 @@
-"""One chaos run: faults in a seeded order, and the checks after each and at the end."""
+"""One chaos run: overlapping faults in a seeded order, and the checks after each round and at the end."""
 
 import collections
 import contextlib
@@ -8,16 +8,19 @@ from dataclasses import dataclass
 from random import Random
 
 from llm_server.queue import redis_keys
-from tests.failures.chaos.cluster import Cluster
+from tests.failures.chaos import on_demand, other_endpoints
+from tests.failures.chaos.cluster import FRAGILE, KEYS, Cluster
 from tests.failures.chaos.crowd import Crowd
-from tests.failures.chaos.faults import FAULTS
+from tests.failures.chaos.faults import rounds, strike
 from tests.failures.chaos.lasting import KINDS, LastingWork
+from tests.failures.listeners import DIALECTS
 from tests.failures.stories import SECRET
 from tests.support.waiting import wait_until
 
 LEAST_WHOLE = 0.999
 MOST_ESTIMATED = 0.005  # far fewer than are continued, so that a wrong count at the seam shows
 MOST_GROWTH_MB = 5  # from a quarter of the way to the end
+FEATURES = (*DIALECTS, *other_endpoints.PATHS, *on_demand.MODELS, FRAGILE, *KEYS, "reasoning")
 
 
 @dataclass
@@ -26,16 +29,18 @@ class Report:
     faults: dict
     replies: dict
     errors: dict
-    lasting: dict  # how batches and background responses ended
-    megabytes: list  # after each fault
+    lasting: dict  # how batches and stored and background responses ended
+    megabytes: list  # after each round
     keys_left: int
     violations: list
     paused: int  # requests that gave up their slot at least once
+    overflowed: int  # attempts at the hosted API
+    whole_by_feature: dict  # since the faults began
 
     @property
     def share_whole(self):
         """Of the accepted, valid requests whose client and front stayed alive."""
-        left_out = ("not accepted", "client left", "front killed", "engine's 400")
+        left_out = ("not accepted", "over quota", "client left", "front killed", "engine's 400")
         whole = self.replies["whole"] + self.replies["whole, prompt estimated"]
         return whole / sum(count for name, count in self.replies.items() if name not in left_out)
 
@@ -46,31 +51,30 @@ class Report:
         if self.replies["whole, prompt estimated"] > MOST_ESTIMATED * self.replies["whole"]:
             found.append(f"too many replies miscounted their prompt: {self.replies}")
         found += [f"no {kind} ended whole: {self.lasting}" for kind in KINDS if f"{kind} whole" not in self.lasting]
+        found += [f"{name} was starved" for name in FEATURES if not self.whole_by_feature[name]]
         return found + [f"only {self.share_whole:.2%} ended whole: {self.errors}"] * (self.share_whole < LEAST_WHOLE)
 
 
-def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: None):
-    """Goes on until it has had that many faults, accepted requests and seconds."""
+def run(folder, seed, lease, faults, requests=0, say=lambda line: None):
+    """Goes on until it has had that many faults and accepted requests."""
     random, done, megabytes = Random(seed), collections.Counter(), []
     with contextlib.closing(Cluster(folder, lease)) as cluster:
         cluster.stack.wait_ready()
-        began, deck = time.monotonic(), []
-        with (
-            LastingWork(cluster, seed) as lasting,
-            Crowd(cluster, seed) as crowd,
-            cluster.on_demand.asked_of(cluster.stack),
-        ):
-            while done.total() < faults or crowd.accepted < requests or time.monotonic() < began + seconds:
-                time.sleep(random.uniform(0.3, 0.9))
-                deck = deck or random.sample(FAULTS, len(FAULTS))
-                fault, known = deck.pop(), len(cluster.violations)
-                fault(cluster, Random(random.random()))
+        began, next_rounds = time.monotonic(), rounds(random)
+        with LastingWork(cluster, seed) as lasting, Crowd(cluster, seed) as crowd:
+            wait_until(lambda: all(crowd.whole[name] for name in FEATURES), "every feature to have served", 180)
+            before_faults = crowd.whole.copy()
+            while done.total() < faults or crowd.accepted < requests:
+                time.sleep(random.uniform(1, 2))
+                together, known = next(next_rounds), len(cluster.violations)
+                strike(cluster, together, random)
                 cluster.check_every_slot_fills()
-                done[fault.__name__] += 1
+                done.update(names := [fault.__name__ for fault in together])
                 megabytes.append(cluster.megabytes())
-                cluster.violations[known:] = [f"{fault.__name__}: {text}" for text in cluster.violations[known:]]
+                for index in range(known, len(cluster.violations)):
+                    cluster.violations[index] = f"{names}: {cluster.violations[index]}"
                 progress = f"{time.monotonic() - began:4.0f} s {crowd.accepted:6} requests"
-                say("\n".join([f"{progress} {megabytes[-1]} {fault.__name__}", *cluster.violations[known:]]))
+                say("\n".join([f"{progress} {megabytes[-1]} {' + '.join(names)}", *cluster.violations[known:]]))
         took = time.monotonic() - began
         _check_what_remains(cluster)
         keys_left = cluster.redis.client.dbsize()
@@ -85,7 +89,15 @@ def run(folder, seed, lease, faults, requests=0, seconds=0, say=lambda line: Non
             keys_left,
             cluster.violations,
             paused,
+            cluster.hosted.answered,
+            crowd.whole - before_faults,
         )
+
+
+def _tokens_set_aside(client):
+    """By fronts that live. A dead one's count for nothing."""
+    alive = set(client.zrange(redis_keys.LEASES, 0, -1))
+    return [name for name in client.keys(redis_keys.QUOTA + "*") if alive & set(client.hkeys(name))]
 
 
 def _check_what_remains(cluster):
@@ -96,6 +108,7 @@ def _check_what_remains(cluster):
             lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 5,
             "the five processes to have one inbox and one lease each",
         )
+        wait_until(lambda: not _tokens_set_aside(client), "every quota's reservations to be settled", 5)
     except AssertionError as error:
         cluster.violations.append(str(error))
     cluster.on_demand.check_what_remains()
