@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_server.settings.document import ConfigError
 from llm_server.settings.last_good import LastGood
-from llm_server.settings.loading import Source
+from llm_server.settings.loading import EMPTY_FILE, Source, is_empty
 from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class LiveSettings:
             raw = self.source.read()
             settings = self.source.parse(raw)
             if last_good is not None and raw != last_good[0]:
-                self._refuse_to_open_unasked(last_good[1], settings)
+                self._require_no_accident(last_good[1], settings, raw)
         except ConfigError:
             if last_good is None:
                 raise
@@ -91,9 +91,9 @@ class LiveSettings:
             self._applied = raw
             try:
                 new = self.source.parse(raw)
-                self._refuse_to_open_unasked(self.current, new)
+                self._require_no_accident(self.current, new, raw)
                 if (last_good := self._last_good()) and last_good[0] != raw:  # a save that only another process saw
-                    self._refuse_to_open_unasked(last_good[1], new)
+                    self._require_no_accident(last_good[1], new, raw)
             except ConfigError as error:
                 self._refuse(error)
             else:
@@ -110,7 +110,9 @@ class LiveSettings:
         if self._copy is not None:
             self._copy.keep(raw)
 
-    def _refuse_to_open_unasked(self, old: Settings, new: Settings) -> None:
+    def _require_no_accident(self, old: Settings, new: Settings, raw: bytes) -> None:
+        if is_empty(raw):
+            raise ConfigError(EMPTY_FILE % self.source.path)
         was_closed = old.auth_required or (old.auth_required is None and (old.keys or old.sign_on))
         if was_closed and not (new.keys or new.sign_on) and new.auth_required is None:
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 import os
 import re
 from dataclasses import dataclass, field
@@ -15,9 +16,15 @@ from llm_server.settings import other_proxies
 from llm_server.settings.document import ConfigError, Document, Place, text_of
 from llm_server.settings.model import Alias, Backend, Section, Settings
 
+log = logging.getLogger(__name__)
+
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 _OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
 DEFAULT_PATH = Path("config/config.yml")
+EMPTY_FILE = (
+    "%s is empty. If it held keys or a data_dir, restore it: without them, the proxy may be open to everyone. "
+    "If you mean every default, write {} in it."
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,10 @@ class Source:
             raise ConfigError(f"{self.path}: {error.strerror}. `llm-server init` writes a starter file.") from None
 
     def load(self) -> Settings:
-        return self.parse(self.read())
+        raw = self.read()
+        if self.path and is_empty(raw):  # perhaps by a full disk; then data_dir is lost too, and all trace of keys
+            log.warning(EMPTY_FILE, self.path)
+        return self.parse(raw)
 
     @property
     def folder(self) -> Path:
@@ -58,13 +68,10 @@ class Source:
         return Document(self._name, text_of(raw), os.environ)
 
     def parse(self, raw: bytes) -> Settings:
-        text = text_of(raw)
-        # A full disk or a crash empties a file. It then loses data_dir too, and with it all trace of having had keys.
-        if not text.strip() and self.path and self.path.is_file():
-            raise ConfigError(f"{self.path} is empty. Restore it, or write {{}} in it if you mean every default.")
         try:
             settings = _validate(self.document(raw))
         except ConfigError as error:
+            text = text_of(raw)
             if (advice := other_proxies.advice_for(self._name, text)) is None:
                 raise
             is_partly_ours = re.search(r"^cluster:", text, re.MULTILINE)
@@ -80,6 +87,10 @@ class Source:
     @property
     def _name(self) -> str:
         return str(self.path or "config")
+
+
+def is_empty(raw: bytes) -> bool:
+    return not text_of(raw).strip()
 
 
 def _validate(document: Document) -> Settings:

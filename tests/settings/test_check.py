@@ -69,15 +69,14 @@ def test_a_file_of_ours_is_not_taken_for_another_proxys(run_on):
 
 
 @pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf"])
-@pytest.mark.parametrize("command", ["check", "serve"])
-def test_an_emptied_file_starts_nothing(run_on, command, content):
-    result = run_on(content, command)
-    assert result.exit_code == 1
-    assert "is empty. Restore it, or write {}" in result.output
+def test_an_empty_file_is_accepted_with_a_warning(run_on, caplog, content):
+    assert run_on(content, "check").exit_code == 0
+    assert "is empty. If it held keys or a data_dir, restore it" in caplog.text
 
 
-def test_a_file_can_ask_for_every_default(run_on):
+def test_a_file_can_ask_for_every_default(run_on, caplog):
     assert run_on("{}\n", "check").exit_code == 0
+    assert caplog.text == ""
 
 
 def test_check_warns_of_a_backend_that_no_daemon_here_would_serve(run_on, monkeypatch):
