@@ -14,7 +14,10 @@ from llm_server.cli.warnings import warn_about
 from llm_server.protocol.jsonio import Json
 from llm_server.records import location, reports
 from llm_server.records.class_list import ClassList, read_class_list
+from llm_server.records.grants import Grants
+from llm_server.records.groups import no_such_group
 from llm_server.records.keyring import Keyring
+from llm_server.records.keys_and_bans import read_keys_and_bans
 from llm_server.records.listings import Listings
 from llm_server.settings.model import MEGABYTE
 
@@ -90,6 +93,8 @@ def list_keys(in_group: str | None, as_json: bool, config: Path | None) -> None:
     """List the keys, the config file's too. --json shows all their terms."""
     with open_records(config) as (store, settings):
         listed = [entry for entry in Listings(store, settings).describe_keys() if in_group in (None, entry["group"])]
+        if in_group and not listed and Grants(settings, read_keys_and_bans(store)).group(in_group) is None:
+            raise no_such_group(in_group)
     if listed or as_json:
         _show(listed, as_json)
     else:

@@ -1,6 +1,7 @@
 """How commands print: tables, JSON and warnings."""
 
 import json
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
 import click
@@ -36,11 +37,10 @@ def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> No
 def table_lines(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:
     """Lines up the columns. Those that hold numbers are set flush right."""
     cells = [[heading.upper() for heading in headings], *([_cell(value) for value in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     are_numbers = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(headings))]
     for line in cells:
-        columns = zip(line, widths, are_numbers, strict=True)
-        yield "  ".join(text.rjust(n) if right else text.ljust(n) for text, n, right in columns).rstrip()
+        yield "  ".join(map(_padded, line, widths, are_numbers)).rstrip()
 
 
 def printable(text: str) -> str:
@@ -48,6 +48,18 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _padded(text: str, width: int, is_flush_right: bool) -> str:
+    padding = " " * (width - _width(text))
+    return padding + text if is_flush_right else text + padding
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns, of which a Chinese character takes two and an accent none."""
+    if text.isascii():
+        return len(text)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text if not unicodedata.combining(c))
 
 
 def _cell(value: object) -> str:

@@ -27,7 +27,7 @@ def _or_word(read: Callable[[str], object], expected: str) -> Callable[[str], ob
 
 
 def term_options(command: Command) -> Command:
-    number = functools.partial(click.option, type=_or_word(int, "a whole number"), metavar="N")
+    number = functools.partial(click.option, type=_or_word(int, "a whole number in plain digits"), metavar="N")
     weight, text = _or_word(float, "a number"), _or_word(str, "a date")
     options = (
         number("--priority", help="Larger goes first. Default: 0."),

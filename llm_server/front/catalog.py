@@ -101,7 +101,7 @@ class Catalog:
         entries = [entry for entry in caller.models or () if fnmatchcase(name, entry)]
         if alias in entries:
             return True
-        return any(self._stands_for(entry, alias) for entry in entries) and not self._may_be_real(name, alias, settings)
+        return any(self._stands_for(entry, alias) for entry in entries) and not self._may_be_real(name, settings)
 
     def _stands_for(self, entry: str, glob_alias: str) -> bool:
         """Whether an entry in a list of allowed models was written for the names under a glob alias."""
@@ -110,10 +110,8 @@ class Catalog:
         is_narrower = bool(glob_alias.strip("*?")) and fnmatchcase(entry, glob_alias)
         return is_narrower and not any(fnmatchcase(model, entry) for model in self.models)
 
-    def _may_be_real(self, name: str, glob_alias: str, settings: Settings) -> bool:
-        """Whether a name may be that of a model which no backend lists just now, and so was not meant for the alias."""
-        if fnmatchcase(settings.aliases[glob_alias].model, glob_alias):  # as `*` does, it covers real names
-            return True
+    def _may_be_real(self, name: str, settings: Settings) -> bool:
+        """Whether a name may be that of a model which no backend lists just now, and so was not meant for an alias."""
         known = self.ever_listed.union(settings.fallbacks, *(backend.models or () for backend in settings.cluster))
         views = (self.backends.get(backend.id) for backend in settings.cluster if not backend.models)
         return not known.isdisjoint(spellings(name)) or not all(view and (view.up or view.contexts) for view in views)

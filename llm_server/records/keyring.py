@@ -112,6 +112,7 @@ class Keyring:
             if group is None or ((grant := grants.of_key(digest)) and grant.key.group == group)
         ]
         if not selected:
+            self._require_groups(stored, [group])
             raise ApiError(404, f"The group {group!r} has no such managed key in force.", "not_found")
         return selected
 

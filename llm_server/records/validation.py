@@ -46,7 +46,7 @@ def changed_terms(terms: Json, changes: Json, known: Mapping[str, type] = KEY_TE
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].replace("Value error, ", "must ").replace("Input should", "must")
-        raise bad_field(".".join(map(str, problem["loc"])), reason) from None
+        raise bad_field(".".join(part for part in problem["loc"] if isinstance(part, str)), reason) from None
     return changed
 
 

@@ -35,3 +35,18 @@ def test_a_key_whose_group_has_gone_is_told_so(stack, page):
     page.locator("#key").fill(key)
     page.keyboard.press("Enter")
     expect(page.locator("#key-error")).to_contain_text("group that no longer exists")
+
+
+def test_after_a_reload_the_end_of_the_conversation_is_in_view(stack, backend, page):
+    backend.script = lambda call: (call.send("A line.\n\n" * 40), call.send(finish="stop"), call.end())
+    page.goto(stack.url)
+    page.locator("#key").fill(new_key(stack, "bob"))
+    page.keyboard.press("Enter")
+    expect(page.locator("#picker")).to_be_visible()
+    page.locator("#prompt").fill("Hello")
+    button(page, "Send").click()
+    expect(button(page, "Copy reply")).to_be_visible()
+    page.reload()
+    expect(page.locator("#picker")).to_be_visible()
+    expect(page.locator(".assistant p")).to_have_count(40)
+    expect(button(page, "Copy reply")).to_be_in_viewport(ratio=0.9)

@@ -7,9 +7,10 @@ import pytest
 from tests.support.waiting import wait_until
 
 BACKEND = {"models": ("private", "llama-big", "gpt-oss"), "context": None}
-ENTRIES = ("gone", "llama-small", "llama-s*", "gpt-oss", "gpt-4o", "gpt-*")
+ENTRIES = ("made-up", "llama-latest", "planned", "gpt-oss", "gpt-o*", "gpt-4o", "gpt-*")
 SETTINGS = {
     "aliases": {"llama-*": "llama-big", "gpt-*": "private", "*": "private"},
+    "fallbacks": {"planned": ["llama-big"]},
     "keys": [
         *({"name": entry, "key": f"key-for-{entry}", "models": [entry]} for entry in ENTRIES),
         *({"name": name, "key": f"key-for-{name}", "group": "class"} for name in ("ann", "bob")),
@@ -26,9 +27,13 @@ def listed(stack):
     return [model["id"] for model in stack.get("/v1/models", key="key-for-ann").json()["data"]]
 
 
-@pytest.mark.parametrize(("entry", "name"), [("gone", None), ("llama-small", None), ("llama-s*", "llama-small")])
-def test_an_alias_that_covers_real_names_does_not_stand_in_for_a_keys_model(stack, entry, name):
-    assert status_of(stack, entry, name) == 403
+@pytest.mark.parametrize("entry", ["made-up", "llama-latest"])
+def test_a_name_that_no_model_has_ever_had_still_goes_by_its_alias(stack, entry):
+    assert status_of(stack, entry) == 200
+
+
+def test_a_model_that_only_the_config_names_is_not_replaced_by_an_alias(stack):
+    assert status_of(stack, "planned") == 403
 
 
 def test_a_huge_max_tokens_does_not_hold_up_the_group(stack, backend, background):
@@ -45,6 +50,7 @@ def test_a_model_that_has_gone_is_not_replaced_by_an_alias(stack, backend, rig):
     stack.save(cluster=[cluster[0] | {"models": ["private", "llama-big"]}])
     wait_until(lambda: "gpt-oss" not in listed(stack), "the model to go")
     assert status_of(stack, "gpt-oss") == 403
+    assert status_of(stack, "gpt-o*", "gpt-oss") == 403
     assert status_of(stack, "gpt-4o") == 200
 
     silent = rig.backend(started=False)  # it may turn out to have a gpt-4o

@@ -104,6 +104,12 @@ export function startChat(url, askForKey) {
     setTurns([]);
     prompt.focus();
   });
+  // The end of the conversation stays in view when the picker, or a phone's keyboard, takes some of its room.
+  let height = log.clientHeight;
+  new ResizeObserver(() => {
+    log.scrollTop += Math.max(0, height - log.clientHeight);
+    height = log.clientHeight;
+  }).observe(log);
   addEventListener("pagehide", store);
   document.addEventListener("visibilitychange", store); // a phone may discard a hidden tab without a word
 
