@@ -8,7 +8,8 @@ import gevent
 import pytest
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.prepare import prepare
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import sse

@@ -8,7 +8,8 @@ from llm_server.front.dialects.textgen.request import read_completion
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.parts import parts_response
 from llm_server.front.http.responses import json_response, place_comment, stream_response
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import sse
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from flask import Response
 
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput
 

@@ -3,8 +3,6 @@
 import dataclasses
 import time
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
-from typing import Literal
 
 import gevent
 
@@ -13,46 +11,27 @@ from llm_server.front.inference import fallback, truncation
 from llm_server.front.inference.admission import Admission
 from llm_server.front.inference.attempt import Attempt, AttemptFailed, lost
 from llm_server.front.inference.continuation import Transcript
-from llm_server.front.inference.outcome import Outcome, Result
+from llm_server.front.inference.endings import ending_of, estimated_usage, result_of
+from llm_server.front.inference.keep_alive import KeepAlive, KeepAliveClock, keep_alive_for
+from llm_server.front.inference.outcome import Outcome
 from llm_server.front.inference.parts import Parts
 from llm_server.front.inference.pauses import MAX_PAUSES
 from llm_server.front.inference.prepare import PreparedRequest
-from llm_server.front.inference.redaction import without_quotations
 from llm_server.front.inference.retries import Retries
 from llm_server.front.inference.seam import EchoInDoubt, Seam
-from llm_server.front.inference.timeline import Ending, Timeline
+from llm_server.front.inference.timeline import Timeline
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
 from llm_server.protocol.assemble import assemble
 from llm_server.protocol.errors import ApiError, MalformedOutput, is_overflow
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import encode_body
-from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
+from llm_server.protocol.usage import Usage
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Verdict
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 _DATA = MessageKind.DATA  # looked up once, since it is needed for every token
-
-
-@dataclass(frozen=True, slots=True)
-class KeepAlive:
-    """Nothing has arrived for a while: time for a keep-alive."""
-
-    position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
-    wait_seconds: float | None = None
-    state: Literal["queued", "down", "loading"] = "queued"  # down: no backend could take it, so it has no place
-
-
-def _keep_alive_for(attempt: Attempt) -> KeepAlive:
-    if attempt.is_waiting and attempt.has_no_backend:
-        return KeepAlive(state="down")
-    if attempt.is_waiting and attempt.awaits_load:
-        position = attempt.position or 1
-        return KeepAlive(position, attempt.seconds_until_turn(position), "loading")
-    position = attempt.position if attempt.is_waiting else 0
-    return KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
 
 
 class Inference:
@@ -94,8 +73,7 @@ class Inference:
         self._wait_deadline = self.arrived + prepared.settings.timeouts.queue
         self._wait_seconds: float | None = None
         self._first_token_seconds: float | None = None
-        self._next_keep_alive = self._keep_alive_seconds = float("inf")
-        self._is_quiet = True
+        self._keep_alives = KeepAliveClock()
 
     def resume(self, events: bytes) -> None:
         """Carries on a request that another front admitted, and of whose reply it had sent `events`."""
@@ -105,7 +83,7 @@ class Inference:
 
     def events(self, first_keep_alive: float, keep_alive_every: float) -> Generator[bytes | KeepAlive, None, None]:
         """Runs of whole OpenAI events, without the usage chunk or the end marker. Raises ApiError."""
-        self._next_keep_alive, self._keep_alive_seconds = self.arrived + first_keep_alive, keep_alive_every
+        self._keep_alives = KeepAliveClock(self.arrived + first_keep_alive, keep_alive_every)
         return self._run()
 
     def reply(self) -> bytes:
@@ -236,7 +214,7 @@ class Inference:
                 raise refusals.waited_too_long(self.prepared.settings, 1)
             admission.wait()
             has_waited = True
-            if self._is_keep_alive_due(time.monotonic()):
+            if self._keep_alives.is_due(time.monotonic()):
                 yield KeepAlive()
 
     def _admit(self, attempt: Attempt) -> None:
@@ -271,7 +249,7 @@ class Inference:
             except QueueUnavailable:
                 raise lost() from None
             gevent.sleep(SECONDS_BETWEEN_TRIES)
-            if self._is_keep_alive_due(time.monotonic()):
+            if self._keep_alives.is_due(time.monotonic()):
                 yield KeepAlive()
         raise self._error
 
@@ -287,14 +265,14 @@ class Inference:
                     if self._first_token_seconds is None:
                         self._first_token_seconds = time.monotonic() - self.arrived
                         self._note_wait(attempt)
-                    self._is_quiet = False
+                    self._keep_alives.is_quiet = False
                     transcript.add(data)
                     yield data
                 elif kind is MessageKind.TALLY:
                     (seam or transcript).count(End.decode(data).usage)
                 elif kind is MessageKind.KEEP_ALIVE:
                     self._note_wait(attempt)
-                    yield _keep_alive_for(attempt)
+                    yield keep_alive_for(attempt)
                 elif kind is MessageKind.PART:
                     self._note_wait(attempt)
                     yield from self.parts.add(data)
@@ -315,17 +293,7 @@ class Inference:
             self.headers["X-Queue-Wait-Ms"] = str(round(self._wait_seconds * 1000))
 
     def _note_ending(self, attempt: Attempt, error: ApiError | None, cause: str = "") -> None:
-        if error is None:
-            ending = Ending()
-        elif cause == "paused":
-            ending = Ending("paused", None)
-        else:
-            ending = Ending((error.code or "error")[:40], error.status)
-            if error.status >= 500:
-                body = encode_body(self.prepared.request.content)
-                ending = ending._replace(
-                    message=without_quotations(error.message, body, self.transcript.reasoning + self.transcript.text)
-                )
+        ending = ending_of(error, cause, self.prepared.request, self.transcript)
         backend = self._catalog.current.backends.get(attempt.backend)
         self._timeline.add(attempt.id, backend.name if backend else None, attempt.started_at, ending)
 
@@ -348,7 +316,7 @@ class Inference:
         while not self._queue.wait_until_connected(SECONDS_BETWEEN_TRIES) and not self._error:
             if time.monotonic() > deadline:
                 raise refusals.queue_unavailable(QueueUnavailable())
-            if self._is_keep_alive_due(time.monotonic()):
+            if self._keep_alives.is_due(time.monotonic()):
                 yield KeepAlive()
 
     def tick(self, now: float) -> None:
@@ -359,14 +327,8 @@ class Inference:
             attempt.mailbox.post(MessageKind.LOST)  # so that the next attempt is made, for the other model
         elif attempt.is_waiting and (reason := attempt.check_wait(now, self._wait_deadline)):
             self.abort(reason)
-        elif self._is_keep_alive_due(now):
+        elif self._keep_alives.is_due(now):
             attempt.mailbox.post(MessageKind.KEEP_ALIVE)
-
-    def _is_keep_alive_due(self, now: float) -> bool:
-        is_time = self._is_quiet and now >= self._next_keep_alive
-        if is_time or not self._is_quiet:
-            self._is_quiet, self._next_keep_alive = True, now + self._keep_alive_seconds
-        return is_time
 
     def abort(self, reason: ApiError) -> None:
         """Free the slot now, and end the request with `reason`. Does not block; any greenlet may call it."""
@@ -394,12 +356,21 @@ class Inference:
             self._note_wait(attempt)
             self._note_ending(attempt, error)
         backend = self._catalog.current.backends.get(attempt.backend) if attempt else None
+        result = result_of(error, self.transcript)
+        usage = self.usage or estimated_usage(
+            self.prepared,
+            result,
+            attempt.started_at if attempt else None,
+            self.transcript,
+            self.parts,
+            self._catalog.current,
+        )
         outcome = Outcome(
             id=self.id,
             caller=self.prepared.caller,
             model=self.prepared.requirements.model,
             backend=backend.name if backend else None,
-            result=self._result(),
+            result=result,
             status=error.status if error else 200,
             code=error.code if error else None,
             attempts=self._retries.attempts,
@@ -407,7 +378,7 @@ class Inference:
             pauses=self._retries.pauses,
             first_token_seconds=self._first_token_seconds if self.prepared.request.stream else None,
             seconds=time.monotonic() - self.arrived,
-            usage=self.usage or self._estimate_usage(),
+            usage=usage,
             client_request_id=self.client_request_id,
             timeline=self._timeline,
             batch=self.tag if self.prepared.background else None,
@@ -416,24 +387,3 @@ class Inference:
             self.admission.close(outcome.usage)
         self._on_close(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
-
-    def _result(self) -> Result:
-        if self._error is None:
-            return "ok"
-        if self._error.code in ("client_left", "cancelled", "slow_client"):
-            return "cancelled"
-        return "refused" if self._error.status < 500 and self.transcript.is_empty else "error"
-
-    def _estimate_usage(self) -> Usage:
-        request, attempt, generated = self.prepared.request, self.attempt, self.transcript.tokens
-        is_used = self._result() == "cancelled" or self.parts.has_begun
-        if is_used and attempt and attempt.started_at and request.endpoint.reply == "opaque":
-            return usage_for_slot_time(time.monotonic() - attempt.started_at)
-        if not generated and (self._result() != "cancelled" or attempt is None or attempt.started_at is None):
-            return Usage()
-        if attempt and attempt.started_at and not generated and not request.stream and request.endpoint.generates_text:
-            pace = self._catalog.current.tokens_per_second(self.prepared.requirements.model)
-            generated = (
-                tokens_generated_in(time.monotonic() - attempt.started_at, pace, request.max_tokens) * request.work
-            )
-        return Usage(self.transcript.prompt_tokens or self.prepared.prompt_tokens, generated, estimated=True)

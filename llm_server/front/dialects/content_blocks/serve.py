@@ -9,7 +9,8 @@ from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response, place_comment, stream_response
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional

@@ -10,7 +10,8 @@ from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import guarded_by
 from llm_server.front.http.parts import vectors_response
 from llm_server.front.http.responses import json_response, stream_response
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import frames, jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.fastchat_errors import failure_body

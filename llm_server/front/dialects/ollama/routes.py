@@ -14,7 +14,8 @@ from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.parts import vectors_response
 from llm_server.front.http.responses import json_response, stream_response
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.entries import vectors
 from llm_server.protocol.errors import ApiError

@@ -9,7 +9,7 @@ from llm_server.front.http.context import current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
 from llm_server.front.http.responses import json_response, place_comment, stream_response
-from llm_server.front.inference.lifecycle import KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 

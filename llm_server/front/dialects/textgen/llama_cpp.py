@@ -6,7 +6,8 @@ from llm_server.front.dialects.textgen.output import choices_in
 from llm_server.front.dialects.textgen.request import read_completion
 from llm_server.front.http.context import current_context
 from llm_server.front.http.responses import json_response, place_comment, stream_response
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json

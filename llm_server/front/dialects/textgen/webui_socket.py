@@ -17,7 +17,8 @@ from llm_server.front.http.context import RequestContext, current_context, new_r
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.guards import public
 from llm_server.front.http.responses import as_api_error
-from llm_server.front.inference.lifecycle import Inference, KeepAlive
+from llm_server.front.inference.keep_alive import KeepAlive
+from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.outcome import names_in, refused_outcome
 from llm_server.front.server.websocket import Detached, WebSocket
 from llm_server.protocol import jsonio
