@@ -3,7 +3,7 @@
 import json
 import random
 
-from bench.framing import chunk, response
+from bench.framing import STREAM_HEAD, chunk, response
 
 DIMENSIONS = 4096
 LONGEST_PROMPT_BYTES = 2 * 2**20
@@ -29,5 +29,4 @@ def completion(body):
     reply = b'{"id":"1","model":"simulated","choices":[{"index":0,"text":"!","finish_reason":"length"}],%b}' % USAGE
     if b'"stream":true' not in body:
         return response(reply)
-    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
-    return head + chunk(b"data: %b\n\ndata: [DONE]\n\n" % reply) + chunk(b"")
+    return STREAM_HEAD + chunk(b"data: %b\n\ndata: [DONE]\n\n" % reply) + chunk(b"")

@@ -18,14 +18,18 @@ class Reply:
     pieces: list[bytes] = field(default_factory=list)
     tokens: int = 0  # events with text so far; one whose start is split between two reads is missed
     first_token_at: float | None = None
-    last_piece_at: float | None = None
-    longest_silence: float = 0.0  # between two pieces of the body
+    last_token_at: float | None = None
+    longest_silence: float = 0.0  # between two tokens; a keep-alive does not end it
     ended_at: float | None = None
     complete: bool = False  # the HTTP message reached its end
 
     @property
     def body(self):
         return b"".join(self.pieces)
+
+    @property
+    def first_token_ms(self):
+        return (self.first_token_at - self.sent_at) * 1000
 
 
 class Connection(MessageReader):
@@ -72,13 +76,12 @@ class Connection(MessageReader):
 
     def on_body(self, piece):
         reply = self.reply
-        now = time.monotonic()
-        reply.longest_silence = max(reply.longest_silence, now - (reply.last_piece_at or now))
-        reply.last_piece_at = now
         reply.pieces.append(piece)
-        reply.tokens += len(TOKEN.findall(piece))
-        if reply.tokens and reply.first_token_at is None:
-            reply.first_token_at = time.monotonic()
+        if tokens := len(TOKEN.findall(piece)):
+            now = time.monotonic()
+            reply.tokens += tokens
+            reply.longest_silence = max(reply.longest_silence, now - (reply.last_token_at or now))
+            reply.first_token_at, reply.last_token_at = reply.first_token_at or now, now
 
     def on_end(self):
         self.reply.complete = True

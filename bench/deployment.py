@@ -12,8 +12,8 @@ from bench.engines import Engines, simulated_engines
 from bench.load import until
 from bench.processes import Processes
 from bench.targets.base import Plan, Target
-from tests.support import real_engines
 from tests.support.installs import cache_folder
+from tests.support.waiting import free_port
 
 START_SECONDS = 180
 
@@ -24,8 +24,8 @@ class Cluster:
     slots: int  # of each engine
     replicas: int = 1
     outside_redis: bool = False  # a Redis that the benchmark can query; replicas always get one
-    kind: str = "simulated"  # or "separate": simulated, a process each; or "llama-server"
-    swapping: Callable | None = None  # in place of `kind`: a context manager for engines that take turns
+    separate: bool = False  # a process for each engine
+    swapping: Callable | None = None  # a context manager for engines that take turns, in place of the simulated ones
 
 
 @dataclass(frozen=True)
@@ -45,22 +45,19 @@ class Deployment:
 
 
 @asynccontextmanager
-async def deploy(target, cluster):
+async def deploy(target, cluster, log_name):
     async with AsyncExitStack() as stack:
         settings, count_loads = {}, None
         if cluster.swapping:
             groups, (backend_ports, model, settings, count_loads) = [], stack.enter_context(cluster.swapping())
-        elif cluster.kind == "llama-server":
-            server = stack.enter_context(real_engines.llama_server(cluster.slots, context=512 * cluster.slots))
-            groups, backend_ports, model = [], [int(server.url.rpartition(":")[2])], real_engines.MODEL
         else:
-            sizes = [1] * cluster.engines if cluster.kind == "separate" else [cluster.engines]
+            sizes = [1] * cluster.engines if cluster.separate else [cluster.engines]
             groups = [await stack.enter_async_context(simulated_engines(size, cluster.slots)) for size in sizes]
             backend_ports, model = [port for group in groups for port in group.ports], MODEL
         spare, *ports = _free_ports(1 + cluster.replicas)
         redis_port = spare if cluster.outside_redis or cluster.replicas > 1 else None
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-")))
-        processes = Processes(folder, _empty_log(target, cluster))
+        processes = Processes(folder, _empty_log(log_name))
         stack.push_async_callback(processes.stop)
         ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port, settings), processes)
 
@@ -75,15 +72,15 @@ async def deploy(target, cluster):
 
 
 def _free_ports(count):
-    """The system may offer the same port twice in a row."""
+    """The same port may be offered twice."""
     ports = set()
     while len(ports) < count:
-        ports.add(real_engines.free_port())
+        ports.add(free_port())
     return list(ports)
 
 
-def _empty_log(target, cluster):
-    log = cache_folder() / "bench" / f"{target.name}-{cluster.replicas}x{cluster.engines}x{cluster.slots}.log"
+def _empty_log(name):
+    log = cache_folder() / "bench" / name
     log.parent.mkdir(parents=True, exist_ok=True)
     log.write_bytes(b"")
     return log

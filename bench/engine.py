@@ -1,11 +1,12 @@
 """A simulated inference engine: fixed slots, a first-come queue, paced tokens and a prefix cache.
 
 `python -m bench.engine SLOTS COUNT` serves COUNT engines on loopback and prints their ports. `POST /control` sets
-an engine's `Behaviour` and returns its `Counts`.
+an engine's `Behaviour` and returns its `Counts`. SIGTERM stops them as it stops vLLM, and SIGUSR1 kills their core.
 """
 
 import asyncio
 import json
+import signal
 import sys
 import time
 from collections import OrderedDict
@@ -13,7 +14,7 @@ from dataclasses import asdict, dataclass, replace
 from zlib import crc32
 
 from bench.bulk import completion, embeddings
-from bench.framing import MessageReader, chunk, response
+from bench.framing import STREAM_HEAD, MessageReader, chunk, response
 from bench.text import TOKEN_LENGTH, prompt_of, token_at
 
 MODEL = "simulated"
@@ -22,12 +23,15 @@ MODEL_LIST = {
     "object": "list",
     "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "vllm", "max_model_len": 1 << 20}],
 }
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+CORE_DIED = b'{"error":{"message":"The server had an error.","type":"InternalServerError","param":null,"code":500}}'
+CORE_MISSED_SECONDS, LINGERING_SECONDS = 1.5, 0.5  # as seen in vLLM 0.35
+END_OF_STREAM = chunk(b"data: [DONE]\n\n") + chunk(b"")
 
 
 @dataclass(frozen=True)
 class Behaviour:
     token_seconds: float = 0.0
+    crowding_seconds: float = 0.0  # added to a token's time by each request that runs
     prefill_token_seconds: float = 0.0  # for each prompt token that is not in the cache
     cache_blocks: int = 0
     held: bool = False  # replies stop after their first token until this is lifted
@@ -55,8 +59,34 @@ class Engine:
         self.waiting = {}
         self.paused = []
         self.begun = set()  # the seeds of the replies whose prompts took time to read
+        self.connections = set()
+        self.has_core = True
+        self.server = None
         self._cache = OrderedDict()
         self._counted_until = time.monotonic()
+
+    @property
+    def step_seconds(self):
+        return self.behaviour.token_seconds + self.behaviour.crowding_seconds * len(self.running)
+
+    async def listen(self, port=0):
+        loop = asyncio.get_running_loop()
+        self.server = await loop.create_server(lambda: Connection(self), "127.0.0.1", port, backlog=4096)
+        return self.server.sockets[0].getsockname()[1]
+
+    def lose_core(self):
+        """As in vLLM: a silence, then a 500 for every request, inside a stream too, and soon the port closes."""
+        self.behaviour = replace(self.behaviour, held=True)
+        asyncio.get_running_loop().call_later(CORE_MISSED_SECONDS, self._report_the_loss)
+
+    def terminate(self):
+        """On SIGTERM vLLM stops its core and closes its port, and leaves open requests without a word."""
+        self.server.close()
+        for connection in self.connections:
+            if connection.generation and not connection.generation.over:
+                connection.generation.over = True
+            else:
+                connection.transport.close()
 
     def control(self, reset=False, **changes):
         self._count_busy_time()
@@ -73,8 +103,11 @@ class Engine:
         return asdict(self.counts)
 
     def admit(self, generation):
-        self.waiting[generation] = None
-        self._fill_slots()
+        if self.has_core:
+            self.waiting[generation] = None
+            self._fill_slots()
+        else:
+            generation.fail()
 
     def release(self, generation):
         self._count_busy_time()
@@ -99,6 +132,12 @@ class Engine:
         self.counts.blocks += len(blocks)
         self.counts.cached_blocks += hits
         return hits * BLOCK_BYTES // TOKEN_LENGTH
+
+    def _report_the_loss(self):
+        self.has_core = False
+        for generation in [*self.waiting, *self.running]:
+            generation.fail()
+        asyncio.get_running_loop().call_later(LINGERING_SECONDS, self.terminate)
 
     def _fill_slots(self):
         self._count_busy_time()
@@ -140,14 +179,13 @@ class Generation:
 
     def start(self):
         self.cached = self.engine.cached_tokens(self.prompt)
-        behaviour = self.engine.behaviour
         uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
-        if seconds := uncached * behaviour.prefill_token_seconds:
+        if seconds := uncached * self.engine.behaviour.prefill_token_seconds:
             if self.seed in self.engine.begun:
                 self.engine.counts.reread_seconds += seconds
                 self.rereads_until = time.monotonic() + seconds
             self.engine.begun.add(self.seed)
-        self.schedule(seconds + behaviour.token_seconds)
+        self.schedule(seconds + self.engine.step_seconds)
 
     def schedule(self, delay, since=None):
         self.due = (since or time.monotonic()) + delay
@@ -160,6 +198,14 @@ class Generation:
             self.engine.counts.reread_seconds -= max(0, self.rereads_until - time.monotonic())  # it never got that far
             self.engine.release(self)
 
+    def fail(self):
+        self.over = True
+        self.engine.release(self)
+        if self.streamed and self.made:
+            self.transport.write(chunk(b"data: %s\n\n" % CORE_DIED) + END_OF_STREAM)
+        else:
+            self.transport.write(response(CORE_DIED, b"500 Internal Server Error"))
+
     def _step(self):
         if self.over or self.transport.is_closing():
             return
@@ -170,7 +216,7 @@ class Generation:
         self.made += 1
         if self.made < self.tokens:
             self.transport.write(output)
-            self.schedule(self.engine.behaviour.token_seconds, since=self.due)
+            self.schedule(self.engine.step_seconds, since=self.due)
             return
         self.over = True
         self.engine.release(self)
@@ -186,7 +232,7 @@ class Generation:
 
     def _last_events(self):
         usage = chunk(b"data: %s[],%s}\n\n" % (self.envelope, self._usage())) if self.wants_usage else b""
-        return self._event(b"{}", b'"length"') + usage + chunk(b"data: [DONE]\n\n") + chunk(b"")
+        return self._event(b"{}", b'"length"') + usage + END_OF_STREAM
 
     def _plain_reply(self):
         text = b"".join(token_at(self.seed, self.first_position + index) for index in range(self.tokens))
@@ -207,6 +253,10 @@ class Connection(MessageReader):
         self.engine = engine
         self.generation = None
         self.unsent, self.is_full = iter(()), False
+
+    def connection_made(self, transport):
+        super().connection_made(transport)
+        self.engine.connections.add(self)
 
     def pause_writing(self):
         self.is_full = True
@@ -244,11 +294,12 @@ class Connection(MessageReader):
                 load = len(self.engine.running), len(self.engine.waiting)
                 self.transport.write(response(b"vllm:num_requests_running %d\nvllm:num_requests_waiting %d\n" % load))
             case "GET /health":
-                self._answer({})
+                self._answer({}, b"200 OK" if self.engine.has_core else b"503 Service Unavailable")
             case _:
                 self._answer({"error": {"message": f"No route {self.route}"}}, b"404 Not Found")
 
     def connection_lost(self, error):
+        self.engine.connections.discard(self)
         if self.generation:
             self.generation.abandon()
 
@@ -256,13 +307,11 @@ class Connection(MessageReader):
         self.transport.write(response(json.dumps(value).encode(), status))
 
 
-async def listen(engine):
-    server = await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", 0, backlog=4096)
-    return server.sockets[0].getsockname()[1]
-
-
 async def main(slots, count):
-    print(*[await listen(Engine(slots)) for _ in range(count)], flush=True)
+    engines, loop = [Engine(slots) for _ in range(count)], asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, lambda: [engine.terminate() for engine in engines])
+    loop.add_signal_handler(signal.SIGUSR1, lambda: [engine.lose_core() for engine in engines])
+    print(*[await engine.listen() for engine in engines], flush=True)
     await asyncio.to_thread(sys.stdin.read)  # ends with the process that started it
 
 

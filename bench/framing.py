@@ -2,6 +2,8 @@
 
 import asyncio
 
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+
 
 class MessageReader(asyncio.Protocol):
     """Splits a connection's bytes into messages and calls `on_head`, `on_body` and `on_end` for each."""

@@ -11,8 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.bulk import VECTOR
+from bench.engine import MODEL
 
-MODEL = "simulated"
 SENTENCE = "The quick brown fox jumps over the lazy dog. "
 
 

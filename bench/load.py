@@ -10,6 +10,8 @@ from bench.client import Connection
 from bench.replies import fault_of
 from bench.text import TOKEN_LENGTH, expected_text
 
+BACK_OFF_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -21,7 +23,8 @@ class Caller:
 
 ANN, BOB = Caller("ann"), Caller("bob")
 WEIGHTY, URGENT = Caller("weighty", weight=3), Caller("urgent", priority=10)
-KEY_HOLDERS = (ANN, BOB, WEIGHTY, URGENT)
+CHAT, CODE = Caller("chat", priority=10), Caller("code", priority=10)
+KEY_HOLDERS = (ANN, BOB, WEIGHTY, URGENT, CHAT, CODE)
 
 
 def anonymous(number):
@@ -72,15 +75,24 @@ class Load:
 
         async def repeat():
             while not self.stopping:
-                await client.ask(tokens() if callable(tokens) else tokens, **options)
+                await client.ask_or_back_off(tokens() if callable(tokens) else tokens, **options)
 
         self.start(repeat())
         return client
+
+    def abandon(self, task, client):
+        """Hang up on purpose, which counts as no fault."""
+        self._tasks.remove(task)
+        task.cancel()
+        client.hang_up()
 
     async def finish(self):
         """Let every request under way end, so that its reply is checked too."""
         self.stopping = True
         await asyncio.gather(*self._tasks)
+
+    async def have_all_begun(self):
+        return not any(client.awaits_first_token for client in self._clients)
 
     def tokens_received(self):
         totals = Counter()
@@ -102,6 +114,10 @@ class Client:
     def tokens_received(self):
         return self._earlier_tokens + (self._connection.reply.tokens if self._asking else 0)
 
+    @property
+    def awaits_first_token(self):
+        return self._asking and self._connection.usable and not self._connection.reply.tokens
+
     async def ask(self, tokens, stream=True, messages=None, simulated=True, **fields):
         """Return the reply if it is whole; otherwise count its fault and return None."""
         load, target = self.load, self.load.deployment.target
@@ -110,15 +126,27 @@ class Client:
         body |= fields | target.fields(self.caller)
         if not (self._connection and self._connection.usable):
             self.hang_up()
-            self._connection = await Connection.open(self.port)
+            try:
+                self._connection = await Connection.open(self.port)
+            except ConnectionError:
+                load.faults["the connection was refused"] += 1
+                return None
         self._asking = True
         reply = await self._connection.exchange("/v1/chat/completions", body, target.headers(self.caller))
         self._asking = False
-        self._earlier_tokens += reply.tokens
+        self._earlier_tokens += reply.tokens if stream else 0
+        if not simulated:
+            self.hang_up()  # llama-server closes a connection after a stream without saying so
         if fault := fault_of(reply, stream, expected_text(messages, tokens) if simulated else None):
             load.faults[fault] += 1
             return None
         load.whole += 1
+        return reply
+
+    async def ask_or_back_off(self, tokens, **options):
+        """For a client that asks in a loop: after a failure it rests, as a real one's retry would."""
+        if not (reply := await self.ask(tokens, **options)):
+            await asyncio.sleep(BACK_OFF_SECONDS)
         return reply
 
     def hang_up(self):

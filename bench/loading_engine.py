@@ -6,7 +6,7 @@ It adds a line to JOURNAL each time it is started.
 import asyncio
 import sys
 
-from bench.engine import Connection, Engine
+from bench.engine import Engine
 
 
 async def main(port, slots, seconds, pace, journal):
@@ -15,8 +15,8 @@ async def main(port, slots, seconds, pace, journal):
     await asyncio.sleep(float(seconds))
     engine = Engine(int(slots))
     engine.control(token_seconds=float(pace))
-    server = await asyncio.get_running_loop().create_server(lambda: Connection(engine), "127.0.0.1", int(port))
-    await server.serve_forever()
+    await engine.listen(int(port))
+    await engine.server.serve_forever()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,9 @@
-"""Turns results into Markdown, and puts it in its place in the page."""
+"""Turns results into Markdown: the figures for the page, and the checks for the terminal."""
 
 import math
-import re
-from statistics import median
+from statistics import mean, median
 
 from bench.workloads.base import OURS, Bound, Check, NotMeasured
-from bench.workloads.overhead import REDIS_REQUEST_CPU, REDIS_TOKEN_CPU
-
-START, END = "<!-- results -->", "<!-- /results -->"
-SECTION = re.compile(r"<!-- section: (\S+) -->\n(.*?)\n*(?=<!-- section: |\Z)", re.DOTALL)
 
 
 def number(value):
@@ -33,7 +28,7 @@ def checks_of(run):
 
 def missed(run):
     """The labels of the required figures that llm-server did not reach."""
-    labels = [check.label for check in checks_of(run) if _verdict(check.must, _value(check)).endswith("MISSED**")]
+    labels = [check.label for check in checks_of(run) if _fails(check.must, _value(check))]
     return labels + (["The measurement failed"] if OURS in run.results.errors else [])
 
 
@@ -41,60 +36,39 @@ def section(run, conditions):
     results, targets = run.results, run.targets
     figures = dict.fromkeys(figure for samples in results.samples.values() for figure in samples)
     rows = [[figure, *(_cell(results.samples.get(t.name, {}).get(figure)) for t in targets)] for figure in figures]
-    verdicts = []
-    for check in checks_of(run):
-        value = _value(check)
-        shown = "not measured" if value is None else number(value)
-        verdicts.append([check.label, shown, _verdict(check.must, value), _verdict(check.aim, value, "not reached")])
     notes = []
     for target in targets:
-        notes += [
-            f"- {target.title}, {count:,} of its replies: {_code(fault)}" for fault, count in _faults(run, target)
-        ]
+        if faults := results.faults[target.name]:
+            commonest = _code(faults.most_common(1)[0][0])
+            notes.append(f"- {target.title} failed {faults.total():,} replies in all, most often with {commonest}.")
         if error := results.errors.get(target.name):
-            notes.append(f"- {target.title} **FAILED**: {_code(error)}")
-    repeats = "One run" if run.repeats == 1 else f"Median (least to most) of {run.repeats} interleaved runs"
+            notes.append(f"- {target.title} **could not be measured**: {_code(error)}.")
+    method = "One run" if run.repeats == 1 else f"Median (least to most) of {run.repeats} runs"
+    if len(targets) > 1:
+        method += ", targets at once" if run.workload.at_once else ", targets in turn"
+    if results.cores_busy:
+        method += f", machine {mean(results.cores_busy):.0f}% busy"
     parts = [
         f"### {run.workload.title}",
         run.workload.description,
         _table(["", *(target.title for target in targets)], rows) if rows else "",
-        _table(["llm-server", "Measured", "Must reach", "Aim"], verdicts) if OURS in [t.name for t in targets] else "",
         "\n".join(notes),
-        f"<sub>`./run bench {run.workload.name}`. {repeats}. {conditions}.</sub>",
+        f"<sub>`./run bench {run.workload.name}`. {method}. {conditions}.</sub>",
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def capacity(runs):
-    """The calculation of how many engines one Redis can serve, if this run measured both of its inputs."""
-    results = {run.workload.name: run.results for run in runs}
-    try:
-        per_request = results["requests"].median(REDIS_REQUEST_CPU)
-        per_token = results["tokens"].median(REDIS_TOKEN_CPU)
-    except (KeyError, NotMeasured):
-        return None
+def verdicts(run):
     rows = []
-    for rate, length in ((100, 300), (1000, 300), (1000, 30), (5000, 300)):
-        microseconds = rate * per_token + rate / length * per_request
-        rows.append([number(rate), number(length), number(microseconds / 1000), number(500_000 // microseconds)])
-    head = ["An engine's tokens a second", "Tokens a reply", "Redis's CPU, ms a second", "Engines on half a core"]
-    note = "Calculated from Redis's parts per request and per token above, not measured."
-    return f"### Engines per Redis\n\n{note}\n\n{_table(head, rows)}"
+    for check in checks_of(run):
+        value = _value(check)
+        shown = "not measured" if value is None else number(value)
+        rows.append([check.label, shown, _verdict(check.must, value), _verdict(check.aim, value, "not reached")])
+    return _table(["llm-server", "Measured", "Must reach", "Aim"], rows)
 
 
-def with_sections(page, sections, order):
-    """The page with these {name: Markdown} sections replaced or added, and its other sections kept."""
-    before, started, rest = page.partition(START)
-    old, ended, after = rest.partition(END)
-    if not (started and ended):
-        raise ValueError(f"The page needs the lines {START} and {END}, in that order.")
-    merged = dict(SECTION.findall(old)) | sections
-    body = "".join(f"<!-- section: {name} -->\n{merged[name]}\n\n" for name in order if name in merged)
-    return f"{before}{START}\n{body}{END}{after}"
-
-
-def _faults(run, target):
-    return run.results.faults[target.name].most_common(3)
+def _fails(bound, value):
+    return bound is not None and value is not None and not bound.holds(value)
 
 
 def _value(check):
@@ -104,7 +78,7 @@ def _value(check):
         return None
 
 
-def _verdict(bound, value, failure="**MISSED**"):
+def _verdict(bound, value, failure="MISSED"):
     if bound is None:
         return ""
     if bound.least is not None and bound.most is not None:
@@ -122,7 +96,7 @@ def _cell(values):
 
 
 def _code(text):
-    return "`" + " ".join(text.replace("`", "'").split())[:200] + "`"
+    return "`" + " ".join(text.replace("`", "'").split())[:120] + "`"
 
 
 def _table(head, rows):

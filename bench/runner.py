@@ -1,4 +1,4 @@
-"""Runs workloads against targets, one measurement at a time, with the targets taking turns."""
+"""Runs workloads against targets, which take turns or are measured at once."""
 
 import asyncio
 import gc
@@ -9,12 +9,15 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 
+import psutil
+
 from bench.deployment import deploy
 from bench.load import Load
 from bench.targets.base import Target
 from bench.workloads.base import Results, Workload
 
-MEASUREMENT_SECONDS = 240
+MEASUREMENT_SECONDS = 360
+STAGGER_SECONDS = 0.37  # between targets that are measured at once, so that their bursts do not coincide
 
 
 @dataclass(frozen=True)
@@ -22,54 +25,82 @@ class Run:
     workload: Workload
     targets: list[Target]
     repeats: int
+    inputs: dict = field(default_factory=dict)  # what the workload's `prepare` returned
     results: Results = field(default_factory=Results)
+
+    @property
+    def working_targets(self):
+        return [target for target in self.targets if target.name not in self.results.errors]
 
 
 async def execute(runs):
     """Fill in each run's results, and yield it."""
-    for cluster, group in groupby(runs, lambda run: run.workload.cluster):
-        async with AsyncExitStack() as stack:
+    for _, neighbours in groupby(runs, lambda run: run.workload.cluster):
+        async with AsyncExitStack() as lasting:
             shared = {}
-            for run in group:
+            for run in neighbours:
                 started = time.monotonic()
-                for target in run.targets if cluster else ():
-                    if target not in shared:
-                        async with _noting_errors(run, target):
-                            shared[target] = await stack.enter_async_context(_warm_deployment(target, cluster))
                 for repeat in range(run.repeats):
-                    turn = repeat % len(run.targets)
-                    for target in run.targets[turn:] + run.targets[:turn]:
-                        if target.name not in run.results.errors:
-                            async with _noting_errors(run, target):
-                                await _measure(run, target, shared.get(target))
+                    async with AsyncExitStack() as brief:
+                        stack, deployments = (brief, {}) if run.workload.redeploys else (lasting, shared)
+                        await _deploy_missing(run, stack, deployments)
+                        await _repeat(run, repeat, deployments)
                 _progress(f"{run.workload.name} took {time.monotonic() - started:.0f} s")
                 yield run
 
 
-async def _measure(run, target, deployment):
+async def _deploy_missing(run, stack, deployments):
+    async def add(target):
+        async with _noting_errors(run, target):
+            deployments[target] = await stack.enter_async_context(_warm_deployment(target, run.workload.cluster, run))
+
+    if run.workload.cluster:
+        await _all_of(add(target) for target in run.working_targets if target not in deployments)
+
+
+async def _repeat(run, number, deployments):
+    targets = run.working_targets
+    turn = number % max(1, len(targets))
+    targets = targets[turn:] + targets[:turn]
+    psutil.cpu_percent()
+    for together in [targets] if run.workload.at_once else [[target] for target in targets]:
+        gc.collect()  # now, since it is off while measuring
+        await _all_of(_measure(run, target, deployments.get(target), place) for place, target in enumerate(together))
+    run.results.cores_busy.append(psutil.cpu_percent())
+
+
+async def _all_of(coroutines):
+    """Unlike `gather`, it lets each one stop its processes when the benchmark is interrupted."""
+    async with asyncio.TaskGroup() as group:
+        for coroutine in coroutines:
+            group.create_task(coroutine)
+
+
+async def _measure(run, target, deployment, place):
     faults = run.results.faults[target.name]
 
     @asynccontextmanager
     async def open_load(cluster, through=target):
-        async with _warm_deployment(through, cluster) as new, Load(new, faults) as load:
+        async with _warm_deployment(through, cluster, run) as new, Load(new, faults) as load:
             yield load
 
+    await asyncio.sleep(place * STAGGER_SECONDS)
     _progress(f"{run.workload.name}: {target.title}")
-    gc.collect()  # now, since it is off while measuring
-    if deployment:
-        for engines in deployment.engine_groups:
-            await engines.control(reset=True)
-        async with Load(deployment, faults) as load:
-            figures = await run.workload.measure(load)
-    else:
-        figures = await run.workload.measure(open_load)
-    run.results.add(target.name, figures)
+    async with _noting_errors(run, target):
+        if deployment:
+            for engines in deployment.engine_groups:
+                await engines.control(reset=True)
+            async with Load(deployment, faults) as load:
+                figures = await run.workload.measure(load, **run.inputs)
+        else:
+            figures = await run.workload.measure(open_load, **run.inputs)
+        run.results.add(target.name, figures)
 
 
 @asynccontextmanager
-async def _warm_deployment(target, cluster):
+async def _warm_deployment(target, cluster, run):
     """First requests pay for imports and connections, so they are not measured."""
-    async with deploy(target, cluster) as deployment:
+    async with deploy(target, cluster, f"{run.workload.name}-{target.name}.log") as deployment:
         simulated = bool(deployment.engine_groups)
         async with Load(deployment, Counter()) as load:
             for replica in range(len(deployment.ports)):

@@ -1,12 +1,14 @@
-"""Reads public traces of real traffic. They hold times and lengths, and Mooncake's also which prompts start alike."""
+"""Reads and replays public traces. They hold times and lengths, and Mooncake's also which prompts start alike."""
 
+import asyncio
 import csv
 import json
 import random
-from dataclasses import dataclass
-from datetime import datetime
-from itertools import islice
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
+from bench.load import user_message
 from bench.text import TOKEN_LENGTH
 
 BLOCK_TOKENS = 512
@@ -19,26 +21,53 @@ class Arrival:
     generated_tokens: int
     blocks: list[int | str]  # equal ids stand for equal text
 
-    def prompt(self, salt):
+    def messages(self, salt):
         """Text of the right length. With another salt, no target has seen any of it."""
         size = BLOCK_TOKENS * TOKEN_LENGTH
         text = "".join(random.Random(f"{salt} {block}").randbytes(size // 2).hex() for block in self.blocks)
-        return text[: self.prompt_tokens * TOKEN_LENGTH]
+        return [user_message(text[: self.prompt_tokens * TOKEN_LENGTH])]
 
 
-def read_trace(path, first, count):
-    """A stretch of Mooncake's JSON lines or of Azure's CSV. Raises ValueError."""
+def read_trace(path, first=0, count=None):
+    """Requests of Mooncake's JSON lines or of Azure's CSV. Raises ValueError."""
     with open(path, encoding="utf-8-sig", newline="") as file:
         try:
-            if path.suffix == ".csv":
-                arrivals = [_from_azure(*row) for row in islice(enumerate(csv.DictReader(file)), first, first + count)]
+            if path.suffix.lower() == ".csv":
+                arrivals = [_from_azure(*row) for row in enumerate(csv.DictReader(file))]
             else:
-                arrivals = [_from_mooncake(json.loads(line)) for line in islice(file, first, first + count)]
-        except (KeyError, TypeError, ValueError) as error:
+                arrivals = [_from_mooncake(json.loads(line)) for line in file if line.strip()]
+        except (KeyError, TypeError, ValueError, csv.Error) as error:
             raise ValueError(f"{path} is neither Mooncake's JSON lines nor Azure's .csv ({error!r}).") from None
-    if not arrivals:
+    if first >= len(arrivals):
         raise ValueError(f"{path} has no request number {first}.")
-    return arrivals
+    return arrivals[first:][:count]
+
+
+def common_stretch(traces, start, seconds):
+    """The same seconds of each trace, counted from when all have begun, with its times starting at 0."""
+    origin = max(arrivals[0].seconds for arrivals in traces) + start
+    stretches = [timed_from(origin, [a for a in arrivals if 0 <= a.seconds - origin < seconds]) for arrivals in traces]
+    if not all(stretches):
+        raise ValueError(f"Each trace needs requests from {start} to {start + seconds} s after both have begun.")
+    return stretches
+
+
+def timed_from(origin, arrivals):
+    return [replace(arrival, seconds=arrival.seconds - origin) for arrival in arrivals]
+
+
+async def replay(load, arrivals, caller_of, speed=1):
+    """Send each request at its time, from `caller_of(its number)`. Returns each one's reply, or None if it failed."""
+    salt, started = random.random(), time.monotonic()
+
+    async def send(number, arrival):
+        await asyncio.sleep(started + arrival.seconds / speed - time.monotonic())
+        client = load.client(caller_of(number))
+        reply = await client.ask(max(1, arrival.generated_tokens // speed), messages=arrival.messages(salt))
+        client.hang_up()
+        return reply
+
+    return await asyncio.gather(*(send(*numbered) for numbered in enumerate(arrivals)))
 
 
 def _from_mooncake(entry):
@@ -46,6 +75,6 @@ def _from_mooncake(entry):
 
 
 def _from_azure(number, row):
-    tokens = int(row["ContextTokens"])
+    tokens, moment = int(row["ContextTokens"]), datetime.fromisoformat(row["TIMESTAMP"]).replace(tzinfo=UTC)
     blocks = [f"{number} {block}" for block in range(tokens // BLOCK_TOKENS + 1)]
-    return Arrival(datetime.fromisoformat(row["TIMESTAMP"]).timestamp(), tokens, int(row["GeneratedTokens"]), blocks)
+    return Arrival(moment.timestamp(), tokens, int(row["GeneratedTokens"]), blocks)

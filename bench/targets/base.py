@@ -36,7 +36,7 @@ class Target:
     ready_path = "/health"
 
     def install(self):
-        """Get the program if it is missing, and return its version."""
+        """Get the program if it is missing, and return its name and version."""
         raise NotImplementedError
 
     async def start(self, plan, processes):

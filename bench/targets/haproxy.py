@@ -19,7 +19,9 @@ defaults
     retry-on all-retryable-errors
     option redispatch 1
     option abortonclose
+    option http-no-delay
     http-reuse always
+    default-server on-marked-down shutdown-sessions
 frontend clients
     bind 127.0.0.1:{port}
     default_backend engines
@@ -38,7 +40,7 @@ class HAProxy(Target):
 
     def install(self):
         banner = subprocess.run([self._program(), "-v"], capture_output=True, text=True, check=True).stdout
-        return banner.split()[2].partition("-")[0]
+        return f"HAProxy {banner.split()[2].partition('-')[0]}"
 
     async def start(self, plan, processes):
         servers = [f"server e{port} 127.0.0.1:{port} maxconn {plan.slots} check" for port in plan.backend_ports]

@@ -17,7 +17,7 @@ class LiteLLM(Target):
 
     def install(self):
         self._program()
-        return VERSION
+        return f"LiteLLM {VERSION}"
 
     async def start(self, plan, processes):
         config = processes.folder / "litellm.yml"

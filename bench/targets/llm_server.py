@@ -20,7 +20,7 @@ class LlmServer(Target):
 
     def install(self):
         banner = subprocess.run([self._redis(), "--version"], capture_output=True, text=True, check=True).stdout
-        return f"on {banner.split()[0]} {banner.partition('v=')[2].split()[0]}"
+        return f"{banner.split()[0]} {banner.partition('v=')[2].split()[0]}"
 
     async def start(self, plan, processes):
         if plan.redis_port:

@@ -7,7 +7,7 @@ from bench.client import fetch
 from bench.load import until
 from bench.targets.base import LONG_QUEUE, LONG_WAIT_SECONDS, Target
 from tests.support.installs import python_env
-from tests.support.real_engines import free_port
+from tests.support.waiting import free_port
 
 VERSION = "1.13.0"
 CLASSES = ("system", "interactive", "default", "bulk")
@@ -21,7 +21,7 @@ class SMG(Target):
 
     def install(self):
         self._program()
-        return VERSION
+        return f"SMG {VERSION}"
 
     async def start(self, plan, processes):
         # The default reservations exceed a small cluster's slots, which would turn the scheduler off.
@@ -83,7 +83,7 @@ class SMG(Target):
 
 
 class PreemptingSMG(SMG):
-    """Ranks anonymous callers above key holders, and lets them pre-empt."""
+    """Lets callers with a priority pre-empt, and ranks anonymous callers among them."""
 
     name = "smg-preempting"
     title = "SMG, pre-empting"

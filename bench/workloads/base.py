@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, quantiles
 
 from bench.deployment import Cluster
 
@@ -17,8 +17,8 @@ class Workload:
     name: str
     title: str
     description: str
-    # With a cluster, `measure` gets a Load on a deployment that repeats share. Without, it gets a function that opens
-    # a Load on a new deployment of any cluster. It returns {figure: value}.
+    # With a cluster, `measure` gets a Load on a deployment of it. Without, it gets a function that opens a Load on a
+    # new deployment of any cluster. It returns {figure: value}.
     cluster: Cluster | None
     measure: Callable
     checks: Callable  # Results -> Checks
@@ -26,7 +26,11 @@ class Workload:
     repeats: int = 3
     on_request: tuple[str, ...] = ()  # further targets, run only when named
     charted: str | None = None  # a figure
-    needs_trace: bool = False  # `measure` also gets `arrivals`, and it runs only with --trace
+    at_once: bool = False  # its targets mostly wait, so they are measured at the same time
+    redeploys: bool = False  # each repeat gets a new deployment of `cluster`
+    needs: str | None = None  # an option of the command line, without which it cannot run
+    # Reads or installs things before anything is measured. It gets the options, and returns `measure`'s keywords.
+    prepare: Callable = lambda options: {}
 
 
 class NotMeasured(Exception):
@@ -40,6 +44,7 @@ class Results:
     samples: dict = field(default_factory=lambda: defaultdict(lambda: defaultdict(list)))  # then by figure
     faults: dict = field(default_factory=lambda: defaultdict(Counter))  # replies that were not whole
     errors: dict = field(default_factory=dict)  # what stopped the measurement
+    cores_busy: list = field(default_factory=list)  # in each repeat, as a percentage of the whole machine
 
     def add(self, target, figures):
         for figure, value in figures.items():
@@ -52,6 +57,15 @@ class Results:
 
     def median(self, figure, target=OURS):
         return median(self.values(figure, target))
+
+    def at_worst(self, figure, bound):
+        """A check that holds in every repeat."""
+        worst = max if bound.least is None else min
+        return Check(f"{figure}, in the worst run", lambda: worst(self.values(figure)), bound)
+
+    def typically(self, figure, must, aim=None):
+        """A check of the median."""
+        return Check(figure, lambda: self.median(figure), must, aim)
 
     def times_less(self, figure, peer):
         """The peer's median over ours."""
@@ -88,3 +102,7 @@ def first_check(results, figure, best=min):
 
 def ratio(numerator, denominator):
     return numerator / denominator if denominator > 0 else float("inf")
+
+
+def percentile_99(values):
+    return quantiles(values, n=100, method="inclusive")[-1]

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from bench.client import fetch
 from bench.deployment import Cluster
 from bench.load import ANN, anonymous, until
-from bench.workloads.base import OURS, Bound, Check, Workload
+from bench.workloads.base import OURS, Bound, Workload
 from tests.support.installs import REPOSITORY
 
 BYSTANDERS = 4
 MEMORY_CAP_MB = 2000  # of all of a target's processes
 LONGEST_SILENCE_SECONDS = 0.5
+EMBEDDING_CALLS = "Embeddings: calls to the engine"
 
 
 class Row(NamedTuple):
@@ -130,7 +131,7 @@ async def measure_row(load, row, scale):
         load.faults[f"{row.title}: no right answer"] += int(unanswered)
     figures = {row.silence: max((reply.longest_silence for reply in replies if reply), default=float("inf"))}
     if row.load == "embeddings":
-        figures["Embeddings: calls to the engine"] = await engines.total("embedding_calls")
+        figures[EMBEDDING_CALLS] = await engines.total("embedding_calls")
         figures["Embeddings: until all had arrived, s"] = seconds
     if row.most_megabytes:
         figures[row.memory] = processes.peak_megabytes(row.role if deployment.target.name == OURS else None)
@@ -149,14 +150,11 @@ async def isolation(open_load, scale):
 
 
 def checks(results):
-    def worst(figure):
-        return lambda: max(results.values(figure))
-
     for row in ROWS:
-        yield Check(row.silence, worst(row.silence), Bound(most=LONGEST_SILENCE_SECONDS))
+        yield results.at_worst(row.silence, Bound(most=LONGEST_SILENCE_SECONDS))
         if row.most_megabytes:
-            yield Check(row.memory, worst(row.memory), Bound(most=row.most_megabytes))
-    yield Check("Embeddings: calls to the engine", worst("Embeddings: calls to the engine"), Bound(most=3))
+            yield results.at_worst(row.memory, Bound(most=row.most_megabytes))
+    yield results.at_worst(EMBEDDING_CALLS, Bound(most=3))
 
 
 WORKLOADS = (
@@ -167,7 +165,7 @@ WORKLOADS = (
         "4,096 dimensions (540 MB of replies); 128 batches of token ids (100 MB); 128 prompts of 800 KB; one text of "
         "30 MB, which the engine refuses; and 100 MB that must wait, in three forms. Last, the admin lists 10,000 "
         f"keys. Each row has a new deployment, which is stopped if it takes over {MEMORY_CAP_MB:,} MB. Memory is the "
-        "peak resident size of one process.",
+        "peak resident size of one process; HAProxy has only one.",
         None,
         functools.partial(isolation, scale=1),
         checks,

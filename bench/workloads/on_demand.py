@@ -5,7 +5,6 @@ import random
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import contextmanager
 from functools import partial
@@ -14,15 +13,16 @@ from typing import NamedTuple
 from bench.deployment import Cluster
 from bench.engine import MODEL
 from bench.load import anonymous, user_message
-from bench.targets.direct import Direct
-from bench.workloads.base import OURS, Bound, Check, Workload
+from bench.workloads.base import OURS, Bound, Workload
 from tests.support import real_engines
 from tests.support.installs import REPOSITORY
+from tests.support.waiting import free_port
 
 MODELS = ("a", "b")
 SECONDS, CLIENTS, SLOTS, SWAP_WAIT = 60, 6, 4, 10
 LOAD_SECONDS, TOKEN_SECONDS = 2, 0.02
 REAL_TOKENS = 8
+FEWEST_REPLIES = 40  # below this, one turn more or less decides the share
 WHOLE, BROKEN = "Whole replies in the minute", "Replies refused or cut"
 SHARE, WAIT, LOADS = "The lesser model's share of them, %", "Longest wait for a token, s", "Loads"
 
@@ -52,7 +52,7 @@ def started_on_demand():
             journal.seek(0)
             return len(journal.readlines())
 
-        yield Swapping([], "a", _settings(*(entry(model, real_engines.free_port()) for model in MODELS)), count_loads)
+        yield Swapping([], "a", _settings(*(entry(model, free_port()) for model in MODELS)), count_loads)
 
 
 @contextmanager
@@ -81,24 +81,24 @@ ollama = partial(
 )
 
 
-async def _steady_load(load, is_simulated):
+async def steady_load(load, is_simulated):
     lengths = random.Random(1)
     replies, began, longest_wait = dict.fromkeys(MODELS, 0), time.monotonic(), 0
+    failed_before = load.faults.total()
     waiting = {}  # client -> the tokens that it had, and since when
 
     async def keep_asking(client, model):
         while not load.stopping:
             waiting[client] = client.tokens_received, time.monotonic()
             if is_simulated:
-                reply = await client.ask(lengths.randint(50, 250), model=model)
+                reply = await client.ask_or_back_off(lengths.randint(50, 250), model=model)
             else:
                 messages = [user_message("Tell a long story about a lighthouse.")]
-                reply = await client.ask(REAL_TOKENS, True, messages, False, model=model, temperature=0)
-                client.hang_up()  # llama-server closes a connection after a stream without saying so
+                reply = await client.ask_or_back_off(
+                    REAL_TOKENS, messages=messages, simulated=False, model=model, temperature=0
+                )
             del waiting[client]
             replies[model] += reply is not None and not load.stopping
-            if reply is None:
-                await asyncio.sleep(0.5)  # as a client's own retry would
 
     async def watch():
         nonlocal longest_wait
@@ -120,44 +120,44 @@ async def _steady_load(load, is_simulated):
     whole = sum(replies.values())
     return {
         WHOLE: whole,
-        BROKEN: load.faults.total(),
+        BROKEN: load.faults.total() - failed_before,
         SHARE: 100 * min(replies.values()) / max(1, whole),
         WAIT: longest_wait,
         LOADS: load.deployment.count_loads(),
     }
 
 
-async def simulated(open_load):
-    async with open_load(Cluster(engines=2, slots=SLOTS, swapping=started_on_demand)) as load:
-        return await _steady_load(load, is_simulated=True)
-
-
-async def real(swapping, open_load):
-    """Both at once, each with an engine of its own, so that the host's drift slows both alike."""
-    cluster = Cluster(engines=1, slots=SLOTS, swapping=swapping)
-    async with open_load(cluster) as proxied, open_load(cluster, Direct()) as direct:
-        direct.faults = Counter()  # they are a figure of its own, and not held against llm-server
-        ours, theirs = await asyncio.gather(_steady_load(proxied, False), _steady_load(direct, False))
-    return {name: value for key in ours for name, value in ((key, ours[key]), (f"{key}, direct", theirs[key]))}
-
-
 def simulated_checks(results):
-    yield Check(SHARE, lambda: min(results.values(SHARE)), Bound(30))
-    yield Check(WAIT, lambda: max(results.values(WAIT)), Bound(most=20))
-    yield Check(LOADS, lambda: max(results.values(LOADS)), Bound(most=8))
+    yield results.at_worst(SHARE, Bound(30))
+    yield results.at_worst(WAIT, Bound(most=20))
+    yield results.at_worst(LOADS, Bound(most=8))
 
 
 def real_checks(results):
-    yield Check(SHARE, lambda: min(results.values(SHARE)), Bound(30))
+    yield results.at_worst(SHARE, Bound(30))
+    yield results.at_worst(WHOLE, Bound(FEWEST_REPLIES))
 
 
 def _real(name, title, swapping, how):
-    description = (
-        f"The same clients ask for {REAL_TOKENS} tokens at a time from two copies of SmolLM2-135M, on {SLOTS} slots "
-        f"and one thread. {how} At the same time, twelve more call a second such engine directly. These replies are "
-        "checked for their form and ending only."
+    def install(_options):
+        with swapping():
+            return {}
+
+    return Workload(
+        name,
+        title,
+        f"The clients of [Two models on one device](#two-models-on-one-device) ask for {REAL_TOKENS} tokens at a time "
+        f"from two copies of SmolLM2-135M, on a real engine with {SLOTS} slots and one thread. {how} These replies are "
+        "checked for their form and ending only.",
+        Cluster(engines=1, slots=SLOTS, swapping=swapping),
+        partial(steady_load, is_simulated=False),
+        real_checks,
+        ("direct", OURS),
+        repeats=1,
+        at_once=True,
+        redeploys=True,
+        prepare=install,
     )
-    return Workload(name, title, description, None, partial(real, swapping), real_checks, (OURS,), 1)
 
 
 WORKLOADS = (
@@ -166,13 +166,13 @@ WORKLOADS = (
         "Two models on one device",
         f"Two simulated engines of {SLOTS} slots take {LOAD_SECONDS} s to load, and share a device with `swap_wait: "
         f"{SWAP_WAIT}`. For {SECONDS} s, {CLIENTS} clients of each ask for one reply of 1 to 5 s after another. A wait "
-        "is any silence, before a reply or inside a paused one. Waits and loads are counted from the first model's "
-        "load, before the minute, until the last reply has ended.",
-        None,
-        simulated,
+        "is any silence, before a reply or inside a paused one. Loads include the first, before the minute. No peer "
+        "can start and stop engines.",
+        Cluster(engines=2, slots=SLOTS, swapping=started_on_demand),
+        partial(steady_load, is_simulated=True),
         simulated_checks,
         (OURS,),
-        repeats=1,
+        redeploys=True,
     ),
     _real("turns-router", "Two models on llama.cpp's router", router, "The router has `--models-max 1`."),
     _real("turns-ollama", "Two models on Ollama", ollama, "Ollama has `OLLAMA_MAX_LOADED_MODELS=1`."),

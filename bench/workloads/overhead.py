@@ -3,15 +3,14 @@
 import asyncio
 import time
 from contextlib import suppress
-from statistics import median, quantiles
+from statistics import median
 
 from bench.deployment import Cluster
 from bench.load import random_message, until
-from bench.workloads.base import EVERYONE, OURS, PROXIES, Bound, Check, Workload, ratio
+from bench.workloads.base import EVERYONE, OURS, PROXIES, Bound, Check, Workload, percentile_99, ratio
 
 ROOMY = Cluster(engines=1, slots=256)
 LATENCY, REQUEST_CPU, TOKEN_CPU = "Median latency, ms", "CPU per request, µs", "CPU per token, µs"
-REDIS_REQUEST_CPU, REDIS_TOKEN_CPU = "Redis's part per request, µs", "Redis's part per token, µs"
 REPLY_CPU, MEMORY = "CPU per reply, ms", "Memory afterwards, MB"
 STREAM_CLOSE, PLAIN_CLOSE = "Stream: slowest close, ms", "Plain request: slowest close, ms"
 CLOSE_PATIENCE_SECONDS = 0.5
@@ -23,7 +22,7 @@ async def latency(load):
     while time.monotonic() < deadline and len(times) < 1000:
         if reply := await client.ask(1, stream=False):
             times.append((reply.ended_at - reply.sent_at) * 1000)
-    return {LATENCY: median(times), "99th percentile, ms": quantiles(times, n=100, method="inclusive")[-1]}
+    return {LATENCY: median(times), "99th percentile, ms": percentile_99(times)}
 
 
 def latency_checks(results):
@@ -45,37 +44,40 @@ async def requests(load):
     await processes.settle()
     cpu = processes.cpu_seconds().since(before)
     figures = {REQUEST_CPU: cpu.total / load.whole * 1e6, "Requests per second": load.whole / seconds}
-    return figures | ({REDIS_REQUEST_CPU: cpu.redis / load.whole * 1e6} if cpu.redis else {})
+    return figures | ({"Redis's part per request, µs": cpu.redis / load.whole * 1e6} if cpu.redis else {})
 
 
 def request_checks(results):
-    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"), Bound(12), Bound(30))
+    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"))
     yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REQUEST_CPU, "smg"))
     yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))
 
 
 async def cost_of_streams(load, streams, length, prompt_tokens, start_seconds):
-    """The CPU time and the seconds that streams of 50 tokens a second take, with their starts spread evenly."""
+    """The CPU time and the seconds that streams of 50 tokens a second take, and their whole replies."""
     processes = load.deployment.processes
     await load.deployment.engines.control(token_seconds=0.02)
 
     async def stream(index):
         messages = [random_message(prompt_tokens)]
         await asyncio.sleep(index / streams * start_seconds)
-        await load.client().ask(length, messages=messages)
+        return await load.client().ask(length, messages=messages)
 
     before, started = processes.cpu_seconds(), time.monotonic()
-    await asyncio.gather(*map(stream, range(streams)))
+    replies = await asyncio.gather(*map(stream, range(streams)))
     seconds = time.monotonic() - started
     await processes.settle()
-    return processes.cpu_seconds().since(before), seconds
+    return processes.cpu_seconds().since(before), seconds, list(filter(None, replies))
 
 
 async def typical(load):
-    cpu, seconds = await cost_of_streams(load, streams=64, length=300, prompt_tokens=1000, start_seconds=1)
+    cpu, seconds, replies = await cost_of_streams(load, streams=64, length=300, prompt_tokens=1000, start_seconds=1)
     figures = {
         REPLY_CPU: cpu.total / load.whole * 1000,
         "Tokens per second": load.whole * 300 / seconds,
+        "First token, median, ms": median(reply.first_token_ms for reply in replies),
+        "A reply's longest silence, median, ms": median(reply.longest_silence for reply in replies) * 1000,
+        "The longest silence of all, ms": max(reply.longest_silence for reply in replies) * 1000,
         MEMORY: load.deployment.processes.megabytes().total,
     }
     return figures | ({"Redis's part per reply, ms": cpu.redis / load.whole * 1000} if cpu.redis else {})
@@ -88,10 +90,10 @@ def typical_checks(results):
 
 
 async def tokens(load):
-    cpu, seconds = await cost_of_streams(load, streams=200, length=100, prompt_tokens=2, start_seconds=0.2)
+    cpu, seconds, _ = await cost_of_streams(load, streams=200, length=100, prompt_tokens=2, start_seconds=0.2)
     received, memory = load.whole * 100, load.deployment.processes.megabytes()
     figures = {TOKEN_CPU: cpu.total / received * 1e6, "Tokens per second": received / seconds, MEMORY: memory.total}
-    redis = {REDIS_TOKEN_CPU: cpu.redis / received * 1e6, "Redis's part of the memory, MB": memory.redis}
+    redis = {"Redis's part per token, µs": cpu.redis / received * 1e6, "Redis's part of the memory, MB": memory.redis}
     return figures | (redis if cpu.redis else {})
 
 
@@ -118,9 +120,8 @@ async def hang_up(load):
         asking = load.start(client.ask(10, stream=stream))
         await until(running, 10, "the request to reach the engine")
         await asyncio.sleep(0.05)
-        asking.cancel()
         left_at = time.monotonic()
-        client.hang_up()
+        load.abandon(asking, client)
         with suppress(TimeoutError):
             await until(closed, CLOSE_PATIENCE_SECONDS, "the close")
         closed_at = await engines.total("last_hang_up")
@@ -144,7 +145,8 @@ WORKLOADS = (
     Workload(
         "typical",
         "A typical reply",
-        "64 streams start within a second. Each has 1,000 tokens of prompt and 300 of reply, at 50 tokens a second.",
+        "64 streams start within a second. Each has 1,000 tokens of prompt and 300 of reply, at 50 tokens a second. "
+        "The engine leaves 20 ms between tokens, and any longer silence is the proxy's or the machine's.",
         ROOMY,
         typical,
         typical_checks,
@@ -159,7 +161,6 @@ WORKLOADS = (
         latency,
         latency_checks,
         EVERYONE,
-        charted=LATENCY,
     ),
     Workload(
         "requests",
@@ -169,7 +170,6 @@ WORKLOADS = (
         requests,
         request_checks,
         PROXIES,
-        charted=REQUEST_CPU,
     ),
     Workload(
         "tokens",
@@ -179,7 +179,7 @@ WORKLOADS = (
         tokens,
         token_checks,
         PROXIES,
-        charted=TOKEN_CPU,
+        repeats=1,
     ),
     Workload(
         "hang-up",

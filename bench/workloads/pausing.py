@@ -5,31 +5,29 @@ import random
 from functools import partial
 from statistics import median
 
-from bench.load import anonymous, user_message
+from bench.load import anonymous, random_message
 from bench.workloads.base import OURS, Bound, Check, Workload, first_check
-from bench.workloads.scheduling import BUSY, EIGHT_SLOTS, busy_percent, drain
+from bench.workloads.measures import BUSY, EIGHT_SLOTS, FAILED, busy_percent, drain
 
 TOKEN_SECONDS = 0.02
 FIRST_TOKEN, LONGEST = "Newcomers' median time to first token, ms", "Newcomers' longest time to first token, ms"
-FAILED = "Replies that failed"
 REREADING = "Slots' time spent on reading a prompt again, %"
 PEERS = ("haproxy", "haproxy-fair", "smg-preempting", OURS)
 
 
-async def newcomers_meet_flood(load, newcomers, seconds_apart, prompt_bytes=8, **fields):
+async def newcomers_meet_flood(load, newcomers, seconds_apart, prompt_tokens=2, **fields):
     """Returns the figures, once the flood has been let go."""
     lengths, first_token_ms, failed_before = random.Random(1), [], load.faults.total()
 
     async def flood():
         client = load.client()
         while not load.stopping:
-            messages = [user_message(random.randbytes(prompt_bytes // 2).hex())]
-            await client.ask(lengths.randint(750, 1500), messages=messages, **fields)
+            await client.ask_or_back_off(lengths.randint(750, 1500), messages=[random_message(prompt_tokens)], **fields)
 
     async def visit(number):
         await asyncio.sleep(number * seconds_apart)
         if reply := await load.client(anonymous(number)).ask(5):
-            first_token_ms.append((reply.first_token_at - reply.sent_at) * 1000)
+            first_token_ms.append(reply.first_token_ms)
 
     await load.client(anonymous(0)).ask(5)
     for _ in range(8):
@@ -58,48 +56,50 @@ async def long_replies(load, **fields):
 def long_reply_checks(results, least_busy=95):
     label = "Times shorter than behind HAProxy"
     yield Check(label, lambda: results.times_less(FIRST_TOKEN, "haproxy"), Bound(30), Bound(75))
-    yield Check(BUSY, lambda: results.median(BUSY), Bound(least_busy))
+    yield results.typically(BUSY, Bound(least_busy))
     yield first_check(results, FIRST_TOKEN)
 
 
 async def rereading(load):
     await load.deployment.engines.control(token_seconds=TOKEN_SECONDS, prefill_token_seconds=0.0001)
-    return await newcomers_meet_flood(load, newcomers=120, seconds_apart=0.5, prompt_bytes=40_000)
+    return await newcomers_meet_flood(load, newcomers=120, seconds_apart=0.5, prompt_tokens=10_000)
 
 
 WORKLOADS = (
     Workload(
         "long-replies",
         "Long replies",
-        "One client starts 8 streams of 15 to 30 s on 8 slots, and replaces each that ends. For the next 15 s, "
+        "One client fills 8 slots with streams of 15 to 30 s, and replaces each that ends. For 15 s, "
         "a newcomer asks for 5 tokens every second. Only SMG is told that the newcomers matter more.",
         EIGHT_SLOTS,
         long_replies,
         long_reply_checks,
-        PEERS,
-        repeats=1,
+        (*PEERS, "litellm"),
+        at_once=True,
         charted=FIRST_TOKEN,
     ),
     Workload(
         "long-plain",
         "Long replies, not streamed",
-        "The same, with plain long replies. SMG pre-empts a request that has sent nothing yet, by failing it.",
+        "As in [Long replies](#long-replies), but plain. SMG pre-empts such a request by failing it.",
         EIGHT_SLOTS,
         partial(long_replies, stream=False),
         long_reply_checks,
         PEERS,
         repeats=1,
+        at_once=True,
     ),
     Workload(
         "long-seeded",
         "Long replies that cannot be paused",
-        "The same streams, each with a `seed`. As in the other two, one other client has called before the flood. "
+        "The long replies are streams with a `seed`. Another client has called before the flood. "
         "Without that no slot is kept, and the first newcomer waits for a reply to end.",
         EIGHT_SLOTS,
         partial(long_replies, seed=1),
         partial(long_reply_checks, least_busy=85),
         PEERS,
         repeats=1,
+        at_once=True,
     ),
     Workload(
         "rereading",
@@ -108,7 +108,7 @@ WORKLOADS = (
         "Two newcomers a second arrive for 60 s.",
         EIGHT_SLOTS,
         rereading,
-        lambda results: [Check(REREADING, lambda: results.median(REREADING), Bound(most=15))],
+        lambda results: [results.typically(REREADING, Bound(most=15))],
         (OURS,),
         repeats=1,
     ),

@@ -8,8 +8,8 @@ from bench.client import fetch
 from bench.deployment import Cluster
 from bench.load import ANN, BOB, anonymous
 from bench.targets.llm_server import LlmServer
-from bench.workloads.base import OURS, Bound, Check, Workload, ratio
-from bench.workloads.scheduling import IMBALANCE, TOKEN_SECONDS, drain
+from bench.workloads.base import OURS, Bound, Workload
+from bench.workloads.measures import IMBALANCE, TOKEN_SECONDS, drain, imbalance, tokens_over
 
 ROOMS = (6, 96)
 
@@ -26,14 +26,6 @@ class WithoutSlots(LlmServer):
         return super()._config(plan, port, folder) | {"cluster": [{"backend_url": url} for url in plan.backend_urls]}
 
 
-async def tokens_over(load, seconds):
-    before = load.tokens_received()
-    await asyncio.sleep(seconds)
-    received = load.tokens_received() - before
-    await drain(load)
-    return received
-
-
 async def other_pool(open_load):
     callers = (ANN, BOB, anonymous(1))
     async with open_load(Cluster(engines=2, slots=4), WithAnEmbedder()) as load:
@@ -46,8 +38,7 @@ async def other_pool(open_load):
         if reply.status != 200:
             raise RuntimeError(f"the embedding got {reply.status}")
         received = await tokens_over(load, 10)
-    tokens = [received[caller] for caller in callers]
-    return {"Tokens of the client that embedded": tokens[0], IMBALANCE: ratio(max(tokens), min(tokens))}
+    return {"Tokens of the client that embedded": received[ANN], IMBALANCE: imbalance(received, callers)}
 
 
 async def few_open(load):
@@ -57,8 +48,7 @@ async def few_open(load):
         load.keep_asking(lambda: lengths.randint(150, 250), ANN)
         load.keep_asking(lambda: lengths.randint(15, 25), BOB)
     await asyncio.sleep(2)
-    received = await tokens_over(load, 30)
-    return {IMBALANCE: ratio(max(received[ANN], received[BOB]), min(received[ANN], received[BOB]))}
+    return {IMBALANCE: imbalance(await tokens_over(load, 30), (ANN, BOB))}
 
 
 def full(room):
@@ -89,8 +79,8 @@ async def slot_search(open_load):
 
 def slot_checks(results):
     for room in ROOMS:
-        yield Check(full(room), lambda room=room: results.median(full(room)), Bound(90))
-        yield Check(queued(room), lambda room=room: results.median(queued(room)), Bound(most=max(2, room // 10)))
+        yield results.typically(full(room), Bound(90))
+        yield results.typically(queued(room), Bound(most=max(2, room // 10)))
 
 
 WORKLOADS = (
@@ -100,9 +90,10 @@ WORKLOADS = (
         "Two clients keep 4 requests open each on 4 slots for 30 s. One asks for about 200 tokens, the other for 20.",
         Cluster(engines=1, slots=4),
         few_open,
-        lambda results: [Check(IMBALANCE, lambda: results.median(IMBALANCE), Bound(most=1.5), Bound(most=1.1))],
+        lambda results: [results.typically(IMBALANCE, Bound(most=1.5), Bound(most=1.1))],
         ("haproxy", "haproxy-fair", "smg", OURS),
         repeats=1,
+        at_once=True,
     ),
     Workload(
         "other-pool",
@@ -110,7 +101,7 @@ WORKLOADS = (
         "Three clients keep 4 chats open each on 4 slots. One embeds 400 kB on another engine. The next 10 s count.",
         None,
         other_pool,
-        lambda results: [Check(IMBALANCE, lambda: results.median(IMBALANCE), Bound(most=1.25))],
+        lambda results: [results.typically(IMBALANCE, Bound(most=1.25))],
         (OURS,),
         repeats=1,
     ),

@@ -1,40 +1,57 @@
 """An engine that dies, and a proxy that runs twice."""
 
 import asyncio
+import signal
+from functools import partial
 
 from bench.deployment import Cluster
 from bench.load import anonymous, until
-from bench.workloads.base import PROXIES, Bound, Check, Workload, first_check
-from bench.workloads.scheduling import TOKEN_SECONDS, busy_percent, drain
+from bench.workloads.base import PROXIES, Bound, Workload, first_check
+from bench.workloads.measures import TOKEN_SECONDS, busy_percent, drain
 
 STREAMS = 6
+PATIENCE_SECONDS = 20
+SILENCE = "Longest silence where all were whole, s"
 FINISHED = f"Streams whole, of {STREAMS}"
 PEAK, BUSY = "Most requests open at the engine", "Slots busy with load on one replica, %"
 
 
-async def failover(open_load):
-    async with open_load(Cluster(engines=2, slots=4, kind="separate")) as load:
-        groups = load.deployment.engine_groups
-        for group in groups:
-            await group.control(token_seconds=TOKEN_SECONDS)
-        clients = [load.client(anonymous(number)) for number in range(STREAMS)]
-        for client in clients:
-            load.start(client.ask(100))
-            await asyncio.sleep(TOKEN_SECONDS)
+async def failover(load, death):
+    groups = load.deployment.engine_groups
+    for group in groups:
+        await group.control(token_seconds=TOKEN_SECONDS)
+    clients, streams = [load.client(anonymous(number)) for number in range(STREAMS)], []
+    for client in clients:
+        streams.append(load.start(client.ask(100)))
+        await asyncio.sleep(TOKEN_SECONDS)
 
-        async def under_way():
-            return sum(client.tokens_received for client in clients) >= 20 * STREAMS
+    async def under_way():
+        return sum(client.tokens_received for client in clients) >= 20 * STREAMS
 
-        await until(under_way, 30, "the streams to start")
-        streams = [await group.total("open") for group in groups]
-        groups[streams.index(max(streams))].process.kill()
-        await load.finish()
-        return {FINISHED: load.whole, "Streams on the killed engine": max(streams)}
+    await until(under_way, 30, "the streams to start")
+    running = [await group.total("open") for group in groups]
+    if not any(running):
+        raise RuntimeError("the streams had left the engines before either could die")
+    groups[running.index(max(running))].process.send_signal(death)
+    ended, hanging = await asyncio.wait(streams, timeout=PATIENCE_SECONDS)
+    if hanging:
+        load.faults[f"still silent after {PATIENCE_SECONDS} s"] += len(hanging)
+    figures = {FINISHED: load.whole, "Streams on the engine that died": max(running)}
+    silences = [reply.longest_silence for stream in ended if (reply := stream.result())]
+    return figures | ({SILENCE: max(silences)} if load.whole == STREAMS else {})
 
 
 def failover_checks(results):
-    yield Check(f"{FINISHED}, in the worst repeat", lambda: min(results.values(FINISHED)), Bound(STREAMS))
+    yield results.at_worst(FINISHED, Bound(STREAMS))
+    yield results.at_worst(SILENCE, Bound(most=15))
     yield first_check(results, FINISHED, best=max)
+
+
+def _death(name, title, death, description, **more):
+    cluster, measure = Cluster(engines=2, slots=4, separate=True), partial(failover, death=death)
+    return Workload(
+        name, title, description, cluster, measure, failover_checks, PROXIES, at_once=True, redeploys=True, **more
+    )
 
 
 async def replicas(load):
@@ -55,22 +72,33 @@ async def replicas(load):
 
 
 def replica_checks(results):
-    yield Check(f"{PEAK}, in the worst repeat", lambda: max(results.values(PEAK)), Bound(most=4))
+    yield results.at_worst(PEAK, Bound(most=4))
     yield first_check(results, PEAK)
 
 
 WORKLOADS = (
-    Workload(
-        "failover",
-        "Failover",
-        "Six streams of 100 tokens run on 2 engines of 4 slots, and the engine with more of them gets SIGKILL. "
-        "A stream is whole if it matches the undisturbed reply token for token.",
-        None,
-        failover,
-        failover_checks,
-        PROXIES,
-        repeats=1,
+    _death(
+        "crash",
+        "A crash like vLLM's",
+        signal.SIGUSR1,
+        "Six streams of 100 tokens run on 2 engines of 4 slots, and the core of the busier one dies. As with vLLM, "
+        "its streams fall silent for 1.5 s and end with an error 500, its health check answers 503, and then its port "
+        "closes. A stream is whole if it matches the undisturbed reply token for token.",
         charted=FINISHED,
+    ),
+    _death(
+        "sigterm",
+        "An engine that is stopped",
+        signal.SIGTERM,
+        "The same, but the engine gets SIGTERM. As vLLM does, it closes its port and leaves its streams open and "
+        f"silent. The clients wait {PATIENCE_SECONDS} s.",
+    ),
+    _death(
+        "failover",
+        "An engine that is killed",
+        signal.SIGKILL,
+        "As in [the crash](#a-crash-like-vllms), but the whole engine gets SIGKILL.",
+        repeats=1,
     ),
     Workload(
         "replicas",
@@ -81,6 +109,5 @@ WORKLOADS = (
         replicas,
         replica_checks,
         PROXIES,
-        repeats=1,
     ),
 )

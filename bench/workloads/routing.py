@@ -1,18 +1,22 @@
-"""Prompts that start alike without being tidy conversations."""
+"""Which engine gets a prompt that starts like an earlier one."""
 
 import asyncio
 import random
-import time
+from itertools import islice
 from statistics import median
 
 from bench.deployment import Cluster
 from bench.engine import BLOCK_BYTES, Engine
-from bench.load import anonymous, user_message
-from bench.text import prompt_of
-from bench.workloads.base import OURS, Bound, Check, Workload, ratio
-from bench.workloads.scheduling import HITS, TOKEN_SECONDS
+from bench.load import anonymous, random_message, user_message
+from bench.text import expected_text, prompt_of
+from bench.traces import read_trace, replay, timed_from
+from bench.workloads.base import OURS, PROXIES, Bound, Check, Workload, first_check, ratio
+from bench.workloads.measures import TOKEN_SECONDS
 
+SIXTEEN_SLOTS = Cluster(engines=4, slots=4)
 TRACE_REQUESTS, TRACE_SPEED = 1500, 10
+ALL_BLOCKS = 10**9
+HITS = "Prompt blocks found in the cache, %"
 FIRST_TOKEN, POSSIBLE = "Median time to first token, ms", "Found by a single engine that forgets nothing, %"
 BUSIEST = "The busiest engine's requests over the mean"
 PEERS = ("haproxy", "haproxy-hash", "smg", OURS)
@@ -22,56 +26,76 @@ async def routing_figures(engines, replies):
     counts = await engines.control()
     return {
         HITS: 100 * sum(each.cached_blocks for each in counts) / sum(each.blocks for each in counts),
-        FIRST_TOKEN: median((reply.first_token_at - reply.sent_at) * 1000 for reply in replies if reply),
+        FIRST_TOKEN: median(reply.first_token_ms for reply in replies if reply),
         BUSIEST: max(each.started for each in counts) / sum(each.started for each in counts) * len(counts),
     }
 
 
-async def ask_about(load, opening_of):
-    """24 people ask 25 questions each. Every question is one message, which starts with `opening_of(person)`."""
+async def converse(load, turns_of):
+    """24 people take 25 turns each. `turns_of()` yields one person's messages for each turn."""
     engines, replies = load.deployment.engines, []
     cache_blocks = 8 * 11_500 // BLOCK_BYTES
     await engines.control(token_seconds=TOKEN_SECONDS, prefill_token_seconds=0.0001, cache_blocks=cache_blocks)
 
     async def person(number):
-        chance, client, opening = random.Random(number), load.client(anonymous(number)), opening_of(number)
+        chance, client = random.Random(number), load.client(anonymous(number))
         await asyncio.sleep(chance.uniform(0, 1))
-        for _ in range(25):
-            replies.append(await client.ask(10, messages=[user_message(opening + random.randbytes(30).hex())]))
+        for messages in islice(turns_of(), 25):
+            replies.append(await client.ask(10, messages=messages))
             await asyncio.sleep(chance.uniform(0.1, 0.3))
 
     await asyncio.gather(*map(person, range(24)))
     return await routing_figures(engines, replies)
 
 
+def new_document():
+    """10 kB that no target remembers from an earlier repeat."""
+    return random.randbytes(5000).hex()
+
+
+def conversation():
+    messages = [user_message(new_document())]
+    while True:
+        yield messages
+        messages = [*messages, {"role": "assistant", "content": expected_text(messages, 10)}, random_message(15)]
+
+
+def questions_about(document):
+    while True:
+        yield [user_message(document + random.randbytes(30).hex())]
+
+
+async def prefix(load):
+    return await converse(load, conversation)
+
+
 async def documents(load):
-    return await ask_about(load, lambda _: random.randbytes(5000).hex())
+    return await converse(load, lambda: questions_about(new_document()))
 
 
 async def common_opening(load):
-    opening = random.randbytes(5000).hex()
-    return await ask_about(load, lambda _: opening)
+    document = new_document()
+    return await converse(load, lambda: questions_about(document))
 
 
-async def trace(load, arrivals):
-    engines, salt, everything = load.deployment.engines, random.random(), 10**9
-    await engines.control(token_seconds=0.02, prefill_token_seconds=0.0001 / TRACE_SPEED, cache_blocks=everything)
-    conversations = [[user_message(arrival.prompt(salt))] for arrival in arrivals]
-    ideal = Engine(slots=1)
-    ideal.control(cache_blocks=everything)
-    for messages in conversations:
-        ideal.cached_tokens(prompt_of(messages))
-    started = time.monotonic()
+def prepare_trace(options):
+    arrivals, ideal = read_trace(options["trace"], options["trace_start"], TRACE_REQUESTS), Engine(slots=1)
+    ideal.control(cache_blocks=ALL_BLOCKS)
+    for arrival in arrivals:
+        ideal.cached_tokens(prompt_of(arrival.messages(salt=0)))
+    possible = 100 * ideal.counts.cached_blocks / ideal.counts.blocks
+    return {"arrivals": timed_from(arrivals[0].seconds, arrivals), "possible": possible}
 
-    async def replay(number, arrival):
-        await asyncio.sleep(started + (arrival.seconds - arrivals[0].seconds) / TRACE_SPEED - time.monotonic())
-        client = load.client(anonymous(number))
-        reply = await client.ask(max(1, arrival.generated_tokens // TRACE_SPEED), messages=conversations[number])
-        client.hang_up()
-        return reply
 
-    replies = await asyncio.gather(*(replay(*numbered) for numbered in enumerate(arrivals)))
-    return await routing_figures(engines, replies) | {POSSIBLE: 100 * ideal.counts.cached_blocks / ideal.counts.blocks}
+async def trace(load, arrivals, possible):
+    engines = load.deployment.engines
+    await engines.control(token_seconds=0.02, prefill_token_seconds=0.0001 / TRACE_SPEED, cache_blocks=ALL_BLOCKS)
+    return await routing_figures(engines, await replay(load, arrivals, anonymous, TRACE_SPEED)) | {POSSIBLE: possible}
+
+
+def prefix_checks(results):
+    yield results.typically(HITS, Bound(90))
+    yield first_check(results, HITS, best=max)
 
 
 def hit_checks(results):
@@ -84,11 +108,22 @@ def hit_checks(results):
 
 WORKLOADS = (
     Workload(
+        "prefix",
+        "Conversations",
+        "24 conversations of 25 turns, with 10 kB openings and pauses, on 4 engines of 4 slots. Each engine's cache "
+        "holds about 8 of them, and an uncached token takes 0.1 ms. First turns count, so about 96% is the ceiling.",
+        SIXTEEN_SLOTS,
+        prefix,
+        prefix_checks,
+        (*PROXIES, "haproxy-hash"),
+        repeats=1,
+    ),
+    Workload(
         "documents",
         "Documents",
         "24 people ask 25 questions each about their own 10 kB document, which is pasted into every question's one "
-        "message. The engines are those of Prefix.",
-        Cluster(engines=4, slots=4),
+        "message. The engines are the same.",
+        SIXTEEN_SLOTS,
         documents,
         hit_checks,
         PEERS,
@@ -98,22 +133,25 @@ WORKLOADS = (
         "common-opening",
         "A common opening",
         "The same, but everyone pastes the same document. It should end up on every engine.",
-        Cluster(engines=4, slots=4),
+        SIXTEEN_SLOTS,
         common_opening,
-        lambda results: [Check(BUSIEST, lambda: results.median(BUSIEST), Bound(most=1.25))],
+        lambda results: [results.typically(BUSIEST, Bound(most=1.25))],
         PEERS,
         repeats=1,
     ),
     Workload(
         "trace",
         "A public trace",
-        f"{TRACE_REQUESTS:,} requests of a trace (`--trace`), at {TRACE_SPEED} times their pace with replies as many "
+        f"{TRACE_REQUESTS:,} requests of a trace are replayed at {TRACE_SPEED} times their pace with replies as many "
         "times shorter, on 8 engines of 6 slots that forget nothing. Each prompt is one message of its true length.",
         Cluster(engines=8, slots=6),
         trace,
         hit_checks,
         PEERS,
-        repeats=1,
-        needs_trace=True,
+        on_request=("litellm",),
+        at_once=True,
+        charted=HITS,
+        needs="trace",
+        prepare=prepare_trace,
     ),
 )

@@ -91,7 +91,7 @@ async def crowd(open_load):
 
 
 def crowd_checks(results):
-    yield Check(f"{WHOLE}, in the worst repeat", lambda: min(results.values(WHOLE)), Bound(12_000))
+    yield results.at_worst(WHOLE, Bound(12_000))
 
 
 class Work(NamedTuple):

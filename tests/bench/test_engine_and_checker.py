@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from dataclasses import replace
 
 import pytest
@@ -107,6 +108,44 @@ def test_requests_beyond_the_slots_are_counted_and_wait_for_a_hang_up():
         assert text_of(await stayer) == TEXT
 
     with_engine(scenario, slots=1)
+
+
+async def stream_under_way(engines):
+    await engines.control(held=True)
+    connection = await Connection.open(engines.ports[0])
+    reply = asyncio.create_task(connection.exchange(PATH, {"messages": MESSAGES, "stream": True}))
+
+    async def has_begun():
+        return connection.reply and connection.reply.tokens
+
+    await until(has_begun, 10, "the first token")
+    return connection, reply
+
+
+def test_a_dead_core_fails_its_streams_with_a_500():
+    async def scenario(engines):
+        _, reply = await stream_under_way(engines)
+        engines.process.send_signal(signal.SIGUSR1)
+        assert "'code': 500" in fault_of(await reply, True)
+
+    with_engine(scenario)
+
+
+def test_sigterm_closes_the_port_and_leaves_a_stream_hanging():
+    async def scenario(engines):
+        async def is_refused():
+            try:
+                (await Connection.open(engines.ports[0])).close()
+            except ConnectionError:
+                return True
+
+        connection, reply = await stream_under_way(engines)
+        engines.process.terminate()
+        await until(is_refused, 10, "the port to close")
+        assert not reply.done()
+        connection.close()
+
+    with_engine(scenario)
 
 
 def test_the_cache_hits_on_a_repeated_prompt_until_it_is_evicted():
