@@ -16,7 +16,7 @@ import click
 from llm_server.cli.batch_client import BatchClient, patiently
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.greeting import local_address
-from llm_server.cli.records import json_option, print_json, print_table
+from llm_server.cli.output import json_option, print_json, print_table
 from llm_server.protocol.jsonio import Json
 from llm_server.records.batches import ENDINGS
 from llm_server.settings import values
@@ -125,7 +125,7 @@ def _delete(client: BatchClient, file_id: str) -> None:
 
 
 def _first_url(file: Path) -> str:
-    """The server says what is wrong with a line that cannot be read."""
+    """The endpoint that the first line names. If that line cannot be read, the server will say why."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError), file.open(encoding="utf-8-sig") as text:
         while (line := text.readline(_LONGEST_FIRST_LINE)).isspace():
             pass
@@ -135,7 +135,7 @@ def _first_url(file: Path) -> str:
 
 @contextlib.contextmanager
 def _writing(output: Path, force: bool) -> Iterator[BinaryIO]:
-    """It is opened before the work begins, and gets its name only once it is whole."""
+    """The output file. It is opened before the work begins, and gets its name only once it is whole."""
     if output.exists() and not (force and output.is_file()):
         raise click.ClickException(f"{output} exists. Choose another name, or add --force to replace a plain file.")
     draft = output.with_name(f".{output.name}.{os.getpid()}.part")

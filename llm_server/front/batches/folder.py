@@ -40,7 +40,7 @@ def in_thread(function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -
 
 
 class Folder:
-    """Paths are relative to it. Methods raise OSError."""
+    """Reads and writes the folder. Paths are relative to it, and methods raise OSError."""
 
     def __init__(self, settings: Settings) -> None:
         self.root = settings.data_dir / settings.batches.folder.expanduser() / f"v{FORMAT}"
@@ -96,7 +96,7 @@ class Folder:
                 offset += len(line)
 
     def write(self, path: str, offset: int, data: bytes, durably: bool = False) -> None:
-        """It may be repeated after a failure."""
+        """Writes at an offset, so it may be repeated after a failure."""
 
         def write() -> None:
             with self.open_to_write(path) as file:
@@ -108,7 +108,7 @@ class Folder:
         in_thread(write)
 
     def open_to_write(self, path: str) -> BinaryIO:
-        """For use in a thread. Only this user can read what is made."""
+        """Opens a file, from a thread. Only this user can read what is made."""
         target = self.root / path
         for folder in (self.root.parent, self.root, target.parent):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -50,7 +50,7 @@ class LineRequest:
         )
         prepared = self.inference.prepared
         if batch.endpoint == RESPONSES:
-            self._writer = ResponseWriter(request_id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
+            self._writer = ResponseWriter(request_id, prepared.shown_model, prepared.created, turn.asked, turn.plan)
             self.inference.may_truncate = turn.may_truncate
 
     def reply(self) -> tuple[bytes, Usage]:
@@ -67,7 +67,7 @@ def result_of(line: Line, request_id: str, status: int, body: bytes) -> bytes:
 
 
 def not_run(line: Line, ending: str) -> bytes:
-    """`ending` is "cancelled" or "expired"."""
+    """The result of a line that was never answered. `ending` is "cancelled" or "expired"."""
     happened = "was cancelled" if ending == "cancelled" else "reached the end of its completion_window"
     error = {"code": f"batch_{ending}", "message": f"The batch {happened} before this line was answered."}
     result_id = f"batch_req_{secrets.token_hex(12)}"

@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Plan:
-    """Requests are numbered from 0 in the order of the file, without its blank lines."""
+    """Where a batch's requests are, and their order. They are numbered from 0, without the file's blank lines."""
 
     offsets: "array[int]" = field(default_factory=lambda: array("Q"))
     sizes: "array[int]" = field(default_factory=lambda: array("Q"))
@@ -50,7 +50,7 @@ def requests_in(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, int, 
 
 
 def read_line(data: bytes, endpoint: str) -> Line:
-    """Raises ApiError. What is wrong with the body itself is left for its own result to say."""
+    """Parses one line, or raises ApiError. What is wrong with its body is left for its own result to say."""
     try:
         given = parse_object(data.removeprefix(codecs.BOM_UTF8))
     except ApiError as error:

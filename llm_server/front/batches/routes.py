@@ -92,7 +92,7 @@ def cancel_batch(batch_id: str) -> Response:
 
 
 def _admit(context: RequestContext) -> None:
-    """Only what stores something new is turned off, so that people can still fetch and delete what is theirs."""
+    """Guards the routes that store something. With batches off, people can still fetch and delete what is theirs."""
     if not context.settings.batches.enabled:
         raise storage.turned_off()
     count_against_rate(context.gateway.queue, context.caller, context.settings)

@@ -51,7 +51,7 @@ class Batches:
         )
 
     def cancel(self, batch: Batch) -> Batch:
-        """Its holder hears of it at once, or else reads it at its next checkpoint. It may be repeated."""
+        """Marks a batch as cancelling. Its holder hears of it at once, or else at its next checkpoint."""
 
         def cancelling(batch: Batch) -> Batch:
             if batch.status in ("cancelling", "cancelled"):

@@ -15,7 +15,7 @@ def turned_off() -> ApiError:
 
 
 def kept_seconds(settings: Settings, asked: int | None = None, field: str = "") -> int:
-    """A client may ask for less than the setting."""
+    """How long a file is kept. A client may ask for less than the setting."""
     if asked is not None and asked < 1:
         raise bad_field(field, "must be at least 1")
     most = max(1, int(settings.batches.keep_days * DAY))
@@ -48,7 +48,7 @@ def _explain(full: str, settings: Settings) -> str:
 
 
 def remove(records: BatchRecords, folder: Folder, entry: File | Batch) -> None:
-    """The record goes first. Should the rest fail, `remove_strays` finds it."""
+    """Removes the record, and then what is on the disk. Should that fail, `remove_strays` finds it."""
     if records.remove(entry):
         folder.remove(entry.path if isinstance(entry, File) else entry.id)
 

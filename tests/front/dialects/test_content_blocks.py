@@ -16,7 +16,7 @@ from llm_server.front.dialects.content_blocks.parts import PartReader
 from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.ollama import request as ollama
 from llm_server.front.dialects.responses import request as responses
-from llm_server.front.dialects.responses.reply import ResponseWriter
+from llm_server.front.dialects.responses.reply import ReplyPlan, ResponseWriter
 from llm_server.front.dialects.responses.tools import Toolbox
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
@@ -170,7 +170,10 @@ def test_a_mistyped_reply_is_the_backends_fault():
     for path in paths(chunk):
         for value in WRONG:
             broken = replaced(chunk, path, value)
-            for writer in (MessageWriter("1", "m", {}, Prompt()), ResponseWriter("1", "m", 0, {}, Toolbox())):
+            for writer in (
+                MessageWriter("1", "m", {}, Prompt()),
+                ResponseWriter("1", "m", 0, {}, ReplyPlan(Toolbox())),
+            ):
                 with contextlib.suppress(MalformedOutput):
                     assert writer.events(sse.event(broken)) + writer.end(Usage())
                 with contextlib.suppress(MalformedOutput):

@@ -24,6 +24,7 @@ OFFLINE = {
     **dict.fromkeys(("ENABLE_VERSION_UPDATE_CHECK", "ANONYMIZED_TELEMETRY"), "false"),
 }
 FACT = "The lighthouse keeper's parrot is called Barnaby."
+QUESTION = "What is the lighthouse keeper's parrot called?"
 PATIENCE = 600_000  # ms
 
 
@@ -92,10 +93,11 @@ def ask(page, question):
 
 
 def passages_cited(page):
+    """Each with the score that Open WebUI ranked it by, in its order."""
     login = {"Authorization": f"Bearer {page.evaluate('localStorage.token')}"}
     chat = requests.get(page.url.replace("/c/", "/api/v1/chats/"), headers=login, timeout=60).json()["chat"]
     sources = [source for message in chat["history"]["messages"].values() for source in message.get("sources", ())]
-    return [passage for source in sources for passage in source["document"]]
+    return dict(pair for source in sources for pair in zip(source["document"], source["distances"], strict=True))
 
 
 def chronicle():
@@ -128,9 +130,14 @@ def test_another_person_asks_about_a_large_document(proxy, signed_in):
     with page.expect_response(re.compile("/process/status"), timeout=PATIENCE) as indexing:
         page.locator("input[type=file][multiple]").first.set_input_files(file)
     assert '"completed"' in indexing.value.text()
-    answer = ask(page, "What is the lighthouse keeper's parrot called?")
+    answer = ask(page, QUESTION)
     expect(answer).to_contain_text("1 Source")
-    assert FACT in "".join(wait_until(lambda: passages_cited(page), "the chat to be saved"))
+    cited = wait_until(lambda: passages_cited(page), "the chat to be saved")
+    asked = {"model": "my-reranker", "query": QUESTION, "documents": list(cited)}
+    ranked = proxy.post("/v1/rerank", asked, key=KEY).json()["results"]
+    assert [result["index"] for result in ranked] == list(range(len(cited)))
+    assert list(cited.values()) == pytest.approx([result["relevance_score"] for result in ranked], abs=0.02)
     wait_until(lambda: models_used_by(proxy, "Bo") == {"my-model", "my-embedder", "my-reranker"}, "Bo's usage")
     assert "my-embedder" not in models_used_by(proxy, "Ada")
     assert " status=429" not in proxy.logs
+    assert FACT in next(iter(cited))

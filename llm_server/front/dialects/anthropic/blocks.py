@@ -6,6 +6,7 @@ from llm_server.front.dialects.content_blocks.conversation import Content, Conve
 from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, text_or_objects
 from llm_server.front.dialects.content_blocks.media import Media, file_part
 from llm_server.front.dialects.content_blocks.sealed import unseal
+from llm_server.front.dialects.content_blocks.summary import introduced
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
@@ -19,24 +20,36 @@ _SKIPPED_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result", "_tool_lis
 
 
 class History:
+    """Reads the messages in order, and notes what they change about the request."""
+
     def __init__(self, allow_media_urls: bool) -> None:
         self.tool_changes: list[tuple[Json, str]] = []  # blocks that add or remove a tool, each with its place
+        self.effort: str | None = None  # the last that a system message has set
         self._media = Media(allow_media_urls)
         self._conversation = Conversation()
 
-    def read(self, body: Json) -> Json:
+    def read(self, body: Json, last_words: str = "") -> Json:
+        """The chat request's messages. `last_words` are added as the user's."""
         if not (given := required(body, "messages", list)):
             raise bad_field("messages", "must hold at least one message")
         for block, where in _blocks(body, "system", ""):
             self._add_system_block(block, where)
-        for message, where in objects(body, "messages"):
+        messages = list(objects(body, "messages"))
+        users_last = max((index for index, message in enumerate(given) if message.get("role") == "user"), default=0)
+        for index, (message, where) in enumerate(messages):
             role = required(message, "role", str, where)
             if role not in ("user", "assistant", "system"):
                 raise not_one_of(where + "role", "user", "assistant", "system")
-            if message.get("content") is None:
+            if message.get("content") is None and role != "system":
                 raise bad_field(where + "content", "is required")
+            config = optional(message, "output_config", dict, where) or {}
+            self.effort = optional(config, "effort", str, where + "output_config.") or self.effort
+            is_cleared = message.get("clear_at") == "next_user_message" and index < users_last
             for block, inner in _blocks(message, "content", where):
-                self._add_block(role, block, inner, is_last=message is given[-1])
+                if not is_cleared or block.get("type") != "text":
+                    self._add_block(role, block, inner, is_last=message is given[-1])
+        if last_words:
+            self._conversation.add_user([last_words])
         return self._conversation.prefilled_chat()
 
     def _add_block(self, role: str, block: Json, where: str, is_last: bool) -> None:
@@ -72,18 +85,15 @@ class History:
             self._conversation.add_reasoning(text or unseal(optional(block, "signature", str, where)) or "")
         elif kind == "tool_use":
             call_id, name = required(block, "id", str, where), required(block, "name", str, where)
-            given = block.get("input") or {}  # a text, where a client kept arguments that were cut short
-            self._conversation.add_call(
-                call_id, name, given if isinstance(given, str) else jsonio.dumps(given).decode()
-            )
+            self._conversation.add_call(call_id, name, block.get("input"))
         else:
             self._conversation.add_assistant(_content(block, where, self._media))
 
     def _add_compaction(self, block: Json, where: str) -> None:
-        """Its summary stands for all the turns before it. One with no summary failed, and changes nothing."""
+        """Puts a summary in the place of all the turns before it. A block with none failed, and changes nothing."""
         if summary := optional(block, "content", str, where):
             self._conversation.forget_turns()
-            self._conversation.add_user([f"A summary of the conversation so far:\n\n{summary}"])
+            self._conversation.add_user([introduced(summary)])
         self.tool_changes += objects(block, "tool_changes", where)
 
 

@@ -10,13 +10,13 @@ _UNKNOWN = ("capabilities", "deprecated_at", "retires_at", "line", "max_tokens",
 
 
 def described(entry: Json) -> Json:
-    """`entry` is in OpenAI's shape."""
+    """An entry of OpenAI's model list, with Anthropic's fields added."""
     facts = {"type": "model", "display_name": entry["id"], "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return entry | facts | {"max_input_tokens": entry["max_model_len"]} | dict.fromkeys(_UNKNOWN)
 
 
 def page(entries: list[Json], query: Mapping[str, str]) -> Json:
-    """Without a `limit` it holds them all."""
+    """The page of the list that the query asks for. Without a `limit` it holds them all."""
     ids, limit = [entry["id"] for entry in entries], query.get("limit", "")
     if limit and not (limit.isdecimal() and len(limit) < 10 and int(limit) > 0):
         raise bad_field("limit", "must be a whole number of at least 1")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.front.dialects.content_blocks.parts import Part, PartReader, Step
 from llm_server.front.dialects.content_blocks.sealed import seal
+from llm_server.front.dialects.content_blocks.summary import summary_in
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput, is_overflow
 from llm_server.protocol.jsonio import Json
@@ -34,7 +35,7 @@ class Prompt(NamedTuple):
 
 
 class MessageWriter:
-    """Use `whole` for a plain reply. The other methods give the next bytes of a stream."""
+    """Writes a Message. Use `whole` for a plain reply. The other methods give the next bytes of a stream."""
 
     def __init__(self, request_id: str, model: str, asked: Json, prompt: Prompt) -> None:
         self._request_id = request_id
@@ -63,15 +64,18 @@ class MessageWriter:
 
     def end(self, usage: Usage) -> bytes:
         data = self._start() + self._render(self._reader.finish())
-        last = {"delta": self._ending(usage), "usage": self._usage(usage), **dict.fromkeys(_BETA_FIELDS)}
-        return data + _event("message_delta", **last) + _event("message_stop")
+        return data + self._last_events(self._ending(usage), usage)
 
     def error(self, error: ApiError) -> bytes:
-        """In a stream there is no status, and `overloaded_error` is the one type that clients try again after."""
+        """Ends a stream. It has no status, and `overloaded_error` is the one type that clients try again after."""
         body = error_body(error, self._request_id)
         if error.status in (502, 504):
             body["error"]["type"] = "overloaded_error"
         return sse.named_event("error", body)
+
+    def _last_events(self, ending: Json, usage: Usage) -> bytes:
+        last = {"delta": ending, "usage": self._usage(usage), **dict.fromkeys(_BETA_FIELDS)}
+        return _event("message_delta", **last) + _event("message_stop")
 
     def _start(self) -> bytes:
         if self._has_started:
@@ -102,7 +106,7 @@ class MessageWriter:
         return b"".join(events)
 
     def _signature(self, part: Part) -> str:
-        """Clients drop a block that has none. It holds the reasoning where the block itself does not."""
+        """A thinking block's signature, without which clients drop it. It holds reasoning that the block omits."""
         return seal(part.text if self._omits_thinking else "")
 
     def _whole_block(self, part: Part) -> Json:
@@ -130,7 +134,7 @@ class MessageWriter:
         return _stop("end_turn")
 
     def _usage(self, usage: Usage) -> Json:
-        """Anthropic counts cached tokens beside `input_tokens`, not within them."""
+        """Usage in Anthropic's shape, which counts cached tokens beside `input_tokens` and not within them."""
         counts = {
             "input_tokens": usage.prompt - usage.cached,
             "cache_creation_input_tokens": 0,
@@ -144,6 +148,34 @@ class MessageWriter:
         return counts | {"estimated": True} if usage.estimated else counts
 
 
+class CompactionWriter(MessageWriter):
+    """Answers a request for compaction with one block, which holds the model's text as the summary."""
+
+    def whole(self, reply: Json, usage: Usage) -> Json:
+        self._reader.read_whole(reply)
+        return self._message([_compaction(summary_in(self._reader.parts))], _stop("compaction"), usage)
+
+    def events(self, events: bytes) -> bytes:
+        for chunk in sse.chunks(events):
+            self._reader.feed(chunk)
+        return self.keep_alive()
+
+    def end(self, usage: Usage) -> bytes:
+        block = _compaction(summary_in(self._reader.parts))
+        delta = {"type": "compaction_delta", "content": block["content"], "encrypted_content": None}
+        events = (
+            _event("content_block_start", index=0, content_block=block | {"content": None}),
+            _event("content_block_delta", index=0, delta=delta, replayed=None),
+            _event("content_block_stop", index=0, incomplete=None),
+        )
+        return self._start() + b"".join(events) + self._last_events(_stop("compaction"), usage)
+
+
+def _compaction(summary: str) -> Json:
+    said = {"content": summary or None, "signature": seal("") if summary else None}
+    return {"type": "compaction", **said, "encrypted_content": None, "tool_changes": None}
+
+
 def error_body(error: ApiError, request_id: str) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = _overflow_message(error) if is_overflow(error) else error.message
@@ -151,14 +183,14 @@ def error_body(error: ApiError, request_id: str) -> Json:
 
 
 def _overflow_message(error: ApiError) -> str:
-    """In Anthropic's very words, where the sizes are known."""
+    """Says that the prompt is too long, in Anthropic's very words where the sizes are known."""
     if sized := re.search(rf"{_TOO_LONG}: \d+ tokens > \d+ maximum", error.message):
         return sized[0]
     return error.message if _TOO_LONG in error.message else f"{_TOO_LONG}: {error.message}"
 
 
 def _block(part: Part) -> Json:
-    """As it opens."""
+    """A part's content block as it opens, still empty."""
     if part.kind == "call":
         call = {"type": "tool_use", "id": part.call_id, "name": part.name, "input": {}}
         return call | {"caller": {"type": "direct"}, "toolset_name": None}

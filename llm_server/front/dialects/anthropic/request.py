@@ -3,6 +3,7 @@
 from llm_server.front.dialects.anthropic.blocks import History
 from llm_server.front.dialects.anthropic.tools import read_tools
 from llm_server.front.dialects.content_blocks.fields import other_fields, without_nulls
+from llm_server.front.dialects.content_blocks.summary import ASK_FOR_SUMMARY
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -22,8 +23,10 @@ def to_chat(body: Json, allow_media_urls: bool, *, only_counts: bool = False) ->
     if (optional(body, "thread", dict) or {}).get("type") == "continue":
         raise bad_field("thread", "cannot be continued, since this server keeps none. Send the whole conversation")
     history = History(allow_media_urls)
-    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | history.read(body)
-    chat |= read_tools(body, history.tool_changes) | _thinking(body)
+    ask = "" if only_counts else _ask_for_summary(body)
+    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | history.read(body, ask) | _thinking(body, history.effort)
+    if not ask:
+        chat |= read_tools(body, history.tool_changes) | without_nulls(response_format=_response_format(body))
     if not only_counts:
         if (length := required(body, "max_tokens", int)) < 0:
             raise bad_field("max_tokens", "must be at least 0")
@@ -33,14 +36,21 @@ def to_chat(body: Json, allow_media_urls: bool, *, only_counts: bool = False) ->
     if stops and not all(isinstance(stop, str) for stop in stops):
         raise bad_field("stop_sequences", "must be a list of strings")
     user = optional(optional(body, "metadata", dict) or {}, "user_id", str, "metadata.")
-    return chat | without_nulls(stop=stops or None, user=user, response_format=_response_format(body))
+    return chat | without_nulls(stop=stops or None, user=user)
 
 
-def _thinking(body: Json) -> Json:
-    """Any other type, such as `adaptive`, leaves it to the model whether to think."""
+def _ask_for_summary(body: Json) -> str:
+    """What the model is told in a request for compaction, or "" in any other."""
+    if (compaction := optional(body, "compaction", dict)) is None:
+        return ""
+    return (optional(compaction, "instructions", str, "compaction.") or "").strip() or ASK_FOR_SUMMARY
+
+
+def _thinking(body: Json, later_effort: str | None) -> Json:
+    """The chat's fields about reasoning. A type such as `adaptive` leaves it to the model whether to think."""
     thinking = optional(body, "thinking", dict) or {}
     kind = optional(thinking, "type", str, "thinking.")
-    effort = optional(optional(body, "output_config", dict) or {}, "effort", str, "output_config.")
+    effort = later_effort or optional(optional(body, "output_config", dict) or {}, "effort", str, "output_config.")
     if kind not in ("enabled", "disabled"):
         return without_nulls(reasoning_effort=effort)
     given = optional(body, "chat_template_kwargs", dict) or {}

@@ -2,7 +2,7 @@
 
 from flask import Blueprint, Response
 
-from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt, error_body
+from llm_server.front.dialects.anthropic.reply import CompactionWriter, MessageWriter, Prompt, error_body
 from llm_server.front.dialects.anthropic.request import to_chat
 from llm_server.front.dialects.content_blocks.call_ids import ids_in
 from llm_server.front.dialects.content_blocks.serve import open_chat, respond
@@ -23,7 +23,8 @@ def create_message() -> Response:
     prepared = inference.prepared
     length = context.gateway.catalog.context_length(prepared.requirements.model)
     prompt = Prompt(ids_in(chat["messages"]), prepared.prompt_tokens, length)
-    writer = MessageWriter(inference.id, prepared.shown_model, body, prompt)
+    kind = MessageWriter if body.get("compaction") is None else CompactionWriter
+    writer = kind(inference.id, prepared.shown_model, body, prompt)
     del body, chat  # they are not kept while the request waits
     return respond(inference, writer)
 

@@ -61,7 +61,7 @@ def read_tools(body: Json, changes: Iterable[tuple[Json, str]]) -> Json:
 
 
 def _function(tool: Json, where: str) -> Json | None:
-    """None for a tool that Anthropic runs, such as `web_search`."""
+    """A tool as a function, or None for one that Anthropic runs, such as `web_search`."""
     kind = optional(tool, "type", str, where) or "custom"
     if kind == "custom":
         description, schema = optional(tool, "description", str, where), required(tool, "input_schema", dict, where)

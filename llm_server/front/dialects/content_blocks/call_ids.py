@@ -36,7 +36,7 @@ def ids_in(messages: list[Json]) -> frozenset[str]:
 
 
 def for_engine(client_id: str) -> str:
-    """What the engine called it."""
+    """The id that the engine gave a call, from the one that the client was given."""
     try:
         return base64.urlsafe_b64decode(ours[1] + "==").decode() if (ours := _OURS.fullmatch(client_id)) else client_id
     except ValueError:

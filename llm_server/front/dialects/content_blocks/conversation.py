@@ -1,18 +1,20 @@
 """Builds chat messages in the plainest form, since that is what every chat template accepts."""
 
-import re
-
 from llm_server.front.dialects.content_blocks.call_ids import for_engine
+from llm_server.front.dialects.content_blocks.half_characters import whole_characters, whole_characters_in_json
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
 
 Content = list[str | Json]  # texts, and media parts in the OpenAI form
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")  # left where a client cut a text in the middle of an emoji
 
 
 class Conversation:
-    """One system message at most, and first; no two turns in a row by one side; results straight after their calls."""
+    """Collects a history into chat messages.
+
+    There is one system message at most, and it is first. The sides take turns, and results follow their calls.
+    """
 
     def __init__(self) -> None:
         self._turns: list[Json] = []
@@ -20,7 +22,7 @@ class Conversation:
         self._engine_ids: set[str] = set()
 
     def add_system(self, content: Content) -> None:
-        """A late one joins the user's turn: many templates refuse it, and moving it up would spoil prefix caches."""
+        """Adds instructions. Late ones join the user's turn: templates refuse them, and moving them spoils caches."""
         if content:
             is_late = self._turns and self._turns[-1]["role"] != "system"
             self._turn("user" if is_late else "system")["content"] += content
@@ -35,18 +37,19 @@ class Conversation:
         if text:
             self._turn("assistant").setdefault("reasoning", []).append(text)
 
-    def add_call(self, call_id: str, name: str, arguments: str) -> None:
-        """The engine gets its own id back, unless an earlier call has that."""
+    def add_call(self, call_id: str, name: str, arguments: object) -> None:
+        """Adds a call, whose arguments are JSON text or a value. The engine gets its own id back, if that is free."""
+        text = arguments if isinstance(arguments, str) and arguments else jsonio.dumps(arguments or {}).decode()
         choices = (for_engine(call_id), call_id, f"call_{len(self._engine_ids):04}_{len(self._turns)}")
         engine_id = next((choice for choice in choices if choice and choice not in self._engine_ids), choices[-1])
         self._engine_ids.add(engine_id)
-        function = {"name": name, "arguments": _whole_characters(arguments)}
+        function = {"name": name, "arguments": whole_characters_in_json(text)}
         turn = self._turn("assistant")
         turn.setdefault("tool_calls", []).append({"id": engine_id, "type": "function", "function": function})
         self._calls[call_id] = turn, engine_id
 
     def add_result(self, call_id: str, content: Content) -> None:
-        """A tool message holds only text and files, so its images follow in a user's turn."""
+        """Adds a call's result. A tool message holds only text and files, so its images follow in a user's turn."""
         if call_id not in self._calls:  # the client trimmed its history, and templates refuse a result alone
             self.add_user(content)
             return
@@ -59,7 +62,7 @@ class Conversation:
             self.add_user(media)
 
     def forget_turns(self) -> None:
-        """All but the system message."""
+        """Drops all but the system message."""
         self._turns = [turn for turn in self._turns if turn["role"] == "system"]
         self._calls.clear()
 
@@ -92,7 +95,7 @@ def _message(turn: Json) -> Json:
 
 
 def _results(turn: Json, is_last: bool) -> list[Json]:
-    """One for each call, in the calls' order: agents send them as they finish, and many templates show no ids."""
+    """A tool message for each call, in the calls' order: agents send any order, and many templates show no ids."""
     if is_last and "results" not in turn:
         return []
     results, missing = turn.get("results", {}), [notice("This call has no result")]
@@ -103,10 +106,5 @@ def _results(turn: Json, is_last: bool) -> list[Json]:
 def _joined(content: Content) -> str | list[Json]:
     texts = [part for part in content if isinstance(part, str)]
     if len(texts) == len(content):
-        return _whole_characters("\n\n".join(filter(None, texts)))
-    return [{"type": "text", "text": _whole_characters(part)} if isinstance(part, str) else part for part in content]
-
-
-def _whole_characters(text: str) -> str:
-    """Engines refuse half a character."""
-    return text if text.isascii() else _HALF_CHARACTER.sub("\ufffd", text)
+        return whole_characters("\n\n".join(filter(None, texts)))
+    return [{"type": "text", "text": whole_characters(part)} if isinstance(part, str) else part for part in content]

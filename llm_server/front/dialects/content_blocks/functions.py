@@ -1,13 +1,15 @@
 """A chat request's tools, which are all functions."""
 
 from llm_server.front.dialects.content_blocks.fields import without_nulls
+from llm_server.front.dialects.content_blocks.half_characters import whole_characters
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None = None) -> Json:
     schema = parameters or {"type": "object", "properties": {}}
-    function = without_nulls(name=name, description=description or "", parameters=schema, strict=strict or None)
+    text = whole_characters(description or "")
+    function = without_nulls(name=name, description=text, parameters=schema, strict=strict or None)
     return {"type": "function", "function": function}
 
 

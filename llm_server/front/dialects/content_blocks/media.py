@@ -10,7 +10,7 @@ from llm_server.protocol.jsonio import Json
 
 @dataclass(frozen=True, slots=True)
 class Media:
-    """What cannot be shown to the model is refused only in the message that the user has just written.
+    """Reads attachments. One that the model cannot be shown is refused only in the user's newest message.
 
     Anywhere else the model gets a notice, since a client cannot take something out of its own history.
     """
@@ -30,7 +30,7 @@ class Media:
         return {"type": "image_url", "image_url": without_nulls(url=url, detail=detail)}
 
     def elsewhere(self, what: str, field: str) -> str:
-        """For a file that is given by its id or its address."""
+        """Stands in for a file that is given by its id or its address."""
         return self.unusable(what, field, "names a file that this server does not have. Send the file itself")
 
 

@@ -39,6 +39,8 @@ Step = tuple[Literal["open", "add", "close"], Part, str]
 
 
 class PartReader:
+    """Use `read_whole` for a plain reply. For a stream, `feed` and `finish` give the steps to tell the client."""
+
     def __init__(self, ids: CallIds) -> None:
         self.parts: list[Part] = []
         self.finish_reason = ""
@@ -124,7 +126,7 @@ class PartReader:
                 if part.kind == "call":
                     if not is_over and not (part.name and part.pieces):  # the name may be partial until then
                         return
-                    self._complete(part)
+                    self._name_call(part)
                 part.state = "open"
                 yield "open", part, ""
             if part.sent < len(part.pieces):
@@ -135,7 +137,7 @@ class PartReader:
             self._unclosed.popleft().state = "closed"
             yield "close", part, ""
 
-    def _complete(self, call: Part) -> None:
+    def _name_call(self, call: Part) -> None:
         if not call.name and self.finish_reason != "length":
             raise MalformedOutput("a tool call has no name")
         call.call_id = self._ids.for_client(call.engine_id, call.index)
@@ -147,7 +149,7 @@ def _logprob(entry: Json) -> Json:
 
 
 def _token(entry: Json) -> Json:
-    """Not every engine gives its bytes."""
+    """A token with its log probability and its bytes, which not every engine gives."""
     token = _field(entry, "token", str)
     data = _field(entry, "bytes", list) or list(token.encode(errors="replace"))
     return {"token": token, "logprob": entry.get("logprob"), "bytes": data}
@@ -159,7 +161,7 @@ def _is_whole(call: Part) -> bool:
 
 
 def _field(parent: Json, name: str, expected: type[T]) -> T:
-    """Missing or null reads as empty."""
+    """A field of an engine's reply. One that is missing or null reads as empty."""
     value: Any = parent.get(name)
     if value is None:
         return expected()

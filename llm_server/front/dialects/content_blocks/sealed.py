@@ -10,7 +10,7 @@ def seal(text: str) -> str:
 
 
 def unseal(sealed: str | None) -> str | None:
-    """None for what another server made."""
+    """The text, or None for what another server made."""
     if not sealed or not sealed.startswith(_PREFIX):
         return None
     try:

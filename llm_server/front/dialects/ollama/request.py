@@ -5,7 +5,6 @@ from llm_server.front.dialects.content_blocks.fields import not_one_of, objects,
 from llm_server.front.dialects.content_blocks.functions import function_tool, tool_fields
 from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.textgen.request import read_samplers
-from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -34,6 +33,8 @@ def read_chat(body: Json) -> Json:
             conversation.add_user(content)
         elif role in ("system", "developer"):
             conversation.add_system(content)
+        elif message is not body["messages"][-1]:  # some templates have roles of their own, such as `document`
+            conversation.add_user(content)
         else:
             raise not_one_of(where + "role", "system", "user", "assistant", "tool")
     tools = [_function(tool, where) for tool, where in objects(body, "tools")]
@@ -75,16 +76,14 @@ class _Calls:
         self._count = 0
         self._unanswered: dict[str, str] = {}  # id -> name
 
-    def read(self, message: Json, where: str) -> list[tuple[str, str, str]]:
-        """Each as its id, name and arguments."""
+    def read(self, message: Json, where: str) -> list[tuple[str, str, object]]:
+        """A message's calls, each as its id, name and arguments."""
         calls = []
         for call, inner in objects(message, "tool_calls", where):
             self._count += 1
             function = required(call, "function", dict, inner)
             call_id = optional(call, "id", str, inner) or f"call{self._count:05}"  # Mistral's template needs 9 long
-            given = function.get("arguments") or {}
-            arguments = given if isinstance(given, str) else jsonio.dumps(given).decode()
-            calls.append((call_id, required(function, "name", str, inner + "function."), arguments))
+            calls.append((call_id, required(function, "name", str, inner + "function."), function.get("arguments")))
         if calls:
             self._unanswered = {call_id: name for call_id, name, _ in calls}
         return calls

@@ -130,7 +130,7 @@ def _answer(inference: Inference, writer: ReplyWriter) -> Response:
 
 
 def _as_if_loaded(context: RequestContext, given: Json, said: Json) -> Response:
-    """A request with nothing to answer loads or unloads a model in Ollama. Here it only checks the name."""
+    """Answers an empty request, with which Ollama loads or unloads a model. Here it only checks the name."""
     model = context.gateway.find_model(name := read_model(given), context.caller)
     reason = "unload" if given.get("keep_alive") in (0, "0", "0s", "0m") else "load"
     return json_response(stamp(name or model) | said | {"done": True, "done_reason": reason})

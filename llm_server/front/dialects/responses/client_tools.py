@@ -10,12 +10,12 @@ _TEXT, _TEXTS = {"type": "string"}, {"type": "array", "items": {"type": "string"
 
 
 class ClientTool(NamedTuple):
-    """Its type is also its function's name. Its items have the types `TYPE_call` and `output`."""
+    """One such tool. Its type is also its function's name, and its calls are items of the type `TYPE_call`."""
 
     description: str
     parameters: Json
     field: str  # where its call item keeps the arguments
-    output: str
+    output: str  # the type of the item that holds its result
     fields_for: Callable[[Json], Json | None]  # a call item's own fields, or None if the arguments do not fit
 
 

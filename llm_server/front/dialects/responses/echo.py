@@ -28,7 +28,7 @@ _TOOL_FIELDS = {
 
 
 def echo(asked: Json) -> Json:
-    """Raises ApiError for a field of the wrong type."""
+    """The fields. Raises ApiError for one of the wrong type."""
     given: Json = {name: optional(asked, name, kind) for name, kind, _ in _DEFAULTS}
     fields = {name: default if given[name] is None else given[name] for name, _, default in _DEFAULTS}
     if fields["truncation"] not in ("auto", "disabled"):

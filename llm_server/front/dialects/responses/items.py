@@ -1,13 +1,16 @@
 """A Responses request's `input` as chat messages."""
 
+import re
+
 from llm_server.front.dialects.content_blocks.conversation import Content, Conversation
 from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, text_or_objects
 from llm_server.front.dialects.content_blocks.media import Media, file_part
 from llm_server.front.dialects.content_blocks.sealed import unseal
+from llm_server.front.dialects.content_blocks.summary import ASK_FOR_SUMMARY, introduced
 from llm_server.front.dialects.responses.client_tools import CLIENT_TOOLS
 from llm_server.front.dialects.responses.tools import Tool, Toolbox, wrap_free_text
 from llm_server.protocol import jsonio
-from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
@@ -19,12 +22,14 @@ _CLIENT_RESULTS = tuple(tool.output for tool in CLIENT_TOOLS.values())
 # The traces of what OpenAI runs itself. The messages around them say what came of it.
 _SKIPPED_ENDINGS = ("_call", "_output", "_list_tools", "_approval_request", "_approval_response")
 _SKIPPED = ("configuration_update", "compaction_trigger", "program", "reasoning_deadline")
+_SOUND = re.compile(r"data:audio/(?:x-)?([a-z0-9]{1,10});base64,")
 
 
 class History:
     """Reads the items in order. Tools that they bring are added to the toolbox."""
 
     def __init__(self, toolbox: Toolbox, allow_media_urls: bool) -> None:
+        self.ends_in_trigger = False  # the last item so far asks for compaction
         self._toolbox = toolbox
         self._media = Media(allow_media_urls)
         self._conversation = Conversation()
@@ -38,6 +43,9 @@ class History:
         elif isinstance(given, list):
             for item, where in objects(body, "input"):
                 self._add_item(item, where, is_last=item is given[-1])
+                self.ends_in_trigger = item.get("type") == "compaction_trigger"
+            if self.ends_in_trigger:
+                self._conversation.add_user([ASK_FOR_SUMMARY])
         elif given is not None or not instructions:
             raise bad_field("input", "must be a string or a list of items")
         if not (messages := self._conversation.messages()):
@@ -46,8 +54,6 @@ class History:
 
     def _add_item(self, item: Json, where: str, is_last: bool) -> None:
         kind, conversation = optional(item, "type", str, where), self._conversation
-        if kind == "item_reference" or (kind is None and item.keys() <= {"id", "type"} and "id" in item):
-            raise not_stored(where + "id", "Send the item itself")
         if kind is None or kind == "message":
             self._add_message(item, where, is_last)
         elif kind in _CALLS or kind in _CLIENT_CALLS:
@@ -60,7 +66,7 @@ class History:
         elif kind == "reasoning":
             conversation.add_reasoning(_reasoning(item, where))
         elif kind in ("compaction", "compaction_summary"):
-            conversation.add_user([_summary(optional(item, "encrypted_content", str, where))])
+            self._add_summary(unseal(optional(item, "encrypted_content", str, where)))
         elif kind == "agent_message":
             conversation.add_user(_content(item, "content", where, self._media))
         elif kind == "additional_tools":
@@ -69,6 +75,13 @@ class History:
             conversation.add_system([f"The time is {required(item, 'current_time', str, where)}."])
         elif is_last and kind not in _SKIPPED and not kind.endswith(_SKIPPED_ENDINGS):
             raise not_one_of(where + "type", "message", "reasoning", *_CALLS, *_RESULTS)
+
+    def _add_summary(self, summary: str | None) -> None:
+        """Adds a compaction item's summary. One that answers a trigger takes the place of the turns before it."""
+        if summary and self.ends_in_trigger:
+            self._conversation.forget_turns()
+        foreign = notice("Earlier turns were left out, since another server has compacted them")
+        self._conversation.add_user([foreign if summary is None else introduced(summary)])
 
     def _add_message(self, item: Json, where: str, is_last: bool) -> None:
         conversation = self._conversation
@@ -87,12 +100,11 @@ class History:
         if name := _CLIENT_CALLS.get(kind):
             if item.get("execution") == "server":
                 return
-            given = item.get(CLIENT_TOOLS[name].field) or {}
-            arguments = given if isinstance(given, str) else jsonio.dumps(given).decode()
+            arguments = item.get(CLIENT_TOOLS[name].field)
             call_id = optional(item, "call_id", str, where) or optional(item, "id", str, where) or ""
         else:
             if kind == "function_call":
-                arguments = required(item, "arguments", str, where) or "{}"
+                arguments = required(item, "arguments", str, where)
             else:
                 arguments = wrap_free_text(required(item, "input", str, where))
             name, call_id = Tool.named_in(item, where).flat_name, required(item, "call_id", str, where)
@@ -114,17 +126,11 @@ class History:
 
 
 def _reasoning(item: Json, where: str) -> str:
-    """Some clients keep only `encrypted_content`."""
+    """A reasoning item's text. Some clients keep only its `encrypted_content`."""
     if not item.get("content") and (text := unseal(optional(item, "encrypted_content", str, where))):
         return text
     parts = objects(item, "content" if item.get("content") else "summary", where)
     return "\n\n".join(filter(None, (optional(part, "text", str, inner) for part, inner in parts)))
-
-
-def _summary(sealed: str | None) -> str:
-    if (summary := unseal(sealed)) is None:
-        return notice("Earlier turns were left out, since another server has compacted them")
-    return f"A summary of the conversation so far:\n\n{summary}"
 
 
 def _content(item: Json, field: str, where: str, media: Media) -> Content:
@@ -142,6 +148,8 @@ def _part(part: Json, where: str, media: Media) -> str | Json:
     if kind == "input_image":
         if part.get("file_id") and not part.get("image_url"):
             return media.elsewhere("An image", where + "file_id")
+        if part.get("image_url") is None:
+            return media.unusable("An image", where + "image_url", "is required")
         detail = optional(part, "detail", str, where)
         url, known_detail = required(part, "image_url", str, where), detail if detail in ("low", "high") else None
         return media.image(url, where + "image_url", known_detail)
@@ -152,10 +160,8 @@ def _part(part: Json, where: str, media: Media) -> str | Json:
         return media.elsewhere("A file", where + ("file_url" if url else "file_id"))
     if kind == "input_audio" and isinstance(part.get("input_audio"), dict):
         return {"type": kind, "input_audio": part["input_audio"]}
+    if kind == "input_audio" and (sound := _SOUND.match(optional(part, "audio_url", str, where) or "")):
+        data = sound.string[sound.end() :]
+        return {"type": kind, "input_audio": {"data": data, "format": "mp3" if sound[1] == "mpeg" else sound[1]}}
     problem = "must be input_text, output_text, input_image, input_file or input_audio with its data"
     return media.unusable("An attachment", where + "type", problem)
-
-
-def not_stored(field: str, fix: str) -> ApiError:
-    message = f"'{field}' is not supported, since this server does not store what it names. {fix}."
-    return ApiError(400, message, "unsupported_parameter", param=field)

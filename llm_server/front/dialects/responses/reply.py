@@ -3,11 +3,12 @@
 import itertools
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
 from llm_server.front.dialects.content_blocks.parts import Part, PartReader, Step
 from llm_server.front.dialects.content_blocks.sealed import seal
+from llm_server.front.dialects.content_blocks.summary import summary_in
 from llm_server.front.dialects.responses.echo import echo
 from llm_server.front.dialects.responses.tools import Toolbox, unwrap_free_text
 from llm_server.protocol import jsonio, sse
@@ -20,18 +21,27 @@ _SEALED = "reasoning.encrypted_content"
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
-class ResponseWriter:
-    """Use `whole` for a plain reply. The other methods give the next bytes of a stream."""
+class ReplyPlan(NamedTuple):
+    """What a request decides about its reply."""
 
-    def __init__(self, request_id: str, model: str, created: int, asked: Json, toolbox: Toolbox) -> None:
+    toolbox: Toolbox  # gives the calls their own names back
+    taken_ids: frozenset[str] = frozenset()  # by the history's calls
+    compacts: bool = False  # the reply is one compaction item, which holds the model's text
+
+
+class ResponseWriter:
+    """Writes a Response. Use `whole` for a plain reply. The other methods give the next bytes of a stream."""
+
+    def __init__(self, request_id: str, model: str, created: int, asked: Json, plan: ReplyPlan) -> None:
         self._request_id = request_id
-        self._toolbox = toolbox
+        self._toolbox = plan.toolbox
+        self._compacts = plan.compacts
         head = {"id": f"resp_{request_id}", "object": "response", "created_at": created, **echo(asked)}
         self._head = jsonio.dumps(head)  # it holds the tools and instructions, and the request may have long to wait
         self.model = model
         included = asked.get("include")
         self._seals_reasoning = not head["store"] or (isinstance(included, list) and _SEALED in included)
-        self._reader = PartReader(CallIds(request_id, "call", toolbox.taken_ids))
+        self._reader = PartReader(CallIds(request_id, "call", plan.taken_ids))
         self._logprobs_sent = 0  # of the open part
         self._numbers = itertools.count()
         self._is_created = self._has_started = False
@@ -43,17 +53,18 @@ class ResponseWriter:
 
     def events(self, events: bytes) -> bytes:
         data = self._start() + b"".join([self._render(self._reader.feed(chunk)) for chunk in sse.chunks(events)])
-        if data or not (self._reader.is_holding or any(map(self._is_sent_whole, self._reader.parts[-1:]))):
-            return data
-        return self.keep_alive()
+        is_withholding = self._reader.is_holding or any(map(self._is_sent_whole, self._reader.parts[-1:]))
+        return self.keep_alive() if not data and (is_withholding or self._compacts) else data
 
     def keep_alive(self) -> bytes:
-        """An event, because Codex does not count a comment as a sign of life."""
+        """A sign of life. It is an event, because Codex does not count a comment as one."""
         return self._start() + self.event("keepalive")
 
     def end(self, usage: Usage) -> bytes:
         data = self._start() + self._render(self._reader.finish())
         response = self._finished(usage)
+        for kind in ("added", "done") if self._compacts else ():
+            data += self.event(f"response.output_item.{kind}", output_index=0, item=response["output"][0])
         return data + self.event(f"response.{response['status']}", response=response)
 
     def error(self, error: ApiError) -> bytes:
@@ -63,7 +74,7 @@ class ResponseWriter:
 
     def snapshot(self, status: str, **fields: Any) -> Json:
         """The Response as it stands."""
-        output = [self._item(part) for part in self._reader.parts if part.state != "held"]
+        output = [self._item(part) for part in self._reader.parts if part.state != "held" and not self._compacts]
         blank = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         return {**jsonio.loads(self._head), "model": self.model, "status": status, "output": output, **blank, **fields}
 
@@ -83,7 +94,10 @@ class ResponseWriter:
 
     def _finished(self, usage: Usage) -> Json:
         counts = _usage(usage, self._reader.reasoning_tokens(usage))
-        if reason := _CUT_SHORT.get(self._reader.finish_reason):
+        if self._compacts:
+            output = [_compaction(self._request_id, summary_in(self._reader.parts))]
+            self.last = self.snapshot("completed", usage=counts, completed_at=int(time.time()), output=output)
+        elif reason := _CUT_SHORT.get(self._reader.finish_reason):
             self.last = self.snapshot("incomplete", usage=counts, incomplete_details={"reason": reason})
         else:
             self.last = self.snapshot("completed", usage=counts, completed_at=int(time.time()))
@@ -92,6 +106,8 @@ class ResponseWriter:
     def _render(self, steps: Iterable[Step]) -> bytes:
         events = []
         for step, part, text in steps:
+            if self._compacts:
+                continue
             if step == "add":
                 events.append(b"" if self._is_sent_whole(part) else self._delta(part, text))
             elif part.kind == "call" and self._toolbox.find(part.name).built_in:  # its item's type depends on it all
@@ -146,7 +162,7 @@ class ResponseWriter:
         return {"type": "message", **item, "role": "assistant", "content": content, "phase": None}
 
     def _call(self, part: Part, item: Json, text: str) -> Json:
-        """A built-in tool's call whose arguments do not fit is a function's, and the client tells the model so."""
+        """A call's item. A built-in tool's whose arguments do not fit is a function's, which the client refuses."""
         tool, arguments = self._toolbox.find(part.name), None
         if tool.built_in and item["status"] != "incomplete":
             arguments = jsonio.object_or_none(part.text)
@@ -173,6 +189,12 @@ class ResponseWriter:
         return sse.named_event(kind, {"type": kind, "sequence_number": next(self._numbers), **fields})
 
 
+def _compaction(request_id: str, summary: str) -> Json:
+    if not summary:
+        raise ApiError(502, "The model wrote no summary. Try again, or with another model.", "compaction_failed")
+    return {"type": "compaction", "id": f"cmp_{request_id}", "encrypted_content": seal(summary), "created_by": None}
+
+
 def error_body(error: ApiError) -> Json:
     """OpenAI's shape, with the code by which its clients know an overflow on any engine."""
     body = error.openai_body()
@@ -182,7 +204,7 @@ def error_body(error: ApiError) -> Json:
 
 
 def _failure_code(error: ApiError) -> str:
-    """Codex decides by this whether to try again."""
+    """The code of a failed Response, by which Codex decides whether to try again."""
     if is_overflow(error):
         return "context_length_exceeded"
     if error.status == 429:

@@ -3,9 +3,10 @@
 from llm_server.front.dialects.content_blocks.call_ids import ids_in
 from llm_server.front.dialects.content_blocks.fields import not_one_of, objects, other_fields, without_nulls
 from llm_server.front.dialects.responses.echo import echo
-from llm_server.front.dialects.responses.items import History, not_stored
+from llm_server.front.dialects.responses.items import History
+from llm_server.front.dialects.responses.reply import ReplyPlan
 from llm_server.front.dialects.responses.tools import Toolbox
-from llm_server.protocol.errors import bad_field
+from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 
@@ -25,29 +26,33 @@ _TRANSLATED_OR_DROPPED = frozenset(
 )
 
 
-def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, Toolbox]:
-    """The chat request, and the toolbox that gives the reply's calls their own names back."""
+def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, ReplyPlan]:
+    """The chat request, and what is needed to write its reply. References to stored items are filled in already."""
     for field, fix in _NEEDS_STATE.items():
         if body.get(field):
-            raise not_stored(field, fix)
+            message = f"'{field}' is not supported, since this server does not store what it names. {fix}."
+            raise ApiError(400, message, "unsupported_parameter", param=field)
     toolbox = Toolbox()
     toolbox.add_from(body)
-    messages = History(toolbox, allow_media_urls).read(body)
-    toolbox.taken_ids = ids_in(messages)
+    history = History(toolbox, allow_media_urls)
+    messages = history.read(body)
     length_field = "max_tokens" if body.get("max_output_tokens") is None else "max_output_tokens"
     length = optional(body, length_field, int)
     if length is not None and length < 1:
         raise bad_field(length_field, "must be at least 1")
-    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages} | toolbox.take_chat_fields(body)
-    chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body), response_format=_format(body))
+    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages}
+    chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body))
+    shape_of_answer = toolbox.take_chat_fields(body) | without_nulls(response_format=_format(body))
+    if not history.ends_in_trigger:
+        chat |= shape_of_answer
     if "message.output_text.logprobs" in (optional(body, "include", list) or ()):
         chat |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
     echo(body)  # refuses now what could not be repeated in the reply
-    return chat, toolbox
+    return chat, ReplyPlan(toolbox, ids_in(messages), history.ends_in_trigger)
 
 
 def _effort(body: Json) -> str | None:
-    """The request's, unless an item has changed it since."""
+    """The reasoning effort: the request's, unless an item has changed it since."""
     effort = optional(optional(body, "reasoning", dict) or {}, "effort", str, "reasoning.")
     for item, where in objects(body, "input") if isinstance(body.get("input"), list) else ():
         if item.get("type") == "configuration_update":

@@ -11,9 +11,10 @@ from llm_server.front.dialects.responses.request import to_chat
 from llm_server.front.dialects.responses.stored.background import BackgroundResponse
 from llm_server.front.dialects.responses.stored.foreground import StoringWriter
 from llm_server.front.dialects.responses.stored.listing import listed_item
+from llm_server.front.dialects.responses.stored.lookup import find, ref_of, resolve, why_gone
 from llm_server.front.dialects.responses.stored.reading import read_events
 from llm_server.front.dialects.responses.stored.service import current_responses
-from llm_server.front.dialects.responses.stored.turn import Turn, find, read_turn, ref_of, resolve, why_gone
+from llm_server.front.dialects.responses.stored.turn import Turn, read_turn
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.errors import answer_errors_with
 from llm_server.front.http.paging import number_in_query, page_of, wants_oldest_first
@@ -118,9 +119,9 @@ def compact_conversation() -> Response:
     earlier, own = resolve(current_responses().store, caller, context.settings, body)
     if not isinstance(own, list) or not (items := earlier + own):
         raise bad_field("input", "must be a string or a list of items, unless 'previous_response_id' is given")
-    chat, toolbox = to_chat(summary_request(body, items), context.settings.allow_media_urls)
+    chat, plan = to_chat(summary_request(body, items), context.settings.allow_media_urls)
     inference = open_chat(context, chat)
-    writer = ResponseWriter(inference.id, model, inference.prepared.created, {}, toolbox)
+    writer = ResponseWriter(inference.id, model, inference.prepared.created, {}, plan)
     kept = kept_messages(items, inference.id, gateway.catalog.context_length(model))
     del body, earlier, own, items, chat  # only their bytes are kept while it waits
     return json_response(compaction(whole_reply(inference, writer), kept))

@@ -41,7 +41,6 @@ class Toolbox:
     """A request's tools: as functions for the engine, and by their own names for the calls in the reply."""
 
     def __init__(self) -> None:
-        self.taken_ids: frozenset[str] = frozenset()  # by the history's calls
         self._tools: dict[str, Tool] = {}
         self._functions: dict[str, Json] = {}
 
@@ -116,6 +115,6 @@ def wrap_free_text(text: str) -> str:
 
 
 def unwrap_free_text(arguments: str) -> str:
-    """Arguments of another shape go to the client as they are, and its tool tells the model what is wrong."""
+    """A custom tool's text. Arguments of another shape go as they are, and the tool tells the model so."""
     text = (jsonio.object_or_none(arguments) or {}).get("input")
     return text if isinstance(text, str) else arguments

@@ -1,1 +1,1 @@
-"""The protocols of text-generation-webui, KoboldAI, llama.cpp and Ollama, as chat front ends speak them."""
+"""The protocols of text-generation-webui, KoboldAI and llama.cpp, as chat front ends speak them."""

@@ -26,7 +26,7 @@ def kobold_error(error: ApiError) -> Response:
 
 
 def as_text(error: ApiError) -> str:
-    """For a stream whose front ends read nothing but its text, and would show a broken reply as a whole one."""
+    """An error as text, for front ends that read nothing else and would show a broken reply as a whole one."""
     return f"\n\n[Error: {error.message}]"
 
 
@@ -59,7 +59,7 @@ def stop_own_requests(context: RequestContext) -> bool:
 
 
 def was_stopped_by_caller(error: ApiError) -> bool:
-    """Such a reply ends normally. One that the admin cancels is still an error."""
+    """Whether the client stopped its own reply, which then ends normally. The admin's cancel is an error."""
     return isinstance(error, StoppedByCaller)
 
 
@@ -79,5 +79,5 @@ def whole_text(inference: Inference) -> tuple[str, str]:
 
 
 def default_model(context: RequestContext) -> str:
-    """These protocols know one model: the one that a request gets when it names none."""
+    """The model that a request gets when it names none. These protocols know only that one."""
     return context.gateway.find_model(None, context.caller)

@@ -23,7 +23,7 @@ GUESSED_CONTEXT = 2048  # for a backend that reports none; these clients need a 
 
 
 class KoboldStream:
-    """It ends by closing: a [DONE] would break its clients' parsers."""
+    """KoboldCpp's stream. It ends by closing: a [DONE] would break its clients' parsers."""
 
     def __init__(self) -> None:
         self._finish_reason = "stop"
@@ -59,7 +59,7 @@ def generate_stream() -> Response:
 
 @routes.route("/api/extra/generate/check", methods=["GET", "POST"])
 def text_so_far() -> Response:
-    """Only the front that holds a request has its text."""
+    """The text of the caller's running request. Only the front that holds the request has it."""
     context, text = current_context(), ""
     context.count_poll()
     if wanted := common.own_requests(context, context.json(allow_empty=True)):

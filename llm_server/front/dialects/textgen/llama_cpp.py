@@ -17,7 +17,7 @@ routes = Blueprint("llama_cpp", __name__)
 
 
 class LlamaCppStream:
-    """Each choice ends in an event with `stop: true`, and there is no end marker."""
+    """llama.cpp's stream. Each choice ends in an event with `stop: true`, and there is no end marker."""
 
     def __init__(self, inference: Inference) -> None:
         self._inference = inference
@@ -59,7 +59,7 @@ def complete() -> Response:
 
 @routes.get("/props")
 def properties() -> Response:
-    """The template is empty because a model's backends may each have their own."""
+    """The model's name and context. The template is empty because a model's backends may each have their own."""
     context = current_context()
     model = context.gateway.find_model(request.args.get("model"), context.caller)
     defaults = {"n_ctx": context.gateway.catalog.context_length(model) or 0}

@@ -1,4 +1,4 @@
-"""What SillyTavern's text-completion types ask, beside the model list, before they call a server connected."""
+"""The routes that name the default model. SillyTavern asks one of them before it calls a server connected."""
 
 from flask import Blueprint, Response
 

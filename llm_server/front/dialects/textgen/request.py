@@ -55,7 +55,7 @@ def read_genkey(given: Json) -> str:
 
 
 def read_samplers(given: Json) -> Json:
-    """Only those that are given and switched on, so that the engine's defaults hold for the rest."""
+    """The samplers that are given and switched on, so that the engine's defaults hold for the rest."""
     samplers: Json = {}
     for name, read, *aliases in _SAMPLERS:
         field = next((field for field in (name, *aliases) if given.get(field) not in (None, "", [], {})), None)

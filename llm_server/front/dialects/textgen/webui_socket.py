@@ -109,7 +109,7 @@ class Session:
         self._held -= size
 
     def _next_frame(self) -> bytes | None:
-        """None once the socket has ended, has idled for timeouts.client, or is idle on a front that is draining."""
+        """The next request. None once the socket has ended, has idled too long, or is idle in a drain."""
         deadline = time.monotonic() + self._gateway.settings.current.timeouts.client
         while (frame := self._socket.receive(0 if self._gateway.is_draining else DRAIN_CHECK_SECONDS)) is None:
             if self._socket.end or self._gateway.is_draining or time.monotonic() > deadline:
@@ -117,7 +117,7 @@ class Session:
         return frame
 
     def _serve(self, frame: bytes) -> bool:
-        """Returns whether the reply has told the client why the socket is ending."""
+        """Answers one request. Returns whether the reply has told the client why the socket is ending."""
         gateway = self._gateway
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         self._details, names = None, {}
@@ -191,7 +191,7 @@ def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Js
 
 
 def _key_in(frame: Json) -> str | None:
-    """A browser cannot set headers on a handshake, so clients merge them into the frame."""
+    """The key in a request. A browser cannot set headers on a handshake, so clients merge them into the frame."""
     headers = {name.lower(): value for name, value in frame.items() if isinstance(value, str)}
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else None)

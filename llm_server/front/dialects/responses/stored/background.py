@@ -55,7 +55,7 @@ class BackgroundResponse:
     @classmethod
     def new(cls, gateway: Gateway, ref: Ref, user: str, turn: Turn, inference: Inference) -> Self:
         prepared = inference.prepared
-        writer = ResponseWriter(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
+        writer = ResponseWriter(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.plan)
         return cls(gateway, ref, user, turn, writer, secrets.token_hex(8))
 
     @classmethod
@@ -65,9 +65,9 @@ class BackgroundResponse:
         if (logged := store.seize(ref, holder)) is None or (stored := store.read(ref, with_inputs=True)) is None:
             return None
         request, items = jsonio.loads(stored.request), [jsonio.loads(data) for _, data in stored.inputs]
-        chat, toolbox = to_chat(request["asked"] | {"input": items}, request["allow_media_urls"])
-        turn, head = Turn(request["asked"], as_items(items), toolbox), stored.response
-        writer = ResponseWriter(ref.id.removeprefix("resp_"), head["model"], head["created_at"], turn.asked, toolbox)
+        chat, plan = to_chat(request["asked"] | {"input": items}, request["allow_media_urls"])
+        turn, head = Turn(request["asked"], as_items(items), plan), stored.response
+        writer = ResponseWriter(ref.id.removeprefix("resp_"), head["model"], head["created_at"], turn.asked, plan)
         seized = cls(gateway, ref, stored.user, turn, writer, holder)
         for chunks in logged[1:]:
             seized._add_run(chunks, writer.events(chunks))

@@ -3,7 +3,8 @@
 import contextlib
 
 from llm_server.front.dialects.responses.reply import ResponseWriter
-from llm_server.front.dialects.responses.stored.turn import Turn, ref_of, room_in
+from llm_server.front.dialects.responses.stored.lookup import ref_of
+from llm_server.front.dialects.responses.stored.turn import Turn, room_in
 from llm_server.front.http.context import RequestContext
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol.jsonio import Json
@@ -12,11 +13,11 @@ from llm_server.queue.responses import ResponseStore
 
 
 class StoringWriter(ResponseWriter):
-    """The response is stored before its client sees it end, so the next request can refer to it through any front."""
+    """Stores the response before its client sees it end, so the next request can refer to it through any front."""
 
     def __init__(self, context: RequestContext, inference: Inference, turn: Turn) -> None:
         prepared = inference.prepared
-        super().__init__(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.toolbox)
+        super().__init__(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.plan)
         self._context = context
         self._inputs = turn.inputs
 

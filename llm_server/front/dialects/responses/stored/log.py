@@ -27,7 +27,7 @@ def no_room() -> ApiError:
 
 
 class Log:
-    """It keeps every run, since a Redis that fails over can lose the last ones. Methods may raise TakenOver."""
+    """The runs of events. All are kept, since a Redis that fails over can lose some. Methods may raise TakenOver."""
 
     def __init__(self, store: ResponseStore, settings: LiveSettings, ref: Ref, holder: str) -> None:
         self.ref = ref
@@ -38,7 +38,7 @@ class Log:
         self._settings = settings
 
     def flush(self, has_started: bool) -> bool:
-        """Returns whether there was room."""
+        """Writes the runs that Redis lacks, and returns whether there was room."""
 
         def append() -> int | str:
             room = room_in(self._settings.current)
@@ -53,7 +53,7 @@ class Log:
         return False
 
     def finish(self, user: str, inputs: Sequence[Item], response: Json, last_events: bytes) -> None:
-        """What has not been flushed is written with the end, in one step."""
+        """Stores the ended response, in one step with any runs that have not been flushed."""
 
         def save() -> str:
             settings = self._settings.current

@@ -45,6 +45,6 @@ def read_events(store: ResponseStore, news: ResponseNews, ref: Ref, after: int, 
 
 
 def _error(code: str, message: str) -> bytes:
-    """It is no part of the log, so it has no number to resume from."""
+    """An error event. It is no part of the log, so it has no number to resume from."""
     error = {"code": code, "message": message, "param": None}
     return sse.named_event("error", {"type": "error", **error, "error": error})

@@ -2,29 +2,26 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from llm_server.front.auth.caller import Caller
+from llm_server.front.dialects.responses.reply import ReplyPlan
 from llm_server.front.dialects.responses.request import to_chat
-from llm_server.front.dialects.responses.tools import Toolbox
+from llm_server.front.dialects.responses.stored.lookup import MAX_ITEMS, resolve, turned_off
 from llm_server.protocol import jsonio
-from llm_server.protocol.errors import ApiError, bad_field
-from llm_server.protocol.fields import optional, required
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.queue import redis_keys
-from llm_server.queue.responses import Item, Ref, ResponseStore, Room, Stored
+from llm_server.queue.responses import Item, ResponseStore, Room
 from llm_server.settings.model import MEGABYTE, Settings
 
-MAX_ITEMS = 4096  # of one stored conversation, which a script walks in one go
 _ITEM_OVERHEAD = 400
-_ID = re.compile(r"resp_[0-9a-f]{24}")
 
 
 @dataclass
 class Turn:
     asked: Json  # without `input`. Its `store` says whether the response will be stored
     inputs: list[Item]  # the whole conversation so far, if it is to be stored
-    toolbox: Toolbox
+    plan: ReplyPlan
 
     @property
     def may_truncate(self) -> bool:
@@ -35,87 +32,25 @@ def room_in(settings: Settings) -> Room:
     return Room(settings.responses.max_mb_per_client * MEGABYTE, settings.responses.max_mb * MEGABYTE)
 
 
-def ref_of(caller: Caller, response_id: str) -> Ref:
-    return Ref(response_id, redis_keys.safe(caller.id))
-
-
-def find(store: ResponseStore, caller: Caller, response_id: str, with_inputs: bool = False) -> Stored | None:
-    """Somebody else's response is not found, just as one that never was."""
-    stored = store.read(ref_of(caller, response_id), with_inputs) if _ID.fullmatch(response_id) else None
-    return stored if stored and stored.user == caller.user else None
-
-
 def read_turn(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[Turn, Json]:
     """Reads a request into its turn, and the chat request that stands for it."""
     earlier, items = resolve(store, caller, settings, body)
     asked = {name: value for name, value in body.items() if name != "input"}
     try:
         whole = earlier + items if isinstance(items, list) else items
-        chat, toolbox = to_chat(asked | {"input": whole}, settings.allow_media_urls)
+        chat, plan = to_chat(asked | {"input": whole}, settings.allow_media_urls)
     except ApiError as error:
         raise _counted_from_own_input(error, len(earlier)) from None
     is_background, wants_store = optional(body, "background", bool), optional(body, "store", bool) is not False
     if is_background and not settings.responses.enabled:
-        raise _turned_off("background", "Set 'stream' for a long reply")
+        raise turned_off("background", "Set 'stream' for a long reply")
     inputs = None
     if settings.responses.enabled and (wants_store or is_background):
         inputs = _storable(earlier + (items or []), settings)
     if is_background and inputs is None:
         limit = f"{MAX_ITEMS} items, limits.body_mb and responses.max_mb_per_client"
         raise ApiError(413, f"A background response is stored, and this one is too large ({limit}).", "too_large")
-    return Turn(asked | {"store": wants_store and inputs is not None}, inputs or [], toolbox), chat
-
-
-def resolve(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[list[Json], Any]:
-    """The items of the earlier turns, and this one's own. An `input` of the wrong type is left for `to_chat`."""
-    previous, given = optional(body, "previous_response_id", str), body.get("input")
-    earlier = _conversation_of(store, caller, settings, previous) if previous else []
-    if isinstance(given, str):
-        return earlier, [{"role": "user", "content": given}]
-    if isinstance(given, list):
-        return earlier, _with_references_filled(store, caller, settings, given)
-    return earlier, [] if given is None and previous else given
-
-
-def _conversation_of(store: ResponseStore, caller: Caller, settings: Settings, response_id: str) -> list[Json]:
-    field = "previous_response_id"
-    if not settings.responses.enabled:
-        raise _turned_off(field, "Send the whole conversation in 'input'")
-    if (stored := find(store, caller, response_id, with_inputs=True)) is None:
-        message = f"Previous response with id {response_id[:64]!r} not found. {why_gone(settings)}"
-        raise ApiError(400, message, "previous_response_not_found", param=field)
-    if stored.is_running:
-        raise bad_field(field, "names a response that is still running. Wait for it to end")
-    return [*(jsonio.loads(data) for _, data in stored.inputs), *stored.response["output"]]
-
-
-def _with_references_filled(store: ResponseStore, caller: Caller, settings: Settings, given: list[Any]) -> list[Any]:
-    ids = {
-        index: required(item, "id", str, f"input[{index}].")
-        for index, item in enumerate(given)
-        if isinstance(item, dict) and _is_reference(item)
-    }
-    if not ids:
-        return given
-    if not settings.responses.enabled:
-        raise _turned_off(f"input[{min(ids)}].id", "Set 'store' to false, so that your client sends the item itself")
-    if len(ids) > MAX_ITEMS:
-        raise bad_field("input", f"may refer to at most {MAX_ITEMS} items")
-    most = settings.limits.body_mb
-    if (found := store.read_items(redis_keys.safe(caller.id), caller.user, [*ids.values()], most * MEGABYTE)) is None:
-        raise ApiError(413, f"The items that 'input' refers to are over {most:g} MB (limits.body_mb).", "too_large")
-    items = list(given)
-    for index, data in zip(ids, found, strict=True):
-        if not data:
-            message = f"Item with id {ids[index][:64]!r} not found. {why_gone(settings)}"
-            raise ApiError(404, message, "item_not_found", param=f"input[{index}].id")
-        items[index] = jsonio.loads(data)
-    return items
-
-
-def _is_reference(item: Json) -> bool:
-    kind = item.get("type")
-    return kind == "item_reference" or (kind is None and "id" in item and item.keys() <= {"id", "type"})
+    return Turn(asked | {"store": wants_store and inputs is not None}, inputs or [], plan), chat
 
 
 def _storable(items: list[Json], settings: Settings) -> list[Item] | None:
@@ -137,13 +72,3 @@ def _counted_from_own_input(error: ApiError, earlier: int) -> ApiError:
     own = f"input[{int(place[1]) - earlier}]"
     message, param = (text.replace(place[0], own, 1) for text in (error.message, place.string))
     return ApiError(error.status, message, error.code, param=param)
-
-
-def why_gone(settings: Settings) -> str:
-    hours = settings.responses.keep_hours
-    return f"A response is kept for {hours:g} h (responses.keep_hours), unless 'store' is false or room runs out."
-
-
-def _turned_off(field: str, fix: str) -> ApiError:
-    message = f"'{field}' needs stored responses, which the admin has turned off (responses.enabled). {fix}."
-    return ApiError(400, message, "unsupported_parameter", param=field)

@@ -1,0 +1,88 @@
+"""Finds a client's stored responses, and the items that a request refers to."""
+
+import re
+from typing import Any
+
+from llm_server.front.auth.caller import Caller
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.fields import optional, required
+from llm_server.protocol.jsonio import Json
+from llm_server.queue import redis_keys
+from llm_server.queue.responses import Ref, ResponseStore, Stored
+from llm_server.settings.model import MEGABYTE, Settings
+
+MAX_ITEMS = 4096  # of one stored conversation, which a script walks in one go
+_ID = re.compile(r"resp_[0-9a-f]{24}")
+
+
+def ref_of(caller: Caller, response_id: str) -> Ref:
+    return Ref(response_id, redis_keys.safe(caller.id))
+
+
+def find(store: ResponseStore, caller: Caller, response_id: str, with_inputs: bool = False) -> Stored | None:
+    """The caller's response. Somebody else's is not found, just as one that never was."""
+    stored = store.read(ref_of(caller, response_id), with_inputs) if _ID.fullmatch(response_id) else None
+    return stored if stored and stored.user == caller.user else None
+
+
+def resolve(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[list[Json], Any]:
+    """The items of the earlier turns, and this one's own. An `input` of the wrong type is left for `to_chat`."""
+    previous, given = optional(body, "previous_response_id", str), body.get("input")
+    earlier = _conversation_of(store, caller, settings, previous) if previous else []
+    if isinstance(given, str):
+        return earlier, [{"role": "user", "content": given}]
+    if isinstance(given, list):
+        return earlier, _with_references_filled(store, caller, settings, given)
+    return earlier, [] if given is None and previous else given
+
+
+def _conversation_of(store: ResponseStore, caller: Caller, settings: Settings, response_id: str) -> list[Json]:
+    field = "previous_response_id"
+    if not settings.responses.enabled:
+        raise turned_off(field, "Send the whole conversation in 'input'")
+    if (stored := find(store, caller, response_id, with_inputs=True)) is None:
+        message = f"Previous response with id {response_id[:64]!r} not found. {why_gone(settings)}"
+        raise ApiError(400, message, "previous_response_not_found", param=field)
+    if stored.is_running:
+        raise bad_field(field, "names a response that is still running. Wait for it to end")
+    return [*(jsonio.loads(data) for _, data in stored.inputs), *stored.response["output"]]
+
+
+def _with_references_filled(store: ResponseStore, caller: Caller, settings: Settings, given: list[Any]) -> list[Any]:
+    ids = {
+        index: required(item, "id", str, f"input[{index}].")
+        for index, item in enumerate(given)
+        if isinstance(item, dict) and _is_reference(item)
+    }
+    if not ids:
+        return given
+    if not settings.responses.enabled:
+        raise turned_off(f"input[{min(ids)}].id", "Set 'store' to false, so that your client sends the item itself")
+    if len(ids) > MAX_ITEMS:
+        raise bad_field("input", f"may refer to at most {MAX_ITEMS} items")
+    most = settings.limits.body_mb
+    if (found := store.read_items(redis_keys.safe(caller.id), caller.user, [*ids.values()], most * MEGABYTE)) is None:
+        raise ApiError(413, f"The items that 'input' refers to are over {most:g} MB (limits.body_mb).", "too_large")
+    items = list(given)
+    for index, data in zip(ids, found, strict=True):
+        if not data:
+            message = f"Item with id {ids[index][:64]!r} not found. {why_gone(settings)}"
+            raise ApiError(404, message, "item_not_found", param=f"input[{index}].id")
+        items[index] = jsonio.loads(data)
+    return items
+
+
+def _is_reference(item: Json) -> bool:
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and "id" in item and item.keys() <= {"id", "type"})
+
+
+def why_gone(settings: Settings) -> str:
+    hours = settings.responses.keep_hours
+    return f"A response is kept for {hours:g} h (responses.keep_hours), unless 'store' is false or room runs out."
+
+
+def turned_off(field: str, fix: str) -> ApiError:
+    message = f"'{field}' needs stored responses, which the admin has turned off (responses.enabled). {fix}."
+    return ApiError(400, message, "unsupported_parameter", param=field)
