@@ -8,9 +8,6 @@ import click
 
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
-from llm_server.cli.output import json_option as json_option
-from llm_server.cli.output import print_json as print_json
-from llm_server.cli.output import print_table as print_table
 from llm_server.cli.output import warn
 from llm_server.protocol.errors import ApiError
 from llm_server.records import durability, location
