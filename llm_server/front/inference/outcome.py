@@ -64,10 +64,10 @@ def log_outcome(outcome: Outcome) -> None:
         "prompt_tokens": outcome.usage.prompt,
         "tokens": outcome.usage.generated,
         "attempts": outcome.attempts,
-        "pauses": outcome.pauses or None,
         "outcome": outcome.result,
         "status": outcome.status,
-        "code": outcome.code,
+        "code": outcome.code,  # new fields go after this one, since people's patterns rely on the order
+        "pauses": outcome.pauses or None,
         "user": outcome.caller.user_name or None,
         "client_request_id": outcome.client_request_id,
     }
