@@ -3,7 +3,6 @@
 ANTHROPIC, RESPONSES = "dialects/test_anthropic.py::", "dialects/test_responses.py::"
 FRONT_ENDS, BAD_REQUESTS = "dialects/test_front_ends.py::", "proxy/test_bad_requests.py::"
 CANNOT_CONTINUE = "failures/test_failover.py::test_where_continuing_would_be_wrong_the_reply_ends_in_an_error"
-DEEP_QUEUE = "watching/test_admin.py::test_a_deep_queue_is_listed_in_part_with_every_client_in_it"
 
 DIFFERENCES = {
     "An estimate refused prompts, and cut replies short, that the engine would have served. Now the engine judges.": [
@@ -37,7 +36,6 @@ DIFFERENCES = {
         FRONT_ENDS + "test_what_clients_ask_first[/api/tags-expected10]",
         "watching/test_admin.py::test_counters_are_the_sum_over_all_fronts",
     ],
-    "A newcomer waited for the whole of another client's long reply. Now that reply is paused for it.": [DEEP_QUEUE],
     "Requests that were already queued could overshoot a quota. Now each reserves its tokens first.": [
         "records/test_keys.py::test_a_quota_cannot_be_dodged_by_queueing_ahead",
     ],
@@ -52,4 +50,3 @@ DIFFERENCES = {
         "watching/test_public.py::test_no_script_turns_text_into_markup",
     ],
 }
-SOMETIMES = {DEEP_QUEUE}  # whether it fails depends on timing

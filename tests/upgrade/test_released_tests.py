@@ -1,4 +1,6 @@
-"""0.1.0's own tests of the HTTP API, against this release. differences.py explains each one that fails."""
+"""0.1.0's own tests of the HTTP API, against this release. differences.py explains each one that fails,
+and plugin.py what is changed for them.
+"""
 
 import json
 import shutil
@@ -9,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.installs import REPOSITORY
-from tests.upgrade.differences import DIFFERENCES, SOMETIMES
+from tests.upgrade.differences import DIFFERENCES
 
 pytestmark = [pytest.mark.large, pytest.mark.timeout(900)]
 
@@ -37,17 +39,17 @@ def their_tests(released, tmp_path_factory):
     (folder / "llm_server").symlink_to(REPOSITORY / "llm_server")
     for name in ("tests/conftest.py", "tests/support/stack.py"):
         shutil.copy(REPOSITORY / name, folder / name)
-    shutil.copy(Path(__file__).with_name("moved_names.py"), folder / "tests/support")
+    shutil.copy(Path(__file__).with_name("plugin.py"), folder / "tests/support")
     return folder
 
 
 @pytest.mark.parametrize("file", FILES)
 def test_only_the_explained_tests_fail(their_tests, tmp_path, file):
-    options = ["-p", "tests.support.moved_names", "-o", f"cache_dir={tmp_path}", "-m", "not slow and not large"]
+    options = ["-p", "tests.support.plugin", "-o", f"cache_dir={tmp_path}", "-m", "not slow and not large"]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--timeout=400", *options, f"tests/{file}"]
     result = subprocess.run(command, cwd=their_tests, capture_output=True, text=True)
     assert result.returncode in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED), result.stdout + result.stderr
     record = tmp_path / "v/cache/lastfailed"
     failed = {name.removeprefix("tests/") for name in json.loads(record.read_text())} if result.returncode else set()
     explained = {name for names in DIFFERENCES.values() for name in names if name.startswith(file)}
-    assert failed - SOMETIMES == explained - SOMETIMES, result.stdout
+    assert failed == explained, result.stdout
