@@ -15,6 +15,7 @@ from llm_server.queue.reader import Reader
 MOST_WAITING_LISTED = 100
 TOP_CLIENTS = 10
 SECONDS_TO_PAUSE = 0.1
+SHORTEST_WAIT = 0.1  # for a model that is full, since 0 says that a slot is free
 RESULTS = ("ok", "cancelled", "refused", "error")
 
 
@@ -58,7 +59,7 @@ def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) ->
     outlook = catalog.outlooks.get(model, Outlook(waiting, would_pause=False))
     if outlook.would_pause:
         return SECONDS_TO_PAUSE
-    return round(catalog.seconds_until_turn(model, min(waiting, outlook.ahead) + 1), 1)
+    return max(SHORTEST_WAIT, round(catalog.seconds_until_turn(model, min(waiting, outlook.ahead) + 1), 1))
 
 
 def is_full(catalog: Catalog, model: str) -> bool:
