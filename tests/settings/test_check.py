@@ -10,6 +10,7 @@ import yaml
 from click.testing import CliRunner
 
 from llm_server.cli import main
+from tests.support.waiting import wait_until
 
 LITELLM = """\
 # my proxy
@@ -115,3 +116,8 @@ def test_the_starter_file_is_valid_and_points_to_files_that_exist(run_on, tmp_pa
     named = re.findall(r"(?m)^# (?:Every setting|The manual): (.*)", path.read_text())
     assert [Path(each).is_file() for each in named] == [True, True]
     assert run_on(path.read_text(), "check").exit_code == 0
+
+
+def test_a_daemon_says_which_backend_it_leaves_to_another(rig):
+    stack = rig.stack({"backend_url": rig.backend().url, "runs_on": "gpu-l"}, ready=False)
+    wait_until(lambda: "a daemon named 'gpu-l' runs" in stack.daemons[0].log, "the warning")
