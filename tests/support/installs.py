@@ -25,9 +25,9 @@ def conda_env(name: str, *specs: str) -> Path:
     return _cached(f"conda/{name}", specs, install)
 
 
-def program(name: str, package: str | None = None) -> str:
+def program(name: str) -> str:
     """The program on PATH, or else conda-forge's."""
-    return shutil.which(name) or str(conda_env(package or name, package or name) / "bin" / name)
+    return shutil.which(name) or str(conda_env(name, name) / "bin" / name)
 
 
 def python_env(name: str, *requirements: str) -> Path:

@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from tests.front.monitoring.figures import ADMIN_KEY, once, overview, samples
+from tests.front.monitoring.promtool import promtool
 from tests.support.clients import events, text_of
-from tests.support.installs import program
 from tests.support.processes import LLM_SERVER
 from tests.support.scripted import counting
 from tests.support.waiting import wait_until
@@ -176,7 +176,7 @@ def test_promtool_accepts_the_metrics(stack):
     stack.chat(model="made-up")
     text_of(events(stack.chat(model=ODD_MODEL, stream=True)))
     once(lambda: samples(stack), lambda found: found["time_to_first_token_seconds_count", ODD_MODEL])
-    command = [program("promtool", "prometheus"), "check", "metrics"]
+    command = [promtool(), "check", "metrics"]
     result = subprocess.run(command, input=stack.get("/metrics", key=METRICS_KEY).content, capture_output=True)
     assert (result.returncode, result.stdout.strip(), result.stderr.strip()) == (0, b"", b"")
 
