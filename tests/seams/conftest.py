@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from llm_server.queue import redis_keys
 from tests.conftest import Rig
 from tests.failures.stories import Engine
 from tests.support.on_demand import Journal
+from tests.support.waiting import wait_until
 
 ADMIN_KEY = "admin-key-for-the-seams"
 SETTINGS = {
@@ -16,7 +18,7 @@ SETTINGS = {
         {"name": "ann", "key": "ann", "group": "class"},
         {"name": "counted", "key": "counted", "group": "class", "tokens_per_day": 10**8},
         {"name": "urgent", "key": "urgent", "priority": 1},
-        {"name": "frugal", "key": "frugal", "tokens_per_day": 100},
+        *({"name": name, "key": name, "tokens_per_day": 100} for name in ("frugal", "thrifty")),
     ],
     "default_model": "m",
     "fallbacks": {"fragile": ["m"]},
@@ -43,7 +45,8 @@ def _cluster(tmp_path_factory):
 @pytest.fixture
 def cluster(_cluster):
     """`engine` and `fragile` have one slot each. The models `first` and `second` take turns on a device."""
-    _cluster.stack.wait_ready()
+    redis = _cluster.stack.wait_ready().redis.client
+    wait_until(lambda: redis.zcard(redis_keys.LEASES) >= 4, "both web processes of the first front to join", 60)
     yield _cluster
     _cluster.engine.forget()
     _cluster.fragile.forget()

@@ -4,6 +4,8 @@ import pytest
 
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story
+from tests.support.clients import events
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -20,3 +22,21 @@ def test_a_plain_reply_whose_only_engine_dies_starts_over_on_the_fallback(cluste
     fragile.stop()
     assert reply.result().flaws(story) == {}
     assert [len(call.body["messages"]) for call in cluster.engine.calls_for(story)] == [1]
+
+
+def test_a_background_stream_keeps_its_model_when_another_front_takes_it_over(cluster, fragile):
+    stack, gate, story = cluster.stack, Gate([cluster.engine]), Story(12)
+    fragile.stop()
+    asked = {"model": "fragile", "input": story.prompt, "max_output_tokens": 12, "background": True, "stream": True}
+    with stack.post("/v1/responses", asked, key="ann", front=1, stream=True) as response:
+        created = next(read := events(response))["response"]
+        next(event for event in read if event["type"] == "response.output_text.delta")
+    fragile.start()
+    stack.wait_ready()
+    stack.fronts[1].terminate()
+    stack.fronts[1].start()
+    gate.open()
+    client = stack.openai("ann")
+    ended = wait_until(lambda: (latest := client.responses.retrieve(created["id"])).usage and latest)
+    assert (ended.model, ended.output_text) == ("m", story.text)
+    assert fragile.calls_for(story) == []

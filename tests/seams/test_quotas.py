@@ -1,22 +1,42 @@
-"""Requests near the end of a quota, which wait at their front for the ones before them."""
+"""A request near the end of a quota waits at its front. It outlasts Redis's troubles, as one in the queue does."""
 
 import json
+
+import pytest
 
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story
 from tests.support.clients import text_of
+from tests.support.waiting import wait_until
 
 
-def test_one_that_waits_for_its_quota_outlasts_a_restart_of_redis(cluster, background):
-    stack, gate, first, second = cluster.stack, Gate([cluster.engine]), Story(40), Story(3)
-    running = background(listen, stack.url, first, key="frugal")
-    gate.wait_for(1)
-    waiting = stack.chat(second.prompt, key="frugal", stream=True, max_tokens=3)  # returns at its first keep-alive
-    stack.redis.kill()
-    lines = waiting.iter_lines(chunk_size=None)
+def restart(redis, lines, gate):
+    redis.kill()
     for _ in range(8):  # it looks at its quota more often than it sends these
         assert next(lines) in (b": keep-alive", b"")
-    stack.redis.start()
+    redis.start()
     gate.open()
+
+
+def fill(redis, lines, gate):
+    def refusals():
+        return redis.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0)
+
+    before = refusals()
+    redis.client.config_set("maxmemory", 1)
+    try:
+        gate.open()
+        wait_until(lambda: not gate.held and refusals() > before + 1, "Redis to refuse it")
+    finally:
+        redis.client.config_set("maxmemory", 0)
+
+
+@pytest.mark.parametrize(("trouble", "key"), [(fill, "thrifty"), (restart, "frugal")])
+def test_one_that_waits_for_its_quota_ends_whole(cluster, background, trouble, key):
+    stack, gate, first, second = cluster.stack, Gate([cluster.engine]), Story(40), Story(3)
+    running = background(listen, stack.url, first, key=key)
+    gate.wait_for(1)
+    waiting = stack.chat(second.prompt, key=key, stream=True, max_tokens=3)  # returns at its first keep-alive
+    trouble(stack.redis, lines := waiting.iter_lines(chunk_size=None), gate)
     assert text_of(json.loads(line[6:]) for line in lines if line.startswith(b"data: {")) == second.text
     assert running.result().flaws(first) == {}

@@ -65,7 +65,7 @@ class Inference:
         self._draft: list[bytes] = []  # the events of a plain reply that is being continued
         self._retries = Retries()
         self._error: ApiError | None = None
-        self._is_admitted = False
+        self._is_admitted = self._has_waited_for_admission = False
         self._was_taken_over = False
         self._is_closed = False
         self.arrived = time.monotonic()
@@ -201,19 +201,18 @@ class Inference:
 
     def _wait_for_admission(self, admission: Admission) -> Iterator[KeepAlive]:
         """Once it is waiting, it outlasts an outage of Redis, as it would in the queue."""
-        has_waited = False
         while not self._error:
             try:
                 if admission.is_granted():
                     return
             except QueueUnavailable as error:
-                if not has_waited:
+                if not self._has_waited_for_admission:
                     raise refusals.queue_unavailable(error) from None
                 yield from self._back_off(SECONDS_BETWEEN_TRIES)
             if time.monotonic() > self._wait_deadline:
                 raise refusals.waited_too_long(self.prepared.settings, 1)
             admission.wait()
-            has_waited = True
+            self._has_waited_for_admission = True
             if self._keep_alives.is_due(time.monotonic()):
                 yield KeepAlive()
 
@@ -224,7 +223,8 @@ class Inference:
         try:
             verdict = attempt.submit(prepared.request.content, is_admitted=False, has_had_turn=False)
         except QueueUnavailable as error:
-            raise refusals.queue_unavailable(error) from None
+            refusal = refusals.queue_unavailable(error)
+            raise (AttemptFailed(refusal, "lost") if self._has_waited_for_admission else refusal) from None
         self.verdict = verdict
         self.headers |= refusals.rate_headers(verdict, prepared.caller)
         if not verdict.is_accepted:

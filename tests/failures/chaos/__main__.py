@@ -21,7 +21,7 @@ def main(requests, faults, seed, lease):
     click.echo(f"Batches, and stored and background responses: {report.lasting}")
     click.echo(f"Paused: {report.paused}. Sent to the hosted API: {report.overflowed}")
     click.echo(f"Whole replies by feature: {dict(report.whole_by_feature)}")
-    click.echo(f"MB at a quarter: {report.megabytes[len(report.megabytes) // 4]}; at the end: {report.megabytes[-1]}")
+    click.echo(f"MB at a quarter: {report.early_megabytes}; at the end: {report.megabytes[-1]}")
     click.echo(f"Keys left in Redis: {report.keys_left}")
     click.echo("\n".join(report.shortfalls()) or "Every check passed.")
     raise SystemExit(bool(report.shortfalls()))

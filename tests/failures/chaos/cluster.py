@@ -25,6 +25,7 @@ KEYS = {name: f"key-{SECRET}-of-the-chaos-run-{name}" for name in TERMS}
 PASSED_ON = {"unknown_field": {"kept": [1]}}
 REFUSAL = {"message": "refused", "type": "as_asked"}
 SECONDS_TO_FILL = 30
+LONGEST_HOLD_SECONDS = 6  # of one answer while the slots fill. It must stay under timeouts.first_token
 
 
 class WatchedEngine(Engine):
@@ -64,7 +65,7 @@ class WatchedEngine(Engine):
         if "temperature" in call.body and call.text.startswith(SECRET) and not PASSED_ON.items() <= call.body.items():
             cluster.violations.append("an unknown field was dropped")
         if self is not cluster.fragile:
-            call.wait(cluster.engines_may_answer)
+            call.wait(cluster.engines_may_answer, LONGEST_HOLD_SECONDS)
         if not is_text:
             self.before_token(call, 0)
             return other_endpoints.answer(call)

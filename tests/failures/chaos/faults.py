@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 import requests
 
+from tests.failures.chaos import other_endpoints
 from tests.support.scripted import HungUp
 from tests.support.waiting import wait_until
 
@@ -48,7 +49,7 @@ def fail_requests(cluster, random):
     spoil = random.choice([refuse, lambda call: call.write(b"data: <html>\n\n"), _end_early])
 
     def trouble(call):
-        spoil(call)
+        (refuse if call.path in other_endpoints.PATHS else spoil)(call)  # opaque bytes would rightly be passed on
         raise HungUp
 
     _trouble(cluster, random, trouble, random.uniform(0.3, 1))

@@ -97,7 +97,8 @@ class LastingWork(Clients):
             path = f"/v1/responses/{read[0]['response']['id']}?stream=true&starting_after={len(read) - 1}"
             _read_some(self._get(random, deadline, path, stream=True), read, random)
         self._once(random, "DELETE", f"/v1/responses/{read[0]['response']['id']}")
-        assert [event["sequence_number"] for event in read] == list(range(len(read)))
+        numbers = [event["sequence_number"] for event in read]
+        assert numbers == list(range(len(read))), numbers
         text = "".join(event["delta"] for event in read if event["type"] == "response.output_text.delta")
         if read[-1]["type"] == "response.failed":
             assert story.text.startswith(text), text

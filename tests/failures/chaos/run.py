@@ -44,8 +44,13 @@ class Report:
         whole = self.replies["whole"] + self.replies["whole, prompt estimated"]
         return whole / sum(count for name, count in self.replies.items() if name not in left_out)
 
+    @property
+    def early_megabytes(self):
+        """A quarter of the way, but not before the third round: the heap takes a few faults to reach its height."""
+        return self.megabytes[: max(2, len(self.megabytes) // 4) + 1][-1]
+
     def shortfalls(self):
-        early, last = self.megabytes[len(self.megabytes) // 4], self.megabytes[-1]
+        early, last = self.early_megabytes, self.megabytes[-1]
         grown = [name for name in last if last[name] > early[name] + MOST_GROWTH_MB]
         found = self.violations + [f"the {name} grew from {early[name]} to {last[name]} MB" for name in grown]
         if self.replies["whole, prompt estimated"] > MOST_ESTIMATED * self.replies["whole"]:

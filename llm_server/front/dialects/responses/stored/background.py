@@ -21,9 +21,10 @@ from llm_server.front.dialects.responses.stored.turn import Turn, as_items, room
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import new_request_id
 from llm_server.front.http.responses import as_api_error
+from llm_server.front.inference.defaults import with_defaults
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.tasks import TakenOver
-from llm_server.protocol import jsonio
+from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.responses import Ref, ResponseStore, Run
@@ -69,6 +70,9 @@ class BackgroundResponse:
         turn, head = Turn(request["asked"], as_items(items), plan), stored.response
         writer = ResponseWriter(ref.id.removeprefix("resp_"), head["model"], head["created_at"], turn.asked, plan)
         seized = cls(gateway, ref, stored.user, turn, writer, holder)
+        if first := next(iter(sse.chunks(b"".join(logged[1:2]))), None):  # a fallback may have begun the reply
+            defaults = gateway.catalog.defaults_for(chat.get("model"), gateway.settings.current)
+            chat, writer.model = with_defaults(chat, defaults) | {"model": first["model"]}, first["model"]
         for chunks in logged[1:]:
             seized._add_run(chunks, writer.events(chunks))
         seized._log.saved = len(logged)
