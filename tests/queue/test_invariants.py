@@ -126,6 +126,11 @@ class Queue(RuleBasedStateMachine, ScriptedQueue):
             self.open[job["id"]] = job["front"]
             if twice:
                 assert self.call("submit", *arguments)[0] == b"accepted"
+        for victim in after.running:
+            if "yields_to" in victim and "yields_to" not in before.jobs.get(victim["id"], {}):
+                assert "background" in victim or victim["yields_to"] != job["id"], "only a batch makes way at once"
+                self.seen["asked at once"] += 1
+                self.decline(victim)
 
     def waiting_of(self, client):
         return lambda view: sum(job["client"] == client for job in view.waiting)
@@ -353,5 +358,5 @@ def test_the_invariants_hold_after_every_step(redis):
     seen = collections.Counter()
     run_state_machine_as_test(lambda: Queue(redis, seen), settings=settings(max_examples=40, stateful_step_count=50))
     reached = {"run", "started", "held", "end", "lost", "shed", "cancel", "client_requests", "queue_requests"}
-    reached |= {"pause", "paused for an equal", "declined", "contested"}
+    reached |= {"pause", "paused for an equal", "declined", "contested", "asked at once"}
     assert reached <= seen.keys(), "the sequences should reach every kind of transition"

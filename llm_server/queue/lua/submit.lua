@@ -2,7 +2,7 @@
 -- Admits a job, then starts or queues it. The only script that Redis refuses when it is out of memory.
 -- ARGV: the job as JSON, its client's terms as JSON (a limit that is absent is lifted), the payload.
 -- Returns {verdict, requests left this minute, ms until the minute ends, backend if it started at once}.
---include endings
+--include pausing
 --include rate
 
 local BACKGROUND_PRIORITY = -101
@@ -92,6 +92,11 @@ end
 call('HSET', K.payloads, job.id, payload)
 enqueue(job)
 match({[job.pool] = true})
-local verdict = call('HEXISTS', K.payloads, job.id) == 1 and refusal()
-if verdict then drop_waiting(get_job(job.id)) end
+local is_waiting = call('HEXISTS', K.payloads, job.id) == 1
+local verdict = is_waiting and refusal()
+if verdict then
+  drop_waiting(get_job(job.id))
+elseif is_waiting and not job.background and lowest_pausable_priority(job.pool) == BACKGROUND_PRIORITY then
+  reclaim(job.pool)
+end
 return answer(verdict or 'accepted')

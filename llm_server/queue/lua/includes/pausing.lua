@@ -1,7 +1,7 @@
 -- Takes a slot from a reply that can go on later, for a waiting job that is owed one. One pause at a time in a pool.
 --include endings
 
-local WAIT_BEFORE_PAUSING_MS = 80
+local WAIT_BEFORE_PAUSING_MS = 80  -- a slot may come free by itself. Background work makes way at once
 local ANSWER_MS = 1000  -- for the daemon to pause the job, or to decline
 local MOST_CANDIDATES, MOST_LANES = 64, 16
 
@@ -68,16 +68,21 @@ local function claimants_in(pool, lowest_priority)
   return heads
 end
 
+local function lowest_pausable_priority(pool)
+  local lowest = tonumber(call('ZRANGE', K.pausable .. pool, 0, 0, 'WITHSCORES')[2])
+  return lowest and math.floor(lowest / ORDER_RANGE)
+end
+
 -- Asks for a pause if one is owed. Returns the ms until a job will have waited long enough for one, if any.
 local function reclaim(pool)
-  local lowest = tonumber(call('ZRANGE', K.pausable .. pool, 0, 0, 'WITHSCORES')[2])
+  local lowest = lowest_pausable_priority(pool)
   if not lowest or state.has_strays or call('EXISTS', K.pausing .. pool) == 1 then return nil end
   local candidates, soonest
-  for _, head in ipairs(claimants_in(pool, math.floor(lowest / ORDER_RANGE))) do
+  for _, head in ipairs(claimants_in(pool, lowest)) do
     candidates = candidates or candidates_in(pool)
     local job = get_job(head.id)
     local victim, early_ms = victim_for(job, candidates), job.submitted + WAIT_BEFORE_PAUSING_MS - now()
-    if victim and early_ms > 0 then
+    if victim and early_ms > 0 and not victim.background then
       soonest = math.min(soonest or early_ms, early_ms)
     elseif victim then
       victim.yields_to = job.id
