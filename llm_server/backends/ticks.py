@@ -11,7 +11,7 @@ import gevent
 from gevent import monkey
 
 TICK_SECONDS_PER_STREAM = 0.001
-LONGEST_TICK_SECONDS = 0.04  # text that grows 25 times a second still looks smooth
+LONGEST_TICK_SECONDS = 0.05  # text that grows 20 times a second still looks smooth
 
 
 class TickedReads:

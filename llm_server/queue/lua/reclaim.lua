@@ -3,6 +3,10 @@
 -- ARGV: the daemon, then as JSON: those backends, each with whether it has no time for pauses just now; its jobs
 -- that cannot be paused just now; those that can again.
 -- Returns the ms until another call is worth making, or 0 if nothing is in sight.
+--include state
+
+-- Most calls find nothing to do, and defining the rest would be most of their cost.
+if state.waiting == 0 and ARGV[3] == '[]' and ARGV[4] == '[]' and not string.find(ARGV[2], 'true') then return 0 end
 --include pausing
 
 local pools = {}
