@@ -354,8 +354,18 @@ def redis(tmp_path):
     server.kill()
 
 
+def play_both_kinds_of_pause(queue):
+    """Random sequences are not sure to reach these."""
+    queue.start()
+    job = {"user": "", "model": "a", "priority": 0, "context": 0, "avoid": "", "continues": "", "pausable": "chat"}
+    for client in ("free", "free", "batch", "one", "two"):  # the last finds every slot taken
+        queue.submit_one("front0", job | {"client": client})
+    queue.pause(accepts=True, twice=False)
+
+
 def test_the_invariants_hold_after_every_step(redis):
     seen = collections.Counter()
+    play_both_kinds_of_pause(Queue(redis, seen))
     run_state_machine_as_test(lambda: Queue(redis, seen), settings=settings(max_examples=40, stateful_step_count=50))
     reached = {"run", "started", "held", "end", "lost", "shed", "cancel", "client_requests", "queue_requests"}
     reached |= {"pause", "paused for an equal", "declined", "contested", "asked at once"}

@@ -6,5 +6,5 @@
 
 local MOST_RUNS = 200
 local response, events, skipped = get_response(ARGV[1], ARGV[2]), K.response_events .. ARGV[2], tonumber(ARGV[3])
-if not response or (response.holder == '' and call('LLEN', events) < skipped) then return {'gone', {}} end
+if not response then return {'gone', {}} end
 return {response.holder == '' and 'ended' or 'running', call('LRANGE', events, skipped, skipped + MOST_RUNS - 1)}

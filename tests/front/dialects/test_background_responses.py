@@ -71,6 +71,16 @@ def assert_whole(events):
     assert events[-1].response.usage.output_tokens == TOKENS
 
 
+def test_a_reader_is_told_when_events_that_it_has_read_were_lost_and_written_anew(stack, here, there, go_on):
+    response_id = read_ten_tokens(begin(here, stream=True))[0].response.id
+    read_ten_tokens(reader := there.responses.retrieve(response_id, stream=True))
+    log = redis_keys.RESPONSE_EVENTS + response_id
+    stack.redis.client.lset(log, -1, stack.redis.client.lindex(log, -1) + b"event: another\ndata: {}\n\n")
+    with pytest.raises(openai.APIError, match="lost some events"):
+        next(reader)
+    go_on.set()
+
+
 def test_it_is_queued_at_once_and_polled_through_any_front(here, there, backend, go_on):
     running, waiting = [begin(here) for _ in range(2)], begin(here)
     assert waiting.status == "queued"
