@@ -213,7 +213,7 @@ def test_several_keys_change_at_once_by_name_glob_or_group(stack):
         ("POST", "groups", {}, 400, "name"),
         ("PATCH", "groups/in-yaml", {"priority": 1}, 409, "config file"),
         ("DELETE", "keys", None, 400, "required"),
-        ("DELETE", "keys?group=", None, 404, "no such"),
+        ("DELETE", "keys?group=", None, 404, "No group is named"),
         ("DELETE", "keys/*", None, 404, "keys list"),
         ("POST", "bans", {"client": "user:" + "0" * 32}, 404, "Nobody"),
         ("POST", "bans", {"client": "group:nope"}, 404, "groups list"),
