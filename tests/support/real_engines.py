@@ -46,7 +46,7 @@ def llama_server(slots=2, context=4096, extra_args=(), model=None):
 
 
 def llama_command(port, slots, context, *more):
-    program = conda_env("llama.cpp", "llama.cpp=*=cpu*") / "bin/llama-server"
+    program = conda_env("llama.cpp", "llama.cpp * cpu*") / "bin/llama-server"
     return [str(word) for word in (program, "-t", 1, "-np", slots, "-c", context, "--offline", *_address(port), *more)]
 
 
@@ -88,7 +88,7 @@ def whisper_server(model):
 @contextmanager
 def ollama(slots=2, context=2048, names=(MODEL,)):
     """Ollama with room for one of these models, which it loads at the first request."""
-    program = conda_env("ollama", "ollama=*=cpu*") / "bin/ollama"
+    program = conda_env("ollama", "ollama * cpu*") / "bin/ollama"
     weights, port = gguf_model(), free_port()
     with tempfile.TemporaryDirectory() as home:
         settings = {

@@ -171,7 +171,7 @@ def test_ollama_embeds_with_a_real_embedder_and_cuts_what_it_cannot_hold(rig):
 
 
 def test_ollamas_own_command_lists_shows_and_runs(proxy, tmp_path):
-    program = conda_env("ollama", "ollama=*=cpu*") / "bin/ollama"
+    program = conda_env("ollama", "ollama * cpu*") / "bin/ollama"
 
     def run(*words):
         settings = {"HOME": str(tmp_path), "OLLAMA_HOST": proxy.url, "OLLAMA_NO_CLOUD": "1"}
