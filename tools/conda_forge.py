@@ -4,6 +4,7 @@ python tools/conda_forge.py FOLDER SPEC...
 """
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -19,3 +20,4 @@ if __name__ == "__main__":
         asyncio.run(install(*sys.argv[1:]))
     except Exception as error:  # rattler's errors have no base class of their own
         sys.exit(f"Cannot install {', '.join(sys.argv[2:])} from conda-forge: {error}")
+    os._exit(0)  # rattler's threads can abort an interpreter that is shutting down
