@@ -228,11 +228,13 @@ def test_a_waiting_client_sees_its_place(line, stack):
     line.order()
 
 
-def test_reserved_slots_are_for_the_idle_and_the_important(rig, background):
+@pytest.mark.parametrize("pause", [True, False])
+def test_reserved_slots_are_for_the_idle_and_the_important(rig, background, pause):
     backend, gate = rig.backend(), threading.Event()
     backend.script = lambda call: (call.text != "long" or call.wait(gate), call.count())
     keys = [{"name": "a", "key": "a"}, {"name": "b", "key": "b"}, {"name": "vip", "key": "vip", "priority": 1}]
-    stack = rig.stack({"backend_url": backend.url, "concurrent_gens": 3, "reserved_slots": 1}, keys=keys)
+    cluster = {"backend_url": backend.url, "concurrent_gens": 3, "reserved_slots": 1}
+    stack = rig.stack(cluster, keys=keys, scheduler={"pause": pause})
     flood = [background(stack.chat, "long", key="vip")]
     wait_until(lambda: backend.calls)
     flood += [background(stack.chat, "long", key="a") for _ in range(3)]

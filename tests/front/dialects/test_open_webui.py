@@ -137,7 +137,8 @@ def test_another_person_asks_about_a_large_document(proxy, signed_in):
     asked = {"model": "my-reranker", "query": QUESTION, "documents": list(cited)}
     ranked = proxy.post("/v1/rerank", asked, key=KEY).json()["results"]
     assert [result["index"] for result in ranked] == list(range(len(cited)))
-    assert list(cited.values()) == pytest.approx([result["relevance_score"] for result in ranked], abs=0.02)
+    # Scores move by some 0.05 from one call to another. The passages' scores lie over 1 apart.
+    assert list(cited.values()) == pytest.approx([result["relevance_score"] for result in ranked], abs=0.1)
     wait_until(lambda: models_used_by(proxy, "Bo") == {"my-model", "my-embedder", "my-reranker"}, "Bo's usage")
     assert "my-embedder" not in models_used_by(proxy, "Ada")
     assert " status=429" not in proxy.logs

@@ -59,7 +59,8 @@ local function find_room(open, wish, is_idle)
     local backend = get_backend(id)
     if backend.busy < usable_slots(backend, wish, is_idle) and (not wish.model or suits(backend, wish)) then
       if backend.overflow then return unloaded or backend end
-      if not is_spare or may_borrow_spare(wish, backend) then
+      local is_reserved_for_it = backend.reserved > 0 and wish.priority > 0
+      if not is_spare or is_reserved_for_it or may_borrow_spare(wish, backend) then
         if not (wish.model and get_offer(backend, wish.model).unloaded) then return backend end
         unloaded = unloaded or backend
       end
