@@ -13,6 +13,7 @@ DIFFERENCES = {
         BAD_REQUESTS + "test_a_wrong_field_is_named[/v1/chat/completions-body13-400-messages]",
         BAD_REQUESTS + "test_a_wrong_field_is_named[/v1/completions-body19-400-prompt]",
         BAD_REQUESTS + "test_a_wrong_field_is_named[/v1/completions-body20-400-prompt]",
+        "backends/test_controller.py::test_a_failure_is_an_error_code",
     ],
     "Some engines ignore max_completion_tokens, and so escaped the clamp. The limit now goes as max_tokens.": [
         BAD_REQUESTS + "test_no_spelling_of_the_length_escapes_the_clamp[fields3-sent3]",
