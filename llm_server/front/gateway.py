@@ -102,16 +102,24 @@ class Gateway:
         tag: str = "",
         uploads: tuple[Upload, ...] = (),
         background: bool = False,
+        sent_elsewhere: bytes | None = None,
     ) -> Inference:
-        """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets."""
+        """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets.
+
+        A request that another front admitted comes with the events that it had sent. No quota refuses it again.
+        """
         caller = caller.as_user(body.get("user"))
-        self.records.admit(caller)
+        if sent_elsewhere is None:
+            self.records.admit(caller)
         body = self.with_files_read(caller, body)
         make = prepare_for_background if background else prepare
         prepared = make(self.live_catalog, self.settings.current, request_id, caller, kind, body)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
-        inference.admission = self._reservations.admission(inference)
+        if sent_elsewhere is None:
+            inference.admission = self._reservations.admission(inference)
+        else:
+            inference.resume(sent_elsewhere)
         self.requests.add(inference)
         return inference
 

@@ -143,6 +143,18 @@ def test_what_could_come_out_differently_is_never_paused(flood, fields):
     assert not flood.is_let_in("vip")
 
 
+@pytest.mark.parametrize("limit", [{"max_tokens": TOKENS}, {}], ids=str)
+def test_a_completion_is_paused_only_if_it_states_its_length(flood, stack, backend, background, limit):
+    script = backend.script
+    backend.script = lambda call: (call.body.setdefault("max_tokens", TOKENS), script(call))
+    body = {"prompt": "long", "stream": True, **limit}
+    replies = [background(lambda: stack.post("/v1/completions", body, key="ann").text) for _ in range(2)]
+    wait_until(lambda: len(flood.stalled) == 2)
+    assert flood.is_let_in("vip") == bool(limit)
+    flood.finish()
+    assert all(reply.result().endswith("data: [DONE]\n\n") for reply in replies)
+
+
 def test_a_tool_call_under_way_is_not_paused_but_another_reply_is(flood, stack, backend):
     flood.fill(slots=1)
     script = backend.script
@@ -214,6 +226,16 @@ def test_the_spare_slot_is_kept_only_once_somebody_else_has_come(flood, stack):
     assert stack.chat(key="bob").ok
     assert stack.waiting() == 1
     flood.finish()
+
+
+def test_a_higher_priority_takes_a_reserved_slot_from_the_last_reply_that_can_pause(rig, background):
+    backend = rig.backend()
+    stack = rig.stack({"backend_url": backend.url, "concurrent_gens": 3, "reserved_slots": 1}, **SETTINGS)
+    flood = Flood(stack, backend, background)
+    flood.fill("ann", slots=1)
+    flood.fill("vip", seed=1)
+    assert flood.is_let_in("vip", seed=1)
+    assert flood.finish() == [counting(TOKENS)] * 4
 
 
 def test_the_estimate_for_a_newcomer_knows_that_a_reply_would_be_paused(flood, stack):

@@ -7,6 +7,7 @@ queued hands its tokens back to a live request.
 
 import time
 from collections import deque
+from typing import NamedTuple
 
 from gevent.event import Event
 
@@ -30,7 +31,11 @@ TEMPLATE_TOKENS = 64
 SECONDS_BETWEEN_TRIES = 0.25  # another front's requests end unseen
 LONGEST_SLEEP = 1
 
-Person = tuple[str, str, bool]  # the client, its user, and whether this is their background work
+
+class Person(NamedTuple):
+    client: str
+    user: str
+    is_background: bool  # their background work has a line of its own
 
 
 def most_tokens(prepared: PreparedRequest) -> int:
@@ -74,8 +79,7 @@ class Reservation:
         self._all = reservations
         self._id = request_id
         self._caller, self._settings, self._tokens = prepared.caller, prepared.settings, most_tokens(prepared)
-        self._is_background = prepared.background
-        self._person = (self._caller.id, self._caller.user, prepared.background)
+        self._person = Person(self._caller.id, self._caller.user, prepared.background)
         self._line = reservations.lines.setdefault(self._person, Line())
         self._line.members += 1
         self._names: list[str] = []
@@ -90,7 +94,7 @@ class Reservation:
             return True
         if not self._is_in_line:
             self._join_line()
-        if not self._is_background:
+        if not self._person.is_background:
             self._displace_queued_lines()
         return False
 
@@ -104,8 +108,8 @@ class Reservation:
                 inference.abort(ApiError(429, "Live requests need what is left of the quota.", "quota_needed"))
 
     def _is_behind_live_work(self) -> bool:
-        live = (first for first in self._all.first_in_line if not first._is_background)
-        return self._is_background and any(map(self._shares_a_quota_with, live))
+        live = (first for first in self._all.first_in_line if not first._person.is_background)
+        return self._person.is_background and any(map(self._shares_a_quota_with, live))
 
     def _reserve(self) -> bool:
         """Half of what is left is kept for people who hold nothing, since a group's members share a quota."""
@@ -132,7 +136,7 @@ class Reservation:
         return self._is_holding
 
     def _join_line(self) -> None:
-        waiting, caller, is_background = self._line.waiting, self._caller, self._is_background
+        waiting, caller, is_background = self._line.waiting, self._caller, self._person.is_background
         for verdict, limit in (
             (Verdict("user_requests", 0, 0, ""), None if is_background else caller.user_limits.queued_requests),
             (Verdict("client_requests", 0, 0, ""), None if is_background else caller.queued_requests),

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from gevent.event import Event
 from gevent.pool import Group
 
 from llm_server.front import refusals
-from llm_server.front.batches.folder import Folder, in_thread
+from llm_server.front.batches.folder import Folder
 from llm_server.front.batches.journal import Journal, Verdict
 from llm_server.front.batches.lines import LineRequest, is_worth_waiting_out, result_of
 from llm_server.front.batches.plan import Plan, read_line
@@ -80,13 +79,11 @@ class Feeder:
         yield from zip(requests, self._read(requests), strict=True)
 
     def _read(self, requests: list[int]) -> list[bytes]:
-        def read() -> list[bytes]:
-            with open(self._folder.root / self._batch.input_path, "rb") as file:
-                return [os.pread(file.fileno(), self._plan.sizes[each], self._plan.offsets[each]) for each in requests]
-
-        while requests:
+        """Waits out a folder that cannot be read. The lines that are running go on meanwhile."""
+        spans = [(self._plan.offsets[each], self._plan.sizes[each]) for each in requests]
+        while spans:
             try:
-                return in_thread(read)
+                return self._folder.read(self._batch.input_path, spans)
             except OSError as error:
                 self.obstacle = ApiError(503, f"The batch's input cannot be read: {error.strerror}.")
                 gevent.sleep(1)

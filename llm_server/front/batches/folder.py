@@ -9,7 +9,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
@@ -62,17 +62,18 @@ class Folder:
 
         return in_thread(find)
 
-    def read(self, path: str, offset: int, size: int) -> bytes:
-        def read() -> bytes:
+    def read(self, path: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """The bytes of each span, which is an offset and a size."""
+
+        def read() -> list[bytes]:
             with open(self.root / path, "rb") as file:
-                file.seek(offset)
-                return file.read(size)
+                return [os.pread(file.fileno(), size, offset) for offset, size in spans]
 
         return in_thread(read)
 
     def pieces(self, path: str) -> Iterator[bytes]:
         offset = 0
-        while piece := self.read(path, offset, PIECE_BYTES):
+        while piece := self.read(path, [(offset, PIECE_BYTES)])[0]:
             offset += len(piece)
             yield piece
 

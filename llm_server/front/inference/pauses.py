@@ -11,6 +11,8 @@ def would_go_on_unchanged(request: Request) -> bool:
     """Whether a continued reply is as good as an undisturbed one. A failover asks less, since it has no choice."""
     if not request.endpoint.generates_text or request_obstacle(request):
         return False
+    if request.kind == "completion" and request.max_tokens is None:
+        return False  # the engine's default length, 16 tokens in vLLM, would count from the pause
     body = request.body
     return not (_has_seed(body) or _has_logprobs(body))
 

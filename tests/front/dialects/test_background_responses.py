@@ -15,7 +15,11 @@ from tests.support.waiting import wait_until
 
 SETTINGS = {
     "fronts": 2,
-    "keys": [{"name": "ann", "key": "ann"}, {"name": "slow", "key": "slow", "limits": {"requests_per_minute": 1}}],
+    "keys": [
+        {"name": "ann", "key": "ann"},
+        {"name": "slow", "key": "slow", "limits": {"requests_per_minute": 1}},
+        {"name": "poor", "key": "poor", "tokens_per_day": 12},
+    ],
     "responses": {"max_mb_per_client": 1},
     "timeouts": {"keep_alive": 0.4, "drain": 0.5},
 }
@@ -194,6 +198,22 @@ def test_a_front_that_is_stopped_hands_over(stack, here, there, backend, go_on):
     stream.close()
     go_on.set()
     assert_whole([*first, *rest_after(there, first)])
+    stack.fronts[0].start()
+
+
+def test_a_reply_that_is_handed_over_is_counted_once_and_outlasts_its_quota(stack, backend, go_on):
+    here, there = (stack.openai("poor", front) for front in range(2))
+    first = read_ten_tokens(stream := begin(here, stream=True))
+    assert stack.fronts[0].terminate() == 0
+    stream.close()
+    go_on.set()
+    assert_whole(events := [*first, *rest_after(there, first)])
+
+    def spent():
+        return stack.get("/v1/usage", key="poor", front=1).json()["day"]["tokens"]
+
+    wait_until(lambda: spent() >= TOKENS, "the reply to be counted")
+    assert spent() == events[-1].response.usage.total_tokens
     stack.fronts[0].start()
 
 

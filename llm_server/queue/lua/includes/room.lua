@@ -23,8 +23,9 @@ local function could_pause(wish, backend)
   return not backend.overflow and (wish.pausable == 'afresh' or backend.continues[wish.pausable or ''])
 end
 
--- A job that could be asked to give it back may have the spare slot.
+-- A job that could be asked to give it back may have the spare slot. So may one for which the admin has reserved it.
 local function may_borrow_spare(wish, backend)
+  if backend.reserved > 0 and wish.priority > 0 then return true end
   return wish.pausable == 'afresh' or (could_pause(wish, backend) and (backend.keeps_jobs_until or 0) < now())
 end
 
@@ -59,8 +60,7 @@ local function find_room(open, wish, is_idle)
     local backend = get_backend(id)
     if backend.busy < usable_slots(backend, wish, is_idle) and (not wish.model or suits(backend, wish)) then
       if backend.overflow then return unloaded or backend end
-      local is_reserved_for_it = backend.reserved > 0 and wish.priority > 0
-      if not is_spare or is_reserved_for_it or may_borrow_spare(wish, backend) then
+      if not is_spare or may_borrow_spare(wish, backend) then
         if not (wish.model and get_offer(backend, wish.model).unloaded) then return backend end
         unloaded = unloaded or backend
       end

@@ -27,6 +27,7 @@ from llm_server.front.tasks import TakenOver
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage
 from llm_server.queue.responses import Ref, ResponseStore, Run
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
@@ -98,14 +99,14 @@ class BackgroundResponse:
 
     def resume(self, chat: Json, stored_caller: Json) -> None:
         """Queues the rest of a response that was taken over. Call `run` next."""
-        gateway = self._gateway
+        gateway, sent = self._gateway, b"".join(run.chunks for run in self._log.runs)
         try:
             caller = gateway.identifier.restore(stored_caller, gateway.settings.current)
-            inference = gateway.open(new_request_id(), caller, "chat", fitted(gateway, caller, chat), self._log.ref.id)
+            chat = fitted(gateway, caller, chat)
+            inference = gateway.open(new_request_id(), caller, "chat", chat, self._log.ref.id, sent_elsewhere=sent)
         except ApiError as error:
             self._failure = error
         else:
-            inference.resume(b"".join(run.chunks for run in self._log.runs))
             self._generate(inference)
 
     def run(self) -> None:
@@ -160,6 +161,8 @@ class BackgroundResponse:
             except Exception as error:
                 self._failure = as_api_error(error)
                 inference.abort(self._failure)
+                if self._failure.code in _THIS_FRONT_CANNOT:
+                    inference.usage = Usage()  # whoever takes over counts the whole reply
         self._has_news.set()
 
     def _stop(self, reason: ApiError | None) -> None:
