@@ -95,7 +95,8 @@ class LiveCatalog:
     def _expects_more_models(self, settings: Settings) -> bool:
         backends = self.current.backends
         since = [backend.down_since for backend in backends.values() if not backend.contexts and not backend.up]
-        if any(backend.id not in backends for backend in settings.cluster):
+        # A Redis that has just come back may hold no record of a backend, or an old one.
+        if since or any(backend.id not in backends for backend in settings.cluster):
             since.append(self._source.joined_at)
         return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
 

@@ -111,6 +111,23 @@ def test_replies_end_in_an_error_once_redis_has_been_away_too_long(rig, engine, 
     assert [process.terminate(15) for process in (*stack.fronts, *stack.daemons)] == [0, 0]
 
 
+def test_a_snapshot_from_before_an_engine_was_up_does_not_make_its_model_unknown(rig, background):
+    early, late = rig.backend(["other"]), rig.backend(started=False)
+    stack = rig.stack(early, late, slots=1, ready=False, timeouts={"outage": 4}).wait_ready(backends=1)
+    assert stack.chat(model="m").status_code == 404  # once it has been down for timeouts.outage
+    stack.redis.client.save()
+    late.start()
+    stack.wait_ready().daemons[0].signal_group(signal.SIGSTOP)
+    stack.redis.kill()
+    stack.redis.start()
+    wait_until(lambda: [entry["id"] for entry in stack.get("/v1/models").json().get("data", ())] == ["other"])
+    reply = background(stack.chat, model="m")
+    with pytest.raises(TimeoutError):
+        reply.result(0.5)
+    stack.daemons[0].signal_group(signal.SIGCONT)
+    assert reply.result().status_code == 200
+
+
 def test_a_large_request_survives_a_restart(rig, engine, background):
     only = engine()
     stack, gate = rig.stack(only, slots=1), Gate([only])
