@@ -19,11 +19,14 @@ from llm_server.settings.loading import Source
 
 log = logging.getLogger(__name__)
 
+OBJECTS_PER_COLLECTION = 5000  # at Python's 700, a deep queue's requests are scanned again and again
+
 
 def prepare(source: Source) -> LiveSettings:
     if not monkey.is_module_patched("socket"):
         _patch_all()
     gevent.config.track_greenlet_tree = False
+    gc.set_threshold(OBJECTS_PER_COLLECTION)
     raise_open_file_limit()
     settings = follow_or_exit(source)
     logs.configure(settings.current.log_format)

@@ -24,6 +24,8 @@ from llm_server.settings.model import LOWEST_PRIORITY, Settings, key_digest
 
 log = logging.getLogger(__name__)
 
+_LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
+
 
 class Identifier:
     def __init__(self, access: Access) -> None:
@@ -46,10 +48,11 @@ class Identifier:
 
     def restore(self, stored: Json, settings: Settings) -> Caller:
         """The caller that `Caller.stored` described, on today's terms. Raises ApiError if they are now refused."""
-        caller = self._holder_of(stored["digest"], ipaddress.ip_address(stored["address"]), settings)
+        caller = self._holder_of(stored["digest"], parse_address(stored["address"]) or _LOOPBACK, settings)
         if stored["digest"] and not caller.digest:
             self.access.require_records(settings)
-        caller = dataclasses.replace(caller, digest=stored["digest"]).as_hashed_user(*stored["user"])
+            caller = dataclasses.replace(caller, digest=stored["digest"])
+        caller = caller.as_hashed_user(*stored["user"])
         self.access.confirm(caller, settings)
         return caller
 
@@ -76,7 +79,7 @@ class Identifier:
         return _anonymous(self.address_of(environ, settings), settings)
 
     def address_of(self, environ: Environ, settings: Settings) -> Address:
-        address = parse_address(environ.get("REMOTE_ADDR") or "127.0.0.1") or ipaddress.IPv4Address("127.0.0.1")
+        address = parse_address(environ.get("REMOTE_ADDR") or "") or _LOOPBACK
         forwarded = environ.get("HTTP_X_FORWARDED_FOR")
         if not forwarded:
             return address
