@@ -179,14 +179,15 @@ class Assignment(NamedTuple):
     backend: str
     front: bytes
     payload: bytes  # an encoded Payload; empty if it is stored as a blob under the job's id
+    behind: bytes = b""  # the job whose slot it is to inherit
 
     def encode(self) -> bytes:
-        return b"%b %b %b" % (self.backend.encode(), self.front, self.payload)
+        return b"%b %b %b %b" % (self.backend.encode(), self.front, self.behind, self.payload)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        backend, front, payload = data.split(b" ", 2)
-        return cls(backend.decode(), front, payload)
+        backend, front, behind, payload = data.split(b" ", 3)
+        return cls(backend.decode(), front, payload, behind)
 
 
 class End(NamedTuple):

@@ -28,6 +28,7 @@ from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.job import Cancelled, JobRunner
 from llm_server.workers.pausing import Pauser
+from llm_server.workers.prefetch import PrefetchedJobs
 from llm_server.workers.served_backend import ServedBackend
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class Daemon:
         self._earlier_daemons = EarlierDaemons(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
+        self._prefetched = PrefetchedJobs()
         self._pauser = Pauser(self._link, self._runners)
         self._pacer = Pacer(BYTES_PER_TURN)
         self._ticks = TickedReads()
@@ -130,31 +132,48 @@ class Daemon:
             self._start(job, Assignment.decode(data))
         elif kind is MessageKind.CANCEL and job in self._runners:
             self._runners[job].interrupt(Cancelled())
+        elif kind is MessageKind.CANCEL:
+            self._prefetched.cancel(job)
         elif kind is MessageKind.PAUSE:
+            self._prefetched.hand_back(job)  # first, or it would inherit the slot
             self._pauser.ask(job)
         elif kind is MessageKind.COUNT:
             gevent.spawn(self._count_tokens, job, Assignment.decode(data))
         elif kind is MessageKind.ORDER and self._on_demand:
             self._on_demand.obey(Order.decode(data))
         elif kind is MessageKind.ROLL_CALL:
-            for missing in set(data.split()) - self._runners.keys():
+            for missing in set(data.split()) - self._runners.keys() - self._prefetched.jobs:
                 report_lost(self._link, missing)
         elif kind is MessageKind.CLUSTER:
             self._changed.set()
 
     def _start(self, job: bytes, assignment: Assignment) -> None:
         channel = ReplyChannel(self._batcher, assignment.front, job)
+        if assignment.behind in self._runners:
+            self._prefetched.add(assignment.behind, job, assignment, channel)
+        elif self._add_runner(job, assignment, channel):
+            gevent.spawn_raw(self._work, job, assignment.payload)
+
+    def _add_runner(self, job: bytes, assignment: Assignment, channel: ReplyChannel) -> bool:
         if (backend := self._backends.get(assignment.backend)) is None:
             channel.finish(None, (MessageKind.LOST, b""))
-            return
+            return False
         self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
-        gevent.spawn_raw(self._work, job, assignment.payload)
+        return True
 
     def _work(self, job: bytes, payload: bytes) -> None:
+        """Runs a job, and then any that inherit its slot."""
+        self._run(job, payload)
+        while (heir := self._prefetched.take(job)) and self._add_runner(heir.job, heir.assignment, heir.channel):
+            self._run(job := heir.job, heir.assignment.payload)
+
+    def _run(self, job: bytes, payload: bytes) -> None:
         try:
             self._runners[job].run(self._link, payload, self._pacer)
         finally:
             runner = self._runners.pop(job)
+            if not runner.has_succeeded:
+                self._prefetched.hand_back(job)
             if self._on_demand:
                 self._on_demand.had_job(runner)
 
@@ -176,6 +195,7 @@ class Daemon:
         now = time.monotonic()
         for runner in self._runners.values():
             runner.watch(now)
+        self._prefetched.watch(now)
 
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current

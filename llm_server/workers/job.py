@@ -34,6 +34,7 @@ class Cancelled(Exception):
 
 class JobRunner:
     def __init__(self, job: bytes, backend: ServedBackend, channel: ReplyChannel, timeouts: Timeouts) -> None:
+        self.has_succeeded = False
         self._job = job
         self._backend = backend
         self._channel = channel
@@ -159,6 +160,7 @@ class JobRunner:
             self._backend.job_succeeded(self._call.body["model"], seconds, 0 if self._call.parts else usage.generated)
             end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
             self._finish(self._call.cost(usage), (MessageKind.END, end.encode()))
+            self.has_succeeded = True
 
     def _finish(self, total_cost: float, ending: Piece) -> None:
         if not (

@@ -48,6 +48,7 @@ class View:
         listings = queue.table(redis_keys.LISTINGS)
         self.backends = {name: each | listings[name] for name, each in queue.table(redis_keys.BACKENDS).items()}
         self.running = [job for job in self.jobs.values() if "daemon" in job]
+        self.in_slots = [job for job in self.running if "behind" not in job]
         self.waiting = [job for job in self.jobs.values() if "daemon" not in job]
         self.pausable = {
             name.decode()

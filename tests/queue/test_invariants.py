@@ -152,13 +152,38 @@ class Queue(RuleBasedStateMachine, ScriptedQueue):
             assert job["id"] in self.table(redis_keys.JOBS)
             self.end_in_order(job, cost, twice)
 
+    @rule(model=st.sampled_from("ad"), lines=st.integers(3, 6))
+    def run_short_lines(self, model, lines):
+        for _ in range(lines):
+            self.submit_one("front0", {**ANY_NEEDS, "client": "batch", "user": "", "model": model, "priority": 0})
+        self.end_a_short_line(0)
+
+    @rule(index=PICK)
+    def end_a_short_line(self, index):
+        if job := self.pick(index, lambda job: "daemon" in job and "background" in job):
+            job["started"] += LEASE_MS  # however slowly this test runs
+            self.redis.hset(redis_keys.JOBS, job["id"], json.dumps(job))
+            self.end_in_order(job, 10)
+
+    def check_prefetch(self, view, job):
+        """It overtakes no live job that could have had the slot."""
+        self.seen["prefetched"] += 1
+        for rival in view.waiting:
+            if "background" not in rival and view.is_below_limits(rival, CLIENTS[rival["client"]]):
+                backend = view.backends[job["backend"]]
+                assert not view.could_start(rival, backend | {"busy": backend["busy"] - 1}), rival
+
     def end_in_order(self, job, cost, twice=False):
         """Ends a job, and checks that its slot goes to nobody out of turn."""
         before = self.view()
         self.call("finish", job["daemon"], job["id"], cost, f"end {job['id']} 2", "", twice=twice)
         after = self.view()
-        started = [each for each in after.running if "daemon" not in before.jobs[each["id"]]]
-        if len(started) != 1 or "yields_to" in job:
+        for each in after.running:
+            if "behind" in each and "daemon" not in before.jobs[each["id"]]:
+                self.check_prefetch(after, each)
+        self.seen.update(field for field in ("behind", "next") if field in job)
+        started = [each for each in after.in_slots if "daemon" not in before.jobs[each["id"]]]
+        if len(started) != 1 or {"yields_to", "behind", "next"} & job.keys():
             return
         winner, backend = before.jobs[started[0]["id"]], started[0]["backend"]
         between = before  # as it was while the slot was free
@@ -214,6 +239,8 @@ class Queue(RuleBasedStateMachine, ScriptedQueue):
             assert sum(each["share"] == victim["share"] for each in view.running) > 1
 
     def give_way(self, victim):
+        if "next" in victim:
+            self.call("finish", victim["daemon"], victim["next"], 0, f"end {victim['next']} 1", "")
         before = self.view()
         self.end_in_order(victim, victim["charged"])
         claimant = self.table(redis_keys.JOBS)[victim["yields_to"]]
@@ -310,7 +337,12 @@ class Queue(RuleBasedStateMachine, ScriptedQueue):
     def counts_are_true_and_no_slot_idles(self):
         view = self.view()
         for name, backend in view.backends.items():
-            assert backend["busy"] == sum(job["backend"] == name for job in view.running) <= backend["slots"]
+            assert backend["busy"] == sum(job["backend"] == name for job in view.in_slots) <= backend["slots"]
+        pairs = {(job["behind"], job["id"]) for job in view.running if "behind" in job}
+        assert pairs == {(job["id"], job["next"]) for job in view.in_slots if "next" in job}
+        for ahead, behind in ([view.jobs[name] for name in pair] for pair in pairs):
+            assert all(ahead[field] == behind[field] for field in ("daemon", "backend", "model", "background"))
+            assert behind["id"] not in view.pausable
         state = json.loads(self.redis.get(redis_keys.STATE))
         assert (state["waiting"], state["bytes"]) == (len(view.waiting), 10 * len(view.waiting))
         for name, terms in CLIENTS.items():
@@ -368,5 +400,14 @@ def test_the_invariants_hold_after_every_step(redis):
     play_both_kinds_of_pause(Queue(redis, seen))
     run_state_machine_as_test(lambda: Queue(redis, seen), settings=settings(max_examples=40, stateful_step_count=50))
     reached = {"run", "started", "held", "end", "lost", "shed", "cancel", "client_requests", "queue_requests"}
-    reached |= {"pause", "paused for an equal", "declined", "contested", "asked at once"}
+    reached |= {
+        "pause",
+        "paused for an equal",
+        "declined",
+        "contested",
+        "asked at once",
+        "prefetched",
+        "behind",
+        "next",
+    }
     assert reached <= seen.keys(), "the sequences should reach every kind of transition"

@@ -50,12 +50,12 @@ class Windows:
         return self._in_use.setdefault((owner, model), Window(lambda: self._size(model)))
 
     def _size(self, model: str) -> int:
-        """A line for every slot, and some more that wait, so that a slot which comes free is filled at once."""
+        """A line for every slot, and some more that are prefetched or wait, so that no slot idles."""
         catalog = self._gateway.catalog
         backends = catalog.models.get(model) or catalog.backends.values()  # an alias, if it was planned in an outage
         own = [backend for backend in backends if backend.overflow is None] or backends
         slots = sum(backend.slots for backend in own if not backend.removed)
-        return max(2, slots + min(slots, MOST_WAITING))
+        return max(2, slots + min(2 * slots, MOST_WAITING))
 
     def side_by_side(self, models: Iterable[str]) -> list[list[str]]:
         """Groups of models that may run at the same time. Those that load on demand share one, and load once."""

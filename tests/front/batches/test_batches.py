@@ -158,7 +158,7 @@ def test_a_batch_takes_every_slot_and_a_small_window_and_gives_way_even_to_its_o
     file = upload(client, [chat_line(number, seed=1) for number in range(60)])
     batch = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
     wait_until(lambda: len(backend.open_calls) == 4, "every slot to be taken")
-    stack.wait_for_waiting(4)
+    stack.wait_for_waiting(8)
     assert content_of(stack.chat("live", key="tight")) == counting(3)
     wait_until(lambda: len(backend.open_calls) == 4, "every slot to be taken again")
     finish.set()
@@ -171,7 +171,7 @@ def test_owners_share_alike_however_many_batches_they_have(stack, backend):
     backend.script = lambda call: (call.wait(go), call.count(pace=0.01))
     batches = [(ann, start(ann, [chat_line(number, "ann") for number in range(40)])) for _ in range(3)]
     batches.append((bob, start(bob, [chat_line(number, "bob") for number in range(60)])))
-    stack.wait_for_waiting(12)
+    stack.wait_for_waiting(20)
     go.set()
     for client, batch in batches:
         ended(client, batch)
@@ -237,7 +237,7 @@ def test_turning_batches_off_refuses_new_ones_and_holds_the_others(stack, client
     with pytest.raises(openai.PermissionDeniedError, match=r"batches\.enabled"):
         upload(client, b"")
     go.set()
-    wait_for(client, batch, lambda latest: latest.request_counts.completed >= 8)
-    assert len(backend.calls) < 12
+    wait_for(client, batch, lambda latest: latest.request_counts.completed >= 12)  # its window
+    assert len(backend.calls) < 16
     stack.save(batches={})
     assert ended(client, batch).request_counts.completed == 30

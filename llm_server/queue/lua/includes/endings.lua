@@ -13,10 +13,28 @@ local function drop_waiting(job)
   forget(job)
 end
 
+-- A slot that two jobs share (see prefetch.lua) stays with the one that is left.
+local function leave_slot(job, backend)
+  if job.behind then
+    local ahead = get_job(job.behind)
+    ahead.next = nil
+    return save_job(ahead)
+  end
+  count_slot(job, backend, -1)
+  if job.next then
+    local heir = get_job(job.next)
+    heir.behind, heir.started = nil, now()
+    count_slot(heir, backend, 1)
+    save_job(heir)
+    tell(heir.front, M.started, heir.id, backend.id)
+  end
+end
+
 -- Gives back the slot and the client's counts, and adds to `pools` those that may now have a match.
 local function end_running(job, total_cost, pools)
   local backend = get_backend(job.backend)
-  count_running(job, backend, -1)
+  count_running(job, -1)
+  leave_slot(job, backend)
   charge(job, total_cost)
   note_visit(job)
   try_gates(job)

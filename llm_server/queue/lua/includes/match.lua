@@ -4,6 +4,8 @@
 
 local MATCH_BUDGET = 128
 
+local last_in_slot  -- the job to which this script last gave a slot
+
 -- Returns the backend for a job, and for how many ms the job should be held for it instead of starting.
 local function choose_backend(job, open)
   local free = find_room(open, job, is_idle(job))
@@ -16,7 +18,7 @@ local function offer_to_pause(job)
   call('ZADD', K.pausable .. job.pool, job.priority * ORDER_RANGE + (ORDER_RANGE - 1 - job.seq % ORDER_RANGE), job.id)
 end
 
-local function count_running(job, backend, step)
+local function count_running(job, step)
   local counted = {job.pool, contest_of(job)}
   for _, record in pairs(records_of(job)) do
     record.running = record.running + step
@@ -25,6 +27,9 @@ local function count_running(job, backend, step)
       record.runs[name] = runs > 0 and runs or nil
     end
   end
+end
+
+local function count_slot(job, backend, step)
   backend.busy = backend.busy + step
   refresh_backend(backend)
   if step < 0 then
@@ -33,6 +38,7 @@ local function count_running(job, backend, step)
   elseif not backend.overflow then
     call('ZADD', K.running .. job.pool, job.priority, job.id)
     if job.pausable then offer_to_pause(job) end
+    last_in_slot = job
   end
 end
 
@@ -41,19 +47,20 @@ local function dispatch(job, backend, payload)
   if not could_pause(job, backend) then job.pausable = nil end
   if not (job.hashes and not backend.overflow and remember_prefixes(job, backend)) then backend.last_new = next_seq() end
   job.hashes, job.sizes = nil, nil
-  count_running(job, backend, 1)
+  count_running(job, 1)
+  if not job.behind then count_slot(job, backend, 1) end
   if state.waiting > 0 then raise_floors(job) end
   charge(job, job.prompt_cost)
   save_job(job)
   call('SADD', K.jobs_of .. job.daemon, job.id)
-  tell(job.daemon, M.run, job.id, backend.id .. ' ' .. job.front .. ' ' .. payload)
+  tell(job.daemon, M.run, job.id, backend.id .. ' ' .. job.front .. ' ' .. (job.behind or '') .. ' ' .. payload)
 end
 
 local function start_waiting(job, backend)
   dequeue(job)
   local payload = call('HGET', K.payloads, job.id)
   call('HDEL', K.payloads, job.id)
-  tell(job.front, M.started, job.id, backend.id)
+  if not job.behind then tell(job.front, M.started, job.id, backend.id) end
   dispatch(job, backend, payload)
 end
 

@@ -1,0 +1,45 @@
+"""The jobs that a daemon was sent ahead, each to start in the slot of the job that it is behind."""
+
+import time
+from typing import NamedTuple
+
+from llm_server.queue.messages import Assignment, MessageKind
+from llm_server.queue.replies import ReplyChannel
+from llm_server.workers.pausing import PAUSED
+
+LONGEST_WAIT_SECONDS = 0.25  # the job ahead has then proved long, and another slot may be free
+
+
+class Prefetched(NamedTuple):
+    job: bytes
+    assignment: Assignment
+    channel: ReplyChannel
+    arrived: float
+
+
+class PrefetchedJobs:
+    def __init__(self) -> None:
+        self._behind: dict[bytes, Prefetched] = {}  # by the job ahead
+
+    @property
+    def jobs(self) -> set[bytes]:
+        return {each.job for each in self._behind.values()}
+
+    def add(self, ahead: bytes, job: bytes, assignment: Assignment, channel: ReplyChannel) -> None:
+        self._behind[ahead] = Prefetched(job, assignment, channel, time.monotonic())
+
+    def take(self, ahead: bytes) -> Prefetched | None:
+        return self._behind.pop(ahead, None)
+
+    def hand_back(self, ahead: bytes) -> None:
+        """Ends any job that is behind this one, at no cost. Its front queues it again."""
+        if prefetched := self.take(ahead):
+            prefetched.channel.finish(0, (MessageKind.ERROR, PAUSED.encode()))
+
+    def cancel(self, job: bytes) -> None:
+        for ahead in [ahead for ahead, each in self._behind.items() if each.job == job]:
+            self.hand_back(ahead)
+
+    def watch(self, now: float) -> None:
+        for ahead in [ahead for ahead, each in self._behind.items() if now - each.arrived > LONGEST_WAIT_SECONDS]:
+            self.hand_back(ahead)
