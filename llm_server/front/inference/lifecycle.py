@@ -340,6 +340,11 @@ class Inference:
                 self.attempt.close()
                 self.attempt.mailbox.abort(reason)
 
+    def hand_over(self, reason: ApiError) -> None:
+        """Aborts it and counts no tokens, since the front that resumes it will count the whole reply."""
+        self.abort(reason)
+        self.usage = self.usage or Usage()
+
     def _overflow(self) -> None:
         self.abort(ApiError(408, "The client read the reply too slowly, and fell over 8 MB behind.", "slow_client"))
 

@@ -18,7 +18,7 @@ SETTINGS = {
     "keys": [
         {"name": "ann", "key": "ann"},
         {"name": "slow", "key": "slow", "limits": {"requests_per_minute": 1}},
-        {"name": "poor", "key": "poor", "tokens_per_day": 12},
+        *({"name": name, "key": name, "tokens_per_day": 12} for name in ("stays", "leaves")),
     ],
     "responses": {"max_mb_per_client": 1},
     "timeouts": {"keep_alive": 0.4, "drain": 0.5},
@@ -201,16 +201,19 @@ def test_a_front_that_is_stopped_hands_over(stack, here, there, backend, go_on):
     stack.fronts[0].start()
 
 
-def test_a_reply_that_is_handed_over_is_counted_once_and_outlasts_its_quota(stack, backend, go_on):
-    here, there = (stack.openai("poor", front) for front in range(2))
+@pytest.mark.parametrize("reader", ["stays", "leaves"])
+def test_a_reply_that_is_handed_over_is_counted_once_and_outlasts_its_quota(stack, backend, go_on, reader):
+    here, there = (stack.openai(reader, front) for front in range(2))
     first = read_ten_tokens(stream := begin(here, stream=True))
+    if reader == "leaves":
+        stream.close()
     assert stack.fronts[0].terminate() == 0
     stream.close()
     go_on.set()
     assert_whole(events := [*first, *rest_after(there, first)])
 
     def spent():
-        return stack.get("/v1/usage", key="poor", front=1).json()["day"]["tokens"]
+        return stack.get("/v1/usage", key=reader, front=1).json()["day"]["tokens"]
 
     wait_until(lambda: spent() >= TOKENS, "the reply to be counted")
     assert spent() == events[-1].response.usage.total_tokens

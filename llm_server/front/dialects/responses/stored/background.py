@@ -27,7 +27,6 @@ from llm_server.front.tasks import TakenOver
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.usage import Usage
 from llm_server.queue.responses import Ref, ResponseStore, Run
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
@@ -35,6 +34,10 @@ SECONDS_BETWEEN_WRITES = 0.025
 QUIET_SECONDS = 1  # between checks that it has not been cancelled or taken over
 _NEVER = float("inf")
 _THIS_FRONT_CANNOT = ("shutting_down", "queue_unavailable", "records_unavailable")
+
+
+def _no_longer_ours() -> ApiError:
+    return ApiError(409, "The response was cancelled, or another front has taken it over.", "cancelled")
 
 
 class BackgroundResponse:
@@ -120,8 +123,12 @@ class BackgroundResponse:
                     self._failure = failure
                 gevent.sleep(SECONDS_BETWEEN_WRITES)
                 self._has_news.wait(QUIET_SECONDS)
+        except gevent.GreenletExit:  # this front is stopping, or has lost the lease
+            if self._inference:
+                self._inference.hand_over(_no_longer_ours())
+            raise
         finally:
-            self._stop(ApiError(409, "The response was cancelled, or another front has taken it over.", "cancelled"))
+            self._stop(_no_longer_ours())
         if self._failure and self._failure.code in _THIS_FRONT_CANNOT:
             gevent.sleep(QUIET_SECONDS)
             raise TakenOver
@@ -160,9 +167,8 @@ class BackgroundResponse:
                     whole_reply(inference, writer)
             except Exception as error:
                 self._failure = as_api_error(error)
-                inference.abort(self._failure)
-                if self._failure.code in _THIS_FRONT_CANNOT:
-                    inference.usage = Usage()  # whoever takes over counts the whole reply
+                end = inference.hand_over if self._failure.code in _THIS_FRONT_CANNOT else inference.abort
+                end(self._failure)
         self._has_news.set()
 
     def _stop(self, reason: ApiError | None) -> None:
