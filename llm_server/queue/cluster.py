@@ -168,7 +168,8 @@ def waiting_jobs(link: Reader, client: str, user: str = "") -> list[JobView]:
 def running_jobs(link: Reader) -> list[JobView]:
     daemons = [name for name in link.command("ZRANGE", redis_keys.LEASES, 0, -1) if name.startswith(b"daemon")]
     sets = [redis_keys.JOBS_OF + name.decode() for name in daemons]
-    return _job_views(link, list(link.command("SUNION", *sets))) if sets else []
+    jobs = _job_views(link, list(link.command("SUNION", *sets))) if sets else []
+    return [job for job in jobs if job.backend]  # a prefetched one is its daemon's, but has no slot yet
 
 
 def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
@@ -186,7 +187,7 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             priority=job["priority"],
             paused="resumed" in job and "daemon" not in job,
             background=job.get("background", False),
-            backend=job.get("backend"),
+            backend=None if "behind" in job else job.get("backend"),
             seconds=max(0.0, now_ms - job.get("started", job["submitted"])) / 1000,
         )
         for job in map(jsonio.loads, stored)

@@ -11,7 +11,8 @@ from tests.support.clients import content_of
 from tests.support.scripted import counting
 from tests.support.waiting import wait_until
 
-SETTINGS = {"keys": [{"name": name, "key": name} for name in ("ann", "bob")], "slots": 2}
+ADMIN = "admin-key-for-tests"
+SETTINGS = {"keys": [{"name": name, "key": name} for name in ("ann", "bob")], "admin_key": ADMIN, "slots": 2}
 LINES = 60
 
 
@@ -74,6 +75,14 @@ def test_the_line_behind_one_that_fails_is_queued_again(trap, backend):
     trap.spring()
     trap.check_every_line_is_answered()
     assert len([call for call in backend.calls if call.text.startswith("x")]) == LINES + 1
+
+
+def test_the_overview_lists_only_the_lines_that_have_a_slot(trap, stack):
+    trap.spring()
+    (shown,) = stack.get("/admin/api/overview", key=ADMIN).json()["backends"]
+    assert 1 <= len(shown["requests"]) <= 2
+    trap.gate.set()
+    trap.check_every_line_is_answered()
 
 
 def test_a_cancel_leaves_no_line_behind(trap, stack):
