@@ -54,7 +54,8 @@ Piece = tuple[MessageKind, bytes]
 #   refused: the backend did not start on it      broken: it started, then died or hung
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
 #   paused: it gave up its slot, which is no failure
-Cause = Literal["refused", "broken", "lost", "paused", "final"]
+#   handed_back: it was prefetched, and never began
+Cause = Literal["refused", "broken", "lost", "paused", "handed_back", "final"]
 
 REASONING_NOT_RESUMED = "reasoning_not_resumed"  # the code of a Failure: this backend knows no way to do that
 

@@ -3,11 +3,12 @@
 import time
 from typing import NamedTuple
 
-from llm_server.queue.messages import Assignment, MessageKind
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.messages import Assignment, Failure, MessageKind
 from llm_server.queue.replies import ReplyChannel
-from llm_server.workers.pausing import PAUSED
 
 LONGEST_WAIT_SECONDS = 0.25  # the job ahead has then proved long, and another slot may be free
+HANDED_BACK = Failure(ApiError(503, "The line did not get the slot that it was sent ahead for."), "handed_back")
 
 
 class Prefetched(NamedTuple):
@@ -34,7 +35,7 @@ class PrefetchedJobs:
     def hand_back(self, ahead: bytes) -> None:
         """Ends any job that is behind this one, at no cost. Its front queues it again."""
         if prefetched := self.take(ahead):
-            prefetched.channel.finish(0, (MessageKind.ERROR, PAUSED.encode()))
+            prefetched.channel.finish(0, (MessageKind.ERROR, HANDED_BACK.encode()))
 
     def cancel(self, job: bytes) -> None:
         for ahead in [ahead for ahead, each in self._behind.items() if each.job == job]:

@@ -140,7 +140,7 @@ class Inference:
                     self.prepared = fallback.with_model(self.prepared, model)
                     self.transcript, self._draft = Transcript(), []
                     request, requirements = self.prepared.request, self.prepared.requirements
-                job_id = f"{self.id}.{self._retries.attempts + self._retries.pauses}"
+                job_id = f"{self.id}.{self._retries.attempts + self._retries.pauses + self._retries.hand_backs}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
                 try:
@@ -161,6 +161,9 @@ class Inference:
                     failed, self.transcript.starts_over = lost(), True
                 finally:
                     attempt.close()
+                if failed.cause == "handed_back":  # nothing has happened to it, so it only waits on
+                    self._retries.hand_backs += 1
+                    continue
                 self._note_ending(attempt, failed.error, failed.cause)
                 if self.parts.has_begun:
                     raise failed.error

@@ -69,6 +69,16 @@ def test_a_line_that_proves_long_holds_up_no_other(trap, backend):
     assert len(backend.calls) == LINES
 
 
+def test_a_line_that_is_handed_back_does_not_count_as_paused(trap, stack, backend):
+    trap.spring()
+    wait_until(lambda: len(backend.calls) == LINES, "the line behind to be handed back")
+    trap.gate.set()
+    trap.check_every_line_is_answered()
+    request = f"request id={trap.behind.partition('.')[0]} "
+    (logged,) = wait_until(lambda: [line for line in stack.logs.splitlines() if request in line], "its log line")
+    assert " attempts=1 outcome=ok status=200 code=- pauses=- " in logged
+
+
 def test_the_line_behind_one_that_fails_is_queued_again(trap, backend):
     trap.then = lambda call: call.json({"error": {"message": "busy"}}, status=503)
     trap.gate.set()
