@@ -13,6 +13,7 @@ from llm_server.queue.scripts import Argument
 
 _SETUP = ("instructions", "tools")  # large, and the same from one response to the next
 _LEFT_OUT = (*_SETUP, "output")
+CANCELLER = "cancel-"  # begins the name of a holder that has seized a response only to end it
 
 
 class Ref(NamedTuple):
@@ -56,6 +57,7 @@ class Stored(NamedTuple):
     request: bytes
     is_running: bool
     has_events: bool
+    is_cancelled: bool  # or is about to be
 
 
 class ResponseStore:
@@ -108,7 +110,8 @@ class ResponseStore:
         if is_running and record.get("has_started"):
             response["status"] = "in_progress"
         inputs = [(_default_id(digest.decode()), data) for digest, data in reversed(items[outputs:])]
-        return Stored(record["user"], response, inputs, request, is_running, record["event_bytes"] > 0)
+        is_cancelled = response["status"] == "cancelled" or record["holder"].startswith(CANCELLER)
+        return Stored(record["user"], response, inputs, request, is_running, record["event_bytes"] > 0, is_cancelled)
 
     def read_items(self, client: str, user: str, ids: Sequence[str], most_bytes: float) -> list[bytes] | None:
         """Empty for an id that is unknown. None if they are larger than `most_bytes` together."""

@@ -18,7 +18,7 @@ SETTINGS = {
     "keys": [
         {"name": "ann", "key": "ann"},
         {"name": "slow", "key": "slow", "limits": {"requests_per_minute": 1}},
-        *({"name": name, "key": name, "tokens_per_day": 12} for name in ("stays", "leaves")),
+        *({"name": name, "key": name, "tokens_per_day": 12} for name in ("stays", "leaves", "wakes")),
     ],
     "responses": {"max_mb_per_client": 1},
     "timeouts": {"keep_alive": 0.4, "drain": 0.5},
@@ -230,3 +230,19 @@ def test_a_frozen_front_that_wakes_adds_nothing(stack, here, there, backend, go_
         stack.fronts[0].signal_group(signal.SIGCONT)
     go_on.set()
     assert_whole([*first, *stream])
+
+
+def test_a_frozen_front_that_wakes_after_the_end_counts_nothing(stack, backend, go_on):
+    here, there = (stack.openai("wakes", front) for front in range(2))
+    with begin(here, stream=True) as stream:
+        first = read_ten_tokens(stream)
+    stack.fronts[0].signal_group(signal.SIGSTOP)
+    try:
+        wait_until(lambda: len(backend.calls) == 2, "the other front to take over")
+        go_on.set()
+        *_, last = rest_after(there, first)
+    finally:
+        stack.fronts[0].signal_group(signal.SIGCONT)
+    request = f"request id={last.response.id.removeprefix('resp_')} "
+    logged = wait_until(lambda: [line for line in stack.fronts[0].log.splitlines() if request in line], "its log line")
+    assert " prompt_tokens=0 tokens=0 " in logged[0]

@@ -27,7 +27,7 @@ from llm_server.front.tasks import TakenOver
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.responses import Ref, ResponseStore, Run
+from llm_server.queue.responses import CANCELLER, Ref, ResponseStore, Run
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
 SECONDS_BETWEEN_WRITES = 0.025
@@ -64,9 +64,9 @@ class BackgroundResponse:
         return cls(gateway, ref, user, turn, writer, secrets.token_hex(8))
 
     @classmethod
-    def seize(cls, gateway: Gateway, ref: Ref) -> tuple[Self, Json, Json] | None:
+    def seize(cls, gateway: Gateway, ref: Ref, to_cancel: bool = False) -> tuple[Self, Json, Json] | None:
         """Takes it from its holder. Returns it with its chat request and its stored caller, unless it has ended."""
-        store, holder = ResponseStore(gateway.link), secrets.token_hex(8)
+        store, holder = ResponseStore(gateway.link), (CANCELLER if to_cancel else "") + secrets.token_hex(8)
         if (logged := store.seize(ref, holder)) is None or (stored := store.read(ref, with_inputs=True)) is None:
             return None
         request, items = jsonio.loads(stored.request), [jsonio.loads(data) for _, data in stored.inputs]
@@ -125,6 +125,10 @@ class BackgroundResponse:
                 self._has_news.wait(QUIET_SECONDS)
         except gevent.GreenletExit:  # this front is stopping, or has lost the lease
             if self._inference:
+                self._inference.hand_over(_no_longer_ours())
+            raise
+        except TakenOver:  # by a cancel, or by a front that went on with it while this one was frozen
+            if self._inference and (stored := self._store.read(self._log.ref)) and not stored.is_cancelled:
                 self._inference.hand_over(_no_longer_ours())
             raise
         finally:

@@ -40,7 +40,7 @@ class StoredResponses:
 
     def cancel(self, ref: Ref) -> None:
         """Ends a background response, whether or not its holder is alive. The news only frees its slot sooner."""
-        while seized := BackgroundResponse.seize(self._gateway, ref):
+        while seized := BackgroundResponse.seize(self._gateway, ref, to_cancel=True):
             with contextlib.suppress(TakenOver):
                 seized[0].cancel()
         self._gateway.cancel(None, "The response was cancelled.", tag=ref.id)
