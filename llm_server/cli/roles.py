@@ -19,14 +19,11 @@ from llm_server.settings.loading import Source
 
 log = logging.getLogger(__name__)
 
-OBJECTS_PER_COLLECTION = 5000  # at Python's 700, a deep queue's requests are scanned again and again
-
 
 def prepare(source: Source) -> LiveSettings:
     if not monkey.is_module_patched("socket"):
         _patch_all()
     gevent.config.track_greenlet_tree = False
-    gc.set_threshold(OBJECTS_PER_COLLECTION)
     raise_open_file_limit()
     settings = follow_or_exit(source)
     logs.configure(settings.current.log_format)
@@ -90,5 +87,4 @@ def daemon(config: Path | None, name: str | None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         gevent.signal_handler(number, process.stop)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # it follows the file by itself
-    gc.freeze()
     process.run()

@@ -20,7 +20,7 @@ from llm_server.front.inference.prepare import prepare, prepare_for_background
 from llm_server.front.inference.rate import Rates, count_against_rate
 from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
-from llm_server.memory import give_back_large_blocks
+from llm_server.memory import keep_memory_flat
 from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
@@ -66,7 +66,7 @@ class Gateway:
 
     def start(self) -> None:
         self.is_started = True
-        give_back_large_blocks()
+        keep_memory_flat()
         self.settings.follow()
         prepare_admin_key(self.settings.current)
         self.records.start()

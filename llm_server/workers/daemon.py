@@ -11,7 +11,7 @@ from gevent.event import Event
 
 from llm_server.backends.ticks import TickedReads
 from llm_server.loops import start_loop
-from llm_server.memory import give_back_large_blocks
+from llm_server.memory import keep_memory_flat
 from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol import jsonio
 from llm_server.protocol.usage import Usage
@@ -67,7 +67,7 @@ class Daemon:
         self._on_demand: OnDemand | None = None
 
     def run(self) -> None:
-        give_back_large_blocks()
+        keep_memory_flat()
         self._settings.on_change = self._changed.set
         self._link.start(self, self._instance_id)
         self._settings.follow()
