@@ -160,7 +160,7 @@ class JobRunner:
             self._backend.job_succeeded(self._call.body["model"], seconds, 0 if self._call.parts else usage.generated)
             end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
             self._finish(self._call.cost(usage), (MessageKind.END, end.encode()))
-            self.has_succeeded = True
+            self.has_succeeded = not self.is_ending
 
     def _finish(self, total_cost: float, ending: Piece) -> None:
         if not (

@@ -55,7 +55,7 @@ class ServedBackend:
             config, link.interval, lambda: self.last_output, lambda: transport_for(self.config, self._rest, ticks)
         )
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
-        self._trials = Trials()
+        self._trials = Trials(lambda: link.has_lease)
         self._reported: tuple[BackendFacts, BackendNotes] | None = None
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None

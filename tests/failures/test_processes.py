@@ -1,6 +1,7 @@
 """A daemon or a front is killed or frozen."""
 
 import signal
+import threading
 import time
 
 import pytest
@@ -80,3 +81,28 @@ def test_a_daemon_that_loses_redis_hangs_up_on_its_trial_request_too(rig, engine
     wait_until(lambda: only.open_calls, "the trial")
     stack.redis.kill()
     wait_until(lambda: not only.open_calls, "the daemon to hang up", 10)
+
+
+def test_a_daemon_begins_no_trial_request_once_it_has_lost_redis(rig, engine, background):
+    only, may_pass, failed = engine(), threading.Event(), []
+    stack, route = rig.stack(only, slots=3, timeouts={"lease": 10}), only.route
+
+    def hold_checks(path):
+        if failed and not path.endswith("completions"):
+            may_pass.wait(30)
+        return route(path)
+
+    def fail_together(call):
+        wait_until(lambda: len(only.calls) >= 3, "three requests")
+        failed.append(call)
+        call.json({"error": {"message": "broken"}}, 500)
+
+    only.route, only.script = hold_checks, fail_together
+    for _ in range(3):
+        background(listen, stack.url, Story(), stream=False)
+    wait_until(lambda: len(failed) == 3 and not only.open_calls, "the daemon to ask whether the engine lives")
+    stack.redis.kill()
+    wait_until(lambda: "is unavailable" in stack.daemons[0].log, "the daemon to notice")
+    may_pass.set()
+    stack.daemons[0].terminate()
+    assert [call for call in only.calls if call.text == "Hi"] == []
