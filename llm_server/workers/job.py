@@ -26,6 +26,7 @@ from llm_server.workers.served_backend import ServedBackend
 log = logging.getLogger(__name__)
 
 LONGEST_TRIAL_SECONDS = 30
+SECONDS_BEFORE_ESTIMATING = 1  # a newcomer starts level with the estimate, so one that is too high costs it turns
 
 
 class Cancelled(Exception):
@@ -118,7 +119,7 @@ class JobRunner:
             self.interrupt(timeout)
         elif self._backend.is_gone(now):
             self.interrupt(BackendBroke("it went silent, and fails its health checks"))
-        elif self._call.awaits_whole_reply:
+        elif self._call.awaits_whole_reply and now - self._call.started > SECONDS_BEFORE_ESTIMATING:
             self._channel.charge(self._call.cost(self._call.usage_so_far()))
 
     def _read(self, data: bytes, pacer: Pacer) -> None:
