@@ -15,6 +15,7 @@ import pytest
 import requests
 import yaml
 
+from llm_server.cli.private_redis import find_server
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from tests.support.clients import events, text_of
@@ -106,7 +107,8 @@ def test_the_image_s_python_steps_give_a_server_that_passes_its_health_check(rig
         text = re.sub(r"/(opt|etc|var)/", rf"{tmp_path}/\1/", text)
         return text.replace("0.0.0.0", "127.0.0.1").replace("8400", str(port))
 
-    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
+    programs = (Path(sys.executable).parent, Path(find_server()).parent)  # the image has its own Python and Redis
+    path = os.pathsep.join((*map(str, programs), os.environ["PATH"]))
     for instruction, argument in stages()[0]:
         if instruction == "COPY":
             *names, target = argument.split()

@@ -13,7 +13,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from tests.support.installs import REPOSITORY, program
-from tests.support.processes import Process
+from tests.support.nginx import start_nginx
 from tests.support.scripted import counting
 from tests.support.waiting import free_port, wait_until
 
@@ -43,12 +43,7 @@ class Site:
         site = re.sub(r"listen \[::\].*", "", site).replace(f"/etc/letsencrypt/live/{NAME}", str(folder))
         site = re.sub(r"listen (\d+)", lambda match: f"listen 127.0.0.1:{self.ports[match[1]]}", site)
         site = site.replace("127.0.0.1:8400", front_url.removeprefix("http://"))
-        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
-        basics = f"daemon off; master_process off; error_log stderr warn; pid {folder}/pid; events {{}}"
-        (folder / "nginx.conf").write_text(f"{basics} http {{ access_log off; {temporary}\n{site}}}")
-        command = [program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
-        self.process = Process(command, folder / "log")
+        self.process = start_nginx(folder, site)
 
     def socket(self, source, port="443"):
         return socket.create_connection(("127.0.0.1", self.ports[port]), 20, (source, 0))

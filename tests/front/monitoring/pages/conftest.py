@@ -7,23 +7,18 @@ import requests
 
 from tests.front.monitoring.browser import DESKTOP, chromium, expect, sign_in
 from tests.front.monitoring.figures import ADMIN_KEY
-from tests.support.installs import program
-from tests.support.processes import Process
+from tests.support.nginx import start_nginx
 from tests.support.waiting import free_port, wait_until
 
-NGINX = """
-daemon off; master_process off; error_log stderr warn; pid {folder}/pid; events {{}}
-http {{
-    access_log off; {temporary}
-    server {{
-        listen 127.0.0.1:{port};
-        location /llm/ {{
-            proxy_pass {front}/;
-            proxy_http_version 1.1;
-            proxy_set_header Upgrade $http_upgrade;
-            proxy_set_header Connection $http_connection;
-            proxy_set_header Host $http_host;
-        }}
+SERVER = """
+server {{
+    listen 127.0.0.1:{port};
+    location /llm/ {{
+        proxy_pass {front}/;
+        proxy_http_version 1.1;
+        proxy_set_header Upgrade $http_upgrade;
+        proxy_set_header Connection $http_connection;
+        proxy_set_header Host $http_host;
     }}
 }}
 """
@@ -39,10 +34,7 @@ def browser():
 def site(_shared, tmp_path_factory):
     """The address of the proxy's root."""
     folder, port = tmp_path_factory.mktemp("nginx"), free_port()
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    temporary = "".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)
-    (folder / "conf").write_text(NGINX.format(folder=folder, temporary=temporary, port=port, front=_shared[1].url))
-    nginx = Process([program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "conf"], folder / "log")
+    nginx = start_nginx(folder, SERVER.format(port=port, front=_shared[1].url))
     url = f"http://127.0.0.1:{port}/llm/"
     try:
         wait_until(lambda: requests.get(url, timeout=5).ok, "nginx")
