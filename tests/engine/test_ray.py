@@ -83,6 +83,7 @@ def test_the_engine_joins_a_cluster_and_notices_the_death_of_an_idle_actor(rando
     environment = private_ray | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     command = [extras_python().with_name("ray"), "start", "--head", "--block", f"--port={port}"]
     command += ["--node-ip-address=127.0.0.1", "--include-dashboard=false", "--object-store-memory=100000000"]
+    command += ["--min-worker-port=0", "--max-worker-port=0"]  # its default range may hold the port above
     with subprocess.Popen(command, env=os.environ | environment | {"PYTHONPATH": str(REPOSITORY)}) as head:
         try:
             wait_until(lambda: any(child.name() == "raylet" for child in descendants(head)), timeout=120)
