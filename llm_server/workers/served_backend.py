@@ -187,14 +187,20 @@ class ServedBackend:
             return self.config.continues_replies
         return self._description is not None and "chat" in self._description.continues
 
+    def _continued_kinds(self) -> dict[Kind, bool] | None:
+        """None if unknown. A stopped engine is trusted until it is seen, or a broken reply could never start it."""
+        can_continue = self.config.continues_replies
+        if can_continue is None and self._description:
+            return dict.fromkeys(self._description.continues, True)
+        if can_continue is None and not self._is_stopped:
+            return None
+        return {} if can_continue is False else {"chat": True, "completion": True}
+
     def _facts(self) -> BackendFacts:
         config, found = self.config, self._description or Description("", {})
         if self._description is None and not config.models:
             return BackendFacts(up=False)
         slots = self._slots.count
-        continues: dict[Kind, bool] = dict.fromkeys(found.continues, True)
-        if config.continues_replies is not None:
-            continues = {"chat": True, "completion": True} if config.continues_replies else {}
         models, suspended = self._contexts().keys(), self.health.suspended
         return BackendFacts(
             up=self._is_stopped or (self.health.is_up and not (models and models <= suspended)),
@@ -204,7 +210,7 @@ class ServedBackend:
             devices=list(config.devices),
             unloaded={redis_keys.safe(name): True for name in found.unloaded},
             overflow=config.overflow_after,
-            continues=continues if self._description or config.continues_replies is not None else None,
+            continues=self._continued_kinds(),
             withheld={
                 redis_keys.safe(name): True
                 for name in models

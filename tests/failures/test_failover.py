@@ -234,3 +234,15 @@ def test_attempts_on_one_backend_are_bounded_too(proxy, lone):
     break_once([lone], *range(2, 12))
     heard = listen(proxy.url, story := Story())
     assert (heard.text, heard.endings, len(lone.calls_for(story))) == ("".join(story.words[:6]), ["error"], 5)
+
+
+def test_a_reply_stops_waiting_for_a_backend_that_comes_back_unable_to_continue_it(rig, engine, background):
+    only = engine()
+    stack, gate = rig.stack(only, timeouts={"outage": 5, "queue": 60}), Gate([only])
+    listening = background(listen, stack.url, Story())
+    gate.wait_for(1)
+    only.stop()
+    stack.wait_for_waiting(1)
+    stack.save(cluster=[{"backend_url": only.url, "continues_replies": False}])
+    only.start()
+    assert "no_backend" in str(listening.result().error)

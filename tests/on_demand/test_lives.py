@@ -205,3 +205,15 @@ def test_daemons_on_two_machines_share_a_device_and_run_only_their_own_commands(
     assert journal.events("start", "exit") == ["a start", "a exit", "b start"]
     assert ["Loading backend a" in daemon.log for daemon in stack.daemons] == [True, False]
     stack.close()
+
+
+def test_a_stream_has_its_engine_started_again_when_redis_and_the_daemon_have_both_forgotten_it(rig, journal):
+    stack = rig.stack(journal.entry("a"), timeouts={"lease": 3, "queue": 20})
+    stream = events(stack.chat("0.05", model="a", stream=True, max_tokens=30))
+    first = [next(stream) for _ in range(4)]
+    stack.redis.kill()
+    stack.daemons[0].kill()
+    stack.redis.start()
+    stack.daemons[0].start()
+    assert text_of([*first, *stream]) == counting(30)
+    stack.daemons[0].terminate()
