@@ -128,6 +128,7 @@ def spoken(text):
 
         snapshot_download("rhasspy/piper-voices", local_dir=folder, allow_patterns=[voice, f"{voice}.json"])
         python = python_env("piper", "piper-tts") / "bin/python"
-        _run(python, "-m", "piper", "-m", folder / voice, "-f", folder / "speech.wav", "--", text)
+        steady = ("--noise-scale=0", "--noise-w-scale=0")  # or each machine would get another recording
+        _run(python, "-m", "piper", "-m", folder / voice, "-f", folder / "speech.wav", *steady, "--", text)
 
     return _cached("models/piper", (voice, text), install) / "speech.wav"

@@ -59,15 +59,15 @@ def test_the_engines_reason_for_not_reranking_is_passed_on(llamas):
 @pytest.mark.opt_in
 @pytest.mark.timeout(900)
 def test_the_openai_package_transcribes_on_whisper_cpp(rig):
-    speech = small_models.spoken("The weather is lovely today.")
+    speech = small_models.spoken("The garden is lovely today.")
     with whisper_server(small_models.whisper_model()) as server:
         audio = rig.stack(server).openai().with_options(timeout=400).audio
         asked = {"model": "whisper-1", "file": speech}
-        assert "weather is lovely" in audio.transcriptions.create(**asked).text
+        assert "garden is lovely" in audio.transcriptions.create(**asked).text
         assert "00:00:00,000 -->" in audio.transcriptions.create(**asked, language="en", response_format="srt")
         events = list(audio.transcriptions.create(**asked, language="en", stream=True))
-        assert "weather is lovely" in events[-1].text
-        assert "weather is lovely" in audio.translations.create(
+        assert "garden is lovely" in events[-1].text
+        assert "garden is lovely" in audio.translations.create(
             **asked, response_format="text", extra_body={"language": "en"}
         )
 
