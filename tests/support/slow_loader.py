@@ -77,9 +77,13 @@ def main():
         )
     signal.signal(signal.SIGTERM, leave)
     note("start")
-    print(f"loading {options.name}", file=sys.stderr, flush=True)
-    time.sleep(options.load)
-    backend.start()
+    try:
+        print(f"loading {options.name}", file=sys.stderr, flush=True)
+        time.sleep(options.load)
+        backend.start()
+    except OSError:  # its output has no reader, if the daemon was killed meanwhile
+        note("exit")
+        raise
     while True:
         time.sleep(0.05)
 
