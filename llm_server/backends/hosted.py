@@ -20,10 +20,13 @@ _READ_BYTES = 2**16
 
 
 def transport_for(
-    config: Backend, on_retry_after: Callable[[float], None] = lambda _: None, ticks: TickedReads | None = None
+    config: Backend,
+    on_retry_after: Callable[[float], None] = lambda _: None,
+    ticks: TickedReads | None = None,
+    before_sending: Callable[[], None] = lambda: None,
 ) -> Transport:
     """`on_retry_after` is told how many seconds a hosted API has asked us to wait. It must not block."""
-    return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config, ticks)
+    return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config, ticks, before_sending)
 
 
 def is_local(host: str) -> bool:

@@ -51,8 +51,10 @@ class Reply(Protocol):
 class Transport:
     """A caller's deadline arrives as a TimeoutError thrown into a read, and is passed on as it is."""
 
-    def __init__(self, config: Backend, ticks: TickedReads | None = None) -> None:
-        """A daemon gives all its transports the same `ticks`."""
+    def __init__(
+        self, config: Backend, ticks: TickedReads | None = None, before_sending: Callable[[], None] = lambda: None
+    ) -> None:
+        """A daemon gives all its transports the same `ticks`. `before_sending` may hold back a connected request."""
         prepared = requests.Request("GET", config.backend_url).prepare()  # turns userinfo into Basic auth
         self._url = urlsplit(config.public_url)
         self.names = ModelNames(config.models)
@@ -68,6 +70,7 @@ class Transport:
         self._head = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
         self._idle: deque[Connection] = deque()
         self._ticks = ticks or TickedReads()
+        self._before_sending = before_sending
         self._tls: ssl.SSLContext | None = None
 
     def target(self, path: str) -> str:
@@ -136,6 +139,7 @@ class Transport:
         while True:
             connection = idle.pop() if may_be_stale else self._connect()
             try:
+                self._before_sending()
                 connection.send(request)
                 return connection, connection.read()
             except BaseException as error:

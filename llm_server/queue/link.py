@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 RENEWALS_PER_LEASE = 5
 RECONNECT_SECONDS = 0.25
+DOUBT_POLL_SECONDS = 0.01
 LARGE_BYTES = 128 * 1024  # anything larger goes around Lua and the inboxes
 
 
@@ -75,6 +76,14 @@ class Link:
     def has_lease(self) -> bool:
         """False as well in a process that has just woken from a freeze and not yet heard from Redis."""
         return self._outbox is not None and time.monotonic() < self._lease_end
+
+    def wait_while_in_doubt(self) -> None:
+        """Once the lease has run out, waits until it is renewed, or the member has been told to drop its work."""
+        if self.has_lease:
+            return
+        while self._outbox is not None and not self.has_lease:
+            gevent.sleep(DOUBT_POLL_SECONDS)
+        gevent.sleep(0)  # the member hangs up through callbacks, which must come first
 
     def send(self, name: str, *arguments: Argument) -> None:
         """Without a connection there is nothing to do: the next join clears up this process's state."""

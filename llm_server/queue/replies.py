@@ -99,6 +99,12 @@ class ReplyChannel:
         self._part_bytes = 0
         self._unread: deque[tuple[int, str]] | None = None  # where each stored part begins, and its key
 
+    @property
+    def holds_slot(self) -> bool:
+        """False once the lease under which the job came is in doubt or gone, even if the daemon has joined again."""
+        link = self._batcher.link
+        return link.has_lease and link.process == self._daemon
+
     def send(self, kind: MessageKind, data: bytes) -> None:
         self._batcher.add_piece(self._front, *self._piece(kind, data))
 

@@ -133,7 +133,7 @@ class JobRunner:
     def run(self, link: Link, payload: bytes, pacer: Pacer) -> None:
         try:
             self._read(payload or link.take_blob(self._job.decode()), pacer)
-            if not link.has_lease or self._backend.adapter is None:
+            if not self._channel.holds_slot or self._backend.adapter is None:
                 raise QueueUnavailable
             self._calling = gevent.getcurrent()
             self._backend.open_calls += 1
@@ -164,11 +164,9 @@ class JobRunner:
             self.has_succeeded = not self.is_ending
 
     def _finish(self, total_cost: float, ending: Piece) -> None:
-        if not (
-            self._call.relay
-            and self._call.relay.has_reasoned
-            and self._backend.should_test_reasoning(self._call.body["model"])
-        ):
+        has_reasoned = self._call.relay and self._call.relay.has_reasoned
+        is_test_due = has_reasoned and self._backend.should_test_reasoning(self._call.body["model"])
+        if not (is_test_due and self._channel.holds_slot):
             self._channel.finish(total_cost, ending)
             return
         self._channel.send(*ending)
@@ -193,8 +191,9 @@ class JobRunner:
             self._channel.finish(total, piece)
             return
         self._channel.send(*piece)  # first, so that the client's next attempt does not wait for a trial
-        trial_seconds = min(self._timeouts.first_token, LONGEST_TRIAL_SECONDS)
+        model, trial_seconds = self._call.body["model"], min(self._timeouts.first_token, LONGEST_TRIAL_SECONDS)
         try:
-            self._backend.job_failed(fault, self.payload.kind, self._call.body["model"], trial_seconds)
+            if self._backend.job_failed(fault, model) and self._channel.holds_slot:
+                self._backend.test_model(self.payload.kind, model, trial_seconds)
         finally:
             self._channel.finish(total)

@@ -52,10 +52,13 @@ class ServedBackend:
         self.turns: Turns | None = None  # set by on_demand/, for one that takes turns
         self._link = link
         self._checker = Checker(
-            config, link.interval, lambda: self.last_output, lambda: transport_for(self.config, self._rest, ticks)
+            config,
+            link.interval,
+            lambda: self.last_output,
+            lambda: transport_for(self.config, self._rest, ticks, link.wait_while_in_doubt),
         )
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
-        self._trials = Trials(lambda: link.has_lease)
+        self._trials = Trials()
         self._reported: tuple[BackendFacts, BackendNotes] | None = None
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
@@ -183,9 +186,7 @@ class ServedBackend:
 
     @property
     def continues_chats(self) -> bool:
-        if self.config.continues_replies is not None:
-            return self.config.continues_replies
-        return self._description is not None and "chat" in self._description.continues
+        return "chat" in (self._continued_kinds() or ())
 
     def _continued_kinds(self) -> dict[Kind, bool] | None:
         """None if unknown. A stopped engine is trusted until it is seen, or a broken reply could never start it."""
@@ -252,14 +253,18 @@ class ServedBackend:
         if tokens > 1 and seconds > 0:
             self.tokens_per_second = _blend(self.tokens_per_second, tokens / seconds)
 
-    def job_failed(self, error: Exception, kind: Kind, model: str, trial_seconds: float) -> None:
-        """Counts a failure against the backend or the model. Call while still holding the job's slot, for a trial."""
+    def job_failed(self, error: Exception, model: str) -> bool:
+        """Counts a failure against the backend or the model. Returns whether the model is due a trial."""
         now = time.monotonic()
         if isinstance(error, BackendUnreachable) or self.is_gone(now):
             self.health.check_failed(describe_fault(error, quote=False), at_once=True, silent_since=now)
             self.report()
-        elif self.health.request_failed(model, describe_fault(error, quote=False)):
-            self._trials.run(lambda: self._try_model(kind, model, trial_seconds))
+            return False
+        return self.health.request_failed(model, describe_fault(error, quote=False))
+
+    def test_model(self, kind: Kind, model: str, seconds: float) -> None:
+        """Call while still holding the job's slot."""
+        self._trials.run(lambda: self._try_model(kind, model, seconds))
 
     def _try_model(self, kind: Kind, model: str, seconds: float) -> None:
         """Leaves the model out if it fails a request of the daemon's own. So no client's bad requests ever do that."""

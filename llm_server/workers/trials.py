@@ -18,13 +18,12 @@ from llm_server.workers.relay import Relay
 class Trials:
     """Runs one trial at a time on a backend."""
 
-    def __init__(self, has_lease: Callable[[], bool]) -> None:
-        self._has_lease = has_lease  # without it, the caller's slot may be another daemon's by now
+    def __init__(self) -> None:
         self._running: gevent.Greenlet[..., Any] | None = None
 
     def run(self, trial: Callable[[], object]) -> None:
         """Returns once it has ended, or at once if another is running. The caller must hold a slot."""
-        if self._running is None and self._has_lease():
+        if self._running is None:
             self._running = gevent.spawn(trial)
             try:
                 self._running.join()

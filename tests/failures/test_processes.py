@@ -1,14 +1,19 @@
 """A daemon or a front is killed or frozen."""
 
+import os
 import signal
 import threading
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.failures.audience import Audience
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story, crash
+from tests.support.clients import content_of
+from tests.support.scripted import counting
 from tests.support.waiting import wait_until
 
 LEASE = {"lease": 3}
@@ -53,6 +58,41 @@ def test_a_frozen_daemon_that_wakes_late_delivers_nothing_twice(rig, engine, bac
     assert listen(stack.url, story := Story()).flaws(story) == {}, "the one that woke works again"
 
 
+def freezes_while_busy(pid):
+    """A process that is frozen in epoll_wait will not do, since it wakes to its timeouts before its sockets."""
+    for seconds in (0, 1e-5, 1e-4) * 30:
+        os.kill(pid, signal.SIGSTOP)
+        os.waitpid(pid, os.WUNTRACED)
+        if Path(f"/proc/{pid}/syscall").read_text().startswith("-1"):
+            return True
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(seconds)
+    return False
+
+
+@pytest.mark.skipif(not Path("/proc/self/syscall").exists(), reason="it needs to see where a process has stopped")
+def test_a_daemon_that_froze_while_it_connected_sends_nothing_in_the_slots_that_it_has_lost(rig, background):
+    backend, may_answer = rig.backend(), threading.Event()
+    stack = rig.stack(backend, slots=6, timeouts={"lease": 2})
+    sleeper, _ = stack.daemons[0], stack.add_daemon()
+    backend.script = lambda call: (call.wait(may_answer), call.count())
+
+    def connecting():
+        return [each for each in psutil.Process(sleeper.popen.pid).net_connections() if each.status == "SYN_SENT"]
+
+    with backend.overloaded():
+        replies = [background(stack.chat) for _ in range(6)]
+        wait_until(lambda: len(connecting()) + len(backend.calls) >= 6, "every job to have begun")
+        wait_until(lambda: freezes_while_busy(sleeper.popen.pid), "the daemon to freeze between system calls")
+    calls = len(backend.calls) + 6
+    wait_until(lambda: len(backend.calls) == calls and not connecting(), "the other daemon to take over")
+    sleeper.signal_group(signal.SIGCONT)
+    wait_until(lambda: "is unavailable" in sleeper.log, "the daemon to find out")
+    may_answer.set()
+    assert [content_of(reply.result()) for reply in replies] == [counting(3)] * 6
+    assert len(backend.calls) == calls
+
+
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_fronts_slots_and_counts_come_back(rig, engine, background, fate):
     only = engine()
@@ -83,7 +123,8 @@ def test_a_daemon_that_loses_redis_hangs_up_on_its_trial_request_too(rig, engine
     wait_until(lambda: not only.open_calls, "the daemon to hang up", 10)
 
 
-def test_a_daemon_begins_no_trial_request_once_it_has_lost_redis(rig, engine, background):
+@pytest.mark.parametrize("rejoins", [False, True])
+def test_a_daemon_begins_no_trial_request_once_it_has_lost_redis(rig, engine, background, rejoins):
     only, may_pass, failed = engine(), threading.Event(), []
     stack, route = rig.stack(only, slots=3, timeouts={"lease": 10}), only.route
 
@@ -103,6 +144,10 @@ def test_a_daemon_begins_no_trial_request_once_it_has_lost_redis(rig, engine, ba
     wait_until(lambda: len(failed) == 3 and not only.open_calls, "the daemon to ask whether the engine lives")
     stack.redis.kill()
     wait_until(lambda: "is unavailable" in stack.daemons[0].log, "the daemon to notice")
+    if rejoins:
+        only.script = lambda call: call.count()
+        stack.redis.start()
+        wait_until(lambda: "Connected to Redis" in stack.daemons[0].log, "the daemon to join again")
     may_pass.set()
     stack.daemons[0].terminate()
     assert [call for call in only.calls if call.text == "Hi"] == []

@@ -231,6 +231,19 @@ class ScriptedBackend:
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
         return self
 
+    @contextlib.contextmanager
+    def overloaded(self):
+        """Meanwhile its backlog is full, so a new connection waits to be made."""
+        server = self._server
+        server.shutdown()
+        server.socket.listen(0)
+        with socket.create_connection((self.host, self.port)):
+            try:
+                yield
+            finally:
+                server.server_activate()
+                threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+
     def close_port(self):
         server, self._server = self._server, None
         if server:
