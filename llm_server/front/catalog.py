@@ -28,6 +28,23 @@ class Requirements:
     may_overflow: bool = True  # whether its prompt may go to a hosted API
 
 
+class Offer(NamedTuple):
+    """What a backend can do with one of its models, whether or not it is available."""
+
+    model: str
+    context: int
+    continues: frozenset[str]
+    is_overflow: bool
+
+    def meets(self, requirements: Requirements) -> bool:
+        return (
+            self.model == requirements.model
+            and not 0 < self.context < requirements.least_context
+            and (not requirements.continues or requirements.continues in self.continues)
+            and (requirements.may_overflow or not self.is_overflow)
+        )
+
+
 class Placement(NamedTuple):
     context: int = 0
     avoid: str = ""
@@ -43,6 +60,10 @@ class Catalog:
         for backend in snapshot.backends:
             for model in () if backend.removed else backend.contexts:
                 self.models.setdefault(model, []).append(backend)
+        self.offers = {
+            model: [(b, Offer(model, b.contexts[model], b.continues, b.overflow is not None)) for b in backends]
+            for model, backends in self.models.items()
+        }
         self.ever_listed = listed_before.union(self.models)
         self.overflowing = {model for b in snapshot.backends if b.overflow is not None for model in b.contexts}
         # What a placement depends on. While this stays the same, no waiting job needs a new one.
@@ -147,13 +168,7 @@ class Catalog:
         return max((backend.contexts[model] for backend in self.models.get(model, ())), default=0) or None
 
     def fitting(self, requirements: Requirements) -> list[BackendView]:
-        return [
-            backend
-            for backend in self.models.get(requirements.model, ())
-            if not 0 < backend.contexts[requirements.model] < requirements.least_context
-            and (not requirements.continues or requirements.continues in backend.continues)
-            and (requirements.may_overflow or backend.overflow is None)
-        ]
+        return [backend for backend, offer in self.offers.get(requirements.model, ()) if offer.meets(requirements)]
 
     def placement(self, requirements: Requirements) -> Placement | None:
         """None while no backend that would do is available."""

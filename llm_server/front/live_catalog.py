@@ -7,7 +7,7 @@ from typing import Protocol
 from gevent.event import Event
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.catalog import Catalog, Requirements, unknown_model
+from llm_server.front.catalog import Catalog, Offer, Requirements, unknown_model
 from llm_server.front.refusals import no_backend, queue_unavailable
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.cluster import Snapshot
@@ -33,7 +33,7 @@ class LiveCatalog:
         self.version = 0
         self._source = source
         self._refreshed = Event()
-        self._last_listed: dict[str, float] = {}  # model -> when the catalog last had it
+        self._last_offered: dict[Offer, float] = {}  # when the catalog last had it
         self._withheld_since: dict[str, float] = {}  # for models whose backends are up, but take no jobs for them
 
     def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
@@ -43,8 +43,8 @@ class LiveCatalog:
         self.version += catalog.shape != self.current.shape
         self.current = catalog
         outage = settings.timeouts.outage
-        self._last_listed = {model: seen for model, seen in self._last_listed.items() if now - seen < outage}
-        self._last_listed |= dict.fromkeys(catalog.models, now)
+        self._last_offered = {offer: seen for offer, seen in self._last_offered.items() if now - seen < outage}
+        self._last_offered |= {offer: now for offers in catalog.offers.values() for _, offer in offers}
         self._withheld_since = {
             model: self._withheld_since.get(model, now)
             for model, backends in catalog.models.items()
@@ -102,5 +102,6 @@ class LiveCatalog:
 
     def outage_seconds(self, requirements: Requirements, now: float) -> float:
         """How long no backend that would do has been available, as far as this front has seen."""
-        since = self.current.down_since(requirements) or self._last_listed.get(requirements.model, 0)
+        offered = (seen for offer, seen in self._last_offered.items() if offer.meets(requirements))
+        since = self.current.down_since(requirements) or max(offered, default=0)
         return now - max(since, self._withheld_since.get(requirements.model, 0), self._source.joined_at)

@@ -96,6 +96,22 @@ def test_it_serves_at_once_while_nothing_else_is_up_and_is_seldom_checked(site):
     assert len(hosted.calls) == 1
 
 
+def test_a_prompt_that_must_stay_home_does_not_wait_for_a_model_that_is_only_hosted(rig):
+    hosted = rig.backend(owner="somebody")
+    entry = {"backend_url": hosted.url, "overflow_after": 1}
+    stack = rig.stack(entry, timeouts={"outage": 1, "queue": 20}, **SETTINGS)
+    assert stack.chat(key="private").json()["error"]["code"] == "no_backend"
+    assert hosted.calls == []
+
+
+def test_a_prompt_that_must_stay_home_falls_back_from_a_model_that_is_only_hosted(rig):
+    local, hosted = rig.backend(models=("small",)), rig.backend(owner="somebody")
+    entry = {"backend_url": hosted.url, "overflow_after": 1}
+    stack = rig.stack(local, entry, fallbacks={"m": ["small"]}, timeouts={"queue": 20}, **SETTINGS)
+    assert stack.chat(model="m", key="private").json().get("model") == "small"
+    assert hosted.calls == []
+
+
 def test_its_retry_after_is_honoured(rig):
     hosted, times = rig.backend(owner="somebody"), []
 

@@ -134,17 +134,11 @@ class Attempt:
             self._consider_overflow(now)
         if self._placement is None and (turn := catalog.current.failed_load(self._requirements)):
             return refusals.load_failed(self._requirements.model, turn)
-        if self._placement is None and self._seconds_without_backend(now) >= settings.timeouts.outage:
+        if self._placement is None and catalog.outage_seconds(self._requirements, now) >= settings.timeouts.outage:
             return refusals.no_backend(self._requirements.model, settings)
         if now > deadline:
             return refusals.waited_too_long(settings, self.seconds_until_turn(self.position))
         return None
-
-    def _seconds_without_backend(self, now: float) -> float:
-        outage = self._catalog.outage_seconds(self._requirements, now)
-        if self._requirements.continues and not self._catalog.current.fitting(self._requirements):
-            return max(outage, now - self._begun)  # its model may be up, on backends that cannot continue it
-        return outage
 
     def _consider_overflow(self, now: float) -> None:
         """Opens an overflow backend to this job once its wait, so far and as expected, is long enough for that."""
