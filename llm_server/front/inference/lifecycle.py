@@ -1,6 +1,7 @@
 """A request's life: one loop of attempts, from admission to a whole reply or an explicit error."""
 
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
 
@@ -135,12 +136,12 @@ class Inference:
         try:
             if self.admission:
                 yield from self._wait_for_admission(self.admission)
-            while True:
+            for number in itertools.count(1):
                 if model := self._substitute():
                     self.prepared = fallback.with_model(self.prepared, model)
                     self.transcript, self._draft = Transcript(), []
                     request, requirements = self.prepared.request, self.prepared.requirements
-                job_id = f"{self.id}.{self._retries.attempts + self._retries.pauses + self._retries.hand_backs}"
+                job_id = f"{self.id}.{number}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
                 try:
@@ -162,7 +163,6 @@ class Inference:
                 finally:
                     attempt.close()
                 if failed.cause == "handed_back":  # nothing has happened to it, so it only waits on
-                    self._retries.hand_backs += 1
                     continue
                 self._note_ending(attempt, failed.error, failed.cause)
                 if self.parts.has_begun:

@@ -13,13 +13,12 @@ FIRST_BACK_OFF_SECONDS = 0.1
 
 
 class Retries:
-    __slots__ = ("_backend_failures", "_broken", "_losses", "cuts", "hand_backs", "pauses")
+    __slots__ = ("_backend_failures", "_broken", "_losses", "cuts", "pauses")
 
     def __init__(self) -> None:
         self._backend_failures = 0
         self._losses = 0
         self.pauses = 0
-        self.hand_backs = 0
         self.cuts = 0  # of a prompt that was too long
         self._broken: frozenset[str] = frozenset()
 
