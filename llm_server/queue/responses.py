@@ -13,7 +13,6 @@ from llm_server.queue.scripts import Argument
 
 _SETUP = ("instructions", "tools")  # large, and the same from one response to the next
 _LEFT_OUT = (*_SETUP, "output")
-CANCELLER = "cancel-"  # begins the name of a holder that has seized a response only to end it
 
 
 class Ref(NamedTuple):
@@ -110,7 +109,7 @@ class ResponseStore:
         if is_running and record.get("has_started"):
             response["status"] = "in_progress"
         inputs = [(_default_id(digest.decode()), data) for digest, data in reversed(items[outputs:])]
-        is_cancelled = response["status"] == "cancelled" or record["holder"].startswith(CANCELLER)
+        is_cancelled = response["status"] == "cancelled" or record.get("is_cancelled", False)
         return Stored(record["user"], response, inputs, request, is_running, record["event_bytes"] > 0, is_cancelled)
 
     def read_items(self, client: str, user: str, ids: Sequence[str], most_bytes: float) -> list[bytes] | None:
@@ -129,9 +128,9 @@ class ResponseStore:
         """As tasks."""
         return [task.decode() for task in self._link.command("SMEMBERS", redis_keys.RESPONSES_RUNNING)]
 
-    def seize(self, ref: Ref, holder: str) -> list[bytes] | None:
+    def seize(self, ref: Ref, holder: str, to_cancel: bool) -> list[bytes] | None:
         """Makes `holder` the only one who may write. Returns each run's chunks, or None if it is not running."""
-        chunks: list[bytes] | None = self._run("seize_response", ref.client, ref.id, holder)
+        chunks: list[bytes] | None = self._run("seize_response", ref.client, ref.id, holder, int(to_cancel))
         return chunks
 
     def append(

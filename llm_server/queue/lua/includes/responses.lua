@@ -1,5 +1,5 @@
 -- Stored responses. Each client has one hash, with these fields:
---   r:ID  JSON {user, last, setup, outputs, bytes, event_bytes, expires, holder, has_started}
+--   r:ID  JSON {user, last, setup, outputs, bytes, event_bytes, expires, holder, has_started, is_cancelled}
 --   b:ID  the Response, without its setup and output        q:ID  its request, while it runs
 --   n:DIGEST  a node: one item, as JSON        l:DIGEST  that node's links: "references parent name"
 -- A node's digest covers its parent's, so conversations that begin alike share their nodes. A response refers to its

@@ -27,7 +27,7 @@ from llm_server.front.tasks import TakenOver
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.responses import CANCELLER, Ref, ResponseStore, Run
+from llm_server.queue.responses import Ref, ResponseStore, Run
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
 SECONDS_BETWEEN_WRITES = 0.025
@@ -66,8 +66,9 @@ class BackgroundResponse:
     @classmethod
     def seize(cls, gateway: Gateway, ref: Ref, to_cancel: bool = False) -> tuple[Self, Json, Json] | None:
         """Takes it from its holder. Returns it with its chat request and its stored caller, unless it has ended."""
-        store, holder = ResponseStore(gateway.link), (CANCELLER if to_cancel else "") + secrets.token_hex(8)
-        if (logged := store.seize(ref, holder)) is None or (stored := store.read(ref, with_inputs=True)) is None:
+        store, holder = ResponseStore(gateway.link), secrets.token_hex(8)
+        logged = store.seize(ref, holder, to_cancel)
+        if logged is None or (stored := store.read(ref, with_inputs=True)) is None:
             return None
         request, items = jsonio.loads(stored.request), [jsonio.loads(data) for _, data in stored.inputs]
         chat, plan = to_chat(request["asked"] | {"input": items}, request["allow_media_urls"])
