@@ -1,7 +1,6 @@
 """`llm-server backup` and `llm-server restore`."""
 
 import os
-import tempfile
 from collections.abc import Sized
 from pathlib import Path
 from typing import BinaryIO
@@ -10,6 +9,7 @@ import click
 
 from llm_server.cli.common import config_option
 from llm_server.cli.records import note_change, open_records, place_of
+from llm_server.files import replacing
 from llm_server.protocol.errors import ApiError
 from llm_server.records import backup as backups
 from llm_server.records import location
@@ -36,7 +36,8 @@ def backup(file: str, force: bool, left_behind: bool, config: Path | None) -> No
         click.echo(backups.encode(taken), nl=False)
     else:
         try:
-            _write_whole(Path(file).resolve(), backups.encode(taken))
+            with replacing(Path(file).resolve()) as target:
+                target.write(backups.encode(taken))
         except OSError as error:
             raise click.ClickException(f"Cannot write {file}: {error.strerror}.") from None
     click.echo(f"Backed up. {_summary(taken)}", err=True)
@@ -67,16 +68,3 @@ def _summary(saved: backups.Backup) -> str:
         "Rows of usage": saved.usage,
     }
     return " ".join(f"{name}: {len(part)}." for name, part in parts.items())
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """Writes a file that only its owner can read. A failure leaves any older file as it was."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".backup-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from llm_server.cli.batch_client import BatchClient, patiently
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.greeting import local_address
 from llm_server.cli.output import json_option, print_json, print_table
+from llm_server.files import replacing
 from llm_server.protocol.jsonio import Json
 from llm_server.records.batches import ENDINGS
 from llm_server.settings import values
@@ -138,16 +138,11 @@ def _writing(output: Path, force: bool) -> Iterator[BinaryIO]:
     """The output file. It is opened before the work begins, and gets its name only once it is whole."""
     if output.exists() and not (force and output.is_file()):
         raise click.ClickException(f"{output} exists. Choose another name, or add --force to replace a plain file.")
-    draft = output.with_name(f".{output.name}.{os.getpid()}.part")
     try:
-        with draft.open("wb") as target:
+        with replacing(output, 0o666) as target:
             yield target
-        draft.replace(output)
     except OSError as error:
         raise click.ClickException(f"Cannot write {output}: {error.strerror}.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def _follow(client: BatchClient, state: Json, output: Path, target: BinaryIO) -> Json:

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 import logging
 import os
-import tempfile
 from pathlib import Path
+
+from llm_server.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +26,11 @@ class LastGood:
     def keep(self, raw: bytes) -> None:
         if raw == self.read():
             return
-        draft = None
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, draft = tempfile.mkstemp(dir=self.path.parent, prefix=".last-good-")
-            with open(descriptor, "wb") as file:
+            with replacing(self.path) as file:
                 file.write(raw)
-            os.replace(draft, self.path)
         except OSError as error:
             log.warning("Cannot keep a copy of the settings in %s: %s", self.path.parent, error.strerror)
-            for leftover in filter(None, [draft, str(self.path)]):  # an older copy could bring back a removed key
-                with contextlib.suppress(OSError):
-                    os.unlink(leftover)
+            with contextlib.suppress(OSError):
+                self.path.unlink()  # an older copy could bring back a removed key
