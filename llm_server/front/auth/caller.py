@@ -117,9 +117,14 @@ def spellings(model: str) -> tuple[str, str]:
     return model, model.removesuffix(":latest") if model.endswith(":latest") else f"{model}:latest"
 
 
+def bearer_token(authorization: str) -> str:
+    """Empty if the header has another scheme."""
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 def key_in_headers(environ: Environ) -> str | None:
-    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
-    return (token.strip() if scheme.lower() == "bearer" else "") or environ.get("HTTP_X_API_KEY") or None
+    return bearer_token(environ.get("HTTP_AUTHORIZATION", "")) or environ.get("HTTP_X_API_KEY") or None
 
 
 def header_text(environ: Environ, name: str) -> str:

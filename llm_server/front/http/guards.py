@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import flask
 
+from llm_server.front.auth.caller import bearer_token
 from llm_server.front.auth.secrets import admin_key_or_none
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.sessions import signed_in
@@ -51,8 +52,7 @@ def require_admin(context: RequestContext, *also_accepted: str | None) -> None:
     The key counts only as a Bearer token. A browser never adds one by itself, so another site cannot make a request
     in the admin's name. `signed_in` guards the cookie.
     """
-    scheme, _, offered = context.environ.get("HTTP_AUTHORIZATION", "").partition(" ")
-    if scheme.lower() != "bearer" or not (offered := offered.strip()):
+    if not (offered := bearer_token(context.environ.get("HTTP_AUTHORIZATION", ""))):
         if (person := signed_in(context)) and person[1].is_admin:
             context.is_traffic = False
             return

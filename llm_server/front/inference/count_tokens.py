@@ -28,6 +28,11 @@ class TokenCount:
     tokens: list[int]  # empty unless the backend gave them
     estimated: bool
 
+    @property
+    def estimate_mark(self) -> Json:
+        """The field that every dialect adds to a count which no engine has made."""
+        return {"estimated": True} if self.estimated else {}
+
 
 def count_tokens(
     queue: FrontClient, catalog: LiveCatalog, settings: Settings, caller: Caller, kind: Kind, body: Json

@@ -34,7 +34,7 @@ def count_message_tokens() -> Response:
     context = current_context()
     chat = to_chat(context.json(), context.settings.allow_media_urls, only_counts=True)
     counted = context.gateway.count_tokens(context.caller, "chat", chat)
-    return json_response({"input_tokens": counted.count, **({"estimated": True} if counted.estimated else {})})
+    return json_response({"input_tokens": counted.count} | counted.estimate_mark)
 
 
 @routes.after_request

@@ -107,8 +107,7 @@ def count_input_tokens() -> Response:
     body = context.json() | {"store": False, "background": False}
     _, chat = read_turn(current_responses().store, context.caller, context.settings, body)
     counted = context.gateway.count_tokens(context.caller, "chat", chat)
-    shown = {"object": "response.input_tokens", "input_tokens": counted.count}
-    return json_response(shown | {"estimated": True} if counted.estimated else shown)
+    return json_response({"object": "response.input_tokens", "input_tokens": counted.count} | counted.estimate_mark)
 
 
 @routes.post("/compact")

@@ -78,7 +78,7 @@ def abort() -> Response:
 @routes.post("/api/extra/tokenize")
 def token_count() -> Response:
     counted = token_counts.count(current_context())
-    return json_response({"value": counted.count, "ids": counted.tokens} | token_counts.estimate_mark(counted))
+    return json_response({"value": counted.count, "ids": counted.tokens} | counted.estimate_mark)
 
 
 @routes.get("/api/v1/info/version")

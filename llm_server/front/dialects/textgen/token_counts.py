@@ -7,7 +7,6 @@ from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.responses import json_response
 from llm_server.front.inference.count_tokens import TokenCount
 from llm_server.protocol.fields import optional
-from llm_server.protocol.jsonio import Json
 
 routes = Blueprint("token_counts", __name__)
 
@@ -22,7 +21,7 @@ _TEMPLATE_FIELDS = ("tools", "chat_template_kwargs", "add_generation_prompt", "c
 def tokenize() -> Response:
     counted = count(current_context())
     reply = {"count": counted.count, "length": counted.count, "tokens": counted.tokens}
-    return json_response(reply | estimate_mark(counted))
+    return json_response(reply | counted.estimate_mark)
 
 
 def count(context: RequestContext) -> TokenCount:
@@ -36,7 +35,3 @@ def count(context: RequestContext) -> TokenCount:
     elif text_field == "content":
         body["add_special_tokens"] = False  # llama.cpp's default
     return context.gateway.count_tokens(context.caller, kind, body)
-
-
-def estimate_mark(counted: TokenCount) -> Json:
-    return {"estimated": True} if counted.estimated else {}

@@ -56,7 +56,7 @@ def model_action() -> Response:
 @routes.post("/api/v1/token-count")
 def token_count() -> Response:
     counted = token_counts.count(current_context())
-    return json_response({"results": [{"tokens": counted.count}]} | token_counts.estimate_mark(counted))
+    return json_response({"results": [{"tokens": counted.count}]} | counted.estimate_mark)
 
 
 @routes.post("/api/v1/stop-stream")

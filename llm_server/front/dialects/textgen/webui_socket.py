@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from flask import Blueprint, Response
 from wsproto.frame_protocol import CloseReason
 
-from llm_server.front.auth.caller import address_id
+from llm_server.front.auth.caller import address_id, bearer_token
 from llm_server.front.catalog import Catalog
 from llm_server.front.dialects.textgen import common
 from llm_server.front.dialects.textgen.output import read_output
@@ -193,5 +193,4 @@ def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Js
 def _key_in(frame: Json) -> str | None:
     """The key in a request. A browser cannot set headers on a handshake, so clients merge them into the frame."""
     headers = {name.lower(): value for name, value in frame.items() if isinstance(value, str)}
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    return headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else None)
+    return headers.get("x-api-key") or bearer_token(headers.get("authorization", "")) or None
