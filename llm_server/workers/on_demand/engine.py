@@ -39,10 +39,6 @@ class EngineTurn(Turn):
     def has_process(self) -> bool:
         return False
 
-    @property
-    def is_finished(self) -> bool:
-        return self.is_retired and not self.has_process
-
     def resident(self) -> Resident:
         return Resident(self.contender(), longest_stop(self.config) if self.has_process else 0)
 
