@@ -15,8 +15,9 @@ import click
 from llm_server.cli.batch_client import BatchClient, patiently
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.greeting import local_address
-from llm_server.cli.output import json_option, print_json, print_table
+from llm_server.cli.output import json_option, print_json, print_table, warn
 from llm_server.files import replacing
+from llm_server.logs import printable
 from llm_server.protocol.jsonio import Json
 from llm_server.records.batches import ENDINGS
 from llm_server.settings import values
@@ -113,6 +114,7 @@ def list_batches(client: BatchClient, as_json: bool) -> None:
     counts = ("completed", "failed", "total")
     rows = [(b["id"], b["status"], b["model"], *(b["request_counts"][name] for name in counts)) for b in batches]
     print_table(("id", "status", "model", *counts), rows)
+    warn(f"{b['id']} is held: {printable(b['hold_reason'])}" for b in batches if b.get("hold_reason"))
 
 
 def _path_of(batch_id: str) -> str:

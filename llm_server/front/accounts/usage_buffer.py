@@ -21,7 +21,8 @@ class UsageBuffer:
         self._day = ""
 
     def count(self, outcome: Outcome) -> None:
-        if outcome.model is None:
+        is_held_line = outcome.batch and outcome.wait_seconds is None and outcome.result != "ok"  # it tries again
+        if outcome.model is None or is_held_line:
             return
         caller, usage, batch = outcome.caller, outcome.usage, self._open
         day, month = periods.current()

@@ -7,10 +7,12 @@ import threading
 import openai
 import pytest
 import requests
+from click.testing import CliRunner
 from openai.types import Batch, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from llm_server.cli import main
 from tests.support.batches import CHAT, chat_line, ended, jsonl, lines_of, start, text_in, upload, wait_for
 from tests.support.clients import content_of
 from tests.support.scripted import Call, counting
@@ -193,8 +195,18 @@ def test_a_used_up_quota_holds_a_batch_until_there_is_more(stack, backend):
     held = wait_for(client, batch, lambda latest: "tokens_per_day" in getattr(latest, "hold_reason", ""))
     assert (held.status, held.request_counts.failed) == ("in_progress", 0)
     assert stack.chat(key="poor").status_code == 429
+    listed = CliRunner().invoke(main, ["batch", "list"], env={"LLM_SERVER_URL": stack.url, "LLM_SERVER_KEY": "poor"})
+    assert f"{batch.id} is held: {held.hold_reason}" in listed.output
     stack.save(keys=[*KEYS, {"name": "poor", "key": "poor"}])
     assert ended(client, batch).request_counts.completed == 30
+
+    def counted():
+        rows = stack.get("/admin/api/usage?by=key&key=poor", key=ADMIN).json()["usage"]
+        return rows and rows[0]["generated_tokens"] == 30 * 3 and rows[0]
+
+    usage = wait_until(counted, "every line's tokens")
+    assert usage["requests"] == 30
+    assert usage["errors"] == 0
 
 
 def test_a_missing_group_holds_a_batch_until_it_is_back(stack, backend):
