@@ -11,8 +11,7 @@ _BARE_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
 
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message = record.getMessage()
-        parts = [_timestamp(record), record.levelname, message if message.isprintable() else repr(message)[1:-1]]
+        parts = [_timestamp(record), record.levelname, printable(record.getMessage())]
         parts += [f"{key}={_quoted(value)}" for key, value in getattr(record, "fields", {}).items()]
         return " ".join(parts) + (f"\n{self.formatException(record.exc_info)}" if record.exc_info else "")
 
@@ -23,6 +22,13 @@ class JsonFormatter(logging.Formatter):
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line | getattr(record, "fields", {}))
+
+
+def printable(text: str) -> str:
+    """Escapes whatever could forge a line or steer a terminal. Model names and errors come from backends."""
+    if text.isprintable():
+        return text
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _timestamp(record: logging.LogRecord) -> str:

@@ -14,6 +14,7 @@ from llm_server.protocol.endpoints import ModelKind, not_served
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
+from llm_server.settings.doubts import is_known
 from llm_server.settings.model import Backend
 
 
@@ -30,6 +31,16 @@ class Description:
     lacks: dict[str, list[str]] = field(default_factory=dict)  # model -> "tools", "vision" or "thinking", if it says
     max_loaded: int | None = None  # models that it holds at once, if it swaps them
     is_asleep: bool = False
+    listed: tuple[str, ...] = ()  # its own names for its models
+
+    def doubts_about(self, config: Backend) -> list[str]:
+        """Warnings for the backend's `models` that the engine does not list. Some engines answer to any name."""
+        unlisted = [name for name in (config.models or {}).values() if not is_known(name, self.listed)]
+        return [
+            f"Backend {config.label} may refuse the model {name!a}, since it lists only "
+            f"{', '.join(map(ascii, self.listed[:20]))}. Write `models: {{OUR-NAME: ITS-NAME}}`."
+            for name in (unlisted[:10] if self.listed else ())
+        ]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ import urllib3
 from requests.utils import get_environ_proxies
 
 from llm_server.backends.ticks import TickedReads
-from llm_server.backends.transport import CONNECT_SECONDS, BackendBroke, BackendUnreachable, Reply, Transport
+from llm_server.backends.transport import (
+    CONNECT_SECONDS,
+    BackendBroke,
+    BackendUnreachable,
+    Reply,
+    Transport,
+    tls_advice,
+)
 from llm_server.settings.model import Backend
 
 LONGEST_RETRY_AFTER_SECONDS = 3600
@@ -105,7 +112,7 @@ def _explain(error: requests.RequestException) -> Exception:
     if isinstance(error, requests.exceptions.ProxyError):
         return BackendUnreachable("the proxy in HTTPS_PROXY or HTTP_PROXY could not reach it")
     if isinstance(error, requests.exceptions.SSLError):
-        return BackendUnreachable("TLS failed; set REQUESTS_CA_BUNDLE for a private authority")
+        return BackendUnreachable(f"TLS failed; {tls_advice(error)}")
     if error.args and isinstance(error.args[0], urllib3.exceptions.MaxRetryError):
         return BackendUnreachable("no connection could be made")
     _raise_our_deadline(error)

@@ -164,7 +164,7 @@ class Transport:
                 opener = HTTPConnection(host, port or 80, timeout=CONNECT_SECONDS)
             opener.connect()
         except (ssl.SSLError, urllib3.util.ssl_match_hostname.CertificateError) as error:
-            raise BackendUnreachable(f"TLS failed ({error}); set REQUESTS_CA_BUNDLE for a private authority") from error
+            raise BackendUnreachable(f"TLS failed ({error}); {tls_advice(error)}") from error
         except (urllib3.exceptions.HTTPError, OSError) as error:
             reason = getattr(error.__cause__ or error, "strerror", None)
             raise BackendUnreachable(reason or "the connection timed out") from error
@@ -175,6 +175,12 @@ def _as_object(data: bytes) -> Json:
     if (reply := jsonio.object_or_none(data)) is None:
         raise MalformedOutput("the reply is not a JSON object")
     return reply
+
+
+def tls_advice(error: Exception) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "set REQUESTS_CA_BUNDLE for a private authority"
+    return "if it serves plain HTTP, write http:// in its backend_url"
 
 
 def _error_in(status: int, data: bytes) -> ApiError:

@@ -6,9 +6,11 @@ from pathlib import Path
 import click
 
 from llm_server.cli.common import config_option, load_or_exit
+from llm_server.cli.output import warn
 from llm_server.protocol.chat_template import ChatTemplate
 from llm_server.settings.daemon_names import NAME_VARIABLE, DaemonName
-from llm_server.settings.loading import DEFAULT_PATH, Source
+from llm_server.settings.doubts import doubts_about_settings
+from llm_server.settings.loading import DEFAULT_PATH, Source, advice_on_lookalike
 from llm_server.shipped import shipped
 
 STARTER = """\
@@ -59,22 +61,25 @@ def check(config: Path | None, probe: bool) -> None:
     """Check the config file. Without --probe it needs no Redis and no backend."""
     source = Source.find(config)
     if source.path is None:
-        raise click.ClickException("There is no config file to check. Name one with --config.")
+        problem = f"There is no config file to check: {DEFAULT_PATH.absolute()} does not exist."
+        raise click.ClickException(f"{problem} {advice_on_lookalike() or 'Name another with --config.'}")
     settings = load_or_exit(source)
+    document = source.document(source.read())
     for index, backend in enumerate(settings.cluster):
         if backend.chat_template is not None:
             try:
                 ChatTemplate(backend.chat_template)
             except ValueError as error:
-                problem = source.document(source.read()).problem(("cluster", index, "chat_template"), str(error))
+                problem = document.problem(("cluster", index, "chat_template"), str(error))
                 raise click.ClickException(problem) from None
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
     daemon = DaemonName(os.environ.get(NAME_VARIABLE))
-    for backend in settings.cluster:
-        if not daemon.may_serve(backend):
-            click.echo(f"Warning: {daemon.why_not(backend)}", err=True)
+    warn(daemon.why_not(backend) for backend in settings.cluster if not daemon.may_serve(backend))
+    all_work, live_models = True, list[str]()
     if probe:
         from llm_server.cli.probe import probe_all
 
-        if not probe_all(settings, source.folder, daemon):
-            raise SystemExit(1)
+        all_work, live_models = probe_all(settings, source.folder, daemon)
+    warn(document.problem(*doubt) for doubt in doubts_about_settings(settings, live_models))
+    if not all_work:
+        raise SystemExit(1)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
+from llm_server.logs import printable
 from llm_server.protocol.jsonio import Json
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -41,13 +42,6 @@ def table_lines(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> It
     are_numbers = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(headings))]
     for line in cells:
         yield "  ".join(map(_padded, line, widths, are_numbers)).rstrip()
-
-
-def printable(text: str) -> str:
-    """Escapes whatever could steer the terminal. Model names and errors come from backends."""
-    if text.isprintable():
-        return text
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _padded(text: str, width: int, is_flush_right: bool) -> str:

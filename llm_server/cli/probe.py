@@ -1,18 +1,21 @@
 """`check --probe`: tries everything that the config names."""
 
 import contextlib
+import itertools
 import os
 import queue
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
 import click
 
+from llm_server.backends.base import Description
 from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for
+from llm_server.cli.output import warn
 from llm_server.cli.private_redis import find_server
 from llm_server.queue.connection import check_server
 from llm_server.settings.commands import program_of
@@ -24,9 +27,10 @@ from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 SECONDS_EACH = 6
 
 
-def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> bool:
-    """Prints a line for each, and returns whether all of them work."""
+def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> tuple[bool, list[str]]:
+    """Prints a line for each. Returns whether all of them work, and the cluster's models if all are known."""
     probes: dict[str, Callable[[], str]] = {}
+    described: dict[str, Description] = {}
     for url in (settings.redis_url, settings.records_url):
         name = f"Redis at {without_credentials(url)}" if url else "The private Redis"
         probes[name] = partial(_try_redis, url) if url else find_server
@@ -36,7 +40,7 @@ def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> bool:
         elif backend.start:
             probes[backend.label] = partial(_find_commands, backend, folder)
         else:
-            probes[backend.label] = partial(_try_backend, backend)
+            probes[backend.label] = partial(_try_backend, backend, described)
     results = {name: _start(probe) for name, probe in probes.items()}
     all_work = True
     for name, result in results.items():
@@ -46,7 +50,12 @@ def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> bool:
             works, text = False, f"no answer in {SECONDS_EACH} s"
         click.echo(f"{'ok    ' if works else 'FAILED'} {name}: {text}")
         all_work &= works
-    return all_work
+    models: list[Collection[str]] = []
+    for backend in settings.cluster:
+        found = described.get(backend.id, Description("", {}))
+        warn(found.doubts_about(backend))
+        models.append(backend.models or found.contexts)
+    return all_work, list(itertools.chain(*models)) if all(models) else []
 
 
 def _start(probe: Callable[[], str]) -> "queue.SimpleQueue[tuple[bool, str]]":
@@ -83,9 +92,9 @@ def _fault_of(program: str, folder: Path) -> str | None:
     return None if os.access(path, os.X_OK) else f"{path}, is not executable. Run chmod +x on it"
 
 
-def _try_backend(backend: Backend) -> str:
+def _try_backend(backend: Backend, described: dict[str, Description]) -> str:
     adapter = adapter_for(backend, transport_for(backend))
-    found = adapter.describe()
+    found = described[backend.id] = adapter.describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
     with contextlib.suppress(*BACKEND_FAULTS):
         slots = "self-adjusting" if not backend.concurrent_gens and adapter.load() else slots

@@ -236,9 +236,12 @@ def _is_glob(name: str) -> bool:
     return not set(name).isdisjoint("*?[")
 
 
-def unknown_model(name: str | None, known: Iterable[str]) -> ApiError:
+def unknown_model(name: str | None, known: Iterable[str], target: str = "") -> ApiError:
+    """`target` is the model that an alias or `default_model` has made of the name."""
     choices = ", ".join(list(known)[:20]) or "none"
     problem = f"The model {name[:200]!r} does not exist" if name else "No model was named, and there is no default"
+    if target and target != name:
+        problem = f"{repr(name[:200]) if name else 'The default'} stands for the model {target!r}, which does not exist"
     return ApiError(404, f"{problem}. Available: {choices}.", "model_not_found", param="model")
 
 

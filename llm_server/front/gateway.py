@@ -80,6 +80,8 @@ class Gateway:
             wake=self.queue.cluster_changed,
             expected=(QueueUnavailable,),
         )
+        self.settings.on_change = lambda: startup_warnings.warn_about_settings(self.settings.current)
+        startup_warnings.warn_about_settings(self.settings.current)
         startup_warnings.warn_about_short_secrets(self.settings.current)
         gevent.spawn(startup_warnings.warn_about_records, self.settings.current, self.records)
         gevent.spawn(startup_warnings.warn_about_queue, self.settings.current, self.link)

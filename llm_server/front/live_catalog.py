@@ -71,7 +71,9 @@ class LiveCatalog:
             if not self._expects_more_models(settings):
                 if not self.current.models:
                     raise no_backend(None, settings)
-                raise unknown_model(name, self.current.names_for(caller, settings))
+                target = self.current.target_of(name, settings)
+                shown = target if self.current.allows(caller, name, target, settings) else ""
+                raise unknown_model(name, self.current.names_for(caller, settings), shown)
             self.wait_for_refresh(REFRESH_SECONDS)
         if not self.current.allows(caller, name, model, settings):
             fix = "Ask the admin for access" if caller.key else "It needs an API key"

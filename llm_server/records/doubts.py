@@ -1,10 +1,10 @@
 """Warnings about terms that are valid, but probably not what the admin meant."""
 
 from collections.abc import Collection, Sequence
-from fnmatch import fnmatchcase
 
 from llm_server.protocol.jsonio import Json
 from llm_server.records import periods
+from llm_server.settings.doubts import is_known, known_models, no_such_model
 from llm_server.settings.model import Settings
 
 
@@ -20,18 +20,8 @@ def doubts_about(listed: Sequence[Json], settings: Settings, live_models: Collec
         doubts.append("each_user has no effect on a key that is not per_user.")
     if any(key["group"] and "weight" in key["own_terms"] for key in keys):
         doubts.append("A key's own weight has no effect in a group, whose keys have one share.")
-    if live_models or (settings.cluster and all(backend.models for backend in settings.cluster)):
-        models = sorted({*live_models, *(model for backend in settings.cluster for model in backend.models or ())})
+    if models := known_models(settings, live_models):
         asked = {glob for entry in listed for glob in entry["models"] or ()}
-        doubts += [
-            f"No backend has a model that matches {glob!r}. They have: {', '.join(map(repr, models[:20]))}."
-            for glob in sorted(glob for glob in asked if not _is_known(glob, models, settings))[:10]
-        ]
+        unknown = sorted(glob for glob in asked if not is_known(glob, models, settings.aliases))
+        doubts += [no_such_model(glob, models) for glob in unknown[:10]]
     return doubts
-
-
-def _is_known(glob: str, models: list[str], settings: Settings) -> bool:
-    names = (*models, *(model.removesuffix(":latest") for model in models), *settings.aliases)
-    return any(name == glob or fnmatchcase(name, glob) for name in names) or any(
-        fnmatchcase(glob, alias) for alias in settings.aliases
-    )

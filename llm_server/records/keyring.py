@@ -51,7 +51,8 @@ class Keyring:
             in_use = self._configured | {key.name for key in stored.keys.values() if not key.revoked}
             if taken := [key.name for key in made.values() if key.name in in_use]:
                 problem = f"A key already has the name {', '.join(map(repr, taken[:10]))}"
-                message = f"{problem}. Choose another, or revoke it first. No key was made."
+                fix = "revoke it first" if self._configured.isdisjoint(taken) else "take it out of the config file"
+                message = f"{problem}. Choose another, or {fix}. No key was made."
                 raise ApiError(409, message, "name_taken", param="name")
             self._require_groups(stored, (key.terms.get("group") for key in made.values()))
             return stored.with_keys(made.values())

@@ -99,8 +99,9 @@ class Document:
             if match[1]:
                 return match[0][1:]
             if match[2] not in self._environment:
-                fix = f"the environment variable {match[2]} is not set; set it, or write the value here"
-                raise ConfigError(self.problem(place, fix))
+                is_port = match[2] == "PORT" and place[:1] == ("cluster",)  # llama-swap fills that in
+                fix = "choose a port for each backend, and write it" if is_port else "set it, or write the value"
+                raise ConfigError(self.problem(place, f"the environment variable {match[2]} is not set; {fix} here"))
             return self._environment[match[2]]
 
         if place[-1:] == ("chat_template",):

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 _OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
 DEFAULT_PATH = Path("config/config.yml")
+_LOOKALIKES = ("config/config.yaml", "config/config.yml.txt", "config.yml", "config.yaml")
 EMPTY_FILE = (
     "%s is empty. If it held keys or a data_dir, restore it: without them, the proxy may be open to everyone. "
     "If you mean every default, write {} in it."
@@ -57,6 +58,8 @@ class Source:
         raw = self.read()
         if self.path and is_empty(raw):  # perhaps by a full disk; then data_dir is lost too, and all trace of keys
             log.warning(EMPTY_FILE, self.path)
+        if self.path is None and (advice := advice_on_lookalike()):
+            log.warning("No config file is in use. %s", advice)
         return self.parse(raw)
 
     @property
@@ -89,6 +92,12 @@ class Source:
         return str(self.path or "config")
 
 
+def advice_on_lookalike() -> str | None:
+    """What to do about a file that is named almost like the default one. It may be another program's."""
+    found = next(filter(os.path.isfile, _LOOKALIKES), None)
+    return found and f"If {found} is meant, rename it to {DEFAULT_PATH}, or pass --config {found}."
+
+
 def is_empty(raw: bytes) -> bool:
     return not text_of(raw).strip()
 
@@ -117,6 +126,8 @@ def _explain(error: ErrorDetails) -> str:
     }
     if error["input"] is None:
         return "has no value; give it one, or remove the line"
+    if kind == "greater_than" and error["loc"][-1:] == ("idle_stop",):  # llama-swap's `ttl: 0` means never
+        return "must be greater than 0; write null to keep the engine running"
     return plain.get(kind) or error["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
 
 

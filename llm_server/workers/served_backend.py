@@ -246,6 +246,8 @@ class ServedBackend:
             return
         guess = " (a guess; set concurrent_gens)" if self._slots.are_guessed else ""
         log.info("Backend %s is %s%s: %s", self.config.label, state, guess, ", ".join(self._contexts()))
+        for doubt in self._description.doubts_about(self.config) if self._description else ():
+            log.warning("%s", doubt)
 
     def job_succeeded(self, model: str, seconds: float, tokens: int) -> None:
         self.health.request_succeeded(model)

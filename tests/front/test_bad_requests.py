@@ -86,6 +86,11 @@ def test_a_body_as_windows_tools_send_it(stack, backend, encoding):
     assert backend.calls[0].text == "é"
 
 
+@pytest.mark.parametrize("path", ["/v1/v1/messages", "/v1/api/chat"])
+def test_a_base_url_with_a_v1_too_many_is_named_as_the_cause(stack, path):
+    assert "Take /v1 off" in stack.post(path, {}).json()["error"]["message"]
+
+
 def test_unknown_routes_and_methods_answer_in_json(stack):
     assert stack.get("/v1/nope").json()["error"]["code"] == "not_found"
     assert stack.get(CHAT).json()["error"]["code"] == "method_not_allowed"

@@ -110,6 +110,36 @@ def test_the_probe_looks_for_a_script_beside_the_config_file(run_on, tmp_path):
     assert run_on(on_demand(start="./engine.sh"), "check", "--probe").exit_code == 0
 
 
+def test_a_port_left_over_from_llama_swap_is_not_asked_of_the_environment(run_on, monkeypatch):
+    monkeypatch.delenv("PORT", raising=False)
+    assert "choose a port for each backend" in run_on(on_demand(start="engine --port ${PORT}"), "check").output
+
+
+@pytest.mark.parametrize("more", [{}, {"overflow_after": 0}])
+def test_the_probe_blames_the_scheme_when_an_engine_speaks_no_tls(run_on, rig, more):
+    entry = {"backend_url": rig.backend().url.replace("http:", "https:"), **more}
+    assert "write http:// in its backend_url" in run_on(json.dumps({"cluster": [entry]}), "check", "--probe").output
+
+
+def test_a_name_that_the_file_holds_cannot_be_freed_by_revoking(run_on, tmp_path):
+    content = json.dumps({"data_dir": str(tmp_path), "keys": [{"name": "bob", "key": "k"}]})
+    assert "take it out of the config file" in run_on(content, "keys", "add", "bob").output
+
+
+@pytest.mark.parametrize("name", ["config/config.yaml", "config.yml"])
+def test_a_file_with_nearly_the_default_name_is_pointed_out(tmp_path, monkeypatch, caplog, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("LLM_SERVER_CONFIG", raising=False)
+    assert f"{tmp_path}/config/config.yml does not exist. Name another" in CliRunner().invoke(main, ["check"]).output
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("keys: [{name: a, key: b}]")
+    advice = f"If {name} is meant, rename it to config/config.yml"
+    assert advice in CliRunner().invoke(main, ["check"]).output
+    with socket.create_server(("127.0.0.1", 0)) as taken:  # so that `serve` ends once it has read its settings
+        CliRunner().invoke(main, ["serve", "--backend", "127.0.0.1:9", "--listen", str(taken.getsockname()[1])])
+    assert f"No config file is in use. {advice}" in caplog.text
+
+
 def test_the_starter_file_is_valid_and_points_to_files_that_exist(run_on, tmp_path):
     path = tmp_path / "starter.yml"
     assert CliRunner().invoke(main, ["init", "--config", str(path)]).exit_code == 0

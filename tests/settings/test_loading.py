@@ -42,6 +42,7 @@ def parse(text):
         ("cluster:\n- backend_url: a:1\n- backend_url: http://A:1/v1/\n", 1, "listed twice"),
         ("cluster:\n  backend_url: a\n", 1, "expected a list"),
         ("\nadmin_key: ${NOT_SET_ANYWHERE}\n", 2, "NOT_SET_ANYWHERE is not set"),
+        ("cluster:\n- backend_url: a\n  idle_stop: 0\n", 3, "write null to keep the engine running"),
         ("keys:\n- {name: a, key: ${X}}\n", 2, "put quotes around a variable"),
         ("keys:\n- name: a\n", 2, "exactly one of key and key_sha256"),
         ("keys:\n- {name: a, key: k, expires: 2026-13-45}\n", 2, "expires"),

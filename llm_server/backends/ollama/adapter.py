@@ -3,6 +3,7 @@
 import contextlib
 import re
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from llm_server.backends import residency
@@ -39,8 +40,9 @@ class OllamaAdapter(Adapter):
         self._capabilities: dict[str, list[Any]] = {}  # of the models for which it lists any
 
     def describe(self) -> Description:
-        digests = {name: str(entry.get("digest")) for name, entry in self._list("/api/tags").items()}
-        loaded = self._list("/api/ps")
+        tags = self._list("/api/tags")
+        digests = {name: str(entry.get("digest")) for name, entry in self._by_our_names(tags).items()}
+        loaded = self._by_our_names(self._list("/api/ps"))
         contexts, lacks, unloaded, lookups = {}, {}, [], 0
         kinds: dict[str, ModelKind] = {}
         for name in self.config.models or digests:
@@ -59,14 +61,17 @@ class OllamaAdapter(Adapter):
             if listed not in loaded:
                 unloaded.append(name)
         # Whether a partial chat message is continued depends on each model's template, so that is not claimed.
-        return Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks)
+        found = Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks)
+        return replace(found, listed=tuple(entry["name"] for entry in tags))
 
-    def _list(self, path: str) -> dict[str, Json]:
+    def _list(self, path: str) -> list[Json]:
         entries = self.transport.get(path).get("models") or []
         if not isinstance(entries, list):
             raise MalformedOutput(f"{path} holds no list of models")
-        named = (entry for entry in entries if isinstance(dig(entry, "name"), str))
-        return {entry["name"]: entry for entry in self.transport.names.incoming(named, "name")}
+        return [entry for entry in entries if isinstance(dig(entry, "name"), str)]
+
+    def _by_our_names(self, entries: list[Json]) -> dict[str, Json]:
+        return {entry["name"]: entry for entry in self.transport.names.incoming(entries, "name")}
 
     def _stated_context(self, model: str) -> int:
         """The Modelfile's `num_ctx`. Without one the server's own default applies, which shows only once loaded."""

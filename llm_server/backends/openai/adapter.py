@@ -57,7 +57,8 @@ class OpenAIAdapter(Adapter):
             found = self._limits.applied_to(found)
         if not (found.contexts or self.config.models or self._listing.has_list):
             raise MalformedOutput("it has no list of models; name them in its `models`")
-        self._found = replace(self._with_what_was_known(found), kinds=self._find_kinds(entries, found))
+        kinds = self._find_kinds(entries, found)
+        self._found = replace(self._with_what_was_known(found), kinds=kinds, listed=self._listing.own_names)
         return self._found
 
     def _find_kinds(self, entries: list[Json], found: Description) -> dict[str, ModelKind]:

@@ -18,6 +18,7 @@ _ROUTES = (
 
 class Listing:
     def __init__(self, transport: Transport) -> None:
+        self.own_names: tuple[str, ...] = ()  # the engine's, as last listed
         self._transport = transport
         self._route: str | None = None  # the one that showed that the API is there
 
@@ -56,7 +57,8 @@ class Listing:
             return None
         if not isinstance(listed := answer["data"] or [], list):
             raise MalformedOutput("/v1/models holds no list of models")
-        named = (entry for entry in listed if isinstance(dig(entry, "id"), str))
+        named = [entry for entry in listed if isinstance(dig(entry, "id"), str)]
+        self.own_names = tuple(entry["id"] for entry in named)
         return self._transport.names.incoming(named, "id")
 
     def _exists(self, route: str) -> bool:

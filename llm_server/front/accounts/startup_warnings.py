@@ -1,4 +1,4 @@
-"""Warnings at start-up about a set-up that would lose records, store prompts or let everyone in."""
+"""Warnings about a set-up that would lose records, store prompts, let everyone in or not do what was meant."""
 
 import contextlib
 import logging
@@ -7,11 +7,18 @@ from llm_server.front.accounts.records_sync import REDIS_SECONDS, RecordsSync
 from llm_server.queue.link import Link
 from llm_server.records import durability, location
 from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.settings.document import show_place
+from llm_server.settings.doubts import doubts_about_settings
 from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
 
 SHORTEST_SAFE_KEY = 16
+
+
+def warn_about_settings(settings: Settings) -> None:
+    for place, text in doubts_about_settings(settings):
+        log.warning("%s: %s", show_place(place), text)
 
 
 def warn_about_short_secrets(settings: Settings) -> None:

@@ -192,7 +192,7 @@ class Turn(ABC):
         self._back_off = min(2 * self._back_off or FIRST_BACK_OFF_SECONDS, LONGEST_BACK_OFF_SECONDS)
         self._failure, self._retry_at = failure, time.monotonic() + self._back_off
         self._wanted = self.order = None
-        output = "".join(f"\n  {line!r}" for line in failure.lines)
+        output = f". Its last lines: {' | '.join(failure.lines)}" if failure.lines else ""
         log.error("Could not load %s: %s. It is left alone for %g s%s", self.label, failure, self._back_off, output)
 
 
