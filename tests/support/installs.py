@@ -1,15 +1,18 @@
 """Programs and models that tests and benchmarks need, installed once into a cache that parallel runs share."""
 
+import contextlib
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSTALL_SECONDS = 1800
 
 
 def cache_folder() -> Path:
@@ -92,13 +95,24 @@ def _cached(name: str, recipe: tuple[str, ...], install: Callable[[Path], None])
     folder = cache_folder() / name
     folder.parent.mkdir(parents=True, exist_ok=True)
     stamp, wanted = folder / ".installed", "\n".join((str(folder), *recipe))
-    with open(f"{folder}.lock", "w") as lock:
+    with _off_the_tests_clock(), open(f"{folder}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != wanted:
             shutil.rmtree(folder, ignore_errors=True)
             install(folder)
             stamp.write_text(wanted)
     return folder
+
+
+@contextlib.contextmanager
+def _off_the_tests_clock() -> Iterator[None]:
+    """An install has a time limit of its own. pytest-timeout's alarm then goes on from where it was."""
+    left, _ = signal.getitimer(signal.ITIMER_REAL)
+    signal.setitimer(signal.ITIMER_REAL, left and INSTALL_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 def _run(*command: str | Path) -> None:
