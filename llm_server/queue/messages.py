@@ -54,7 +54,7 @@ Piece = tuple[MessageKind, bytes]
 #   refused: the backend did not start on it      broken: it started, then died or hung
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
 #   paused: it gave up its slot, which is no failure
-#   handed_back: it was prefetched, and never began
+#   handed_back: it never began, since it was prefetched in vain or its backend was removed
 Cause = Literal["refused", "broken", "lost", "paused", "handed_back", "final"]
 
 REASONING_NOT_RESUMED = "reasoning_not_resumed"  # the code of a Failure: this backend knows no way to do that

@@ -28,7 +28,7 @@ from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.job import Cancelled, JobRunner
 from llm_server.workers.pausing import Pauser
-from llm_server.workers.prefetch import PrefetchedJobs
+from llm_server.workers.prefetch import PrefetchedJobs, hand_back
 from llm_server.workers.served_backend import ServedBackend
 
 if TYPE_CHECKING:
@@ -155,8 +155,8 @@ class Daemon:
             gevent.spawn_raw(self._work, job, assignment.payload)
 
     def _add_runner(self, job: bytes, assignment: Assignment, channel: ReplyChannel) -> bool:
-        if (backend := self._backends.get(assignment.backend)) is None:
-            channel.finish(None, (MessageKind.LOST, b""))
+        if (backend := self._backends.get(assignment.backend)) is None:  # removed while the job was on its way
+            hand_back(channel)
             return False
         self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
         return True

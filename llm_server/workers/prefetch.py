@@ -8,7 +8,12 @@ from llm_server.queue.messages import Assignment, Failure, MessageKind
 from llm_server.queue.replies import ReplyChannel
 
 LONGEST_WAIT_SECONDS = 0.25  # the job ahead has then proved long, and another slot may be free
-HANDED_BACK = Failure(ApiError(503, "The line did not get the slot that it was sent ahead for."), "handed_back")
+HANDED_BACK = Failure(ApiError(503, "The request did not get the slot that it was sent for."), "handed_back")
+
+
+def hand_back(channel: ReplyChannel) -> None:
+    """Ends a job that never began, at no cost. Its front queues it again."""
+    channel.finish(0, (MessageKind.ERROR, HANDED_BACK.encode()))
 
 
 class Prefetched(NamedTuple):
@@ -33,9 +38,9 @@ class PrefetchedJobs:
         return self._behind.pop(ahead, None)
 
     def hand_back(self, ahead: bytes) -> None:
-        """Ends any job that is behind this one, at no cost. Its front queues it again."""
+        """Hands back any job that is behind this one."""
         if prefetched := self.take(ahead):
-            prefetched.channel.finish(0, (MessageKind.ERROR, HANDED_BACK.encode()))
+            hand_back(prefetched.channel)
 
     def cancel(self, job: bytes) -> None:
         for ahead in [ahead for ahead, each in self._behind.items() if each.job == job]:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.support.clients import events, text_of
+from tests.support.request_log import logged
 from tests.support.scripted import counting
 from tests.support.waiting import wait_until
 
@@ -46,9 +47,30 @@ def test_the_cluster_changes_under_load_with_no_failed_request(rig, background):
     for finished in clients:
         finished.result()
     assert (first.most_open, first.open_calls, second.most_open) == (2, [], 5)
-    # A job on its way to a removed backend is handed back, but none may reach an engine twice.
     assert len(first.calls) + len(second.calls) == len(replies)
+    assert "attempts=2" not in stack.logs
     stack.wait_idle()
+
+
+def test_a_request_on_its_way_to_a_removed_backend_only_waits_on(rig, background):
+    removed, kept, gate = rig.backend(), rig.backend(), threading.Event()
+    stack = rig.stack(kept, slots=1, timeouts={"lease": 120})
+    kept.script = lambda call: gate.wait() and call.count()
+    busy = background(stack.chat)
+    wait_until(lambda: kept.open_calls, "one backend to be full")
+    only_kept = stack.settings["cluster"]
+    stack.save(cluster=[*only_kept, {"backend_url": removed.url, "concurrent_gens": 1}])
+    stack.wait_ready()
+
+    stack.redis.client.client_pause(30_000, all=False)  # Redis then meets the request first, and the removal next
+    late = background(stack.chat)
+    stack.save(cluster=only_kept)
+    wait_until(lambda: stack.daemons[0].log.count("Reloaded") == 2)
+    stack.redis.client.client_unpause()
+    wait_until(lambda: len(stack.backends()) == 1, "the backend to be gone")
+    gate.set()
+    assert busy.result().ok
+    assert logged(stack, late.result().headers["x-request-id"])["attempts"] == "1"
 
 
 @pytest.mark.parametrize("how", ["in place", "symlink"])
