@@ -281,22 +281,16 @@ def test_nothing_is_paused_where_it_is_off_or_the_backend_cannot_continue(rig, b
     flood.finish()
 
 
-def words_alike(one, other):
-    pairs = list(zip(one.split(), other.split(), strict=False))
-    return next((index for index, (word, same) in enumerate(pairs) if word != same), len(pairs))
-
-
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_a_real_engine_lets_a_second_client_in_and_its_reply_goes_on_as_one_text(rig, background):
-    seen = {}
-
-    def story(stack, subject, begun=None):
+    def count(stack, first, begun=None):
+        """Not a story: at a close call, the greedy token depends on what else is in the engine's batch."""
+        prompt = f"Repeat this exactly: {', '.join(map(str, range(first, first + 40)))}"
         fields = {"max_tokens": 120, "temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
         chunks = []
-        for chunk in events(stack.chat(f"Tell a long story about {subject}.", key="ann", stream=True, **fields)):
+        for chunk in events(stack.chat(prompt, key="ann", stream=True, **fields)):
             chunks.append(chunk)
-            seen[subject] = len(chunks)
             if begun and len(chunks) == 5:
                 begun.set()
         usage = chunks[-2]["usage"]
@@ -304,20 +298,11 @@ def test_a_real_engine_lets_a_second_client_in_and_its_reply_goes_on_as_one_text
 
     with llama_server(2) as engine:
         stack = rig.stack(engine, keys=SETTINGS["keys"], timeouts={"lease": 20})
-        subjects = {"a lighthouse": threading.Event(), "a fox": threading.Event()}
-        undisturbed = [reply.result() for reply in [background(story, stack, each) for each in subjects]]
-        replies = [background(story, stack, subject, begun) for subject, begun in subjects.items()]
-        assert all(begun.wait(300) for begun in subjects.values())
-        second = stack.chat("Hello", key="bob", max_tokens=1)
-        seen_by_then = list(seen.values())
-        assert second.ok
+        starts = {101: threading.Event(), 501: threading.Event()}
+        undisturbed = [reply.result() for reply in [background(count, stack, first) for first in starts]]
+        replies = [background(count, stack, first, begun) for first, begun in starts.items()]
+        assert all(begun.wait(300) for begun in starts.values())
+        assert stack.chat("Hello", key="bob", max_tokens=1).ok
         assert not any(reply.done() for reply in replies)
-        print(f"the second client waited {second.headers['X-Queue-Wait-Ms']} ms")
-        disturbed = [reply.result() for reply in replies]
-        assert [usage for _, *usage in disturbed] == [usage for _, *usage in undisturbed]
-        # Greedy output depends on what else is in the engine's batch, so even a reply that is not paused parts from
-        # the undisturbed one in the end. A token lost or repeated at the seam would part them there.
-        alike = [words_alike(one[0], other[0]) for one, other in zip(disturbed, undisturbed, strict=True)]
-        print(f"words alike: {alike}; paused by token {max(seen_by_then)}")
-        assert min(alike) > max(seen_by_then)
+        assert [reply.result() for reply in replies] == undisturbed
         wait_until(lambda: "pauses=1" in stack.logs)
