@@ -54,8 +54,8 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
         )
     logs.configure(settings.log_format)
     raise_open_file_limit()
-    _require_free_port(settings.listen)
     with private_redis.own_data_dir(settings.data_dir) as supervisor:
+        _require_free_port(settings.listen)  # only now have the children of a killed `serve` let go of it
         stop = _StopRequest(supervisor)
         for setting, role in (("redis_url", private_redis.QUEUE), ("records_url", private_redis.RECORDS)):
             if getattr(settings, setting) is None:

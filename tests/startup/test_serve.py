@@ -62,8 +62,11 @@ def test_every_child_is_restarted(serve):
     wait_until(lambda: serve.chat().ok, "the proxy to serve again", 60)
 
 
-def test_when_serve_is_killed_its_children_exit_and_the_next_start_is_clean(serve):
+@pytest.mark.parametrize("is_slow_to_exit", [False, True])
+def test_when_serve_is_killed_its_children_exit_and_the_next_start_is_clean(serve, is_slow_to_exit):
     children = serve.descendants()
+    if is_slow_to_exit:
+        serve.child("web").suspend()  # it keeps the port until it is killed
     serve.popen.kill()
     serve.popen.wait()
     serve.start()
