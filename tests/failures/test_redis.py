@@ -17,6 +17,11 @@ from tests.support.waiting import wait_until
 LEASE = {"lease": 3}
 
 
+def wait_for_accepted(stack, count):
+    """Asks the front, not Redis: a request is accepted only once the front has read Redis's answer."""
+    wait_until(lambda: len(stack.get("/v1/queue").json().get("data", ())) == count, f"{count} requests to wait")
+
+
 class Scene:
     """Four replies are under way and two wait."""
 
@@ -28,7 +33,7 @@ class Scene:
     def begin(self):
         self.gate = Gate([self.engine])
         self.audience = Audience(self._background, self.stack.url).wait_for_words(clients=4)
-        self.stack.wait_for_waiting(2)
+        wait_for_accepted(self.stack, 2)
 
     def assert_refuses_quickly(self):
         wait_until(lambda: self.stack.get("/ready").status_code == 503, "/ready to fail")
@@ -134,7 +139,7 @@ def test_a_large_request_survives_a_restart(rig, engine, background):
     stories = Story(), Story()
     replies = [background(listen, stack.url, story, padding="x" * 300_000) for story in stories]
     gate.wait_for(1)
-    stack.wait_for_waiting(1)
+    wait_for_accepted(stack, 1)
     stack.redis.kill()
     gate.open()
     stack.redis.start()
