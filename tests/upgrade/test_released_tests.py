@@ -25,6 +25,9 @@ FRONT_DOOR = {
     "engine": "fastchat_worker openai_routes",
 }
 FILES = [f"{folder}/test_{name}.py" for folder, names in FRONT_DOOR.items() for name in names.split()]
+# Their stand-in counts a call as open though the proxy hung up before it was read, as happens on a busy machine.
+MISCOUNT = "[other for other in backend.open if other.is_open and not other.proxy_has_left] + [call]"
+COUNT = "[each for each in (*backend.open, call) if each.is_open and not each.proxy_has_left]"
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +42,10 @@ def their_tests(released, tmp_path_factory):
     (folder / "llm_server").symlink_to(REPOSITORY / "llm_server")
     for name in ("tests/conftest.py", "tests/support/stack.py"):
         shutil.copy(REPOSITORY / name, folder / name)
+    stand_in = folder / "tests/support/scripted.py"
+    text = stand_in.read_text()
+    assert MISCOUNT in text
+    stand_in.write_text(text.replace(MISCOUNT, COUNT))
     shutil.copy(Path(__file__).with_name("plugin.py"), folder / "tests/support")
     return folder
 
