@@ -32,6 +32,7 @@ class ReplyBatcher:
         self.link = link
         self._pieces: dict[bytes, list[Argument]] = {}
         self._charges: dict[bytes, float] = {}
+        self._ends: list[tuple[str, bytes, list[bytes]]] = []  # a daemon's name, a front, and last pieces yet to leave
         self._next_batch = self._next_charges = 0.0
         self._timer: Any = None
 
@@ -52,6 +53,10 @@ class ReplyBatcher:
         self._next_charges = 0  # the slot goes to whoever has been served least
         self.link.send("finish", daemon, job, *arguments)
 
+    def keep_end(self, daemon: str, front: bytes, pieces: list[bytes]) -> None:
+        """Unsent calls are lost with their connection. A reply that was whole by then leaves on the next one."""
+        self._ends.append((daemon, front, pieces))
+
     def _send_soon(self) -> None:
         if self._timer is not None:
             return
@@ -68,6 +73,10 @@ class ReplyBatcher:
 
     def gather(self) -> list[Call]:
         now = time.monotonic()
+        for daemon, front, pieces in self._ends:
+            if daemon != self.link.process or not self.link.connected.is_set():
+                self._pieces.setdefault(front, []).extend(pieces)
+        self._ends.clear()
         if self._pieces:
             self._next_batch = now + SECONDS_BETWEEN_BATCHES
         batches: list[tuple[str, Argument, list[Argument]]] = [("deliver", *batch) for batch in self._pieces.items()]
@@ -126,6 +135,8 @@ class ReplyChannel:
     def finish(self, total_cost: float | None, *last: Piece) -> None:
         """Give the slot back, with the last pieces in the same step."""
         pieces = [part for kind, data in last for part in self._piece(kind, data)]
+        if last and last[-1][0] is MessageKind.END:
+            self._batcher.keep_end(self._daemon, self._front, pieces)
         self._batcher.finish(self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
 
     def _next_blob_name(self) -> str:

@@ -74,6 +74,23 @@ def test_restarted_empty_then_flushed_then_frozen(scene, tmp_path, program):
     now.assert_recovers()
 
 
+def test_replies_that_end_while_their_daemon_is_cut_off_arrive_as_the_engine_gave_them(rig, engine, background):
+    only = engine(pace=0.01)
+    stack, gate = rig.stack(only, slots=7, fronts=0, timeouts={"lease": 8}), Gate([only])
+    stack.add_front(timeouts={"lease": 60})  # so that only the daemon gives its connection up
+    audience = Audience(background, stack.wait_ready().url).wait_for_words()
+    plain = background(listen, stack.url, story := Story(), stream=False)
+    gate.wait_for(7)
+    stack.redis.signal_group(signal.SIGSTOP)
+    gate.open()
+    wait_until(lambda: "is unavailable" in stack.daemons[0].log, "the daemon to give its connection up")
+    stack.redis.signal_group(signal.SIGCONT)
+    audience.assert_whole()
+    assert plain.result().flaws(story) == {}
+    assert len(only.calls) == 7
+    stack.wait_idle()
+
+
 def test_out_of_memory_refuses_new_work_and_finishes_what_it_has(scene, tmp_path, program):
     redis = RedisServer(tmp_path, program=program)
     now = scene(redis)
