@@ -1,5 +1,6 @@
 """Commands for the config file."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -64,13 +65,13 @@ def check(config: Path | None, probe: bool) -> None:
         problem = f"There is no config file to check: {DEFAULT_PATH.absolute()} does not exist."
         raise click.ClickException(f"{problem} {advice_on_lookalike() or 'Name another with --config.'}")
     settings = load_or_exit(source)
-    document = source.document(source.read())
+    document = functools.cache(lambda: source.document(source.read()))  # only to give a problem its line
     for index, backend in enumerate(settings.cluster):
         if backend.chat_template is not None:
             try:
                 ChatTemplate(backend.chat_template)
             except ValueError as error:
-                problem = document.problem(("cluster", index, "chat_template"), str(error))
+                problem = document().problem(("cluster", index, "chat_template"), str(error))
                 raise click.ClickException(problem) from None
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
     daemon = DaemonName(os.environ.get(NAME_VARIABLE))
@@ -80,6 +81,6 @@ def check(config: Path | None, probe: bool) -> None:
         from llm_server.cli.probe import probe_all
 
         all_work, live_models = probe_all(settings, source.folder, daemon)
-    warn(document.problem(*doubt) for doubt in doubts_about_settings(settings, live_models))
+    warn(document().problem(*doubt) for doubt in doubts_about_settings(settings, live_models))
     if not all_work:
         raise SystemExit(1)

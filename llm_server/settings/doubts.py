@@ -52,7 +52,7 @@ def no_such_model(glob: str, models: list[str]) -> str:
 
 def _unread_secrets(settings: Settings) -> Iterator[Doubt]:
     secrets: dict[Place, str | None] = {
-        **{(name,): getattr(settings, name) for name in ("admin_key", "metrics_key", "registration_key")},
+        **{(name,): key for name, key in settings.service_keys.items()},
         **{("keys", index, "key"): key.key for index, key in enumerate(settings.keys)},
         **{("cluster", index, "api_key"): backend.api_key for index, backend in enumerate(settings.cluster)},
     }

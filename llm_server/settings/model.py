@@ -444,6 +444,11 @@ class Settings(Section):
     def queue_url(self) -> str:
         return self.redis_url or DEFAULT_REDIS_URL
 
+    @property
+    def service_keys(self) -> dict[str, str | None]:
+        """The keys that are no user's, by their setting's name."""
+        return {"admin_key": self.admin_key, "metrics_key": self.metrics_key, "registration_key": self.registration_key}
+
     @cached_property
     def keys_by_digest(self) -> dict[str, Key]:
         return {key.digest: key for key in self.keys}

@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from typing import Any
 
 from llm_server.backends import residency
@@ -60,9 +59,11 @@ class OllamaAdapter(Adapter):
             contexts[name] = self._contexts.get(key, 0)
             if listed not in loaded:
                 unloaded.append(name)
+        names = tuple(entry["name"] for entry in tags)
         # Whether a partial chat message is continued depends on each model's template, so that is not claimed.
-        found = Description("ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks)
-        return replace(found, listed=tuple(entry["name"] for entry in tags))
+        return Description(
+            "ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks, listed=names
+        )
 
     def _list(self, path: str) -> list[Json]:
         entries = self.transport.get(path).get("models") or []

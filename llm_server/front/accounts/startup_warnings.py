@@ -22,7 +22,7 @@ def warn_about_settings(settings: Settings) -> None:
 
 
 def warn_about_short_secrets(settings: Settings) -> None:
-    named = {name: getattr(settings, name) for name in ("admin_key", "metrics_key", "registration_key")}
+    named = settings.service_keys
     if not settings.listens_on_loopback or settings.trusted_proxies:
         named |= {f"the key of {key.name!r}": key.key for key in settings.keys}
     if short := [name for name, secret in named.items() if secret and len(secret) < SHORTEST_SAFE_KEY]:

@@ -21,8 +21,9 @@ class UsageBuffer:
         self._day = ""
 
     def count(self, outcome: Outcome) -> None:
-        is_held_line = outcome.batch and outcome.wait_seconds is None and outcome.result != "ok"  # it tries again
-        if outcome.model is None or is_held_line:
+        if outcome.model is None:
+            return
+        if outcome.batch and not outcome.had_slot:  # a line may be turned away many times first
             return
         caller, usage, batch = outcome.caller, outcome.usage, self._open
         day, month = periods.current()

@@ -35,6 +35,11 @@ class Outcome(NamedTuple):
     pauses: int = 0
     batch: str | None = None  # the id of the batch whose line it is
 
+    @property
+    def had_slot(self) -> bool:
+        """A reply proves it too, since the notice of its start can be lost with a connection to Redis."""
+        return self.wait_seconds is not None or self.result == "ok"
+
 
 def names_in(body: Json) -> Json:
     """The little of a body that a refusal's outcome needs."""
