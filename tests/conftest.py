@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.front.monitoring.browser import chromium
 from tests.support.scripted import ScriptedBackend
 from tests.support.stack import Stack
 
@@ -17,7 +18,11 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that no worker is left with a long one at the end."""
+    for item in items:
+        # Only root can install Chromium, so the default run must not need it.
+        if "browser" in item.fixturenames and not item.get_closest_marker("opt_in"):
+            item.add_marker(pytest.mark.large)
+    # Files with slow tests go first, so that no worker is left with a long one at the end.
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
 
@@ -82,6 +87,13 @@ def stack(_shared, backend):
     backend.forget()
     _shared[1].wait_idle()
     _shared[1].forget_visits()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """A test that uses it counts as `large`."""
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture

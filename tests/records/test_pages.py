@@ -2,18 +2,16 @@
 
 import pytest
 
-from tests.front.monitoring.browser import PHONE, button, chromium, expect, sign_in
+from tests.front.monitoring.browser import PHONE, button, expect, sign_in
 from tests.records.helpers import ADMIN_KEY, admin, new_key
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.large
 SETTINGS = {"admin_key": ADMIN_KEY, "groups": [{"name": "class"}]}
 
 
 @pytest.fixture(scope="module")
-def page():
-    with chromium() as browser:
-        yield browser.new_page(viewport=PHONE)
+def page(browser):
+    return browser.new_page(viewport=PHONE)
 
 
 def test_a_class_list_in_utf_16_makes_keys_whose_names_run_no_formula(stack, page):

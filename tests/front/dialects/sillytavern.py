@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import requests
 import yaml
 
-from tests.front.monitoring.browser import chromium
 from tests.support.installs import node_modules, path_with_node
 from tests.support.processes import Process
 from tests.support.waiting import free_port, wait_until
@@ -38,7 +37,7 @@ def _write_settings(package, folder, proxy_hosts):
 
 
 @contextmanager
-def sillytavern(folder, proxy_hosts):
+def sillytavern(browser, folder, proxy_hosts):
     package, port = node_modules("sillytavern", PACKAGE) / "sillytavern", free_port()
     _write_settings(package, folder, proxy_hosts)
     options = ["--port", port, "--configPath", folder / "config.yaml", "--dataRoot", folder / "data"]
@@ -47,13 +46,12 @@ def sillytavern(folder, proxy_hosts):
     )
     try:
         wait_until(lambda: requests.get(f"http://127.0.0.1:{port}", timeout=60).ok, "SillyTavern to start", 240)
-        with chromium() as browser:
-            page = browser.new_page(viewport={"width": 1000, "height": 900}, reduced_motion="reduce")
-            page.set_default_timeout(45_000)
-            page.route(LEADS_OUTSIDE, lambda route: route.abort())
-            page.goto(f"http://127.0.0.1:{port}", timeout=120_000)
-            page.wait_for_selector(".welcomePanel", timeout=120_000)
-            yield Tavern(page)
+        page = browser.new_page(viewport={"width": 1000, "height": 900}, reduced_motion="reduce")
+        page.set_default_timeout(45_000)
+        page.route(LEADS_OUTSIDE, lambda route: route.abort())
+        page.goto(f"http://127.0.0.1:{port}", timeout=120_000)
+        page.wait_for_selector(".welcomePanel", timeout=120_000)
+        yield Tavern(page)
     finally:
         server.kill()
 

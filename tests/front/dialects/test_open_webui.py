@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from tests.front.dialects.manual import documented, exported, loopback_only
-from tests.front.monitoring.browser import chromium, expect
+from tests.front.monitoring.browser import expect
 from tests.records.helpers import run_json
 from tests.support import small_models
 from tests.support.installs import python_env
@@ -63,7 +63,7 @@ def webui(proxy, tmp_path_factory):
 
 
 @pytest.fixture
-def signed_in(webui):
+def signed_in(webui, browser):
     def sign_in(name):
         page = browser.new_page(viewport={"width": 1200, "height": 900}, reduced_motion="reduce")
         page.set_default_timeout(120_000)
@@ -76,8 +76,9 @@ def signed_in(webui):
         page.wait_for_selector("#chat-input")
         return page
 
-    with chromium() as browser:
-        yield sign_in
+    yield sign_in
+    for context in browser.contexts:
+        context.close()
 
 
 def person(name):

@@ -27,8 +27,8 @@ def scripted(module_rig):
 
 
 @pytest.fixture(scope="module")
-def tavern(tmp_path_factory, scripted):
-    with sillytavern(tmp_path_factory.mktemp("tavern"), [scripted[1].url.removeprefix("http://")]) as tavern:
+def tavern(tmp_path_factory, scripted, browser):
+    with sillytavern(browser, tmp_path_factory.mktemp("tavern"), [scripted[1].url.removeprefix("http://")]) as tavern:
         yield tavern
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import Store
-from tests.front.monitoring.browser import DESKTOP, PHONE, button, chromium, expect, page_width
+from tests.front.monitoring.browser import DESKTOP, PHONE, button, expect, page_width
 from tests.front.sign_on.people import OWN_PAGE, Person, Provider
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, verdict, wait_for_verdict
 from tests.support.waiting import wait_until
@@ -222,14 +222,13 @@ def test_an_admin_by_claim_uses_the_admin_api_until_the_claim_goes(stack, signed
 
 
 @pytest.fixture
-def page(stack, provider):
-    with chromium() as browser:
-        page, problems = browser.new_page(viewport=DESKTOP), []
-        # The provider's form links to a style sheet on the internet.
-        page.route(lambda url: urlsplit(url).hostname != "127.0.0.1", lambda route: route.abort())
-        page.on("pageerror", lambda error: problems.append(error))
-        yield page
-        assert problems == []
+def page(stack, provider, browser):
+    page, problems = browser.new_page(viewport=DESKTOP), []
+    # The provider's form links to a style sheet on the internet.
+    page.route(lambda url: urlsplit(url).hostname != "127.0.0.1", lambda route: route.abort())
+    page.on("pageerror", lambda error: problems.append(error))
+    yield page
+    assert problems == []
 
 
 def sign_in_with(page, subject):

@@ -1,11 +1,11 @@
-"""One Chromium for each module. It reaches the proxy through nginx under a sub-path, which the pages must allow for."""
+"""The browser reaches the proxy through nginx under a sub-path, which the pages must allow for."""
 
 import re
 
 import pytest
 import requests
 
-from tests.front.monitoring.browser import DESKTOP, chromium, expect, sign_in
+from tests.front.monitoring.browser import DESKTOP, expect, sign_in
 from tests.front.monitoring.figures import ADMIN_KEY
 from tests.support.nginx import start_nginx
 from tests.support.waiting import free_port, wait_until
@@ -22,12 +22,6 @@ server {{
     }}
 }}
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
