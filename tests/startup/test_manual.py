@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import yaml
 
 from llm_server.settings.loading import Source
 from tests.support.processes import Process
+from tests.support.terminal import paste
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -69,7 +69,7 @@ def test_the_readmes_first_command_gives_a_real_reply_in_a_fresh_copy(tmp_path):
         wait_until(lambda: "curl http" in run.log or run.popen.poll() is not None, "the greeting", 1500)
         assert "curl http" in run.log, run.log
         assert "small model for trying things out" in run.log
-        assert "Paris" in subprocess.getoutput(re.search(r"curl http.*", run.log)[0])
+        assert "Paris" in paste(re.search(r"curl http.*", run.log)[0])
     finally:
         run.signal_group(signal.SIGINT)
     assert run.popen.wait(60) == 0

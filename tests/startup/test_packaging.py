@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from tests.support.processes import Process
 from tests.support.scripted import counting
+from tests.support.terminal import paste
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -63,8 +64,8 @@ class TestInstalled:
         serve = Process([*command, "--backend", rig.backend().url], tmp_path / "log", env, tmp_path)
         try:
             curl = wait_until(lambda: re.search(r"curl .*", serve.log), "the greeting", 120)[0]
-            assert counting(40) in subprocess.getoutput(curl)
-            assert "<title>" in subprocess.getoutput(f"curl -s 127.0.0.1:{command[-1]}/")
+            assert counting(40) in paste(curl)
+            assert "<title>" in paste(f"curl -s 127.0.0.1:{command[-1]}/")
         finally:
             serve.terminate()
 

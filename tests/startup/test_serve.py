@@ -15,6 +15,7 @@ from tests.support.clients import events, text_of
 from tests.support.processes import LLM_SERVER, Process, is_alive
 from tests.support.scripted import counting
 from tests.support.serve import Serve
+from tests.support.terminal import paste
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +36,7 @@ def serve(tmp_path, backend):
 
 def test_the_printed_curl_line_works_and_ctrl_c_drains_and_leaves_nothing(serve, backend):
     assert re.search(rf"running at {serve.url}.*\nModels: m\n", serve.log)
-    assert counting(40) in subprocess.getoutput(re.search(r"curl http.*", serve.log)[0])
+    assert counting(40) in paste(re.search(r"curl http.*", serve.log)[0])
 
     children, sockets = serve.descendants(), (serve.data_dir / "sockets").resolve()
     assert stat.S_IMODE(sockets.stat().st_mode) == 0o700

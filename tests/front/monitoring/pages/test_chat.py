@@ -2,13 +2,13 @@
 
 import re
 import signal
-import subprocess
 import threading
 
 import pytest
 
 from tests.front.monitoring.browser import MARKUP, PHONE, button, clipboard, expect, page_width
 from tests.support.scripted import counting
+from tests.support.terminal import paste
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.large
@@ -347,8 +347,7 @@ def test_the_copied_command_runs_as_it_is_pasted(page, backend, change_settings)
     page.get_by_label("Model", exact=True).select_option(MARKUP)
     expect(page.locator("#example")).to_contain_text("onerror")
     button(page, "Copy command").click()
-    reply = subprocess.run(clipboard(page), shell=True, capture_output=True, text=True)
-    assert counting(3) in reply.stdout, reply.stderr
+    assert counting(3) in paste(clipboard(page))
     assert backend.calls[0].body["model"] == MARKUP
 
 
