@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.front.monitoring.browser import chromium
+from tests.support.browser import chromium
 from tests.support.scripted import ScriptedBackend
 from tests.support.stack import Stack
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.front.monitoring.browser import PHONE, button, expect, sign_in
 from tests.records.helpers import ADMIN_KEY, admin, new_key
+from tests.support.browser import PHONE, button, expect, sign_in
 from tests.support.waiting import wait_until
 
 SETTINGS = {"admin_key": ADMIN_KEY, "groups": [{"name": "class"}]}

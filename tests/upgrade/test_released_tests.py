@@ -40,7 +40,7 @@ def their_tests(released, tmp_path_factory):
     folder = tmp_path_factory.mktemp("their-tests")
     shutil.copytree(released, folder, ignore=shutil.ignore_patterns("llm_server"), dirs_exist_ok=True)
     (folder / "llm_server").symlink_to(REPOSITORY / "llm_server")
-    for name in ("tests/conftest.py", "tests/support/stack.py"):
+    for name in ("tests/conftest.py", "tests/support/browser.py", "tests/support/stack.py"):
         shutil.copy(REPOSITORY / name, folder / name)
     stand_in = folder / "tests/support/scripted.py"
     text = stand_in.read_text()

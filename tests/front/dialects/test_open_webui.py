@@ -8,9 +8,9 @@ import pytest
 import requests
 
 from tests.front.dialects.manual import documented, exported, loopback_only
-from tests.front.monitoring.browser import expect
 from tests.records.helpers import run_json
 from tests.support import small_models
+from tests.support.browser import expect
 from tests.support.installs import python_env
 from tests.support.processes import Process
 from tests.support.real_engines import MODEL, llama_server

@@ -7,9 +7,9 @@ import pytest
 
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import Store
-from tests.front.monitoring.browser import DESKTOP, PHONE, button, expect, page_width
 from tests.front.sign_on.people import OWN_PAGE, Person, Provider
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, verdict, wait_for_verdict
+from tests.support.browser import DESKTOP, PHONE, button, expect, page_width
 from tests.support.waiting import wait_until
 
 SETTINGS = {

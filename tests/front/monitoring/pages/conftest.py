@@ -5,8 +5,8 @@ import re
 import pytest
 import requests
 
-from tests.front.monitoring.browser import DESKTOP, expect, sign_in
 from tests.front.monitoring.figures import ADMIN_KEY
+from tests.support.browser import DESKTOP, expect, sign_in
 from tests.support.nginx import start_nginx
 from tests.support.waiting import free_port, wait_until
 

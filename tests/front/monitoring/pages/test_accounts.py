@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.front.monitoring.browser import MARKUP, PHONE, button, clipboard, expect, page_width, slow_double_click
 from tests.front.monitoring.figures import ADMIN_KEY
+from tests.support.browser import MARKUP, PHONE, button, clipboard, expect, page_width, slow_double_click
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.large

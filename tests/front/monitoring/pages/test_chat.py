@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.front.monitoring.browser import MARKUP, PHONE, button, clipboard, expect, page_width
+from tests.support.browser import MARKUP, PHONE, button, clipboard, expect, page_width
 from tests.support.scripted import counting
 from tests.support.terminal import paste
 from tests.support.waiting import wait_until

@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from tests.front.monitoring.browser import MARKUP, button, expect
 from tests.front.monitoring.figures import ADMIN_KEY
+from tests.support.browser import MARKUP, button, expect
 from tests.support.on_demand import Journal
 from tests.support.scripted import counting
 from tests.support.waiting import wait_until

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.front.monitoring.browser import MARKUP, PHONE, button, expect, sign_in, slow_double_click
 from tests.front.monitoring.figures import ADMIN_KEY, once
+from tests.support.browser import MARKUP, PHONE, button, expect, sign_in, slow_double_click
 from tests.support.clients import events
 
 pytestmark = pytest.mark.large

@@ -8,9 +8,9 @@ import pytest
 
 from llm_server.records import ledger
 from llm_server.records.store import Store
-from tests.front.monitoring.browser import MARKUP, button, expect
 from tests.front.monitoring.figures import ADMIN_KEY
 from tests.records.helpers import day
+from tests.support.browser import MARKUP, button, expect
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.large
