@@ -14,8 +14,8 @@ class Stream:
     """A reply that has had its first tokens, so that the next ones are read at ticks."""
 
     def __init__(self, ticks):
-        self.engine, ours = socket.socketpair()
-        self.connection = Connection(ours, ticks)
+        self.engine, self.ours = socket.socketpair()
+        self.connection = Connection(self.ours, ticks)
         self.connection.send(b"")
         self.engine.sendall(HEAD)
         for _ in range(3):
@@ -44,14 +44,13 @@ class Stream:
 @pytest.fixture
 def streams():
     ticks = TickedReads()
-    gevent.sleep(0.001)  # the event loop opens files of its own
-    files = len(os.listdir("/dev/fd"))
     opened = [Stream(ticks) for _ in range(40)]
     yield opened
     for stream in opened:
         stream.close()
-    gevent.sleep(0.001)
-    assert len(os.listdir("/dev/fd")) <= files
+    # Named one by one, since this process's other threads open files too.
+    assert ticks._selector.get_map() is None, "the selector is still open"
+    assert {stream.ours.fileno() for stream in opened} == {-1}
 
 
 def test_each_stream_gets_its_own_tokens_tick_after_tick(streams):
