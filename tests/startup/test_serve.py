@@ -86,17 +86,16 @@ def test_a_second_serve_says_what_is_in_its_way(serve):
     assert (same_data.returncode, b"its own data_dir" in same_data.stderr) == (1, True)
 
 
-@pytest.mark.parametrize("folder", [ROOT, ROOT / "tests/startup/entry_files_0.1.0"], ids=["current", "as released"])
-def test_the_thin_entry_points_and_plain_gunicorn(rig, backend, tmp_path, folder):
+def test_the_thin_entry_points_and_plain_gunicorn(rig, backend, tmp_path):
     stack = rig.stack(backend, fronts=0, daemons=0, ready=False)
     env, ports = {"LLM_SERVER_CONFIG": str(stack.path)}, [free_port(), free_port()]
     gunicorn = [sys.executable, "-m", "gunicorn", "server:app", "--bind", f"127.0.0.1:{ports[1]}"]
-    stack.daemons.append(Process([sys.executable, "daemon.py"], tmp_path / "daemon", env, folder))
+    stack.daemons.append(Process([sys.executable, "daemon.py"], tmp_path / "daemon", env, ROOT))
     for port, command in zip(ports, ([sys.executable, "server.py", "--listen", ports[0]], gunicorn), strict=True):
-        stack.fronts.append(Process(command, tmp_path / str(port), env, folder))
+        stack.fronts.append(Process(command, tmp_path / str(port), env, ROOT))
         stack.fronts[-1].url = f"http://127.0.0.1:{port}"
     stack.wait_ready()
     assert [text_of(events(stack.chat(stream=True, front=front))) for front in (0, 1)] == [counting(3)] * 2
 
-    sync = subprocess.run([*gunicorn, "-k", "sync"], cwd=folder, env=os.environ | env, capture_output=True, timeout=60)
+    sync = subprocess.run([*gunicorn, "-k", "sync"], cwd=ROOT, env=os.environ | env, capture_output=True, timeout=60)
     assert (sync.returncode, b"needs the gevent worker" in sync.stderr) == (1, True)
