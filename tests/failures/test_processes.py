@@ -62,7 +62,8 @@ def freezes_while_busy(pid):
     """A process that is frozen in epoll_wait will not do, since it wakes to its timeouts before its sockets."""
     for seconds in (0, 1e-5, 1e-4) * 30:
         os.kill(pid, signal.SIGSTOP)
-        os.waitpid(pid, os.WUNTRACED)
+        while psutil.Process(pid).status() != psutil.STATUS_STOPPED:
+            os.sched_yield()
         if Path(f"/proc/{pid}/syscall").read_text().startswith("-1"):
             return True
         os.kill(pid, signal.SIGCONT)

@@ -10,13 +10,17 @@ import psutil
 import redis
 
 from llm_server.cli.private_redis import find_server
+from tests.support.fork_server import ROLES, ForkedProcess
 from tests.support.waiting import free_port, wait_until
 
 LLM_SERVER = [sys.executable, "-m", "llm_server"]
 
 
 class Process:
-    """Runs in a process group of its own, with its output in a file."""
+    """Runs in a process group of its own, with its output in a file.
+
+    A front or a daemon is forked, unless it has an `env` or a `cwd`, which might change what it imports.
+    """
 
     def __init__(self, command, log_path, env=None, cwd=None):
         self.command, self.log_path, self.env, self.cwd = [str(word) for word in command], log_path, env or {}, cwd
@@ -24,6 +28,10 @@ class Process:
 
     def start(self):
         with open(self.log_path, "ab") as log:
+            words = self.command[len(LLM_SERVER) :]
+            if self.command == LLM_SERVER + words and words[0] in ROLES and not self.env and not self.cwd:
+                self.popen = ForkedProcess(words, self.log_path, dict(os.environ))
+                return
             self.popen = subprocess.Popen(
                 self.command,
                 stdin=subprocess.DEVNULL,
