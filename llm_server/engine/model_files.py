@@ -3,22 +3,20 @@
 import json
 import logging
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, tqdm
 
 from llm_server.engine.errors import EngineError
 
 log = logging.getLogger(__name__)
 
-# With the safetensors weights, all that is downloaded: no pickles and no code.
+# With config.json and the safetensors weights, all that is downloaded: no pickles and no code.
 SMALL_FILES = (
     "model.safetensors.index.json",
-    "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -64,24 +62,44 @@ def _missing_files(folder: Path) -> list[str]:
     return [path.name for path in needed if not path.exists()]
 
 
+def download_file(model: str, file_name: str, **options: Any) -> Path | None:
+    """Fetches one file by its name, since some mirrors cannot list a model's files. None if the model has no such file.
+
+    Any other failure is raised: a chat template that was skipped for a timeout would change every reply.
+    """
+    try:
+        return Path(hf_hub_download(model, file_name, **options))
+    except EntryNotFoundError as error:
+        answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error  # a mirror's bare 404
+        if isinstance(answer, HfHubHTTPError) and answer.response.status_code == 404:
+            return None
+        raise
+
+
 def _from_cache(name: str) -> Path | None:
     """A whole cached copy is used without asking the hub, so a start needs no network."""
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(SMALL_FILES), local_files_only=True))
+        config = try_to_load_from_cache(name, "config.json")
     except (OSError, ValueError):
         return None
-    return None if _missing_files(folder) else folder
+    return Path(config).parent if isinstance(config, str) and not _missing_files(Path(config).parent) else None
 
 
 def _download(name: str) -> Path:
     log.info("Downloading %s from Hugging Face", name)
     try:
+        config = download_file(name, "config.json", tqdm_class=_progress_bar(shown=False))
+        if config is None:
+            raise EngineError(f"Hugging Face has no config.json for {name}. Check the name, or give a folder.")
+        folder = config.parent  # named after its commit
+        for file_name in SMALL_FILES:
+            download_file(name, file_name, revision=folder.name, tqdm_class=_progress_bar(shown=False))
         # Weights come last: whole weights then prove that the optional small files are there too.
-        folder = Path(snapshot_download(name, allow_patterns=list(SMALL_FILES), tqdm_class=_progress_bar(shown=False)))
         for path in weight_files(folder):
-            with suppress(RemoteEntryNotFoundError):  # the caller names what is missing
-                hf_hub_download(name, path.name, revision=folder.name, tqdm_class=_progress_bar(shown=True))
+            download_file(name, path.name, revision=folder.name, tqdm_class=_progress_bar(shown=True))
         return folder
+    except EngineError:
+        raise
     except LocalEntryNotFoundError as error:
         raise EngineError(
             f"{name} is not cached, and Hugging Face did not supply it. Check the name and the network, "

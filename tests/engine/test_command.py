@@ -1,15 +1,20 @@
+import hashlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 import requests
 from click.testing import CliRunner
+from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 from llm_server.cli.engine import DEFAULT_MODEL, engine
 from llm_server.engine import Engine, EngineError, EngineOptions
@@ -70,6 +75,40 @@ def test_a_cached_model_starts_without_the_hub(tmp_path):
         assert "a small model for trying things out" in server.log()
         assert "Downloading" not in server.log()
     assert "is not cached" in failure_of("--model", "org/other", environment=environment)
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    """A hub that serves the model org/tiny file by file, lists nothing, and answers the rest with a bare 404."""
+    folder, failing = Path(write_tiny_model(tmp_path / "tiny")), set()
+
+    @Request.application
+    def serve(request):
+        path = folder / re.sub(r"^/org/tiny/resolve/\w+/", "", request.path).lstrip("/")
+        if not path.is_file():
+            return Response(status=403 if path.name in failing else 404)
+        etag = hashlib.sha1(path.read_bytes()).hexdigest()
+        return Response(path.read_bytes(), headers={"ETag": f'"{etag}"', "X-Repo-Commit": "0" * 40})
+
+    server = make_server("127.0.0.1", 0, serve)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.port}", "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    yield hub, failing
+    server.shutdown()
+
+
+def test_a_model_comes_from_a_mirror_that_cannot_list_its_files(mirror):
+    hub, _ = mirror
+    with bundled_engine("--model", "org/tiny", "--model-names", "", environment=hub) as server:
+        reply = requests.post(f"{server.url}/v1/completions", json={"prompt": "a", "max_tokens": 1})
+        assert reply.json()["model"] == "org/tiny"
+    assert "Check the name" in failure_of("--model", "org/other", environment=hub)
+
+
+def test_an_optional_file_that_the_hub_failed_to_send_is_not_taken_for_absent(mirror):
+    hub, failing = mirror
+    failing.add("chat_template.jinja")
+    assert "did not supply it" in failure_of("--model", "org/tiny", environment=hub)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

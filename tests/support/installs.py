@@ -14,6 +14,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTALL_SECONDS = 1800
 
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LLM_SERVER_TEST_CACHE") or REPOSITORY / ".cache").resolve()
@@ -51,15 +53,16 @@ def extras_python() -> Path:
 
 def model_folder(name: str = CHAT_MODEL) -> Path:
     """A folder with a Hugging Face model's safetensors weights, configuration and tokenizer."""
-    patterns = ("model*.safetensors", "*config.json", "tokenizer.json", "special_tokens_map.json", "modules.json")
 
     def install(folder: Path) -> None:
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import snapshot_download
+        from llm_server.engine.model_files import SMALL_FILES, download_file
 
-        snapshot_download(name, local_dir=folder, allow_patterns=list(patterns))
+        for file_name in ("config.json", *SMALL_FILES, *extras):
+            download_file(name, file_name, local_dir=folder)
+        assert download_file(name, "model.safetensors", local_dir=folder), f"Hugging Face has no weights for {name}"
 
-    return _cached(f"models/{name.rpartition('/')[2]}", (name, *patterns), install)
+    extras = ("special_tokens_map.json", "preprocessor_config.json", "sentence_bert_config.json")
+    return _cached(f"models/{name.rpartition('/')[2]}", (name, *extras), install)
 
 
 def gguf_model() -> Path:

@@ -5,6 +5,7 @@ import struct
 
 import gguf
 import numpy as np
+from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from tests.support.installs import _cached, _run, model_folder, python_env
@@ -124,9 +125,8 @@ def spoken(text):
     voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
     def install(folder):
-        from huggingface_hub import snapshot_download
-
-        snapshot_download("rhasspy/piper-voices", local_dir=folder, allow_patterns=[voice, f"{voice}.json"])
+        for file_name in (voice, f"{voice}.json"):
+            hf_hub_download("rhasspy/piper-voices", file_name, local_dir=folder)
         python = python_env("piper", "piper-tts") / "bin/python"
         steady = ("--noise-scale=0", "--noise-w-scale=0")  # or each machine would get another recording
         _run(python, "-m", "piper", "-m", folder / voice, "-f", folder / "speech.wav", *steady, "--", text)
