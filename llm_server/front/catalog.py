@@ -52,7 +52,7 @@ class Placement(NamedTuple):
 
 
 class Catalog:
-    def __init__(self, snapshot: Snapshot, listed_before: frozenset[str] = frozenset()) -> None:
+    def __init__(self, snapshot: Snapshot) -> None:
         self.waiting = snapshot.waiting
         self.outlooks = snapshot.outlooks
         self.backends = {backend.id: backend for backend in snapshot.backends}
@@ -64,7 +64,6 @@ class Catalog:
             model: [(b, Offer(model, b.contexts[model], b.continues, b.overflow is not None)) for b in backends]
             for model, backends in self.models.items()
         }
-        self.ever_listed = listed_before.union(self.models)
         self.overflowing = {model for b in snapshot.backends if b.overflow is not None for model in b.contexts}
         # What a placement depends on. While this stays the same, no waiting job needs a new one.
         self.shape = [
@@ -119,23 +118,7 @@ class Catalog:
         if alias is None or not _is_glob(alias):
             return caller.may_use(name)
         # The client makes up a name under a glob alias, so it could make one up that also fits an unrelated entry.
-        entries = [entry for entry in caller.models or () if fnmatchcase(name, entry)]
-        if alias in entries:
-            return True
-        return any(self._stands_for(entry, alias) for entry in entries) and not self._may_be_real(name, settings)
-
-    def _stands_for(self, entry: str, glob_alias: str) -> bool:
-        """Whether an entry in a list of allowed models was written for the names under a glob alias."""
-        if not _is_glob(entry):
-            return True
-        is_narrower = bool(glob_alias.strip("*?")) and fnmatchcase(entry, glob_alias)
-        return is_narrower and not any(fnmatchcase(model, entry) for model in self.models)
-
-    def _may_be_real(self, name: str, settings: Settings) -> bool:
-        """Whether a name may be that of a model which no backend lists just now, and so was not meant for an alias."""
-        known = self.ever_listed.union(settings.fallbacks, *(backend.models or () for backend in settings.cluster))
-        views = (self.backends.get(backend.id) for backend in settings.cluster if not backend.models)
-        return not known.isdisjoint(spellings(name)) or not all(view and (view.up or view.contexts) for view in views)
+        return alias in (caller.models or ())
 
     def fallback(self, wanted: Requirements, caller: Caller, settings: Settings) -> str | None:
         """The first of a model's `fallbacks` that the caller may use, and that has a backend for the request."""

@@ -39,7 +39,7 @@ class LiveCatalog:
     def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
         """Reads the cluster. Returns the place in line of each of `jobs`. Raises QueueUnavailable."""
         snapshot = self._source.snapshot(jobs)
-        catalog, now = Catalog(snapshot, self.current.ever_listed), time.monotonic()
+        catalog, now = Catalog(snapshot), time.monotonic()
         self.version += catalog.shape != self.current.shape
         self.current = catalog
         outage = settings.timeouts.outage
