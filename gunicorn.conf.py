@@ -14,5 +14,5 @@ globals().update(_options)
 
 
 def on_starting(server: Any) -> None:
-    if "gevent" not in server.cfg.worker_class_str and server.cfg.worker_class_str != _options["worker_class"]:
-        raise SystemExit("llm-server needs the gevent worker: any other would serve one stream at a time. Remove -k.")
+    if server.cfg.worker_class_str != _options["worker_class"]:
+        raise SystemExit("llm-server needs the gevent worker that gunicorn.conf.py names. Remove -k.")

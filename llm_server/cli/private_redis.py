@@ -52,9 +52,7 @@ def socket_url(data_dir: Path, role: str) -> str | None:
 def _has_own_sockets(data_dir: Path) -> bool:
     """Whether the linked folder was made for this data directory. A copy of one still links to the original's."""
     with contextlib.suppress(OSError):
-        folder = (data_dir / "sockets").resolve()
-        # A `serve` of version 0.1 marks its folder with a link back.
-        return folder.name.startswith(_folder_prefix(data_dir)) or (folder / "owner").samefile(data_dir)
+        return (data_dir / "sockets").resolve().name.startswith(_folder_prefix(data_dir))
     return False
 
 

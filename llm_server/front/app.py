@@ -1,11 +1,11 @@
 """Builds the Flask app."""
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import WSGIApplication
 
 from flask import Flask, request
-from gevent import monkey
 from werkzeug.wsgi import ClosingIterator
 
 from llm_server.front.admin import accounts, cluster, requests
@@ -31,10 +31,8 @@ from llm_server.settings.live import LiveSettings
 
 def create_app(settings: LiveSettings) -> Flask:
     """Connects to nothing. The worker starts `app.extensions["gateway"]` once it has forked."""
-    if not monkey.is_module_patched("socket"):
-        raise RuntimeError(
-            "llm-server needs its gevent worker. Run `llm-server web`, or use gunicorn.conf.py as it is."
-        )
+    if "llm_server.front.server.gunicorn_worker" not in sys.modules:  # under any other worker, nothing would start it
+        raise RuntimeError("llm-server needs its own worker. Run `llm-server web`, or use gunicorn.conf.py as it is.")
     app = Flask(__name__, static_folder=None)
     gateway = app.extensions["gateway"] = Gateway(settings)
     Reporter(gateway).attach()
@@ -75,8 +73,6 @@ def _with_contexts(app: WSGIApplication, gateway: Gateway) -> WSGIApplication:
     pacer, body_budget = Pacer(REQUESTS_PER_TURN), BodyBudget()
 
     def serve(environ: Environ, start_response: Any) -> Iterable[bytes]:
-        if not gateway.is_started:  # under a gevent worker that is not ours
-            gateway.start()
         pacer.wait_for_turn()
         context = environ[ENVIRON_KEY] = RequestContext(gateway, body_budget, environ)
 

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
 PREFIX = "{llm-server}:3:"
-EARLIER_LEASES = "{llm-server}:1:leases"  # LEASES in the layout of 0.1.0, which is only read: see earlier_layout.py
 
 STATE = PREFIX + "state"  # JSON: the epoch, the last sequence number, what is waiting
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease

@@ -16,7 +16,6 @@ from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol import jsonio
 from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership, registry
-from llm_server.queue.earlier_layout import EarlierDaemons
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import Assignment, End, MessageKind, Order, Payload
@@ -50,7 +49,6 @@ class Daemon:
         self._instance_id = f"daemon-{instance_id or secrets.token_hex(4)}"
         self._batcher = ReplyBatcher(self._link)
         self._registry = registry.Registry(self._link)
-        self._earlier_daemons = EarlierDaemons(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
         self._prefetched = PrefetchedJobs()
@@ -217,7 +215,7 @@ class Daemon:
                 self._backends[backend_id] = ServedBackend(config, self._link, self._ticks)
             elif self._backends[backend_id].config != config:
                 self._backends[backend_id].reconfigure(config)
-        claimable = set() if self._earlier_daemons.are_running() else set(wanted)
+        claimable = set(wanted)
         if time.monotonic() < self._cautious_until:
             claimable &= self._owned_before_rejoining or set()
         process = self._link.process

@@ -16,7 +16,7 @@ from tests.support.terminal import paste
 from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 INDEX = ROOT / "docs/README.md"
 OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs:|requestOverrides:|# LiteLLM$|# llama-swap$)")
 
@@ -49,7 +49,7 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_index_leads_to_every_page():
     linked = {(ROOT / "docs" / path).resolve() for path in re.findall(r"\]\(([^)#]+)", INDEX.read_text())}
-    assert {page.resolve() for page in PAGES[2:] if page != INDEX} - linked == set()
+    assert {page.resolve() for page in PAGES if page.parent != ROOT and page != INDEX} - linked == set()
 
 
 def test_ci_runs_the_readmes_test_command():

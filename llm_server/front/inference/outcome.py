@@ -60,7 +60,9 @@ def refused_outcome(
 def log_outcome(outcome: Outcome) -> None:
     fields = {
         "id": outcome.id,
+        "client_request_id": outcome.client_request_id,
         "client": outcome.caller.id,
+        "user": outcome.caller.user_name or None,
         "model": outcome.model or outcome.asked_model,
         "backend": outcome.backend,
         "wait_ms": _milliseconds(outcome.wait_seconds),
@@ -69,12 +71,10 @@ def log_outcome(outcome: Outcome) -> None:
         "prompt_tokens": outcome.usage.prompt,
         "tokens": outcome.usage.generated,
         "attempts": outcome.attempts,
+        "pauses": outcome.pauses,
         "outcome": outcome.result,
         "status": outcome.status,
-        "code": outcome.code,  # new fields go after this one, since people's patterns rely on the order
-        "pauses": outcome.pauses or None,
-        "user": outcome.caller.user_name or None,
-        "client_request_id": outcome.client_request_id,
+        "code": outcome.code,
     }
     # Made by hand, since log.info() would walk the stack to find a line number that is never shown.
     log.handle(log.makeRecord(log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": fields}))

@@ -83,7 +83,7 @@ def run(folder, seed, lease, faults, requests=0, say=lambda line: None):
         took = time.monotonic() - began
         _check_what_remains(cluster)
         keys_left = cluster.redis.client.dbsize()
-        paused = len(re.findall(r" pauses=\d", cluster.stack.logs))
+        paused = len(re.findall(r" pauses=[1-9]", cluster.stack.logs))
         return Report(
             took,
             dict(done),

@@ -76,7 +76,7 @@ def test_a_line_that_is_handed_back_does_not_count_as_paused(trap, stack, backen
     trap.check_every_line_is_answered()
     request = f"request id={trap.behind.partition('.')[0]} "
     (logged,) = wait_until(lambda: [line for line in stack.logs.splitlines() if request in line], "its log line")
-    assert " attempts=1 outcome=ok status=200 code=- pauses=- " in logged
+    assert " attempts=1 pauses=0 outcome=ok status=200 code=-" in logged
 
 
 def test_the_line_behind_one_that_fails_is_queued_again(trap, backend):

@@ -120,7 +120,7 @@ def test_what_an_engine_quotes_is_left_out(message, kept):
 def test_a_refused_model_is_named(stack):
     response = stack.chat(key="key-of-bob", model="m\nforged " + "x" * 200)
     assert entry_of(stack, response)["model"] == ("m\nforged " + "x" * 200)[:128]
-    assert 'client=key:bob model="m\\nforged x' in log_line_of(stack, response)
+    assert 'client=key:bob user=- model="m\\nforged x' in log_line_of(stack, response)
 
 
 def test_a_key_that_has_expired_or_been_revoked_is_named(stack):
