@@ -1,5 +1,7 @@
 """The cookie of a person who has signed in, and what keeps another site from using it."""
 
+from urllib.parse import SplitResult, urlsplit
+
 from werkzeug.http import parse_cookie
 from werkzeug.wrappers import Response
 
@@ -21,18 +23,31 @@ def read_cookie(context: RequestContext, name: str) -> str:
 
 def set_cookie(context: RequestContext, response: Response, name: str, value: str, seconds: float) -> None:
     """An empty value removes it. It must be Lax, since the provider sends the browser back from another site."""
-    is_secure = _is_https(context.settings) or context.environ.get("HTTP_X_FORWARDED_PROTO") == "https"
+    url = _public_url(context.settings)
+    is_secure = (url and url.scheme == "https") or context.environ.get("HTTP_X_FORWARDED_PROTO") == "https"
     name, max_age = _full_name(name, context.settings), int(seconds) + 1 if value else 0
-    response.set_cookie(name, value, max_age, secure=is_secure, httponly=True, samesite="Lax")
+    path = (url.path or "/") if url else None
+    response.set_cookie(name, value, max_age, path=path, secure=bool(is_secure), httponly=True, samesite="Lax")
 
 
-def _is_https(settings: Settings) -> bool:
-    return bool(settings.sign_on and settings.sign_on.oidc and settings.sign_on.oidc.public_url.startswith("https:"))
+def widen_cookie(context: RequestContext, response: Response, seconds: float) -> None:
+    """Sets the session's cookie again, from /account, so that /admin gets it too.
+
+    With no public_url, only the browser knows the sub-path. It confines a cookie with no Path to the route's folder.
+    """
+    if cookie := read_cookie(context, SESSION):
+        set_cookie(context, response, SESSION, cookie, seconds)
+
+
+def _public_url(settings: Settings) -> SplitResult | None:
+    return urlsplit(settings.sign_on.oidc.public_url) if settings.sign_on and settings.sign_on.oidc else None
 
 
 def _full_name(name: str, settings: Settings) -> str:
-    """With this prefix, a neighbouring subdomain cannot plant a cookie of that name."""
-    return f"__Host-{name}" if _is_https(settings) else name
+    """With __Host-, a neighbouring subdomain cannot plant a cookie of that name. Browsers allow it only for Path=/."""
+    if (url := _public_url(settings)) is None or url.scheme != "https":
+        return name
+    return f"__Secure-{name}" if url.path else f"__Host-{name}"
 
 
 def signed_in(context: RequestContext) -> tuple[Member, Role] | None:

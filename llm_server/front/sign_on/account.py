@@ -38,8 +38,13 @@ api.after_request(forbid_caching)
 
 
 @page.get("/account")
-def show_page() -> Response:
-    require_sign_on(current_context())
+def show_page() -> AnyResponse:
+    context = current_context()
+    sign_on = require_sign_on(context)
+    if (destination := request.args.get("next")) in ("account", "admin"):
+        response = redirect(destination)
+        sessions.widen_cookie(context, response, sign_on.session_hours * 3600)
+        return forbid_caching(response)
     return page.send_static_file("account.html")
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from flask import Blueprint, redirect, request
 from werkzeug.wrappers import Response
 
-from llm_server.front.auth.identity import identity_in_claims, identity_in_headers
+from llm_server.front.auth.identity import GroupsWithheld, identity_in_claims, identity_in_headers
 from llm_server.front.http import sessions
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.guards import public
@@ -28,6 +28,10 @@ log = logging.getLogger(__name__)
 FLOW = "llm_server_sign_in"
 FLOW_SECONDS = 900
 NEEDS_EXTRA = "sign_on.oidc needs Authlib. Install it with `pip install 'llm-server[oidc]'`."
+GROUPS_WITHHELD = (
+    "A sign-in by %r was refused: the provider left out their groups, as Entra ID does beyond 200. Have it send only "
+    "the groups that are assigned to this application, or use app roles with `groups_claim: roles`."
+)
 
 
 def require_sign_on(context: RequestContext) -> SignOn:
@@ -65,7 +69,7 @@ class SigningIn:
         sign_on, page = require_sign_on(context), "admin" if request.args.get("next") == "admin" else "account"
         if sign_on.oidc is None:
             if member := identity_in_headers(context.environ, context.settings):
-                return _let_in(context, sign_on, member, page)
+                return _let_in(context, sign_on, member, f"account?next={page}")  # see sessions.widen_cookie
             log.warning("A sign-in came without sign_on.headers.user, or not straight from one of trusted_proxies.")
             return _back_with("no_headers")
         if (provider := self.provider_for(sign_on.oidc)) is None or (begun := provider.begin()) is None:
@@ -92,7 +96,12 @@ class SigningIn:
         provider = self.provider_for(sign_on.oidc)
         if provider is None or (claims := provider.claims(request.args.get("code", ""), *flow[1:])) is None:
             return _back_with("provider")
-        return _let_in(context, sign_on, identity_in_claims(claims, sign_on.oidc, sign_on), page)
+        try:
+            member = identity_in_claims(claims, sign_on.oidc, sign_on)
+        except GroupsWithheld:
+            log.warning(GROUPS_WITHHELD, str(claims.get("name") or claims["sub"])[:200])
+            return _back_with("groups_withheld")
+        return _let_in(context, sign_on, member, page)
 
 
 def _let_in(context: RequestContext, sign_on: SignOn, member: Member, page: str) -> Response:

@@ -6,6 +6,7 @@ from llm_server.settings.document import ConfigError
 from llm_server.settings.loading import Source
 from tests.front.sign_on.people import OWN_PAGE, Person
 from tests.records.helpers import ADMIN_KEY, verdict
+from tests.support.nginx import start_nginx
 from tests.support.waiting import free_port, wait_until
 
 HEADERS = {"user": "Remote-User", "name": "Remote-Name", "email": "Remote-Email", "groups": "Remote-Groups"}
@@ -35,6 +36,28 @@ def test_the_proxys_headers_name_a_person_and_their_groups(stack):
     assert zoe.me().json()["name"] == "Zoë"
     assert zoe.call("GET", "admin/api/overview").ok
     assert stack.get("/v1/usage", key=zoe.new_key()).json()["key"] == "zoe@uni.example/laptop"
+
+
+def test_many_groups_that_match_one_rule_do_not_crowd_out_another_rules(stack, reload):
+    reload(sign_on=SIGN_ON | {"allow": "team-*", "admins": "team-z"})
+    busy, _ = through_proxy(stack, "busy", Groups="|".join(f"team-{name}" for name in (*range(150), "z")))
+    assert busy.me().json()["admin"]
+
+
+def test_under_a_sub_path_the_cookie_reaches_no_neighbour(stack, tmp_path):
+    site = f"http://127.0.0.1:{(port := free_port())}"
+    locations = f"location /llm/ {{ proxy_pass {stack.url}/; }} location / {{ return 200 $http_cookie; }}"
+    nginx, root = start_nginx(tmp_path, f"server {{ listen 127.0.0.1:{port}; {locations} }}"), Person(stack)
+    try:
+        wait_until(lambda: root.get(site, timeout=5).ok, "nginx to start")
+        headers = {"Remote-User": "root", "Remote-Groups": "a, b"}
+        arrived = root.get(f"{site}/llm/account/sign-in?next=admin", headers=headers, timeout=30)
+        assert arrived.url == f"{site}/llm/admin"
+        assert root.get(f"{site}/llm/admin/api/keys", timeout=30).ok
+        assert root.get(f"{site}/llm/account/api/me", timeout=30).ok
+        assert root.get(f"{site}/wiki", timeout=30).text == ""
+    finally:
+        nginx.kill()
 
 
 def test_the_headers_count_on_the_sign_in_route_alone(stack):

@@ -1,12 +1,16 @@
 """Signing in through a real OIDC provider, on two fronts, and the page in a real browser."""
 
+import contextlib
 import dataclasses
+from http.cookies import SimpleCookie
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
+from llm_server.front.auth.identity import GroupsWithheld, identity_in_claims
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import Store
+from llm_server.settings.model import SignOn
 from tests.front.sign_on.people import OWN_PAGE, Person, Provider
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, verdict, wait_for_verdict
 from tests.support.browser import DESKTOP, PHONE, button, expect, page_width
@@ -151,6 +155,43 @@ def test_keys_lapse_until_their_owner_signs_in_again(stack, provider, signed_in)
     assert verdict(cy.me()) == SIGNED_OUT
 
 
+OVERAGES = {
+    "distributed": {"_claim_names": {"realm": "src1"}, "_claim_sources": {"src1": {"endpoint": "http://127.0.0.1/"}}},
+    "whole-name": {"_claim_names": {"realm.roles": "src1"}},
+}
+
+
+@pytest.mark.parametrize("subject", OVERAGES)
+def test_a_sign_in_whose_groups_are_left_out_is_refused_and_changes_nothing(stack, provider, signed_in, subject):
+    email = f"{subject}@staff.example"
+    key = signed_in(subject, "cs101-autumn", email=email).new_key()
+    provider.enrol(subject, email=email, realm=None, **OVERAGES[subject])
+    person = Person(stack)
+    problem = person.sign_in(subject)
+    assert stack.get("/v1/usage", key=key).json()["day"]["limit"] == 20
+    assert problem == "groups_withheld"
+    assert verdict(person.me()) == SIGNED_OUT
+
+
+@pytest.mark.parametrize(
+    ("claims", "given", "is_refused"),
+    [
+        ({"_claim_names": {"groups": "src1"}}, {}, True),
+        ({"hasgroups": True}, {}, True),
+        ({"hasgroups": "true", "groups": []}, {}, True),
+        ({"groups:src1": "elsewhere"}, {}, True),
+        ({"hasgroups": True, "groups": ["from-userinfo"]}, {}, False),
+        ({"_claim_names": {"address": "src1"}}, {}, False),
+        ({"hasgroups": True}, {"allow": "email:*@uni.example"}, False),
+    ],
+)
+def test_each_way_of_leaving_groups_out_is_known(claims, given, is_refused):
+    oidc = {"issuer": "https://login.example", "client_id": "llm", "public_url": "https://llm.example"}
+    sign_on = SignOn(**{"oidc": oidc, "allow": "students"} | given)
+    with pytest.raises(GroupsWithheld) if is_refused else contextlib.nullcontext():
+        identity_in_claims({"sub": "ada", **claims}, sign_on.oidc, sign_on)
+
+
 def test_a_ban_covers_a_persons_keys_and_their_page(stack, signed_in):
     di = signed_in("di")
     key = di.new_key()
@@ -219,6 +260,27 @@ def test_an_admin_by_claim_uses_the_admin_api_until_the_claim_goes(stack, signed
     signed_in("jo", "students")
     assert jo.call("GET", "admin/api/keys").status_code == 401
     assert admin(stack, "GET", "keys").ok
+
+
+@pytest.mark.parametrize(
+    ("public_url", "name", "path"),
+    [
+        ("https://llm.example/llm", "__Secure-llm_server_sign_in", "/llm"),
+        ("https://llm.example", "__Host-llm_server_sign_in", "/"),
+    ],
+)
+def test_a_cookie_is_confined_to_public_url(stack, provider, public_url, name, path):
+    def cookie():
+        return SimpleCookie(Person(stack).call("GET", "account/sign-in", allow_redirects=False).headers["Set-Cookie"])
+
+    usual = stack.settings["sign_on"]
+    stack.save(sign_on=usual | {"oidc": usual["oidc"] | {"public_url": public_url}})
+    try:
+        wait_until(lambda: "llm_server_sign_in" not in cookie(), "the reload")
+        assert {found: morsel["path"] for found, morsel in cookie().items()} == {name: path}
+    finally:
+        stack.save(sign_on=usual)
+        wait_until(lambda: "llm_server_sign_in" in cookie(), "the reload")
 
 
 @pytest.fixture

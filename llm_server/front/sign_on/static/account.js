@@ -9,6 +9,7 @@ const PROBLEMS = new Map([
   ["declined", "The sign-in was cancelled."],
   ["provider", "The sign-in service could not confirm who you are. Try again; the server's log has the cause."],
   ["no_headers", "The reverse proxy did not say who you are. Use this server's usual address, or tell the admin."],
+  ["groups_withheld", "You are in too many groups for the sign-in service to list them, so this server cannot tell what you may use. Tell the admin. Your keys are unchanged."],
   ["not_allowed", "Your account may not use this server. Ask the admin for access."],
   ["banned", "The admin has banned you from this server."],
   ["records", "The server cannot save your sign-in just now. Try again shortly."],
