@@ -4,10 +4,10 @@ Every daemon plans for all engines from what they share in Redis, and acts only 
 """
 
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 
 import gevent
 from gevent.event import Event
@@ -24,9 +24,10 @@ from llm_server.workers.job import JobRunner
 from llm_server.workers.on_demand import policy
 from llm_server.workers.on_demand.demand import Demand
 from llm_server.workers.on_demand.engine import EngineTurn, devices_of
+from llm_server.workers.on_demand.environment import engine_environment
 from llm_server.workers.on_demand.managed import ManagedBackend
 from llm_server.workers.on_demand.process import longest_stop
-from llm_server.workers.on_demand.started import Folders
+from llm_server.workers.on_demand.started import Host
 from llm_server.workers.on_demand.turn import LoadFailed
 from llm_server.workers.served_backend import ServedBackend
 
@@ -39,9 +40,12 @@ class OnDemand:
         self._settings = settings
         self._link = link
         self._runners = runners
-        path = settings.source.path
-        self._folders = Folders(path.parent if path else Path.cwd(), settings.current.data_dir / "engines")
-        self._machine = f"{socket.gethostname()}:{self._folders.locks}"  # daemons that see the same lock files
+        self._host = Host(
+            settings.source.folder,
+            settings.current.data_dir / "engines",
+            lambda backend: engine_environment(os.environ, settings.current, backend),
+        )
+        self._machine = f"{socket.gethostname()}:{self._host.locks}"  # daemons that see the same lock files
         self._managed: dict[str, ManagedBackend] = {}
         self._owned: dict[str, ServedBackend] = {}
         self._process = link.process
@@ -104,7 +108,7 @@ class OnDemand:
                 managed.backend.turns = None
         for key, backend in self._owned.items():
             if key not in self._managed and backend.takes_turns:
-                self._managed[key] = ManagedBackend(backend, self._folders, self._link.interval, self._changed.set)
+                self._managed[key] = ManagedBackend(backend, self._host, self._link.interval, self._changed.set)
 
     def _runners_on(self, managed: ManagedBackend) -> list[JobRunner]:
         return [runner for runner in self._runners() if runner.backend is managed.backend]

@@ -15,7 +15,7 @@ from llm_server.workers.on_demand import policy
 from llm_server.workers.on_demand.demand import Demand
 from llm_server.workers.on_demand.engine import EngineTurn, RunningEngine
 from llm_server.workers.on_demand.models import ModelTurns
-from llm_server.workers.on_demand.started import Folders, StartedEngine
+from llm_server.workers.on_demand.started import Host, StartedEngine
 from llm_server.workers.on_demand.turn import Turn
 from llm_server.workers.served_backend import ServedBackend, Turns
 
@@ -24,7 +24,7 @@ FIRST_LOOK_SECONDS = 0.1
 
 
 class ManagedBackend:
-    def __init__(self, backend: ServedBackend, folders: Folders, interval: float, on_change: Callable[[], None]):
+    def __init__(self, backend: ServedBackend, host: Host, interval: float, on_change: Callable[[], None]):
         self.backend = backend
         self.engine: EngineTurn | None = None
         self.is_retired = False
@@ -34,7 +34,7 @@ class ManagedBackend:
         self._orders: list[Order] = []  # for models of an engine that is not ready yet
         self._look = Event()
         if self._config.start:
-            self.engine = StartedEngine(backend, on_change, folders)
+            self.engine = StartedEngine(backend, on_change, host)
         elif self._config.devices:
             self.engine = RunningEngine(backend, on_change)
         self._observer = start_loop(

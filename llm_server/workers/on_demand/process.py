@@ -3,7 +3,7 @@
 import logging
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import gevent
@@ -23,18 +23,20 @@ def longest_stop(config: Backend) -> float:
     return 2 * GRACE_SECONDS + (STOP_COMMAND_SECONDS if config.stop else 0)
 
 
-def run_stop_command(config: Backend, folder: Path) -> None:
+def run_stop_command(config: Backend, folder: Path, environment: Mapping[str, str]) -> None:
     """Stops an engine that no running daemon has started."""
-    Reaper(GRACE_SECONDS, (), config.stop or (), folder, _environment()).reap()
+    Reaper(GRACE_SECONDS, (), config.stop or (), folder, environment).reap()
 
 
 class EngineProcess:
-    def __init__(self, config: Backend, folder: Path, held_files: Sequence[int]) -> None:
+    def __init__(
+        self, config: Backend, folder: Path, environment: Mapping[str, str], held_files: Sequence[int]
+    ) -> None:
         """Runs `start` in `folder`. Raises OSError."""
         assert config.start is not None
         self._config = config
         self._output: bytes | None = b""
-        self._reaper = Reaper(GRACE_SECONDS, held_files, config.stop or (), folder, _environment())
+        self._reaper = Reaper(GRACE_SECONDS, held_files, config.stop or (), folder, environment)
         try:
             self._process = subprocess.Popen(
                 config.start,
@@ -43,7 +45,7 @@ class EngineProcess:
                 stderr=subprocess.STDOUT,
                 bufsize=0,
                 cwd=folder,
-                env=_environment(),
+                env=environment,
                 start_new_session=True,
                 pass_fds=held_files,
             )
@@ -100,8 +102,3 @@ def _has_members(group: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def _environment() -> dict[str, str]:
-    """The engine's environment, less what the proxy's processes pass to each other, such as Redis's address."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("_LLM_SERVER_")}

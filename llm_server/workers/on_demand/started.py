@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,15 +27,18 @@ POLL_SECONDS = 0.1
 STRAY_SECONDS = 3  # for an engine that is on its way out to close its port
 
 
-class Folders(NamedTuple):
+class Host(NamedTuple):
+    """What this daemon's engines are run with."""
+
     work: Path  # where commands run
     locks: Path
+    environment_for: Callable[[Backend], Mapping[str, str]]
 
 
 class StartedEngine(EngineTurn):
-    def __init__(self, backend: ServedBackend, on_change: Callable[[], None], folders: Folders) -> None:
+    def __init__(self, backend: ServedBackend, on_change: Callable[[], None], host: Host) -> None:
         super().__init__(backend, on_change)
-        self._folders = folders
+        self._host = host
         self._process: EngineProcess | None = None
         self._own_lock: Locks | None = None
         self._device_locks: Locks | None = None
@@ -91,8 +94,8 @@ class StartedEngine(EngineTurn):
 
     def _take_locks(self) -> bool:
         try:
-            self._own_lock = self._own_lock or Locks(self._folders.locks, [f"address {address_of(self.config)}"])
-            self._device_locks = self._device_locks or Locks(self._folders.locks, self.config.devices)
+            self._own_lock = self._own_lock or Locks(self._host.locks, [f"address {address_of(self.config)}"])
+            self._device_locks = self._device_locks or Locks(self._host.locks, self.config.devices)
         except OSError as error:
             raise LoadFailed("the daemon cannot write to its data_dir", (str(error),)) from None
         return self._own_lock.take() and self._device_locks.take()
@@ -101,7 +104,7 @@ class StartedEngine(EngineTurn):
         """Stops engines that answer although no daemon runs them: started by hand, or left over from a `stop`."""
         for config in filter(_answers, configs):
             if config.stop and config.runs_on in (None, self.config.runs_on):
-                run_stop_command(config, self._folders.work)
+                run_stop_command(config, self._host.work, self._host.environment_for(config))
             if not _falls_silent(config, STRAY_SECONDS):
                 advice = f"Something that no daemon has started answers at {config.public_url}. Stop it."
                 raise LoadFailed("another program holds its device or its address", (advice,))
@@ -120,7 +123,7 @@ class StartedEngine(EngineTurn):
         self._clear_away([self.config])
         try:
             files = (*self._own_lock.files, *self._device_locks.files)
-            self._process = EngineProcess(self.config, self._folders.work, files)
+            self._process = EngineProcess(self.config, self._host.work, self._host.environment_for(self.config), files)
         except OSError as error:
             detail = f"{self.config.start[0]}: {error.strerror}"
             raise LoadFailed(f"its start command could not be run ({error.strerror})", (detail,)) from None
