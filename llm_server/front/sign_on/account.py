@@ -38,11 +38,11 @@ api.after_request(forbid_caching)
 
 
 @page.get("/account")
-def show_page() -> AnyResponse:
+def show_page() -> Response:
     context = current_context()
     sign_on = require_sign_on(context)
     if (destination := request.args.get("next")) in ("account", "admin"):
-        response = redirect(destination)
+        response = Response(status=302, headers={"Location": destination})
         sessions.widen_cookie(context, response, sign_on.session_hours * 3600)
         return forbid_caching(response)
     return page.send_static_file("account.html")
