@@ -1,0 +1,127 @@
+"""What 0.2.0 stored opens whole, and stays its owner's.
+
+Never edit the fixture. It is what 0.2.0 (45edd4f) left behind when it was killed, with its times of expiry moved to the
+year 2100: its Redis as commands, its batches' folder and its backup. `site.json` has its settings, and what it answered
+each person about their things. The key of "successor" has the name of "revoked".
+"""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from tests.records.helpers import coming_from, run, verdict
+from tests.support.batches import ended, lines_of, text_in
+from tests.support.installs import REPOSITORY
+from tests.support.processes import RedisServer
+from tests.support.scripted import counting
+
+FIXTURE = REPOSITORY / "tests/records/fixtures/0.2.0"
+SITE = json.loads((FIXTURE / "site.json").read_text())
+BACKUP = json.loads((FIXTURE / "backup.json").read_text()) | {"created": None}
+PEOPLE = SITE["people"]
+IN_FORCE = [name for name in PEOPLE if name != "revoked"]
+
+
+def fill(redis):
+    with redis.client.pipeline() as together:
+        for line in (FIXTURE / "redis.jsonl").read_text().splitlines():
+            together.execute_command(*json.loads(line))
+        together.execute()
+
+
+def upgrade(rig, backend, folder):
+    redis = RedisServer(folder)
+    fill(redis)
+    settings = SITE["settings"] | {"batches": {"folder": str(shutil.copytree(FIXTURE / "folder", folder / "batches"))}}
+    return rig.stack(backend, redis=redis, **settings)
+
+
+@pytest.fixture(scope="module")
+def engine(module_rig):
+    return module_rig.backend()
+
+
+@pytest.fixture(scope="module")
+def proxy(module_rig, engine, tmp_path_factory):
+    return upgrade(module_rig, engine, tmp_path_factory.mktemp("upgraded"))
+
+
+@pytest.fixture
+def config(tmp_path):
+    """For commands, on a Redis of their own."""
+    redis, path = RedisServer(tmp_path), tmp_path / "config.yml"
+    path.write_text(yaml.safe_dump({"redis_url": redis.url, "data_dir": "data"}))
+    yield path, redis
+    redis.kill()
+
+
+def backup_of(path):
+    return json.loads(run(path, "backup", "-").stdout) | {"created": None}
+
+
+def credentials(name):
+    return {"key": PEOPLE[name]["key"], "headers": PEOPLE[name]["headers"]}
+
+
+def objects_of(name, kind):
+    return [json.loads(text) for path, text in PEOPLE[name]["replies"].items() if path.split("/")[2:-1] == [kind]]
+
+
+def without_expiry(path, text):
+    return text if path.endswith("/content") else json.loads(text) | {"expires_at": None}
+
+
+def test_the_records_are_whole(config):
+    path, redis = config
+    fill(redis)
+    assert backup_of(path) == BACKUP
+
+
+def test_the_backup_is_restored_whole(config):
+    path, _ = config
+    run(path, "restore", FIXTURE / "backup.json")
+    assert backup_of(path) == BACKUP
+
+
+def test_a_revocation_and_a_ban_hold(proxy):
+    assert verdict(proxy.get("/v1/files", **credentials("revoked"))) == (401, "revoked_key")
+    assert verdict(proxy.get("/v1/files", headers=coming_from("203.0.113.7"))) == (403, "banned")
+
+
+@pytest.mark.parametrize("name", IN_FORCE)
+def test_each_person_reads_what_they_read_before(proxy, name):
+    for path, text in PEOPLE[name]["replies"].items():
+        assert without_expiry(path, proxy.get(path, **credentials(name)).text) == without_expiry(path, text)
+
+
+@pytest.mark.parametrize("name", IN_FORCE)
+def test_a_conversation_goes_on(proxy, engine, name):
+    (earlier,) = objects_of(name, "responses")
+    body = {"input": "Thanks.", "previous_response_id": earlier["id"], **PEOPLE[name]["body"]}
+    proxy.post("/v1/responses", body, **credentials(name)).raise_for_status()
+    (call,) = (call for call in engine.calls if call.text == f"I am {name}.")
+    assert [message["content"] for message in call.body["messages"]] == [f"I am {name}.", counting(2), "Thanks."]
+
+
+@pytest.mark.parametrize("name", IN_FORCE)
+def test_an_item_can_be_referred_to(proxy, engine, name):
+    (earlier,) = objects_of(name, "responses")
+    items = [{"role": "user", "content": name}, {"id": earlier["output"][0]["id"]}, {"role": "user", "content": "So?"}]
+    proxy.post("/v1/responses", {"input": items, **PEOPLE[name]["body"]}, **credentials(name)).raise_for_status()
+    (call,) = (call for call in engine.calls if call.text == name)
+    assert call.body["messages"][1]["content"] == counting(2)
+
+
+def test_an_unfinished_batch_runs_only_what_it_lacks(proxy, engine):
+    client = proxy.openai(PEOPLE["in the file"]["key"])
+    batch = ended(client, client.batches.retrieve(SITE["unfinished_batch"]))
+    results = {result["custom_id"]: text_in(result) for result in lines_of(client, batch.output_file_id)}
+    assert results == dict.fromkeys("abc", counting(2))
+    assert [call.text for call in engine.calls if call.text in ("a", "b", "c")] == ["c"]
+
+
+def test_a_background_stream_goes_on(proxy):
+    events = proxy.openai(PEOPLE["in the file"]["key"]).responses.retrieve(SITE["running_response"], stream=True)
+    assert "".join(getattr(event, "delta", "") for event in events) == counting(6)
