@@ -16,14 +16,15 @@ ENGINE_CONTROLS = frozenset(
         *("bootstrap_host", "bootstrap_port", "bootstrap_room", "response_fields"),
         # These take the place of the prompt that was measured, or hide tokens from the accounts.
         *("input_ids", "input_embeds", "prompt_embeds", "stream_interval"),
+        "auto_max_new_tokens",  # text-generation-webui then ignores the reply's limit
     }
 )
 _ALTERNATIVES = ("top_logprobs", "logprobs", "prompt_logprobs", "n_probs")
 
 
 def made_safe(given: Json) -> Json:
-    """A copy of a request."""
-    body = {field: value for field, value in given.items() if field not in ENGINE_CONTROLS}
+    """A copy of a request. A control is dropped in any case of letters, which servers in Go do not tell apart."""
+    body = {field: value for field, value in given.items() if field.casefold() not in ENGINE_CONTROLS}
     for field in _ALTERNATIVES:
         if (count := body.get(field)) is not None and not isinstance(count, bool):
             body[field] = _at_most(count, MAX_ALTERNATIVES, field)

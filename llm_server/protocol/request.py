@@ -95,7 +95,7 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
     prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
     choices = max(_count_choices(body, "n", prompts), _count_choices(body, "n_cmpl", prompts))
     work = max(choices, _count_choices(body, "best_of", prompts))
-    length, stream = _clamp_length(body, max_output_tokens), body.get("stream") is True
+    length, stream = _settle_length(body, max_output_tokens), body.get("stream") is True
     wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
     return Request(kind, body, prompts, prompts * choices, prompts * work, length, stream, wants_usage)
 
@@ -156,18 +156,19 @@ def _count_choices(body: Json, field: str, prompts: int) -> int:
     return count or 1
 
 
-def _clamp_length(body: Json, most: int | None) -> int | None:
-    """Engines disagree on which length field wins, so every one that is present gets clamped."""
-    lengths = []
-    for field in LENGTH_FIELDS:
-        if (length := optional(body, field, int)) is None:
-            body.pop(field, None)
-        elif length < 0:  # "no limit" in llama.cpp's and Ollama's spelling
+def _settle_length(body: Json, most: int | None) -> int | None:
+    """Puts the shortest limit into every length field that is present, since engines disagree on which one wins."""
+    given = {}
+    for field in [field for field in body if field.casefold() in LENGTH_FIELDS]:  # servers in Go ignore case
+        if field in LENGTH_FIELDS and (length := optional(body, field, int)) is not None and length >= 0:
+            given[field] = length
+        else:  # a negative one is "no limit" in llama.cpp's and Ollama's spelling
             del body[field]
-        else:
-            body[field] = min(max(length, 1), most) if most else min(length, 2**31 - 1)  # some read 0 as no limit
-            lengths.append(body[field])
-    length = lengths[0] if lengths else most
-    if length is not None and not (body.keys() & LENGTH_FIELDS[:2]):
+    length = min(filter(None, given.values()), default=0) if given else most  # some engines read 0 as no limit
+    if length is None:
+        return None
+    length = min(max(length, 1), most) if most else min(length, 2**31 - 1)
+    body.update(dict.fromkeys(given, length))
+    if "max_completion_tokens" not in body:
         body["max_tokens"] = length
     return length

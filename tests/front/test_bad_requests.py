@@ -105,7 +105,7 @@ def test_unknown_routes_and_methods_answer_in_json(stack):
         ({"max_completion_tokens": 99}, {"max_tokens": 5}),  # under the name that every engine obeys
         ({"max_tokens": 0}, {"max_tokens": 1}),
         ({"max_length": 99}, {"max_tokens": 5, "max_length": 5}),
-        ({"max_tokens": 1, "n_predict": 99}, {"max_tokens": 1, "n_predict": 5}),
+        ({"max_tokens": 1, "n_predict": 99}, {"max_tokens": 1, "n_predict": 1}),
     ],
 )
 def test_no_spelling_of_the_length_escapes_the_clamp(stack, backend, fields, sent):
