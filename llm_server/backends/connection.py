@@ -5,6 +5,7 @@ over twice the CPU per request.
 """
 
 import socket
+import ssl
 import time
 
 import httptools
@@ -39,6 +40,17 @@ class Connection:
         self.is_complete = False
         self.is_reusable = False
         self.idle_since = 0.0
+
+    def was_dropped(self) -> bool:
+        """Whether the engine has closed this idle connection, or has sent something unasked. Does not block."""
+        self._socket.settimeout(0)
+        try:
+            self._socket.recv(1)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+        finally:
+            self._socket.settimeout(None)
+        return True
 
     def send(self, request: bytes) -> None:
         self.status, self.is_complete, self._ends_by_closing, self._bytes_without_body = 0, False, True, 0

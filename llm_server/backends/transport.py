@@ -127,7 +127,11 @@ class Transport:
         return _as_object(self.read(path, body, method="POST"))
 
     def _begin(self, method: str, target: str, media_type: str, data: bytes, reuse: bool) -> tuple[Reply, bytes]:
-        """Sends the request, and waits for the start of the reply's body."""
+        """Sends the request, and waits for the start of the reply's body.
+
+        It is never sent twice: a connection that then breaks looks the same whether it was stale or the request has
+        crashed the engine, so only the front, which counts broken engines, may try again.
+        """
         head = (
             f"{method} {target} HTTP/1.1\r\n{self._head}Content-Type: {media_type}\r\nContent-Length: {len(data)}\r\n"
         )
@@ -135,20 +139,20 @@ class Transport:
         idle = self._idle
         while idle and time.monotonic() - idle[0].idle_since > IDLE_SECONDS:
             idle.popleft().close()
-        may_be_stale = bool(idle)
         while True:
-            connection = idle.pop() if may_be_stale else self._connect()
+            is_reused = bool(idle)
+            connection = idle.pop() if is_reused else self._connect()
             try:
                 self._before_sending()
-                connection.send(request)
-                return connection, connection.read()
+                if not (is_reused and connection.was_dropped()):
+                    connection.send(request)
+                    return connection, connection.read()
             except BaseException as error:
                 connection.close()
                 if isinstance(error, TimeoutError) or not isinstance(error, OSError):
                     raise
-                if connection.status or not may_be_stale:
-                    raise BackendBroke("the connection closed before the reply began") from error
-            may_be_stale = False  # the engine dropped an idle connection; try once more, on a new one
+                raise BackendBroke("the connection closed before the reply began") from error
+            connection.close()
 
     def _connect(self) -> Connection:
         host, port = self._url.hostname or "", self._url.port

@@ -18,10 +18,11 @@ def failure_for(fault: Exception, has_output: bool, has_died: Callable[[], bool]
         return Failure(ApiError(504, f"The backend timed out: {fault}.", "backend_timeout"), "broken")
     if not isinstance(fault, ApiError):
         return Failure(ApiError(502, f"The backend failed: {fault}.", "backend_failed"), "broken")
+    # A gateway reports a crash with 502 or 504. An engine that is still loading answers 503, and fails its checks too.
+    if fault.status >= 500 and fault.status not in (501, 503) and has_died():
+        return Failure(ApiError(502, "The backend failed: its engine has died.", "backend_failed"), "broken")
     if fault.status in TRY_AGAIN:
         return Failure(fault, "broken" if has_output else "refused")
-    if fault.status >= 500 and fault.status != 501 and has_died():
-        return Failure(ApiError(502, "The backend failed: its engine has died.", "backend_failed"), "broken")
     return Failure(fault, "final")
 
 

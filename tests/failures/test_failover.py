@@ -204,20 +204,29 @@ def test_an_engine_that_cannot_continue_chats_is_not_asked_to(rig, engine):
     assert listen(stack.url, story := Story(), stream=False).flaws(story) == {}
 
 
-def test_a_request_that_crashes_engines_takes_down_two_at_most(rig, engine):
+@pytest.mark.parametrize("tokens", [None, 0, 2], ids=["before its headers", "before a token", "after a token"])
+def test_a_request_that_crashes_engines_takes_down_two_at_most(rig, engine, tokens):
+    """Health checks have left each engine with a kept-alive connection, on which a crash looks like a stale one."""
     engines, poison = [engine() for _ in range(3)], Story()
-    stack = rig.stack(*engines, slots=2)
+    stack = rig.stack(*engines, slots=2, timeouts={"outage": 2})
 
-    def die_after_a_token(call, number):
-        if call.text == poison.prompt and number == 12 - call.body["max_tokens"] + 2:
-            call.backend.stop()
-            crash(call)
+    def die(call):
+        call.backend.stop()
+        crash(call)
+
+    def die_at_a_token(call, number):
+        if call.text == poison.prompt and number == 12 - call.body["max_tokens"] + tokens:
+            die(call)
 
     for each in engines:
-        each.before_token = die_after_a_token
+        if tokens is None:
+            each.script = lambda call, tell=each.script: die(call) if call.text == poison.prompt else tell(call)
+        else:
+            each.before_token = die_at_a_token
     heard = listen(stack.url, poison)
-    assert (heard.text, heard.endings) == ("".join(poison.words[:4]), ["error"])
     assert sorted(len(each.calls_for(poison)) for each in engines) == [0, 1, 1]
+    assert heard.text == "".join(poison.words[: 2 * (tokens or 0)])
+    assert "backend_failed" in str(heard.error)
     assert listen(stack.url, story := Story()).flaws(story) == {}
 
 

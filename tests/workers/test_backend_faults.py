@@ -140,14 +140,6 @@ def test_a_reply_that_ends_by_closing_the_connection(stack, backend):
     assert content_of(stack.chat()) == "old style"
 
 
-def test_a_kept_alive_connection_that_was_dropped_costs_no_attempt(stack, backend):
-    assert stack.chat().ok
-    backend.script = lambda call: call.reset() if len(backend.calls) == 2 else call.count()
-    request_id = stack.chat().headers["X-Request-Id"]
-    assert "attempts=1 " in wait_until(lambda: stack.fronts[0].log.partition(request_id)[2])
-    assert len(backend.calls) == 3
-
-
 @pytest.mark.slow
 def test_a_frozen_backend_is_not_sent_the_request_that_it_gave_up(rig, background):
     """Each further attempt would be given up at once, and the request would soon have none left."""
