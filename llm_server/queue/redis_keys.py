@@ -1,7 +1,8 @@
 """Every Redis key of the queue. The Lua scripts get these same names as the table `K`.
 
 A name that ends in a colon takes a suffix. `lua/includes/pools.lua` explains pools and groups, `shares.lua`
-contests, and `lanes.lua` lanes. Nothing expires unless it says so.
+contests, and `lanes.lua` lanes. Nothing expires unless it says so. Redis may evict what does, so what enforces a rate
+or a quota is removed by `sweep.lua` instead.
 """
 
 from urllib.parse import quote
@@ -31,9 +32,11 @@ HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its 
 RESIDENTS = PREFIX + "residents"  # hash: backend -> JSON: its turn on its devices, as its daemon sees it. Expires
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
 
-CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle
-QUOTA = PREFIX + "quota:"  # + period:account. Hash: "spent", or a front -> the tokens that it has set aside. Expires
-RESERVATIONS = PREFIX + "reservations:"  # + period:account. Hash: open request -> its front and its tokens. Expires
+CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle and unrated
+RATE_ENDS = PREFIX + "rate-ends"  # sorted set: idle client -> the end of its rate's window
+QUOTA = PREFIX + "quota:"  # + period:account. Hash: "spent", or a front -> the tokens that it has set aside
+RESERVATIONS = PREFIX + "reservations:"  # + period:account. Hash: open request -> its front and its tokens
+QUOTA_ENDS = PREFIX + "quota-ends"  # sorted set: period:account -> when those two are removed
 SERVED = PREFIX + "served:"  # + contest. Hash: share, share|client or share|client|user -> counter
 BACKGROUND_CLIENT = "background:"  # no key: it goes before a client's id, so that its background work is counted apart
 LANES = PREFIX + "lanes:"  # + pool. Hash: lane -> jobs waiting in it

@@ -31,7 +31,7 @@ def risks_to_records(store: Store) -> list[str]:
             f"The records' Redis at {store.where} would lose {loss} in a crash. "
             "Set records_url to a Redis with `appendonly yes`."
         )
-    if persistence.eviction:
+    if persistence.eviction and not persistence.eviction.startswith("volatile"):
         risks.append(
             f"The records' Redis at {store.where} may evict records (maxmemory-policy {persistence.eviction}). "
             "Give it `maxmemory-policy noeviction`."

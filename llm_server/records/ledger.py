@@ -104,25 +104,20 @@ def _encode(batch: Batch) -> Json:
     usage = collections.defaultdict(list)
     for (day, source), counts in batch.usage.items():
         usage[day].append((source.encode(), source.encode_total(), " ".join(map(str, counts))))
-    spent: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    running = periods.current()
+    spent: dict[str, dict[str, str]] = {period: {} for period in periods.current()}
     for (period, client), tokens in batch.spent.items():
-        if period in running:
+        if period in spent:
             spent[period][client] = str(tokens)
     return {
         "usage": [hashes_of(day) | {"rows": rows} for day, rows in usage.items()],
         "users": {user_id: json.dumps(user._asdict()) for user_id, user in batch.users.items()},
         "spent": [
-            {
-                "hash": redis_keys.SPENT + p,
-                "touched": redis_keys.TOUCHED + p,
-                "ends": str(periods.end_of(p)),
-                "counts": counts,
-            }
+            {"hash": redis_keys.SPENT + p, "touched": redis_keys.TOUCHED + p, "counts": counts}
             for p, counts in spent.items()
         ],
         "notes": [
-            redis_keys.ADDRESSES_FIELD + p for p, counts in spent.items() if any(c.startswith("ip:") for c in counts)
+            *(redis_keys.SPENT_FIELD + p for p in spent),
+            *(redis_keys.ADDRESSES_FIELD + p for p in spent if any(c.startswith("ip:") for c in spent[p])),
         ],
     }
 
@@ -151,11 +146,14 @@ def read_spent_since(store: Store, period: str, tick: int) -> Spent:
 
 
 def forget_old_addresses(store: Store, meta: Meta) -> None:
-    """Removes past days' IP addresses. They expire, but an append-only file keeps them until it is rewritten."""
-    for day in meta.days_with_addresses:
-        if day < periods.current()[0]:
-            store.call("DEL", redis_keys.SPENT + day, redis_keys.TOUCHED + day)
-            if store.call("HDEL", redis_keys.META, redis_keys.ADDRESSES_FIELD + day):
+    """Removes the totals of past periods. An append-only file keeps their IP addresses until it is rewritten."""
+    for period in meta.periods_with_totals.difference(periods.current()):
+        with store.parsing():
+            end = periods.end_of(period)
+        if end <= store.call("TIME")[0]:  # this front's own clock may be ahead
+            store.call("UNLINK", redis_keys.SPENT + period, redis_keys.TOUCHED + period)
+            store.call("HDEL", redis_keys.META, redis_keys.SPENT_FIELD + period)
+            if store.call("HDEL", redis_keys.META, redis_keys.ADDRESSES_FIELD + period):
                 with contextlib.suppress(RecordsUnavailable):  # a hosted Redis may not allow it
                     if store.call("INFO", "persistence").get("aof_enabled"):
                         store.call("BGREWRITEAOF")

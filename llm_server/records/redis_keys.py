@@ -1,12 +1,14 @@
 """Every Redis key of the records. They are part of the stored format: see docs/reference/formats.md before a change.
 
 A name that ends in a colon takes a suffix. A period is a UTC day (2026-03-01) or month (2026-03).
+Redis may evict what expires, so nothing does whose loss would open access or forget spending.
 """
 
 PREFIX = "{llm-server-records}:"
 
-META = PREFIX + "meta"  # hash: format, origin, revision, tick, and ADDRESSES_FIELD + day
-ADDRESSES_FIELD = "addresses:"  # present while SPENT holds IP addresses for that day
+META = PREFIX + "meta"  # hash: format, origin, revision, tick, and the two kinds of field below
+SPENT_FIELD = "spent:"  # + period. Present until its SPENT and TOUCHED have been removed
+ADDRESSES_FIELD = "addresses:"  # + day. Present while SPENT holds IP addresses for that day
 KEYS = PREFIX + "keys"  # hash: SHA-256 of a key -> JSON. Entries are never removed
 BANS = PREFIX + "bans"  # hash: client -> JSON
 GROUPS = PREFIX + "groups"  # hash: name -> JSON
@@ -20,6 +22,6 @@ TOTALS = PREFIX + "totals:"  # + day. The same hash, summed over keys and users
 UNSUMMED = PREFIX + "unsummed"  # set of the days from format 1 that are not yet in their month or in TOTALS
 USERS = PREFIX + "users"  # hash: the id of a user who has usage -> JSON
 SESSIONS = PREFIX + "sessions:"  # + member. Sorted set: SHA-256 of a cookie -> when it ends. Expires
-SPENT = PREFIX + "spent:"  # + period. Hash: client -> tokens. Expires when the period ends
-TOUCHED = PREFIX + "touched:"  # + period. Sorted set: client -> the tick of its last change. Expires likewise
+SPENT = PREFIX + "spent:"  # + period. Hash: client -> tokens. A front removes it once the period has ended
+TOUCHED = PREFIX + "touched:"  # + period. Sorted set: client -> the tick of its last change. Removed likewise
 WRITER = PREFIX + "writer:"  # + front process. The number of its last batch. Expires

@@ -36,7 +36,7 @@ class Meta:
     origin: int  # the first revision; it changes only if Redis loses everything
     revision: int  # of keys and bans
     tick: int  # of usage
-    days_with_addresses: tuple[str, ...]
+    periods_with_totals: frozenset[str]
 
 
 def records_url(settings: Settings) -> str:
@@ -105,10 +105,10 @@ class Store:
         if found not in (b"%d" % OLDEST_FORMAT, b"%d" % FORMAT):
             raise self._newer_format()
         with self.parsing():
-            names = [name.decode() for name in fields if name.startswith(redis_keys.ADDRESSES_FIELD.encode())]
+            notes = (redis_keys.SPENT_FIELD, redis_keys.ADDRESSES_FIELD)
+            periods = frozenset(name.partition(":")[2] for name in map(bytes.decode, fields) if name.startswith(notes))
             origin, revision, tick = (int(fields.get(name, 0)) for name in (b"origin", b"revision", b"tick"))
-            days = tuple(name.removeprefix(redis_keys.ADDRESSES_FIELD) for name in names)
-            return Meta(int(found), origin, revision, tick, days)
+            return Meta(int(found), origin, revision, tick, periods)
 
     def _newer_format(self) -> RecordsUnavailable:
         return RecordsUnavailable(

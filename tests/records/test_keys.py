@@ -193,7 +193,7 @@ def test_an_address_has_a_daily_quota_and_is_kept_only_for_that_day(stack):
     assert stack.chat(headers=coming_from("198.51.100.8")).ok
     holders = [name for name, fields in everything_in(stack.redis.client).items() if "198.51.100.7" in repr(fields)]
     assert holders == [names.SPENT + day()]
-    assert all(0 < stack.redis.client.ttl(prefix + day()) <= 86400 for prefix in (names.SPENT, names.TOUCHED))
+    assert stack.redis.client.hexists(names.META, names.ADDRESSES_FIELD + day())  # by which a front removes it
     assert "198.51.100.7" not in run(stack.path, "backup", "-").stdout
 
 

@@ -24,6 +24,8 @@ _LASTING_KEYS = (
     redis_keys.REGISTERED,
     redis_keys.CLOCK,
     redis_keys.DRAINED,
+    redis_keys.RATE_ENDS,
+    redis_keys.QUOTA_ENDS,
 )
 
 
@@ -113,13 +115,19 @@ class Stack:
         for name in (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000)):
             if name.startswith(redis_keys.CLIENT):
                 record = json.loads(client.get(name) or "{}")
-                if record.get("running") or record.get("waiting") or record.get("bytes") or client.ttl(name) == -1:
+                if record.get("running") or record.get("waiting") or record.get("bytes") or self._stays(name):
                     found.append((name, record))
-            elif not name.startswith(_LASTING_KEYS) and (name.startswith(redis_keys.BLOB) or client.ttl(name) == -1):
+            elif not name.startswith(_LASTING_KEYS) and (name.startswith(redis_keys.BLOB) or self._stays(name)):
                 found.append(name)
         state = json.loads(client.get(redis_keys.STATE) or "{}")
         found += [state] if state.get("waiting") or state.get("bytes") else []
         return found + [backend for backend in self.backends() if backend["busy"]]
+
+    def _stays(self, name):
+        """Whether it neither expires nor is listed for a sweep. Reservations must go with their requests."""
+        swept = {redis_keys.CLIENT: redis_keys.RATE_ENDS, redis_keys.QUOTA: redis_keys.QUOTA_ENDS}
+        ends = (self.redis.client.zscore(listed, name.removeprefix(prefix)) for prefix, listed in swept.items())
+        return self.redis.client.ttl(name) == -1 and not any(ends)
 
     def wait_idle(self, timeout=20):
         try:

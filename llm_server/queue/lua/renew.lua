@@ -11,4 +11,7 @@ if not has_lease(process) then return no_lease() end
 save_clock()
 call('ZADD', K.leases, lease_ms > 0 and now() + lease_ms or 0, process)
 tell(process, M.roll_call, '-', table.concat(call('SRANDMEMBER', K.jobs_of .. process, ROLL_CALL_SIZE), ' '))
-return math.min(1, call('ZCOUNT', K.leases, 0, now()))
+for _, ends in ipairs({K.leases, K.rate_ends, K.quota_ends}) do
+  if call('ZCOUNT', ends, 0, now()) > 0 then return 1 end
+end
+return 0

@@ -23,7 +23,7 @@ for place, quota in ipairs(quotas) do
     end
   end
   call('HSET', key, 'spent', string.format('%.0f', spent))
-  call('EXPIRE', key, quota[4])
+  call('ZADD', K.quota_ends, now() + quota[4] * 1000, quota[1])
   if spent >= limit then return {'used_up', place - 1} end
   must_wait = must_wait or reserved >= (limit - spent) * part
 end
@@ -32,6 +32,5 @@ if must_wait then return {'wait'} end
 for _, quota in ipairs(quotas) do
   call('HINCRBY', K.quota .. quota[1], front, tokens)
   call('HSET', K.reservations .. quota[1], request, front .. ' ' .. tokens)
-  call('EXPIRE', K.reservations .. quota[1], quota[4])
 end
 return {'reserved'}

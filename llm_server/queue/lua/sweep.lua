@@ -1,11 +1,26 @@
 #!lua flags=allow-oom
--- Clears up after one process whose lease has ended, a bounded number of jobs at a time.
+-- Clears up after one process whose lease has ended, or else after rates and quotas that have, a little at a time.
 -- Returns 1 if it should be called again.
 --include endings
 
-local JOBS_PER_SWEEP = 200
+local JOBS_PER_SWEEP, LIMITS_PER_SWEEP = 200, 200
+
+local function take_ended(ends)
+  local ended = call('ZRANGE', ends, 0, now(), 'BYSCORE', 'LIMIT', 0, LIMITS_PER_SWEEP)
+  if #ended > 0 then call('ZREM', ends, unpack(ended)) end
+  return ended
+end
+
+local function sweep_limits()
+  local quotas, rates = take_ended(K.quota_ends), take_ended(K.rate_ends)
+  for _, name in ipairs(quotas) do call('UNLINK', K.quota .. name, K.reservations .. name) end
+  for _, id in ipairs(rates) do pcall(get_client, id) end  -- commit() lets those expire that are still idle
+  commit()
+  return math.min(1, #quotas + #rates)
+end
+
 local process = call('ZRANGE', K.leases, 0, now(), 'BYSCORE', 'LIMIT', 0, 1)[1]
-if not process then return 0 end
+if not process then return sweep_limits() end
 
 -- Take the backends from every lapsed process first, so that no freed slot goes to one of them.
 local lapsed = {}

@@ -4,7 +4,7 @@
 -- KEYS: the common three, users, the writer's last batch number.
 -- ARGV: the caller's format, the batch's number or '', JSON {usage, spent, users: id -> record, notes: list of meta
 --   fields}, where usage is a list of {day, hash, month, totals, rows: list of [field, its field in totals, text]},
---   and spent of {hash, touched, ends, counts: account -> text}.
+--   and spent of {hash, touched, counts: account -> text}.
 -- Returns 'done' or 'format'.
 --include common
 local users, writer = KEYS[4], KEYS[5]
@@ -35,7 +35,7 @@ for _, spent in ipairs(batch.spent) do
     count(spent.hash, account, text, combine)
     call('ZADD', spent.touched, tick, account)
   end
-  call('EXPIREAT', spent.hash, spent.ends)
-  call('EXPIREAT', spent.touched, spent.ends)
+  call('PERSIST', spent.hash)  -- 0.2.0 stored these with an expiry, which lets Redis evict them
+  call('PERSIST', spent.touched)
 end
 return 'done'

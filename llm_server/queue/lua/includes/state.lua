@@ -54,6 +54,9 @@ local function commit()
   for id, client in pairs(clients) do
     if client.running + client.waiting > 0 then
       call('SET', K.client .. id, cjson.encode(client))
+    elseif client.window_end and client.window_end > now() then  -- with an expiry, Redis might evict its count
+      call('SET', K.client .. id, cjson.encode(client))
+      call('ZADD', K.rate_ends, client.window_end, id)
     else
       call('SET', K.client .. id, cjson.encode(client), 'PX', IDLE_CLIENT_MS)
     end
