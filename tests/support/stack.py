@@ -124,8 +124,9 @@ class Stack:
         return found + [backend for backend in self.backends() if backend["busy"]]
 
     def _stays(self, name):
-        """Whether it neither expires nor is listed for a sweep. Reservations must go with their requests."""
+        """Whether it neither expires nor is listed for a sweep."""
         swept = {redis_keys.CLIENT: redis_keys.RATE_ENDS, redis_keys.QUOTA: redis_keys.QUOTA_ENDS}
+        swept[redis_keys.RESERVATIONS] = redis_keys.QUOTA_ENDS
         ends = (self.redis.client.zscore(listed, name.removeprefix(prefix)) for prefix, listed in swept.items())
         return self.redis.client.ttl(name) == -1 and not any(ends)
 
