@@ -22,7 +22,8 @@ cluster:
     # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}
     # context_length: 8192             # default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
-    # overflow_after: 20               # a hosted API: it takes a request after this many seconds of waiting
+    # overflow_after: 20               # it takes a request only after this many seconds of waiting
+    # hosted: true                     # a third party's. Default: true with overflow_after, or for public https
     # chat_template: ...               # Jinja, for vllm-demo and fastchat
     # start: vllm serve llama-3        # run on demand, with no shell. Text or a list. It needs `models`
     # stop: docker stop llama          # default: SIGTERM to its process group, then SIGKILL
@@ -109,7 +110,7 @@ keys:
   #   per_user: false                  # true for a front end that sends all its users under this key
   #   each_user: {tokens_per_day: 200000}  # quotas and limits for each of those users, or each member of a group
   #   max_users: 2000                  # users that it may name in a month; further ones count as one
-  #   overflow: true                   # false keeps its prompts from backends with overflow_after
+  #   overflow: true                   # false keeps its prompts from hosted backends
   #   system: false                    # true lifts limits, and keeps it out of public figures
 # anonymous_models: [llama-3]          # what clients without a key may use. Default: all
 banned: []                             # addresses or CIDRs

@@ -1,6 +1,5 @@
 """HTTP to a hosted API, through `requests`: it may lie behind the site's proxy, and it may ask to be left alone."""
 
-import ipaddress
 import os
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -9,6 +8,7 @@ import requests
 import urllib3
 from requests.utils import get_environ_proxies
 
+from llm_server.backends.reading import without
 from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import (
     CONNECT_SECONDS,
@@ -18,11 +18,17 @@ from llm_server.backends.transport import (
     Transport,
     tls_advice,
 )
+from llm_server.protocol.jsonio import Json
+from llm_server.settings.addresses import is_local
 from llm_server.settings.model import Backend
 
 LONGEST_RETRY_AFTER_SECONDS = 3600
 POOL_SIZE = 256
-_LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
+_NAME_THE_PERSON = (
+    *("user", "user_id", "safety_identifier", "metadata", "client_metadata"),
+    *("session_id", "chat_id", "conversation_id", "prompt_cache_key"),
+)
+_KEEP_THE_PROMPT = ("store", "prompt_cache_retention", "prompt_cache_options")
 _READ_BYTES = 2**16
 
 
@@ -36,11 +42,9 @@ def transport_for(
     return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config, ticks, before_sending)
 
 
-def is_local(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_global
-    except ValueError:
-        return "." not in host or host.endswith(_LOCAL_SUFFIXES)
+def without_identity(body: Json) -> Json:
+    """A request as a third party may see it."""
+    return without(body, *_NAME_THE_PERSON, *_KEEP_THE_PROMPT)
 
 
 class HostedTransport(Transport):

@@ -8,7 +8,7 @@ from gevent.event import Event
 
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Catalog, Offer, Requirements, unknown_model
-from llm_server.front.refusals import no_backend, queue_unavailable
+from llm_server.front.refusals import ENGINE_UNHEARD, KEY_STAYS_HOME, OTHER_VECTORS, no_backend, queue_unavailable
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.cluster import Snapshot
 from llm_server.queue.errors import QueueUnavailable
@@ -35,11 +35,12 @@ class LiveCatalog:
         self._refreshed = Event()
         self._last_offered: dict[Offer, float] = {}  # when the catalog last had it
         self._withheld_since: dict[str, float] = {}  # for models whose backends are up, but take no jobs for them
+        self._unheard_since: dict[str, float] = {}  # by backend
 
     def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
         """Reads the cluster. Returns the place in line of each of `jobs`. Raises QueueUnavailable."""
         snapshot = self._source.snapshot(jobs)
-        catalog, now = Catalog(snapshot), time.monotonic()
+        catalog, now = Catalog(snapshot, settings.cluster), time.monotonic()
         self.version += catalog.shape != self.current.shape
         self.current = catalog
         outage = settings.timeouts.outage
@@ -50,6 +51,7 @@ class LiveCatalog:
             for model, backends in catalog.models.items()
             if any(b.available for b in backends) and not any(b.serves(model) for b in backends)
         }
+        self._unheard_since = {engine: self._unheard_since.get(engine, now) for engine in catalog.unheard}
         self._refreshed.set()
         return snapshot.positions
 
@@ -63,25 +65,41 @@ class LiveCatalog:
         While a backend has only just gone missing, an unknown name may be one of its models, so this waits. A
         model that no backend lists is answered by its fallback, if it has one.
         """
-        while (model := self.current.resolve(name, caller, settings)) is None:
+        while True:
+            model = self.current.resolve(name, caller, settings)
+            if model is not None and not self.current.is_guess(name, model, settings):
+                break
             if not self._source.wait_until_connected(0):
                 raise queue_unavailable(QueueUnavailable())
-            if may_substitute and (substitute := self._fallback_for_unlisted(name, caller, settings)):
+            if may_substitute and not model and (substitute := self._fallback_for_unlisted(name, caller, settings)):
                 return substitute
             if not self._expects_more_models(settings):
-                if not self.current.models:
-                    raise no_backend(None, settings)
-                target = self.current.target_of(name, settings)
-                shown = target if self.current.allows(caller, name, target, settings) else ""
-                raise unknown_model(name, self.current.names_for(caller, settings), shown)
+                if model:
+                    raise no_backend(None, settings, ENGINE_UNHEARD)
+                raise self._refusal_of_unlisted(name, caller, settings)
             self.wait_for_refresh(REFRESH_SECONDS)
         if not self.current.allows(caller, name, model, settings):
             fix = "Ask the admin for access" if caller.key else "It needs an API key"
             raise ApiError(403, f"You may not use the model {model!r}. {fix}.", "model_not_allowed", param="model")
         return model
 
+    def _refusal_of_unlisted(self, name: str | None, caller: Caller, settings: Settings) -> ApiError:
+        catalog, target = self.current, self.current.target_of(name, settings)
+        shown = target if catalog.allows(caller, name, target, settings) else ""
+        if not catalog.models:
+            return no_backend(None, settings)
+        if shown in catalog.configured or (not target and any(catalog.unheard.values())):
+            return no_backend(shown, settings)
+        return unknown_model(name, catalog.names_for(caller, settings), shown)
+
+    def wait_for_every_engine(self, settings: Settings) -> bool:
+        """Returns whether all of the admin's engines have been heard from, which they get an outage's time for."""
+        while self.current.unheard and self._expects_more_models(settings):
+            self.wait_for_refresh(REFRESH_SECONDS)
+        return not self.current.unheard
+
     def _fallback_for_unlisted(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
-        wanted = Requirements(self.current.target_of(name, settings), 0, 0, may_overflow=caller.may_overflow)
+        wanted = Requirements(self.current.target_of(name, settings), 0, 0, may_use_hosted=caller.may_overflow)
         if wanted.model not in settings.fallbacks or not self.current.allows(caller, name, wanted.model, settings):
             return None
         return self.current.fallback(wanted, caller, settings) if self.has_been_down(wanted, settings) else None
@@ -100,10 +118,25 @@ class LiveCatalog:
         # A Redis that has just come back may hold no record of a backend, or an old one.
         if since or any(backend.id not in backends for backend in settings.cluster):
             since.append(self._source.joined_at)
+        since += self._unheard_since.values()
         return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
+
+    def outage_refusal(self, requirements: Requirements, settings: Settings) -> ApiError:
+        """Says so if a backend that is up has been passed over, and why."""
+        catalog, model = self.current, requirements.model
+        others = [b for b in catalog.models.get(model, ()) if b.serves(model) and (b.hosted or b.overflow is not None)]
+        if not requirements.may_use_hosted and any(backend.hosted for backend in others):
+            return no_backend(model, settings, KEY_STAYS_HOME)
+        if others and catalog.awaited(requirements):
+            return no_backend(model, settings, ENGINE_UNHEARD)
+        if others and catalog.risks_other_vectors(requirements):
+            return no_backend(model, settings, OTHER_VECTORS)
+        return no_backend(model, settings)
 
     def outage_seconds(self, requirements: Requirements, now: float) -> float:
         """How long no backend that would do has been available, as far as this front has seen."""
-        offered = (seen for offer, seen in self._last_offered.items() if offer.meets(requirements))
+        narrowed = self.current.narrowed(requirements)
+        offered = (seen for offer, seen in self._last_offered.items() if offer.meets(narrowed))
         since = self.current.down_since(requirements) or max(offered, default=0)
+        since = max([since, *(self._unheard_since[engine] for engine in self.current.awaited(requirements))])
         return now - max(since, self._withheld_since.get(requirements.model, 0), self._source.joined_at)

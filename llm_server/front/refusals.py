@@ -6,6 +6,13 @@ from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.messages import TurnNote, Verdict
 from llm_server.settings.model import Settings
 
+KEY_STAYS_HOME = "A hosted API has it, but your key's prompts stay on this site (overflow: false)."
+ENGINE_UNHEARD = (
+    "An engine on this site has not been heard from, and may have the model, so nothing answers in its place. "
+    "Ask the admin to start it, to list its `models`, or to correct its `runs_on`."
+)
+OTHER_VECTORS = "A backend that knows it by another name is not used for embeddings, since its vectors may differ."
+
 
 class StoppedByCaller(ApiError):
     """A client has cancelled its own request."""
@@ -52,9 +59,9 @@ def queue_unavailable(error: QueueUnavailable) -> ApiError:
     return ApiError(503, f"The queue's Redis {problem}. Try again shortly.", "queue_unavailable", retry_after=2)
 
 
-def no_backend(model: str | None, settings: Settings) -> ApiError:
+def no_backend(model: str | None, settings: Settings, advice: str = "Try again later.") -> ApiError:
     subject = f"The model {model!r} has had no working backend" if model else "No backend has been working"
-    message = f"{subject} for over {settings.timeouts.outage:g} s (timeouts.outage). Try again later."
+    message = f"{subject} for over {settings.timeouts.outage:g} s (timeouts.outage). {advice}"
     return ApiError(503, message, "no_backend", retry_after=10)
 
 

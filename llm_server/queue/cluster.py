@@ -27,11 +27,14 @@ class BackendView:
     kinds: dict[str, ModelKind] = field(default_factory=dict)  # of the models whose kind is known
     lacks: dict[str, list[str]] = field(default_factory=dict)  # model -> "tools", "vision" or "thinking", if known
     overflow: float | None = None  # its overflow_after
+    hosted: bool = False  # a third party's
     slots: int = 0
     reserved: int = 0
     slots_guessed: bool = False
     busy: int = 0
     up: bool = False  # healthy, and a daemon owns it
+    owned: bool = False
+    checked: bool = False  # by the daemon that now owns it
     drained: bool = False
     removed: bool = False  # has left the cluster, and is finishing its jobs
     down_since: float = 0  # on this process's monotonic clock; means something only while it is not available
@@ -131,6 +134,7 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         contexts={unquote(model): context for model, context in sorted(dict(record["contexts"]).items())},
         continues=frozenset(record["continues"]),
         overflow=record.get("overflow"),
+        hosted=record.get("hosted", False),
         withheld=frozenset(model for model in map(unquote, record["withheld"]) if not _awaits_turn(turns, model)),
         turns=turns,
         slots=record["slots"],
@@ -138,6 +142,8 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         slots_guessed=notes.slots_guessed,
         busy=record["busy"],
         up=bool(record.get("owner") and record.get("up")),
+        owned="owner" in record,
+        checked="owner" in record and "checked" in record,
         drained=record.get("drained", False),
         removed=record.get("removed", False),
         down_since=record["down_since"] / 1000 + clock_offset,

@@ -22,7 +22,7 @@ class JobQueue(Protocol):
     def submit(self, job: Job, limits: Limits, payload: bytes, mailbox: Mailbox, longest_wait: float) -> Verdict:
         """Starts or queues a job, whose pieces then arrive in `mailbox`. Raises QueueUnavailable."""
 
-    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None = None) -> None:
+    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None, hosted: bool) -> None:
         """Changes which backends a waiting job will take."""
 
     def fetch(self, blob: Blob) -> Piece:
@@ -64,8 +64,9 @@ class FrontClient:
         mailbox.is_over |= not verdict.is_accepted
         return verdict
 
-    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None = None) -> None:
-        self.link.send("reroute", self.link.process, job_id, context, avoid, "" if overflow is None else overflow)
+    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None, hosted: bool) -> None:
+        threshold = "" if overflow is None else overflow
+        self.link.send("reroute", self.link.process, job_id, context, avoid, threshold, int(hosted))
 
     def fetch(self, blob: Blob) -> Piece:
         return blob.kind, self.link.take_blob(blob.name)

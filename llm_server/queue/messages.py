@@ -91,6 +91,7 @@ class Job(NamedTuple):
     share: str | None = None  # whose fair share it uses. Default: the client's
     background: bool | None = None  # it ranks below every priority
     overflow: float | None = None  # the largest `overflow` of a backend that may take it
+    hosted: bool | None = None  # a hosted backend may take it
     rank: int | None = None  # within its priority: 1 for a retry, 2 if its client is in the middle of a reply
     resumed: str | None = None  # the backend on which it was paused
     pausable: str | None = None  # the kind of reply that its backend must continue for that, or "afresh" for any
@@ -240,7 +241,7 @@ class Blob(NamedTuple):
 
 
 class BackendFacts(NamedTuple):
-    """What the scheduler reads of a backend. Without `contexts`, all but `up` stay as they were."""
+    """What the scheduler reads of a backend. Without `contexts`, all but `up` and `hosted` stay as they were."""
 
     up: bool
     slots: int | None = None
@@ -251,6 +252,7 @@ class BackendFacts(NamedTuple):
     withheld: dict[str, bool] | None = None  # the models that it lists, but takes no jobs for just now
     devices: list[str] | None = None  # backends that share one form a pool
     overflow: float | None = None  # it takes only jobs with at least this `overflow`, and only if no other has room
+    hosted: bool | None = None  # it takes only jobs that have `hosted`
 
     def encode(self) -> bytes:
         return _as_json(self._asdict())

@@ -6,6 +6,7 @@ from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import platformdirs
 from pydantic import (
@@ -23,6 +24,7 @@ from pydantic import (
 
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.settings import commands, values
+from llm_server.settings.addresses import is_local
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MEGABYTE = 2**20
@@ -84,7 +86,9 @@ class Backend(Section):
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
     overflow_after: SecondsOrZero | None = None
-    """Makes it a hosted API, which takes a request only after this many seconds of waiting, expected or real."""
+    """It takes a request only after this many seconds of waiting, expected or real."""
+    hosted: bool | None = None
+    """Whether it is a third party's. Default: true with overflow_after, or for a public https address."""
     start: Command | None = Field(default=None, repr=False)
     """Starts the engine when a request wants one of its `models`. Text or a list of words, run with no shell."""
     stop: Command | None = Field(default=None, repr=False)
@@ -111,7 +115,10 @@ class Backend(Section):
 
     @property
     def is_hosted(self) -> bool:
-        return self.overflow_after is not None
+        if self.hosted is not None:
+            return self.hosted
+        url = urlsplit(self.public_url)
+        return self.overflow_after is not None or (url.scheme == "https" and not is_local(url.hostname or ""))
 
     @property
     def label(self) -> str:
@@ -193,7 +200,7 @@ class Terms(Section):
     per_user: bool = False
     """The users of the front end that holds this key take fair turns, and each has their own usage."""
     overflow: bool = True
-    """false keeps its prompts from any backend that has overflow_after."""
+    """false keeps its prompts from every hosted backend."""
     each_user: EachUser = EachUser()
     """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
     max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000

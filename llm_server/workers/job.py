@@ -7,6 +7,7 @@ from typing import Any
 
 import gevent
 
+from llm_server.backends.hosted import without_identity
 from llm_server.backends.transport import BackendBroke
 from llm_server.pacing import HUGE_BYTES, Pacer
 from llm_server.protocol import jsonio
@@ -127,6 +128,8 @@ class JobRunner:
         payload = Payload.decode(data)
         del data  # each copy of a large body goes as soon as the next is made
         self._call.body, self._call.payload = jsonio.loads(payload.body), payload._replace(body=b"")
+        if self._backend.config.is_hosted:
+            self._call.body = without_identity(self._call.body)
         if len(payload.body) > HUGE_BYTES:
             pacer.wait_for_turn(len(payload.body))  # encoding it again is a turn's work too
 

@@ -200,7 +200,7 @@ class ServedBackend:
     def _facts(self) -> BackendFacts:
         config, found = self.config, self._description or Description("", {})
         if self._description is None and not config.models:
-            return BackendFacts(up=False)
+            return BackendFacts(up=False, hosted=config.is_hosted or None)
         slots = self._slots.count
         models, suspended = self._contexts().keys(), self.health.suspended
         return BackendFacts(
@@ -211,6 +211,7 @@ class ServedBackend:
             devices=list(config.devices),
             unloaded={redis_keys.safe(name): True for name in found.unloaded},
             overflow=config.overflow_after,
+            hosted=config.is_hosted or None,
             continues=self._continued_kinds(),
             withheld={
                 redis_keys.safe(name): True

@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from llm_server.backends.hosted import is_local
 from tests.records.helpers import ADMIN_KEY, admin, new_key
 from tests.support.clients import content_of, events, text_of
 from tests.support.scripted import counting
@@ -41,14 +40,13 @@ def hold_the_slot(stack, local, background):
     return may_finish
 
 
-def test_a_prompt_that_must_stay_home_is_not_sent_away_to_be_counted(rig):
+def test_no_prompt_is_sent_away_to_be_counted(rig):
     local, hosted, counted = rig.backend(), rig.backend(), []
     hosted.routes["/tokenize"] = lambda call: (counted.append(call.body), call.json({"tokens": [1, 2]}))
     stack = rig.stack(local, {"backend_url": hosted.url, "overflow_after": 20}, **SETTINGS)
     local.stop()
-    wait_until(lambda: stack.backends_up() == 1)
-    wait_until(lambda: stack.post("/tokenize", {"prompt": "public"}).ok and counted)
-    assert stack.post("/tokenize", {"prompt": "secret"}, key="private").ok
+    assert content_of(stack.chat()) == counting(3)  # so the front knows that only the hosted API is up
+    assert stack.post("/tokenize", {"prompt": "secret"}).json()["estimated"]
     assert "secret" not in str(counted)
 
 
@@ -153,8 +151,3 @@ def test_the_proxy_variables_apply_to_a_hosted_api_that_is_not_local(rig, monkey
     stack.wait_ready()
     assert [content_of(stack.chat(model=model)) for model in ("far", "near")] == [counting(3)] * 2
     assert [call.path for call in proxy.calls] == ["http://api.example.test/v1/chat/completions"]
-
-
-@pytest.mark.parametrize("host", ["localhost", "gpu1", "10.1.2.3", "::1", "gpu.internal"])
-def test_local_addresses(host):
-    assert is_local(host)

@@ -128,14 +128,14 @@ class Attempt:
         if self._catalog_version != catalog.version:
             self._catalog_version, before = catalog.version, self._placement
             self._placement = catalog.current.placement(self._requirements)
-            if self._placement not in (None, before):
+            if self._placement != before or self._overflow is not None:
                 self._reroute()
         if self._requirements.model in catalog.current.overflowing:
             self._consider_overflow(now)
         if self._placement is None and (turn := catalog.current.failed_load(self._requirements)):
             return refusals.load_failed(self._requirements.model, turn)
         if self._placement is None and catalog.outage_seconds(self._requirements, now) >= settings.timeouts.outage:
-            return refusals.no_backend(self._requirements.model, settings)
+            return catalog.outage_refusal(self._requirements, settings)
         if now > deadline:
             return refusals.waited_too_long(settings, self.seconds_until_turn(self.position))
         return None
@@ -152,7 +152,11 @@ class Attempt:
         placement = self._placement or Placement(self._requirements.least_context)
         if self._overflow is None:
             return placement
-        return placement._replace(overflow=max(self._overflow, placement.overflow or 0))
+        fitting = self._catalog.current.fitting(self._requirements)
+        if all(backend.overflow is None for backend in fitting):  # they have been ruled out since
+            return placement
+        hosted = any(backend.hosted for backend in fitting)
+        return placement._replace(overflow=max(self._overflow, placement.overflow or 0), hosted=hosted)
 
     def _reroute(self) -> None:
         if self.is_waiting and not self.mailbox.is_over:

@@ -42,7 +42,7 @@ def count_tokens(
     model = request.body["model"] = catalog.find_model(request.body.get("model"), caller, settings)
     count_against_rate(queue, caller, settings)
     counted = None
-    allowed = catalog.current.fitting(Requirements(model, 0, 0, may_overflow=caller.may_overflow))
+    allowed = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=False))  # a count is no reason to leave
     if available := [backend for backend in allowed if backend.serves(model)]:
         least_busy = min(available, key=lambda backend: (backend.overflow is not None, backend.busy / backend.slots))
         counted = _ask_owner(queue, least_busy.id, Payload(kind, jsonio.dumps(request.body)))

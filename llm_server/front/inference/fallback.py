@@ -10,11 +10,11 @@ from llm_server.protocol.request import encode_body
 def substitute_for(prepared: PreparedRequest, catalog: LiveCatalog) -> str | None:
     """The model that should answer in place of the request's own, if there is one."""
     requirements, settings = prepared.requirements, prepared.settings
-    if not settings.fallbacks or prepared.request.kind == "embedding":
+    if not settings.fallbacks or requirements.is_embedding:
         return None
     if not catalog.has_been_down(requirements, settings):
         return None
-    wanted = dataclasses.replace(requirements, model=prepared.asked_model or requirements.model)
+    wanted = dataclasses.replace(requirements, model=requirements.asked_model or requirements.model)
     return catalog.current.fallback(wanted, prepared.caller, settings)
 
 
@@ -22,8 +22,7 @@ def with_model(prepared: PreparedRequest, model: str) -> PreparedRequest:
     request = prepared.request
     return prepared._replace(
         request=request._replace(content=encode_body(request.body | {"model": model})),
-        requirements=dataclasses.replace(prepared.requirements, model=model),
-        asked_model=prepared.asked_model or prepared.requirements.model,
+        requirements=prepared.requirements.moved_to(model),
         shown_model=model,
         prefixes=[],  # they were hashed for the other model
     )

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import string
 import time
 from collections.abc import Callable, Generator, Iterator
+from urllib.parse import quote
 
 import gevent
 
@@ -32,6 +34,7 @@ from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Verdict
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
+_PLAIN_IN_A_HEADER = " " + string.punctuation.replace("%", "")
 _DATA = MessageKind.DATA  # looked up once, since it is needed for every token
 
 
@@ -141,6 +144,8 @@ class Inference:
                     self.prepared = fallback.with_model(self.prepared, model)
                     self.transcript, self._draft = Transcript(), []
                     request, requirements = self.prepared.request, self.prepared.requirements
+                if self.transcript.is_empty:  # nothing that an earlier backend wrote is kept
+                    self.headers.pop("X-Hosted-By", None)
                 job_id = f"{self.id}.{number}"
                 attempt = Attempt(self._queue, self._catalog, self.prepared, job_id, requirements, self._overflow)
                 self.attempt = attempt
@@ -267,17 +272,17 @@ class Inference:
                         continue
                     if self._first_token_seconds is None:
                         self._first_token_seconds = time.monotonic() - self.arrived
-                        self._note_wait(attempt)
+                        self._note_start(attempt)
                     self._keep_alives.is_quiet = False
                     transcript.add(data)
                     yield data
                 elif kind is MessageKind.TALLY:
                     (seam or transcript).count(End.decode(data).usage)
                 elif kind is MessageKind.KEEP_ALIVE:
-                    self._note_wait(attempt)
+                    self._note_start(attempt)
                     yield keep_alive_for(attempt)
                 elif kind is MessageKind.PART:
-                    self._note_wait(attempt)
+                    self._note_start(attempt)
                     yield from self.parts.add(data)
                 elif kind is MessageKind.MEDIA_TYPE:
                     self.parts.media_type = data.decode()
@@ -288,9 +293,11 @@ class Inference:
         except MalformedOutput as error:
             raise ApiError(502, f"The backend failed: {error}.", "backend_failed") from None
         finally:
-            self._note_wait(attempt)
+            self._note_start(attempt)
 
-    def _note_wait(self, attempt: Attempt) -> None:
+    def _note_start(self, attempt: Attempt) -> None:
+        if (backend := self._catalog.current.backends.get(attempt.backend)) and backend.hosted:
+            self.headers["X-Hosted-By"] = quote(backend.name, safe=_PLAIN_IN_A_HEADER)
         if self._wait_seconds is None and attempt.started_at is not None:
             self._wait_seconds = attempt.started_at - self.arrived
             self.headers["X-Queue-Wait-Ms"] = str(round(self._wait_seconds * 1000))
@@ -361,7 +368,7 @@ class Inference:
         self._error = self._error or undelivered
         attempt, error = self.attempt, self._error
         if attempt:
-            self._note_wait(attempt)
+            self._note_start(attempt)
             self._note_ending(attempt, error)
         backend = self._catalog.current.backends.get(attempt.backend) if attempt else None
         result = result_of(error, self.transcript)

@@ -1,6 +1,8 @@
 """Finds the model for a request, and refuses one of a kind that cannot answer it."""
 
-from llm_server.front.auth.caller import Caller
+from llm_server.front import refusals
+from llm_server.front.auth.caller import Caller, spellings
+from llm_server.front.catalog import Catalog
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, ModelKind
 from llm_server.protocol.errors import ApiError
@@ -14,7 +16,10 @@ def choose_model(catalog: LiveCatalog, settings: Settings, caller: Caller, kind:
     """Raises ApiError."""
     endpoint = ENDPOINTS[kind]
     wanted = endpoint.model_kind
-    if not name and wanted != "chat":
+    if kind == "embedding":
+        name = name or _default_for_embeddings(catalog, settings, caller)
+        _require_one_meaning(catalog.current, settings, name or "")
+    elif not name and wanted != "chat":
         name = _default_of_kind(catalog, settings, caller, wanted)
     try:
         model = catalog.find_model(name, caller, settings, may_substitute=kind != "embedding")
@@ -34,6 +39,31 @@ def choose_model(catalog: LiveCatalog, settings: Settings, caller: Caller, kind:
         message = f"{model!r} is {article} {found} model. Use it with {route}, or name a model for {wanted}: {choices}."
         raise ApiError(400, message, "wrong_model_kind", param="model")
     return model
+
+
+def _default_for_embeddings(catalog: LiveCatalog, settings: Settings, caller: Caller) -> str | None:
+    """The same model whichever engines are up, since vectors from two models cannot be compared."""
+    default = settings.default_model
+    if default and default in catalog.current.names_for(caller, settings, "embedding"):
+        return default
+    if not catalog.wait_for_every_engine(settings):
+        raise refusals.no_backend(None, settings, f"Name a model. {refusals.ENGINE_UNHEARD}")
+    embedders = catalog.current.names_for(caller, settings, "embedding")
+    if default and catalog.current.resolve(default, caller, settings) in embedders.values():
+        return default
+    return next(iter(embedders), None) or default or next(iter(catalog.current.names_for(caller, settings)), None)
+
+
+def _require_one_meaning(catalog: Catalog, settings: Settings, name: str) -> None:
+    """Refuses a name for embeddings that would mean one model while an engine lists it, and another while not."""
+    if name and (glob := catalog.glob_alias_for(name, settings)):
+        problem = f"The model {name[:200]!r} does not exist, and embeddings follow no glob alias such as {glob!r}"
+        raise ApiError(404, f"{problem}. Name the model, or ask for an exact alias.", "model_not_found", param="model")
+    is_listed = any(each in catalog.models and each not in catalog.configured for each in spellings(name))
+    alias = next((settings.aliases[each] for each in spellings(name) if each in settings.aliases), None)
+    if is_listed and alias and alias.model not in spellings(name):
+        message = f"{name!r} is both a model and an alias for another, whose vectors differ. Ask the admin to drop one."
+        raise ApiError(400, message, "invalid_request", param="model")
 
 
 def _default_of_kind(catalog: LiveCatalog, settings: Settings, caller: Caller, kind: ModelKind) -> str | None:

@@ -35,7 +35,6 @@ class PreparedRequest(NamedTuple):
     opening_bytes: int = 0  # of the prompt's tools and system messages
     pausable: bool = False
     background: bool = False  # it ranks below all live work, and is counted apart from it
-    asked_model: str = ""  # set once a fallback has taken its place
     fewest_tokens: int = 0
     chosen: tuple[str, ...] = ()
     cache_salt: str = ""
@@ -86,6 +85,7 @@ class PreparedRequest(NamedTuple):
             context=placement.context,
             avoid=placement.avoid,
             overflow=placement.overflow,
+            hosted=placement.hosted or None,
             continues=requirements.continues,
             prompt_cost=0 if is_resumed else self.prompt_tokens * max(1, request.work // request.prompts),
             hashes=[digest for digest, _ in self.prefixes] or None,
@@ -131,7 +131,7 @@ def prepare(
     )
     prompt = read_prompt(request)
     tokens_each = prompt.estimated_tokens // request.prompts
-    usable = catalog.current.fitting(Requirements(model, 0, 0, may_overflow=caller.may_overflow))
+    usable = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=caller.may_overflow))
     contexts = [backend.contexts[model] for backend in usable]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
@@ -142,7 +142,9 @@ def prepare(
         model,
         least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
         wanted_context=tokens_each + (request.max_tokens or 0),
-        may_overflow=caller.may_overflow,
+        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
+        may_use_hosted=caller.may_overflow,
+        is_embedding=kind == "embedding",
     )
     return PreparedRequest(
         request,
@@ -150,7 +152,6 @@ def prepare(
         settings,
         reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
         shown_model=model if is_substitute else name or model,
-        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
         requirements=requirements,
         prompt_tokens=prompt.estimated_tokens,
         prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
@@ -170,9 +171,8 @@ def prepare_for_background(
     """Nobody waits for it, so it takes no other model's answer, and costs nothing at a hosted API if it need not."""
     settings = settings.model_copy(update={"fallbacks": {}}) if settings.fallbacks else settings
     prepared = prepare(catalog, settings, request_id, caller, kind, body)
-    if any(backend.overflow is None for backend in catalog.current.models.get(prepared.requirements.model, ())):
-        prepared = prepared._replace(requirements=dataclasses.replace(prepared.requirements, may_overflow=False))
-    return prepared._replace(background=True)
+    requirements = dataclasses.replace(prepared.requirements, is_background=True)
+    return prepared._replace(requirements=requirements, background=True)
 
 
 def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:

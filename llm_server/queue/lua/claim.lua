@@ -18,7 +18,7 @@ for index = 3, #ARGV do
   }
   local backend = backends[id]
   if not backend.owner then
-    backend.up, backend.removed = false, nil
+    backend.up, backend.checked, backend.removed = false, nil, nil
     set_availability(backend, 'owner', daemon)
   end
   if backend.owner == daemon then owned[#owned + 1] = id end

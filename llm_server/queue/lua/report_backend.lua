@@ -17,6 +17,7 @@ if facts.contexts then
     devices = facts.devices or {}, is_overflow = facts.overflow ~= nil,
   })
 end
+backend.checked, backend.hosted = true, facts.hosted
 set_availability(backend, 'up', facts.up)
 call('HSET', K.backend_notes, backend.id, ARGV[4])
 if ARGV[5] == '1' then tell_everyone(M.cluster) end

@@ -13,6 +13,7 @@ local function fits(backend, wish)
   return offer and (offer.context == 0 or offer.context >= wish.context) and backend.id ~= wish.avoid
     and (not wish.only or wish.only == backend.id) and (wish.continues == '' or backend.continues[wish.continues])
     and (not backend.overflow or (wish.overflow and wish.overflow >= backend.overflow))
+    and (not backend.hosted or wish.hosted)
 end
 
 local function suits(backend, wish)

@@ -13,18 +13,18 @@ local NEVER_SHED = -200 * ORDER_RANGE
 local function lane_name(job)
   local model = job.context > 0 and job.model or get_route(job.model).group
   return table.concat({
-    job.priority, job.rank or 0, job.context, job.continues, job.avoid, job.only or '', job.overflow or '',
-    job.pausable or '', job.pool, model,
+    job.priority, job.rank or 0, job.context, job.continues, job.avoid, job.only or '',
+    (job.overflow or '') .. (job.hosted and 'h' or ''), job.pausable or '', job.pool, model,
   }, '|')
 end
 
 local function parse_lane(name)
-  local priority, rank, context, continues, avoid, only, overflow, pausable, pool, model =
-    string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.*)$')
+  local priority, rank, context, continues, avoid, only, overflow, hosted, pausable, pool, model =
+    string.match(name, '^(.-)|(.-)|(.-)|(.-)|(.-)|(.-)|(.-)(h?)|(.-)|(.-)|(.*)$')
   return {
     name = name, priority = tonumber(priority), rank = tonumber(rank), context = tonumber(context),
     continues = continues, avoid = avoid, only = only ~= '' and only or nil, overflow = tonumber(overflow),
-    pausable = pausable ~= '' and pausable or nil, pool = pool, model = model,
+    hosted = hosted ~= '', pausable = pausable ~= '' and pausable or nil, pool = pool, model = model,
   }
 end
 
