@@ -28,6 +28,11 @@ _SWITCHED_OFF: Mapping[str, tuple[Any, ...]] = MappingProxyType(
 )
 
 
+def is_switched_off(name: str, value: Any) -> bool:
+    """Whether this is a special option, at a value that has no effect."""
+    return value in _SWITCHED_OFF.get(name, ())
+
+
 def first_lacked(body: Mapping[str, Any], supported: Collection[str]) -> str | None:
     """The name of a special option that the request uses and that is not among `supported`."""
     for name, off in _SWITCHED_OFF.items():

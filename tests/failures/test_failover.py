@@ -187,6 +187,38 @@ def test_where_continuing_would_be_wrong_the_reply_ends_in_an_error(proxy, lone,
     assert reason in str(heard.error)
 
 
+@pytest.mark.parametrize("dialect", ["chat", "completions"])
+@pytest.mark.parametrize("fields", [{"stop": "END"}, {"presence_penalty": 1}, {"seed": 1}, {"new_sampler": 1}], ids=str)
+def test_a_reply_that_continuing_could_change_is_written_again_and_sent_once(proxy, lone, dialect, fields):
+    break_once([lone], 3, 8)
+    assert listen(proxy.url, story := Story(), dialect, **fields).flaws(story) == {}
+    assert [call.body["max_tokens"] for call in lone.calls_for(story)] == [12] * 3
+
+
+@pytest.mark.parametrize("dialect", ["chat", "completions"])
+def test_a_reply_that_broke_inside_a_token_goes_on_whole(proxy, lone, dialect):
+    """vLLM holds back as many characters as its longest stop string has, less one."""
+    in_turn(lone, ["one", " tw"], ["one", " two", " three"])
+    assert listen(proxy.url, Story(), dialect, stop="END").text == "one two three"
+
+
+@pytest.mark.parametrize("dialect", ["chat", "completions"])
+@pytest.mark.parametrize("again", [["one", " too", " three"], ["one"]], ids=str)
+def test_a_reply_that_is_written_again_differently_ends_in_an_error(proxy, lone, dialect, again):
+    in_turn(lone, ["one", " two"], again)
+    heard = listen(proxy.url, Story(), dialect, frequency_penalty=1)
+    assert heard.text == "one two"
+    assert heard.endings == ["error"]
+    assert "'frequency_penalty'" in heard.error["message"]
+
+
+@pytest.mark.parametrize(("tokens", "prefill"), [(15, 0), (17, 17)])
+def test_a_completion_is_not_given_its_engines_default_length_twice(proxy, lone, tokens, prefill):
+    in_turn(lone, ["a"] * tokens, ["a"] * 16)
+    listen(proxy.url, story := Story(), "completions", max_tokens=None)
+    assert lone.calls[-1].text == story.prompt + "a" * prefill
+
+
 def test_an_engine_that_cannot_continue_chats_is_not_asked_to(rig, engine):
     unknown = engine(owner="somebody")
     stack = rig.stack(unknown, slots=2)

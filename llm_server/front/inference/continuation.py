@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from llm_server.front.inference.continuable_fields import first_not_continuable
 from llm_server.protocol import sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
@@ -9,6 +10,7 @@ from llm_server.protocol.request import LENGTH_FIELDS, Request
 from llm_server.protocol.usage import Usage
 
 MAX_KEPT_CHARACTERS = 2**20
+DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, which vLLM and SGLang keep
 _PARSE_AFTER_BYTES = 2**16
 _CONSTRAINTS = ("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "echo", "suffix", "use_beam_search")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
@@ -123,8 +125,11 @@ class Transcript:
         return request_obstacle(request)
 
     def prefill(self, request: Request) -> Prefill:
+        if first_not_continuable(request.body):
+            return Prefill()
         if request.kind != "chat":
-            return Prefill("", self.text, self._tokens)
+            may_have_default_length = request.max_tokens is None and self.tokens <= DEFAULT_COMPLETION_TOKENS
+            return Prefill() if may_have_default_length else Prefill("", self.text, self._tokens)
         # Many chat templates trim a message, and the model would then repeat the whitespace.
         answer, tokens = self.text.rstrip(), self._tokens - self._blank_tokens
         if not self.has_only_reasoned:

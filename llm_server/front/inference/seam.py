@@ -1,5 +1,6 @@
 """Joins a later attempt to what the client has already been sent."""
 
+from llm_server.front.inference.continuable_fields import first_not_continuable
 from llm_server.front.inference.continuation import Transcript
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
@@ -45,6 +46,7 @@ class Seam:
 
     def __init__(self, transcript: Transcript, request: Request) -> None:
         self._transcript = transcript
+        self._request = request
         self._prefill = prefill = transcript.prefill(request)
         echoes: tuple[str, ...] = ()
         if prefill.answer and request.kind == "chat":
@@ -69,21 +71,25 @@ class Seam:
             return True
         choice = choices[0]
         delta = choice.get("delta")
-        if not isinstance(delta, dict):
-            self._must_answer = False
-            return True
-        if not choice.get("index"):
-            delta.pop("role", None)
-        if self._must_answer or self._may_reason:
-            self._trim_reasoning(delta)
-        if isinstance(text := delta.get("content"), str) and text:
-            delta["content"] = self._answer.trim(text)
+        if isinstance(delta, dict):
+            if not choice.get("index"):
+                delta.pop("role", None)
+            if self._must_answer or self._may_reason:
+                self._trim_reasoning(delta)
+            self._trim_answer(delta, "content")
+            has_more = any(delta.values())
+        else:
+            self._trim_answer(choice, "text")
+            has_more = bool(choice.get("text"))
+        if (has_more or choice.get("finish_reason")) and self._answer.expected.strip():
+            raise self._does_not_fit()
+        return has_more or bool(choice.get("finish_reason"))
+
+    def _trim_answer(self, part: Json, field: str) -> None:
+        if isinstance(text := part.get(field), str) and text:
+            part[field] = self._answer.trim(text)
             if not text.isspace():
                 self._must_answer = self._may_reason = False
-        has_more = any(delta.values())
-        if (has_more or choice.get("finish_reason")) and self._answer.expected.strip():
-            raise _does_not_fit()
-        return has_more or bool(choice.get("finish_reason"))
 
     def _trim_reasoning(self, delta: Json) -> None:
         """Engines have two names for it, and the client keeps the one that it began with."""
@@ -93,7 +99,7 @@ class Seam:
         if self._must_answer:
             if text.isspace():
                 return
-            raise _does_not_fit()
+            raise self._does_not_fit()
         if self._reasoning.expected:  # it reasons afresh, and has just left the old path
             text, self._reasoning.expected = f"\n\n{self._reasoning.repeated}{text}", ""
             self._transcript.forget_reasoning()
@@ -114,7 +120,8 @@ class Seam:
         reasoning = last.reasoning + prefill.reasoning_tokens if is_counted else 0
         return Usage(prompt, last.generated + prefill.tokens, min(last.cached, prompt), last.estimated, reasoning)
 
-
-def _does_not_fit() -> ApiError:
-    message = "The backend failed. The reply cannot be continued, because the next backend began it differently."
-    return ApiError(502, message, "backend_failed")
+    def _does_not_fit(self) -> ApiError:
+        message = "The backend failed. The reply cannot be continued, because the next backend began it differently."
+        if field := first_not_continuable(self._request.body):
+            message += f" It had to begin again, since the request has {field[:64]!r}. Send the request again."
+        return ApiError(502, message, "backend_failed")
