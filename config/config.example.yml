@@ -4,7 +4,7 @@
 # copy what you need to config/config.yml.
 # A saved change applies within 2 s, except where it says "restart". ${NAME} reads an environment variable.
 
-listen: 127.0.0.1:8400                 # restart. 0.0.0.0:8400 serves other machines
+listen: 127.0.0.1:8400                 # restart. 0.0.0.0:8400 serves other machines, which need a key
 web_processes: 1                       # restart. One uses at most one core
 # data_dir: ./data                     # restart. Keys and usage. Default: the user's data directory
 # redis_url: redis://127.0.0.1:6379    # restart. Omitted: `serve` runs a private Redis
@@ -88,7 +88,7 @@ timeouts:                              # seconds
   drain: 30                            # for requests to finish after SIGTERM
   lease: 10                            # restart. How long a silent process keeps its slots
 
-# auth_required: false                 # default: true once any client key exists, or with sign_on
+# auth_required: false                 # default: true beyond loopback, with sign_on, and once there has been a key
 groups:
   # - name: cs101                      # takes every term of a key; its keys inherit those that they do not set
   #   tokens_per_month: 50000000       # quotas and weight are shared by the whole group

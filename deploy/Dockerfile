@@ -1,4 +1,5 @@
 # Build from the repository's root: docker build -f deploy/Dockerfile -t llm-server .
+# It listens beyond loopback, so clients need a key: docker exec CONTAINER llm-server keys add NAME
 
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src

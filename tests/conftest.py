@@ -27,6 +27,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path not in slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _data_home(tmp_path_factory):
+    """Servers keep notes in the user's data directory, even when data_dir is elsewhere."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+        yield
+
+
 class Rig:
     """Starts scripted backends and stacks, and stops them all afterwards."""
 

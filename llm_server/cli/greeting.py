@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 
 SECONDS_TO_WAIT_FOR_BACKENDS = 4
@@ -20,7 +21,8 @@ def local_address(settings: Settings) -> str:
 
 
 class Greeter:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, source: Source) -> None:
+        self._source = source
         self._settings = settings
         self._address = local_address(settings)
         self._answering_since: float | None = None
@@ -58,7 +60,8 @@ class Greeter:
             "temperature": 0,
         }
         login = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
-        about_key = "Put a key in KEY first. This makes one: KEY=$(llm-server keys add NAME)\n" if needs_key else ""
+        make_key = self._source.command("keys add NAME")
+        about_key = f"Put a key in KEY first. This makes one: KEY=$({make_key})\n" if needs_key else ""
         if not is_ready:
             found = "none yet; a backend joins when it comes up"
         else:

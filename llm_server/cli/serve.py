@@ -66,7 +66,7 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
             environment = source.environment() | live.environment()
             supervisor.start("daemon", [*LLM_SERVER, "daemon"], environment | {INSTANCE_VARIABLE: secrets.token_hex(4)})
             supervisor.start("web front", [*LLM_SERVER, "web"], environment)
-            _wait_for_start(supervisor, stop, Greeter(settings).greet_if_ready)
+            _wait_for_start(supervisor, stop, Greeter(settings, source).greet_if_ready)
         while not stop.is_set:
             private_redis.restore_sockets(supervisor, settings.data_dir)
             supervisor.restart_the_dead()

@@ -1,5 +1,6 @@
 """Reads a command that is to be run with no shell."""
 
+import itertools
 import os
 import re
 import shlex
@@ -9,6 +10,8 @@ from typing import Any
 _OPERATOR = re.compile(r"&&?|\|\|?|;|[0-9&]?>.*|<")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _HOME = re.compile(rf"^({_ASSIGNMENT.pattern}|)~(?=/)")
+_VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "fish", "ssh", "su")
 
 
 def program_of(words: Sequence[str]) -> str:
@@ -25,6 +28,9 @@ def command(given: Any) -> Any:
         raise ValueError("write a command, or a list of its words")
     if not words or not words[0] or any("\0" in word for word in words):
         raise ValueError("write a program and its arguments, such as llama-server -m model.gguf --port 9001")
+    before_any_shell = itertools.takewhile(lambda word: os.path.basename(word) not in _SHELLS, words)
+    if found := _VARIABLE.search(" ".join(before_any_shell)):  # `--api-key $KEY` would make that text the key
+        raise ValueError(f"it is run with no shell, so {found[0]} stays as it is; write ${{{found[1]}}}, or use sh -c")
     words = [_HOME.sub(lambda found: found[1] + os.path.expanduser("~"), word) for word in words]
     return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from llm_server.settings import syntax
+from llm_server.settings import placeholders, syntax
 
 Place = tuple[str | int, ...]
 _MAX_VALUES = 200_000  # anchors can make a small file expand without end
@@ -65,6 +65,9 @@ class Document:
             return [self._convert(item, (*place, index)) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
+        if node.tag.startswith("!") and not _VARIABLE.search(node.value):  # `!env NAME` would give the text NAME
+            problem = f"a YAML tag is not read; put quotes around a value that begins with !. {placeholders.ADVICE}"
+            raise ConfigError(self.problem(place, problem))
         if place[-1:] == ("chat_template",):
             self._templates.append(node)
         elif place and (stray := syntax.stray_line(node, self._text)):

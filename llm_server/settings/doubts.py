@@ -1,8 +1,5 @@
 """Finds settings that are valid, but probably not what the admin meant."""
 
-import itertools
-import os
-import re
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -12,10 +9,6 @@ from llm_server.settings.document import Place
 from llm_server.settings.model import Settings
 
 MOST_DOUBTS = 20
-# How LiteLLM, a shell and Windows name a variable. A real secret may begin with $, so only capitals count.
-_FOREIGN_VARIABLE = re.compile(r"os\.environ/\w+|\$[A-Z_][A-Z0-9_]*|%[A-Z_][A-Z0-9_]*%")
-_SHELL_VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
-_SHELLS = ("sh", "bash", "dash", "zsh", "ssh")
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -26,7 +19,7 @@ class Doubt(NamedTuple):
 
 def doubts_about_settings(settings: Settings, live_models: Collection[str] = ()) -> list[Doubt]:
     """`live_models` are what the backends list, if all of them have been asked."""
-    found = [*_unread_secrets(settings), *_unread_in_commands(settings), *_own_address(settings)]
+    found = list(_own_address(settings))
     if not settings.registration_key and (models := known_models(settings, live_models)):
         found += _unknown_names(settings, models)
     return found[:MOST_DOUBTS]
@@ -50,27 +43,22 @@ def no_such_model(glob: str, models: list[str]) -> str:
     return f"No backend has a model that matches {glob!r}. They have: {', '.join(map(repr, models[:20]))}."
 
 
-def _unread_secrets(settings: Settings) -> Iterator[Doubt]:
-    secrets: dict[Place, str | None] = {
-        **{(name,): key for name, key in settings.service_keys.items()},
-        **{("keys", index, "key"): key.key for index, key in enumerate(settings.keys)},
-        **{("cluster", index, "api_key"): backend.api_key for index, backend in enumerate(settings.cluster)},
-    }
-    if settings.sign_on and settings.sign_on.oidc:
-        secrets["sign_on", "oidc", "client_secret"] = settings.sign_on.oidc.client_secret
-    for place, secret in secrets.items():
-        if secret and _FOREIGN_VARIABLE.fullmatch(secret):
-            problem = "It looks like a variable's name, but this very text is the secret, and is easy to guess"
-            yield Doubt(place, f"{problem}. To read an environment variable, write ${{NAME}}.")
+def unused_aliases(settings: Settings, models: Collection[str] = ()) -> Iterator[Doubt]:
+    """Aliases whose target or defaults would be lost in silence. `models` adds to those that the file names."""
+    real = {*models, *(model for backend in settings.cluster for model in backend.models or ())}
+    for name, alias in settings.aliases.items():
+        if name in real and (alias.model != name or alias.defaults):
+            fix = "Give the model another name in its backend's `models`, and point the alias at that"
+            yield Doubt(("aliases", name), f"A model has the same name, so this alias is never used. {fix}.")
 
 
-def _unread_in_commands(settings: Settings) -> Iterator[Doubt]:
-    for index, backend in enumerate(settings.cluster):
-        for setting, command in (("start", backend.start), ("stop", backend.stop)):
-            before_any_shell = itertools.takewhile(lambda word: os.path.basename(word) not in _SHELLS, command or ())
-            if found := _SHELL_VARIABLE.search(" ".join(before_any_shell)):
-                problem = f"It is run with no shell, so {found[0]} stays as it is"
-                yield Doubt(("cluster", index, setting), f"{problem}. To read the variable, write ${{{found[1]}}}.")
+def groups_from_elsewhere(settings: Settings) -> dict[Place, str]:
+    """The groups that the file names and does not define. Each must be a managed one."""
+    named: dict[Place, str | None] = {("keys", index, "group"): key.group for index, key in enumerate(settings.keys)}
+    if settings.sign_on:
+        named |= {("sign_on", "groups", rule): name for rule, name in settings.sign_on.groups.items()}
+    defined = {group.name for group in settings.groups}
+    return {place: name for place, name in named.items() if name and name not in defined}
 
 
 def _own_address(settings: Settings) -> Iterator[Doubt]:
@@ -79,15 +67,11 @@ def _own_address(settings: Settings) -> Iterator[Doubt]:
     for index, backend in enumerate(settings.cluster):
         url = urlsplit(backend.public_url)
         if url.hostname in hosts and url.port == listen.port and not backend.runs_on:
-            problem = "This is the proxy's own address, so requests would go round in a circle"
+            problem = "This is the proxy's own address, and the proxy refuses its own requests"
             yield Doubt(("cluster", index, "backend_url"), f"{problem}. Write the engine's, or change `listen`.")
 
 
 def _unknown_names(settings: Settings, models: list[str]) -> Iterator[Doubt]:
-    for name in settings.aliases:
-        if name in models:
-            fix = "Give the model another name in its backend's `models`, and point the alias at that"
-            yield Doubt(("aliases", name), f"A model has the same name, so this alias is never used. {fix}.")
     real_names: list[tuple[Place, str]] = [
         *((("aliases", name), alias.model) for name, alias in settings.aliases.items()),
         *((("fallbacks", name), name) for name in settings.fallbacks),

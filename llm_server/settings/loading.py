@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
@@ -14,6 +15,7 @@ from pydantic_core import ErrorDetails
 
 from llm_server.settings import other_proxies
 from llm_server.settings.document import ConfigError, Document, Place, text_of
+from llm_server.settings.doubts import unused_aliases
 from llm_server.settings.model import Alias, Backend, Section, Settings
 
 log = logging.getLogger(__name__)
@@ -22,10 +24,6 @@ CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 _OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
 DEFAULT_PATH = Path("config/config.yml")
 _LOOKALIKES = ("config/config.yaml", "config/config.yml.txt", "config.yml", "config.yaml")
-EMPTY_FILE = (
-    "%s is empty. If it held keys or a data_dir, restore it: without them, the proxy may be open to everyone. "
-    "If you mean every default, write {} in it."
-)
 
 
 @dataclass(frozen=True)
@@ -48,16 +46,19 @@ class Source:
     def overridden(self, **overrides: Any) -> "Source":
         return Source(self.path, self.overrides | overrides)
 
+    def command(self, words: str) -> str:
+        """A command line to advise, which acts on this same file from any folder."""
+        return f"llm-server {words}" + (f" --config {shlex.quote(str(self.path))}" if self.path else "")
+
     def read(self) -> bytes:
         try:
             return self.path.read_bytes() if self.path else b""
         except OSError as error:
-            raise ConfigError(f"{self.path}: {error.strerror}. `llm-server init` writes a starter file.") from None
+            advice = f"`{self.command('init')}` writes a starter file"
+            raise ConfigError(f"{self.path}: {error.strerror}. {advice}.") from None
 
     def load(self) -> Settings:
         raw = self.read()
-        if self.path and is_empty(raw):  # perhaps by a full disk; then data_dir is lost too, and all trace of keys
-            log.warning(EMPTY_FILE, self.path)
         if self.path is None and (advice := advice_on_lookalike()):
             log.warning("No config file is in use. %s", advice)
         return self.parse(raw)
@@ -72,7 +73,10 @@ class Source:
 
     def parse(self, raw: bytes) -> Settings:
         try:
-            settings = _validate(self.document(raw))
+            document = self.document(raw)
+            if self.path and document.data is None:  # perhaps by a full disk
+                raise ConfigError(f"{self.path} is empty. Restore it, or write {{}} in it if you mean every default.")
+            settings = _validate(document)
         except ConfigError as error:
             text = text_of(raw)
             if (advice := other_proxies.advice_for(self._name, text)) is None:
@@ -98,16 +102,15 @@ def advice_on_lookalike() -> str | None:
     return found and f"If {found} is meant, rename it to {DEFAULT_PATH}, or pass --config {found}."
 
 
-def is_empty(raw: bytes) -> bool:
-    return not text_of(raw).strip()
-
-
 def _validate(document: Document) -> Settings:
     try:
-        return Settings.model_validate({} if document.data is None else document.data)
+        settings = Settings.model_validate({} if document.data is None else document.data)
     except ValidationError as error:
         problems = [document.problem(item["loc"], _explain(item)) for item in error.errors()[:10]]
         raise ConfigError("\n".join(problems)) from None
+    if unused := next(unused_aliases(settings), None):
+        raise ConfigError(document.problem(*unused))
+    return settings
 
 
 def _explain(error: ErrorDetails) -> str:

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from datetime import date
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from llm_server.settings.placeholders import refuse_placeholder
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -14,6 +16,7 @@ Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 def backend_url(text: str) -> str:
     """The engine's base URL, without a trailing slash or /v1."""
     url = text if "://" in text else f"http://{text}"
+    _refuse_placeholders_in(url)
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -36,8 +39,17 @@ def without_credentials(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", url).partition("?")[0]
 
 
+def _refuse_placeholders_in(url: str) -> None:
+    address, _, query = url.partition("://")[2].partition("?")
+    for part in address.rpartition("@")[0].split(":", 1):
+        refuse_placeholder(unquote(part), "its user or password")
+    for _, value in parse_qsl(query):
+        refuse_placeholder(value, "a value in its query")
+
+
 def redis_url(text: str) -> str:
     url = text if "://" in text else f"redis://{text}"
+    _refuse_placeholders_in(url)
     scheme, _, rest = url.partition("://")
     if scheme in ("redis+sentinel", "rediss+sentinel"):
         if not re.fullmatch(r"([^/]*@)?[^/@,]+:\d+(,[^/@,]+:\d+)*/[^/?]+(/\d+)?/?(\?.*)?", rest):
@@ -80,6 +92,7 @@ def origin(text: str) -> str:
 
 
 def secret(text: str) -> str:
+    refuse_placeholder(text)
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("use ASCII letters, digits and punctuation with no spaces, since it travels in a header")
     return text

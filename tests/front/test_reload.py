@@ -91,13 +91,11 @@ def test_a_setting_that_needs_a_restart_says_so(stack):
     assert "Restart to apply: web_processes" in stack.logs
 
 
-@pytest.mark.parametrize("half", ["", "limits: {}\n"])
-def test_a_half_written_file_never_opens_the_proxy(stack, half):
-    stack.save(keys=[{"name": "a", "key": "a"}], aliases={f"keyed{len(half)}": "m"})
-    wait_until(lambda: stack.chat(key="a", model=f"keyed{len(half)}").ok)
-    refusals = stack.fronts[0].log.count("last good settings")
-    stack.path.write_text(half)
-    wait_until(lambda: stack.fronts[0].log.count("last good settings") > refusals)
+def test_an_emptied_file_leaves_the_keys_in_force(stack):
+    stack.save(keys=[{"name": "a", "key": "a"}], aliases={"keyed": "m"})
+    wait_until(lambda: stack.chat(key="a", model="keyed").ok)
+    stack.path.write_text("")
+    wait_until(lambda: "is empty" in stack.fronts[0].log)
     assert (stack.chat().status_code, stack.chat(key="a").status_code) == (401, 200)
 
 

@@ -28,9 +28,9 @@ def test_every_spelling_of_a_command_gives_the_same_words(written):
 
 
 def test_a_leading_variable_and_a_home_directory_mean_what_they_do_in_a_terminal():
-    start = parse("models: m\n    start: GPU=1 HF_HOME=~/hf run ~/m.gguf $HOME *").start
+    start = parse("models: m\n    start: GPU=1 HF_HOME=~/hf run ~/m.gguf *").start
     home = os.path.expanduser("~")
-    assert start == ("env", "GPU=1", f"HF_HOME={home}/hf", "run", f"{home}/m.gguf", "$HOME", "*")
+    assert start == ("env", "GPU=1", f"HF_HOME={home}/hf", "run", f"{home}/m.gguf", "*")
     assert program_of(start) == "run"
 
 

@@ -85,7 +85,7 @@ def test_losing_the_records_never_opens_the_proxy(rig, records):
     records.client.flushall()
     restart(stack.fronts[0], stack)
     assert verdicts() == [NEEDS_KEY] * 3
-    wait_until(lambda: "hold no keys, but they did" in stack.logs, "a warning")
+    wait_until(lambda: "There are no keys, and clients need one" in stack.logs, "a warning")
 
 
 def test_a_frozen_redis_holds_up_no_request_and_usage_counts_once(rig, records):

@@ -69,10 +69,33 @@ def test_a_file_of_ours_is_not_taken_for_another_proxys(run_on):
     assert "migrating" not in run_on("# model_list: was here\nmodels: [a]\n", "check").output
 
 
-@pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf"])
-def test_an_empty_file_is_accepted_with_a_warning(run_on, caplog, content):
-    assert run_on(content, "check").exit_code == 0
-    assert "is empty. If it held keys or a data_dir, restore it" in caplog.text
+@pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf", b"# only the first line is left\n"])
+def test_an_empty_file_is_an_error(run_on, content):
+    result = run_on(content, "check")
+    assert result.exit_code == 1
+    assert "is empty. Restore it, or write {} in it" in result.output
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("groups: [{name: staff}]\nkeys: [{name: a, key: b, group: staf}]", "line 2: keys[0].group: No group is named"),
+        ("groups: [{name: staff}]\nkeys: [{name: a, key: b, group: staf}]", "Did you mean 'staff'?"),
+        ("trusted_proxies: 10.0.0.5\nsign_on: {allow: a, headers: {user: U}, groups: {a: lab}}", "groups add lab"),
+        ("cluster: [{backend_url: a, models: [m, n]}]\naliases: {m: n}", "this alias is never used"),
+    ],
+)
+def test_a_name_that_cannot_do_what_was_meant_is_an_error(run_on, content, words):
+    result = run_on(content, "check")
+    assert result.exit_code == 1
+    assert words in result.output
+
+
+def test_a_key_in_the_file_may_name_a_managed_group(run_on):
+    content = "data_dir: data\nkeys: [{name: a, key: b, group: %s}]"
+    assert run_on(content % "lab", "groups", "add", "lab").exit_code == 0
+    assert run_on(content % "lab", "check").exit_code == 0
+    assert "Did you mean 'lab'?" in run_on(content % "labs", "check").output
 
 
 def test_a_file_can_ask_for_every_default(run_on, caplog):

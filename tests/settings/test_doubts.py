@@ -7,25 +7,16 @@ import pytest
 from tests.support.waiting import wait_until
 
 CLUSTER = "cluster: [{backend_url: '127.0.0.1:9', models: [llama, 'qwen:latest']}]\n"
-OIDC = "{issuer: 'http://a', client_id: a, public_url: 'http://b', client_secret: $SECRET}"
-NOT_READ = "It looks like a variable's name"
 NO_LAMA = "No backend has a model that matches 'lama'. They have: 'llama', 'qwen:latest'."
 
 
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("\nadmin_key: os.environ/MASTER_KEY", f"line 2: admin_key: {NOT_READ}"),
-        ("metrics_key: '%METRICS%'", f"metrics_key: {NOT_READ}"),
-        ("keys:\n- name: a\n  key: $ALICE_KEY", f"line 3: keys[0].key: {NOT_READ}"),
-        ("cluster: [{backend_url: a, api_key: os.environ/key}]", f"cluster[0].api_key: {NOT_READ}"),
-        (f"sign_on: {{allow: '*', oidc: {OIDC}}}", f"sign_on.oidc.client_secret: {NOT_READ}"),
-        ("cluster: [{backend_url: a, models: m, start: python3 $HOME/x.py}]", "write ${HOME}"),
         ("cluster: [{backend_url: 'localhost:8400/v1'}]", "the proxy's own address"),
         ("listen: 0.0.0.0:8000\ncluster: [{backend_url: '127.0.0.1:8000'}]", "the proxy's own address"),
         (CLUSTER + "aliases: {gpt-4o: lama}", f"line 2: aliases.gpt-4o: {NO_LAMA}"),
         (CLUSTER + "aliases: {a: b, b: llama}", "aliases.a: 'b' is an alias. Name its model."),
-        (CLUSTER + "aliases: {llama: {model: llama, defaults: {seed: 1}}}", "this alias is never used"),
         (CLUSTER + "default_model: lama", f"default_model: {NO_LAMA}"),
         (CLUSTER + "fallbacks: {lama: qwen}", f"fallbacks.lama: {NO_LAMA}"),
         (CLUSTER + "fallbacks: {qwen: lama}", f"fallbacks.qwen: {NO_LAMA}"),
@@ -78,10 +69,9 @@ def test_the_probe_compares_names_with_what_the_engines_list(run_on, rig):
 
 def test_a_running_server_names_the_slip_in_its_log_and_in_its_answers(rig):
     keys = [{"name": "any", "key": "any"}, {"name": "narrow", "key": "narrow", "models": "m"}]
-    stack = rig.stack(rig.backend(), aliases={"gpt-4o": "lama"}, default_model="qwn", keys=keys, admin_key="$ADMIN")
-    wait_until(lambda: f"admin_key: {NOT_READ}" in stack.logs, "the warning at the start")
-    stack.save(metrics_key="$METRICS")
-    wait_until(lambda: f"metrics_key: {NOT_READ}" in stack.logs, "the warning after an edit")
+    stack = rig.stack(rig.backend(), aliases={"gpt-4o": "lama"}, default_model="qwn", keys=keys)
+    stack.save(cluster=[stack.settings["cluster"][0] | {"models": "m"}])
+    wait_until(lambda: "aliases.gpt-4o: No backend has a model that matches 'lama'" in stack.logs, "the warning")
 
     def refusal(key, **model):
         body = {"messages": [{"role": "user", "content": "hi"}], **model}

@@ -70,14 +70,15 @@ def test_a_new_worker_stays_closed_where_no_copy_of_the_settings_can_be_kept(rig
     wait_until(lambda: statuses(stack.chat) == [401, 200, 401], "the mended file to apply")
 
 
-@pytest.mark.parametrize("damage", ["lost its keys", "broken", "gone"])
+@pytest.mark.parametrize("damage", ["emptied", "broken", "gone"])
 def test_serve_restarts_its_children_with_the_last_good_settings(serve, damage):
     server = serve(keys=[ANN, BOB])
     server.save(keys=[ANN])
     wait_until(lambda: statuses(server.chat) == [401, 200, 401], "the change to apply")
-    {"lost its keys": server.save, "broken": lambda: server.path.write_text("a: [b"), "gone": server.path.unlink}[
-        damage
-    ]()
+    if damage == "gone":
+        server.path.unlink()
+    else:
+        server.path.write_text({"emptied": "", "broken": "a: [b"}[damage])
     wait_until(lambda: server.log.count(REFUSED) == 2)
     for role in ("web", "daemon"):
         server.child(role).kill()
@@ -90,8 +91,8 @@ def test_a_file_that_lost_its_keys_opens_nothing_after_a_full_restart_until_it_s
     server.terminate()
     server.save()
     server.start()
-    assert statuses(server.chat) == [401, 200, 401]
-    assert "Set auth_required to true or false" in server.log
+    assert statuses(server.chat) == [401, 401, 401]
+    assert f"KEY=$(llm-server keys add NAME --config {server.path})" in server.log
     server.save(auth_required=False)
     wait_until(lambda: server.chat().ok, "the proxy to open")
 

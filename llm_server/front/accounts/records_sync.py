@@ -21,6 +21,7 @@ from llm_server.queue.subscription import Subscription
 from llm_server.records import backup, ledger, listings, location, migration, redis_keys
 from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.store import FORMAT, Meta, RecordsUnavailable, Store, records_url
+from llm_server.settings.key_memory import ways_on
 from llm_server.settings.live import LiveSettings
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class RecordsSync:
         self.access = Access(self._wait_for_sync)
         self.usage = UsageBuffer(self.access.roster)
         self.has_read = Event()
+        self.source = settings.source
         self._settings = settings
         self._requests = requests
         self._queue = queue
@@ -48,6 +50,7 @@ class RecordsSync:
         self._subscription = Subscription(url, redis_keys.CHANGES, self._changed)
         self._problems: dict[str, str] = {}  # step -> why it last failed
         self._swept_for: tuple[object, ...] = ()
+        self._lets_nobody_in = False
 
     @property
     def problem(self) -> str | None:
@@ -61,6 +64,8 @@ class RecordsSync:
 
     def start(self) -> None:
         self.access.has_had_keys = location.has_had_keys(self._settings.current.data_dir)
+        if self.access.has_had_keys:
+            self._settings.note_keys()
         self._subscription.start()
         start_loop("Following the records", self.sync, SYNC_SECONDS, wake=self._changed)
         start_loop("Upgrading the records", self._upgrade, UPGRADE_SECONDS, expected=(RecordsUnavailable,))
@@ -106,6 +111,13 @@ class RecordsSync:
                 ledger.forget_old_addresses(self.store, meta)
             done.set()
             self._end_forbidden_requests(has_spent)
+            self._warn_of_a_lack_of_keys()
+
+    def _warn_of_a_lack_of_keys(self) -> None:
+        was_so, self._lets_nobody_in = self._lets_nobody_in, self.access.lets_nobody_in(self._settings.current)
+        if self._lets_nobody_in and not was_so:
+            why = f", since {reason}" if (reason := self._settings.why_closed) else ""
+            log.warning("There are no keys, and clients need one%s. %s", why, ways_on(self.source))
 
     def _upgrade(self) -> None:
         """Upgrades the records' format. It repeats, since Redis may come back from an earlier release's snapshot."""
@@ -137,6 +149,7 @@ class RecordsSync:
                 log.warning("Backend %s is still drained. Resume it on the admin page.", backend.label)
         if stored.keys:
             location.note_keys(self._settings.current.data_dir)
+            self._settings.note_keys()
 
     def _settle_place(self) -> None:
         """Notes where the records are. A first `serve` also fetches those that earlier commands put in redis_url."""

@@ -1,4 +1,4 @@
-"""Warnings about a set-up that would lose records, store prompts, let everyone in or not do what was meant."""
+"""Warnings about a set-up that would lose records, store prompts or not do what was meant."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ from llm_server.queue.link import Link
 from llm_server.records import durability, location
 from llm_server.records.store import RecordsUnavailable, Store
 from llm_server.settings.document import show_place
-from llm_server.settings.doubts import doubts_about_settings
+from llm_server.settings.doubts import doubts_about_settings, groups_from_elsewhere
 from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
@@ -34,34 +34,19 @@ def warn_about_short_secrets(settings: Settings) -> None:
 
 
 def warn_about_records(settings: Settings, records: RecordsSync) -> None:
-    access = records.access
     if not location.was_given_private(settings) and location.holds_private_records(settings.data_dir):
         log.warning(
             "Records are left behind in %s: this front uses %s. To bring them along, stop the server, run "
-            "`llm-server backup --left-behind FILE` and `llm-server restore FILE`, then remove that folder.",
+            "`%s` and `%s`, then remove that folder.",
             location.private_folder(settings.data_dir),
             records.store.where,
-        )
-    if settings.auth_required is not False:
-        records.has_read.wait()
-    if not settings.listens_on_loopback and not access.requires_key(settings):
-        log.warning(
-            "Listening on %s with no authentication: anyone who can reach it can use the models. "
-            "Add a key with `llm-server keys add NAME`, and do not set auth_required to false.",
-            settings.listen,
+            records.source.command("backup --left-behind FILE"),
+            records.source.command("restore FILE"),
         )
     records.has_read.wait()
-    if (
-        settings.auth_required is None
-        and access.has_had_keys
-        and access.keys_and_bans
-        and not access.keys_and_bans.keys
-    ):
-        log.warning(
-            "The records hold no keys, but they did, so clients still need one. Restore a backup or add keys. "
-            "To let everyone in, set auth_required to false, or remove %s and restart.",
-            location.keys_marker(settings.data_dir),
-        )
+    for place, name in groups_from_elsewhere(settings).items():
+        if records.access.grants(settings).group(name) is None:
+            log.warning("%s: No group is named %r, so its keys are refused.", show_place(place), name)
     with contextlib.suppress(RecordsUnavailable):  # INFO may be denied
         for risk in durability.risks_to_records(records.store):
             log.warning("%s", risk)

@@ -15,6 +15,10 @@ from llm_server.settings.model import Settings, key_digest
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NOTHING_STORED = KeysAndBans()
+_NO_KEYS = (
+    "This server has no keys. Its admin can make one with `llm-server keys add`, as its log shows, "
+    "or let everyone in with `auth_required: false`."
+)
 
 
 class Client(Protocol):
@@ -65,6 +69,12 @@ class Access:
             return settings.auth_required
         return self.has_had_keys or self.keys_and_bans is None or bool(settings.keys or settings.sign_on)
 
+    def lets_nobody_in(self, settings: Settings) -> bool:
+        """Whether a key is required, and there is none."""
+        if settings.keys or settings.sign_on or self.keys_and_bans is None or not self.requires_key(settings):
+            return False
+        return all(key.revoked for key in self.keys_and_bans.keys.values())
+
     def require_records(self, settings: Settings) -> None:
         if self.keys_and_bans is None and settings.auth_required is not False:
             raise RecordsUnavailable
@@ -86,7 +96,7 @@ class Access:
             return digest
         self.require_records(settings)
         if self.requires_key(settings):
-            raise _unauthorized("This API key is not valid")
+            raise self._unauthorized("This API key is not valid", settings)
         return ""
 
     def confirm(self, client: Client, settings: Settings) -> None:
@@ -97,9 +107,9 @@ class Access:
             if self.requires_key(settings):
                 if not (settings.auth_required or settings.keys):
                     self.require_records(settings)
-                raise _unauthorized("An API key is required")
+                raise self._unauthorized("An API key is required", settings)
         elif (grant := self.grants(settings).of_key(client.digest)) is None:
-            raise _unauthorized("This API key is no longer valid")
+            raise self._unauthorized("This API key is no longer valid", settings)
         elif obstacle := grant.obstacle(periods.current()[0]):
             raise self._refusal(obstacle, grant)
 
@@ -116,6 +126,10 @@ class Access:
         if bans and (not bans.keys().isdisjoint(ids) or address in self._banned):
             return True
         return bool(settings.banned) and address in self._networks_in(settings.banned)
+
+    def _unauthorized(self, problem: str, settings: Settings) -> ApiError:
+        fix = _NO_KEYS if self.lets_nobody_in(settings) else "Send yours as `Authorization: Bearer KEY`."
+        return ApiError(401, f"{problem}. {fix}", "invalid_api_key")
 
     def _refusal(self, obstacle: str, grant: Grant) -> ApiError:
         if obstacle == "expired":
@@ -135,7 +149,3 @@ class Access:
 
 def banned() -> ApiError:
     return ApiError(403, "The admin has banned you from this server.", "banned")
-
-
-def _unauthorized(problem: str) -> ApiError:
-    return ApiError(401, f"{problem}. Send yours as `Authorization: Bearer KEY`.", "invalid_api_key")

@@ -55,6 +55,7 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
         self._gateway: Gateway = self.wsgi.extensions["gateway"]
         self._in_request: set[Any] = set()
         self._connections = Connections(self.worker_connections)
+        self._gateway.settings.note_addresses(listener.getsockname() for listener in self.sockets)
         self._gateway.start()
         tls = {"ssl_context": ssl_context(self.cfg)} if self.cfg.is_ssl else {}
         pool, servers = Pool(self.worker_connections), []
