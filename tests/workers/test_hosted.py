@@ -30,7 +30,7 @@ def _site(module_rig):
         {"backend_url": spare.url, "overflow_after": 0, "hosted": False},
         slots=1,
         fallbacks={"down": ["far", "own"], "unlisted": ["far", "own"]},
-        aliases={"smart": "far", "gpt-*": "far", "embed-*": "vectors", "embedder": "vectors"},
+        aliases={"smart": "far", "gpt-*": "far", "embed-*": "vectors", "embedder": "vectors", "own": "vectors"},
         timeouts={"outage": 1},
         auth_required=False,
         keys=[{"name": "private", "key": "private", "overflow": False}],
@@ -153,3 +153,7 @@ def test_embeddings_move_to_the_same_model_at_a_hosted_api(site):
 @pytest.mark.parametrize(("model", "status"), [("embedder", 200), ("embed-large", 404)])
 def test_embeddings_follow_an_exact_alias_but_no_glob(site, model, status):
     assert site[0].post("/v1/embeddings", {"model": model, "input": "hi"}).status_code == status
+
+
+def test_embeddings_refuse_a_name_that_is_both_a_model_and_an_alias(site):
+    assert "both a model and an alias" in site[0].post("/v1/embeddings", {"model": "own", "input": "hi"}).text

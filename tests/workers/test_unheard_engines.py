@@ -51,6 +51,10 @@ def test_the_refusal_names_the_fix(misspelt):
     assert "correct its `runs_on`" in misspelt[0].chat(model="m").json()["error"]["message"]
 
 
+def test_embeddings_get_no_default_model_meanwhile(misspelt):
+    assert "Name a model" in misspelt[0].post("/v1/embeddings", {"input": "hi"}).text
+
+
 def test_a_model_that_the_engine_does_not_list_is_still_served(misspelt):
     assert content_of(misspelt[0].chat(model="far")) == counting(3)
 
