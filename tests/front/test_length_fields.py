@@ -21,6 +21,10 @@ def test_a_second_length_does_not_get_past_a_quota(stack, backend, background):
     assert collections.Counter(lengths) == {1: 16}
 
 
+def test_under_a_quota_the_length_holds_on_an_engine_that_knows_only_max_tokens(stack):
+    assert stack.chat(key="ada", max_completion_tokens=1).json()["usage"]["completion_tokens"] == 1
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [

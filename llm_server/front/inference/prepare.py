@@ -5,6 +5,7 @@ import hashlib
 import time
 from typing import NamedTuple
 
+from llm_server.front.accounts.quotas import quotas_of
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
 from llm_server.front.inference.continuation import Prefill
@@ -178,7 +179,7 @@ def prepare_for_background(
 def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:
     named = request.body.pop(CHOSEN_FIELDS, None)
     chosen = list(map(str, named[:16])) if isinstance(named, list) else []
-    if caller.max_output_tokens and request.endpoint.generates_text:
+    if request.max_tokens and (caller.max_output_tokens or quotas_of(caller)):
         chosen += [LIMIT_NAME, "max_tokens"] if request.max_tokens == caller.max_output_tokens else [LIMIT_NAME]
     return tuple(chosen)
 
