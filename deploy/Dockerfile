@@ -4,7 +4,7 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /src
 RUN python -m venv /opt/llm-server
-COPY pyproject.toml requirements.txt requirements-extras.txt README.md CONTRIBUTING.md ./
+COPY pyproject.toml requirements.txt requirements-extras.txt README.md CHANGELOG.md CONTRIBUTING.md ./
 RUN /opt/llm-server/bin/pip install --no-cache-dir -r requirements.txt
 COPY config/config.example.yml config/config.schema.json config/
 COPY deploy/nginx.conf deploy/

@@ -1,6 +1,7 @@
 """The Docker and systemd files. Neither a container nor systemd runs here: the files are read by their own tools,
 and the commands in them are run on this machine."""
 
+import contextlib
 import json
 import os
 import re
@@ -11,16 +12,16 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import requests
 import yaml
 
 from llm_server.cli.private_redis import find_server
-from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from tests.support.clients import events, text_of
 from tests.support.installs import REPOSITORY, conda_env
-from tests.support.processes import Process
+from tests.support.processes import LLM_SERVER, Process
 from tests.support.scripted import counting
 from tests.support.waiting import free_port, wait_until
 
@@ -51,30 +52,124 @@ def unit_values(name, setting):
     return re.findall(rf"^{setting}=(.*)$", (DEPLOY / "systemd" / name).read_text(), re.MULTILINE)
 
 
-def test_the_build_context_has_what_the_dockerfile_copies_and_nothing_else():
-    rules = [line for line in (REPOSITORY / ".dockerignore").read_text().splitlines() if not line.startswith("#")]
-    copied = {source for word, argument in stages()[0] if word == "COPY" for source in argument.split()[:-1]}
-    assert rules[0] == "*"
-    assert {rule[1:] for rule in rules if rule.startswith("!")} == copied
-    assert [source for source in copied if not (REPOSITORY / source).exists()] == []
+def unit_command(name, setting):
+    return shlex.split(unit_values(name, setting)[0].replace("/opt/llm-server", shlex.quote(sys.prefix)))
 
 
-def test_the_compose_file_fits_the_image():
-    mounts = {target: source for source, target, *_ in (volume.split(":") for volume in SERVICE["volumes"])}
-    config = Path(image()["ENV"]["LLM_SERVER_CONFIG"])
-    assert set(mounts) == {str(config.parent), image()["VOLUME"]}
-    assert Source(DEPLOY / mounts[str(config.parent)] / config.name).load().auth_required
-    assert SERVICE["ports"] == [f"127.0.0.1:8400:{image()['EXPOSE']}"]
-    assert json.loads(image()["CMD"])[-1] == f"0.0.0.0:{image()['EXPOSE']}"
-    assert int(image()["USER"]) != 0
-    assert int(SERVICE["stop_grace_period"].removesuffix("s")) > 2 * DRAIN_SECONDS
+def stop_as_systemd_does(name, server):
+    if unit_values(name, "KillMode") == ["mixed"]:
+        server.popen.terminate()
+    else:
+        for process in (main := psutil.Process(server.popen.pid), *main.children(recursive=True)):
+            process.terminate()
 
 
+def is_in_context(path):
+    """As Docker reads .dockerignore: the last rule that matches a file, or a folder above it, decides."""
+    is_in = True
+    for rule in (REPOSITORY / ".dockerignore").read_text().splitlines():
+        pattern = re.escape(rule.removeprefix("!")).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+        if re.fullmatch(f"{pattern}(/.+)?", str(path)):
+            is_in = rule.startswith("!")
+    return is_in
+
+
+def copy_as_docker_does(argument, source):
+    *names, target = argument.split()
+    for name in map(REPOSITORY.joinpath, names):
+        files = [path for path in (name, *name.rglob("*")) if path.is_file()]
+        files = [path for path in files if is_in_context(path.relative_to(REPOSITORY))]
+        assert files, f"COPY finds no {name} in the build context"
+        for path in files:
+            copy = source / target / path.relative_to(name if name.is_dir() else name.parent)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
+
+
+@pytest.mark.parametrize("path", ["config/config.yml", "deploy/config/config.yml", "data/admin_key", ".env"])
+def test_no_secret_reaches_the_build_context(path):
+    assert not is_in_context(path)
+
+
+@pytest.mark.slow
+def test_what_the_dockerfile_copies_builds_a_package_whose_manual_has_every_file_that_it_links(tmp_path):
+    for instruction, argument in stages()[0]:
+        if instruction == "COPY":
+            copy_as_docker_does(argument, tmp_path / "src")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, tmp_path / "src"], check=True)
+    shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "wheel", "zip")
+    pages = list((tmp_path / "wheel/llm_server/shipped_files/docs").rglob("*.md"))
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["the image's", "compose's"])
+def test_the_container_s_command_starts_closed_and_keeps_a_new_key_in_its_volume(rig, tmp_path, config):
+    port, volume = free_port(), tmp_path / "volume"
+    mounts = {target: source for source, target, *_ in (entry.split(":") for entry in SERVICE["volumes"])}
+
+    def moved(text):
+        return re.sub(r"/(etc|var)/", rf"{tmp_path}/root/\1/", text).replace(image()["EXPOSE"], str(port))
+
+    environment = {"XDG_DATA_HOME": str(tmp_path / "root/home")}
+    environment |= {name: moved(value) for name, value in image()["ENV"].items() if name != "PATH"}
+    config_path = Path(image()["ENV"]["LLM_SERVER_CONFIG"])
+    if config == "compose's":
+        text = (DEPLOY / mounts[str(config_path.parent)] / config_path.name).read_text()
+    else:
+        text = re.search(f"echo '(.+)' > {config_path}", image()["RUN"])[1]
+    settings = yaml.safe_load(moved(text)) | {"cluster": [{"backend_url": rig.backend().url}]}
+    published = moved(SERVICE["ports"][0].rpartition(":")[2])
+
+    @contextlib.contextmanager
+    def container():
+        """Nothing but the volume outlasts it."""
+        data = Path(moved(next(target for target, source in mounts.items() if source == "data")))
+        for folder in (volume, data.parent, Path(moved(str(config_path.parent)))):
+            folder.mkdir(parents=True, exist_ok=True)
+        data.symlink_to(volume)
+        Path(environment["LLM_SERVER_CONFIG"]).write_text(yaml.safe_dump(settings))
+        server = Process([*LLM_SERVER, *json.loads(moved(image()["CMD"]))], tmp_path / "root/log", environment)
+        try:
+            wait_until(lambda: "is running at" in server.log, "the greeting", 60)
+            yield
+        finally:
+            server.terminate(int(SERVICE["stop_grace_period"].removesuffix("s")) - 2 * DRAIN_SECONDS)
+            shutil.rmtree(tmp_path / "root")
+
+    def status(key):
+        """From an address that a server on 127.0.0.1 alone would not answer, as Docker's bridge is."""
+        url = f"http://{'127.0.0.2' if sys.platform == 'linux' else '127.0.0.1'}:{published}/v1/models"
+        return requests.get(url, headers={"Authorization": f"Bearer {key}"}, timeout=10).status_code
+
+    with container():
+        assert status("none") == 401
+        key = subprocess.check_output([*LLM_SERVER, "keys", "add", "ann"], env=os.environ | environment, text=True)
+    with container():
+        assert status(key.strip()) == 200
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNITS)
-def test_a_unit_leaves_time_to_drain(name):
-    assert unit_values(name, "KillMode") == ["mixed"]
-    drains_in_turn = 2 if unit_values(name, "ExecStart")[0].endswith(" serve") else 1
-    assert int(unit_values(name, "TimeoutStopSec")[0]) > drains_in_turn * DRAIN_SECONDS + 6
+def test_a_unit_has_time_to_end_a_stream_that_outlasts_its_drain(rig, tmp_path, name):
+    command, backend, address = unit_command(name, "ExecStart"), rig.backend(), f"127.0.0.1:{free_port()}"
+    backend.script = lambda call: call.count(before_token=lambda number: number == 1 and call.wait())
+    others = {"fronts": int(command[-1] == "daemon"), "daemons": int(command[-1] == "web")}
+    stack = rig.stack(backend, **others, ready=False, listen=address, failover=False, timeouts={"drain": 1})
+    url = stack.url if stack.fronts else f"http://{address}"
+    server = Process(command, tmp_path / "log", {"LLM_SERVER_CONFIG": str(stack.path)})
+    try:
+        wait_until(lambda: requests.get(f"{url}/ready", timeout=5).ok, "the server to be ready", 60)
+        body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
+        stream = requests.post(f"{url}/v1/chat/completions", json=body, stream=True, timeout=30)
+        stop_as_systemd_does(name, server)
+        seconds_skipped = (DRAIN_SECONDS - 1) * (2 if command[-1] == "serve" else 1)  # its front, then its daemon
+        assert server.popen.wait(int(unit_values(name, "TimeoutStopSec")[0]) - seconds_skipped) == 0
+        assert "error" in list(events(stream))[-1]
+    finally:
+        server.kill()
 
 
 @pytest.mark.large
@@ -111,9 +206,7 @@ def test_the_image_s_python_steps_give_a_server_that_passes_its_health_check(rig
     path = os.pathsep.join((*map(str, programs), os.environ["PATH"]))
     for instruction, argument in stages()[0]:
         if instruction == "COPY":
-            *names, target = argument.split()
-            (source / (target if target.endswith("/") else Path(target).parent)).mkdir(exist_ok=True)
-            subprocess.run(["cp", "-R", *names, source / target], cwd=REPOSITORY, check=True)
+            copy_as_docker_does(argument, source)
         elif instruction == "RUN":
             subprocess.run(moved(argument), shell=True, cwd=source, env=os.environ | {"PATH": path}, check=True)
     shutil.rmtree(source)
@@ -148,10 +241,7 @@ def test_the_unit_s_commands_serve_and_stop_without_cutting_a_stream(rig, tmp_pa
     (tmp_path / "config.yml").write_text(yaml.safe_dump(config))
     environment = dict(value.split("=", 1) for value in unit_values(UNITS[0], "Environment"))
     environment = {name: re.sub("^/(etc|run)/llm-server", str(tmp_path), path) for name, path in environment.items()}
-    start, reload = (
-        shlex.split(unit_values(UNITS[0], setting)[0].replace("/opt/llm-server", shlex.quote(sys.prefix)))
-        for setting in ("ExecStart", "ExecReload")
-    )
+    start, reload = (unit_command(UNITS[0], setting) for setting in ("ExecStart", "ExecReload"))
     server = Process(start, tmp_path / "log", environment)
     try:
         wait_until(lambda: "is running at" in server.log, "the greeting", 60)
@@ -162,7 +252,7 @@ def test_the_unit_s_commands_serve_and_stop_without_cutting_a_stream(rig, tmp_pa
         status = subprocess.run([start[0], "status", "--json"], env=os.environ | environment, capture_output=True)
         assert [entry["busy"] for entry in json.loads(status.stdout)["backends"]] == [1]  # from the private Redis
 
-        server.popen.terminate()
+        stop_as_systemd_does(UNITS[0], server)
         wait_until(lambda: "Stopping" in server.log, "the drain to begin")
         may_finish.set()
         assert text_of(events(stream)) == counting(5)
