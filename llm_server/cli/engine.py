@@ -17,6 +17,7 @@ ENGINE_LIBRARIES = ("aiohttp", "huggingface_hub", "jinja2", "numpy", "safetensor
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", default=8401, type=click.IntRange(0, 65535), help="The port to listen on.")
 @click.option("--key", envvar="LLM_SERVER_ENGINE_KEY", show_envvar=True, help="Require this key of every caller.")
+@click.option("--no-key", is_flag=True, help="Serve anyone who can reach the port, even beyond loopback.")
 @click.option("--slots", default=8, type=click.IntRange(min=1), help="Requests that run at once; others wait.")
 @click.option("--token-budget", default=16384, help="Tokens in the KV cache, over all requests. Caps the context too.")
 @click.option(

@@ -68,6 +68,8 @@ class Document:
         if node.tag.startswith("!") and not _VARIABLE.search(node.value):  # `!env NAME` would give the text NAME
             problem = f"a YAML tag is not read; put quotes around a value that begins with !. {placeholders.ADVICE}"
             raise ConfigError(self.problem(place, problem))
+        if node.tag.endswith(":null") and not node.value and _grants_models(place):
+            raise ConfigError(self.problem(place, "this lists nothing; write [] for no model, or null for all"))
         if place[-1:] == ("chat_template",):
             self._templates.append(node)
         elif place and (stray := syntax.stray_line(node, self._text)):
@@ -112,6 +114,11 @@ class Document:
         if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", text):  # a word processor's quotes
             text = text[1:-1]
         return _VARIABLE.sub(expand, text).strip()
+
+
+def _grants_models(place: Place) -> bool:
+    """Such a list reads as null, which allows every model, once its last entry is removed."""
+    return place == ("anonymous_models",) or (place[:1] in (("keys",), ("groups",)) and place[2:] == ("models",))
 
 
 def _as_json_value(text: str) -> Any:

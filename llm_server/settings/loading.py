@@ -1,5 +1,6 @@
 """Finds the config file and turns it into Settings."""
 
+import contextlib
 import difflib
 import json
 import logging
@@ -24,6 +25,7 @@ CONFIG_VARIABLE = "LLM_SERVER_CONFIG"
 _OVERRIDES_VARIABLE = "_LLM_SERVER_OVERRIDES"
 DEFAULT_PATH = Path("config/config.yml")
 _LOOKALIKES = ("config/config.yaml", "config/config.yml.txt", "config.yml", "config.yaml")
+_OUR_SETTING = re.compile(r"^(keys|sign_on|auth_required|records_url):|\bbackend_url:", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Source:
     def load(self) -> Settings:
         raw = self.read()
         if self.path is None and (advice := advice_on_lookalike()):
+            if any(map(_is_ours, _LOOKALIKES)):  # without its keys, the proxy would be open
+                raise ConfigError(f"{DEFAULT_PATH} does not exist. {advice}")
             log.warning("No config file is in use. %s", advice)
         return self.parse(raw)
 
@@ -98,8 +102,15 @@ class Source:
 
 def advice_on_lookalike() -> str | None:
     """What to do about a file that is named almost like the default one. It may be another program's."""
-    found = next(filter(os.path.isfile, _LOOKALIKES), None)
+    found = max(filter(os.path.isfile, _LOOKALIKES), key=_is_ours, default=None)
     return found and f"If {found} is meant, rename it to {DEFAULT_PATH}, or pass --config {found}."
+
+
+def _is_ours(name: str) -> bool:
+    """Whether a file reads like our config, and not like another program's."""
+    with contextlib.suppress(OSError):
+        return bool(_OUR_SETTING.search(text_of(Path(name).read_bytes())))
+    return False
 
 
 def _validate(document: Document) -> Settings:

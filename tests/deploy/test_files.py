@@ -64,6 +64,12 @@ def stop_as_systemd_does(name, server):
             process.terminate()
 
 
+def is_listening(url):
+    with contextlib.suppress(requests.ConnectionError):
+        return requests.get(f"{url}/health", timeout=5).ok
+    return False
+
+
 def is_in_context(path):
     """As Docker reads .dockerignore: the last rule that matches a file, or a folder above it, decides."""
     is_in = True
@@ -253,7 +259,7 @@ def test_the_unit_s_commands_serve_and_stop_without_cutting_a_stream(rig, tmp_pa
         assert [entry["busy"] for entry in json.loads(status.stdout)["backends"]] == [1]  # from the private Redis
 
         stop_as_systemd_does(UNITS[0], server)
-        wait_until(lambda: "Stopping" in server.log, "the drain to begin")
+        wait_until(lambda: not is_listening(url), "the drain to begin")
         may_finish.set()
         assert text_of(events(stream)) == counting(5)
         assert server.popen.wait(30) == 0

@@ -22,6 +22,7 @@ from tests.engine.helpers import endless_stream, last_event
 from tests.engine.tiny_model import write_tiny_model
 from tests.support.installs import REPOSITORY
 from tests.support.real_engines import bundled_engine
+from tests.support.waiting import wait_until
 
 
 def failure_of(*arguments, without=(), environment=None):
@@ -49,6 +50,19 @@ def test_the_key_guards_everything_but_health_and_is_never_logged(scripted_model
             malformed.sendall(b"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer s3cret\x01\r\n\r\n")
             assert b" 400 " in malformed.recv(100)
         assert "s3cret" not in server.log()
+
+
+def test_no_key_opens_an_engine_beyond_loopback(scripted_model):
+    with bundled_engine("--model", scripted_model, "--host", "0.0.0.0", "--no-key") as server:
+        assert requests.get(f"{server.url}/v1/models").status_code == 200
+
+
+def test_beyond_loopback_an_engine_that_registers_answers_only_its_proxy(scripted_model, rig):
+    stack = rig.stack(registration_key="joining")
+    controller = stack.url.replace("//", "//worker:joining@")
+    with bundled_engine("--model", scripted_model, "--host", "0.0.0.0", "--controller", controller) as server:
+        assert requests.get(f"{server.url}/v1/models").status_code == 401
+        wait_until(lambda: stack.post("/v1/completions", {"prompt": " ", "max_tokens": 1}).ok, "the proxy to use it")
 
 
 def test_sigterm_ends_open_streams_with_an_error_and_exits_cleanly(random_model):
@@ -141,6 +155,9 @@ def test_a_missing_extra_is_named(random_model, tmp_path):
         (["--controller", "host:8400"], "--controller must be a URL"),
         (["--worker-address", "http://"], "--worker-address must be a URL"),
         (["--conv-template", "absent"], "one of: chatml"),
+        (["--model", "./absent", "--host", "0.0.0.0"], "Set --key, or let everyone in with --no-key"),
+        (["--model", "./absent", "--host", "0.0.0.0", "--key", ""], "Set --key"),
+        (["--model", "./absent", "--key", "$ENGINE_KEY"], "--key is a placeholder"),
         (["--token-budget", "5"], "at least 32"),
     ],
 )

@@ -91,6 +91,15 @@ def test_a_name_that_cannot_do_what_was_meant_is_an_error(run_on, content, words
     assert words in result.output
 
 
+@pytest.mark.parametrize(
+    "content", ["anonymous_models:", "keys:\n- name: a\n  key: b\n  models:", "groups:\n- name: a\n  models:"]
+)
+def test_a_list_of_models_that_has_lost_its_last_entry_does_not_allow_all(run_on, content):
+    assert "write [] for no model, or null for all" in run_on(f"{content}\n  # - qwen\n", "check").output
+    assert run_on(f"{content} null", "check").exit_code == 0
+    assert run_on(f"{content} []", "check").exit_code == 0
+
+
 def test_a_key_in_the_file_may_name_a_managed_group(run_on):
     content = "data_dir: data\nkeys: [{name: a, key: b, group: %s}]"
     assert run_on(content % "lab", "groups", "add", "lab").exit_code == 0
@@ -150,7 +159,7 @@ def test_a_name_that_the_file_holds_cannot_be_freed_by_revoking(run_on, tmp_path
 
 
 @pytest.mark.parametrize("name", ["config/config.yaml", "config.yml"])
-def test_a_file_with_nearly_the_default_name_is_pointed_out(tmp_path, monkeypatch, caplog, name):
+def test_a_file_with_nearly_the_default_name_is_not_passed_over(tmp_path, monkeypatch, caplog, name):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("LLM_SERVER_CONFIG", raising=False)
     assert f"{tmp_path}/config/config.yml does not exist. Name another" in CliRunner().invoke(main, ["check"]).output
@@ -159,7 +168,10 @@ def test_a_file_with_nearly_the_default_name_is_pointed_out(tmp_path, monkeypatc
     advice = f"If {name} is meant, rename it to config/config.yml"
     assert advice in CliRunner().invoke(main, ["check"]).output
     with socket.create_server(("127.0.0.1", 0)) as taken:  # so that `serve` ends once it has read its settings
-        CliRunner().invoke(main, ["serve", "--backend", "127.0.0.1:9", "--listen", str(taken.getsockname()[1])])
+        serve = ["serve", "--backend", "127.0.0.1:9", "--listen", str(taken.getsockname()[1])]
+        assert advice in CliRunner().invoke(main, serve).output
+        Path(name).write_text("another_program: true")
+        assert "Cannot listen" in CliRunner().invoke(main, serve).output
     assert f"No config file is in use. {advice}" in caplog.text
 
 

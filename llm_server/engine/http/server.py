@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 
 from aiohttp import web
 from yarl import URL
@@ -18,6 +20,7 @@ from llm_server.engine.http.conversations import load_conversation
 from llm_server.engine.http.registration import Registration
 from llm_server.engine.http.service import Service
 from llm_server.engine.options import EngineOptions
+from llm_server.settings.placeholders import refuse_placeholder
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,7 @@ class ServerOptions:
     model_names: Sequence[str]
     conv_template: str
     key: str | None = field(repr=False)
+    no_key: bool
     controller: str | None = field(repr=False)
     worker_address: str | None = field(repr=False)
     heartbeat_seconds: float
@@ -45,6 +49,7 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
     controller = _read_url("--controller", options.controller)
     worker_address = _read_url("--worker-address", options.worker_address)
     with _bind(options.host, options.port) as listener:
+        key = _choose_key(options, ip_address(listener.getsockname()[0]).is_loopback)
         # Until it serves, there is nothing to save, and an orderly exit would wait for a download to finish.
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: os._exit(0))
@@ -53,8 +58,8 @@ def serve(engine_options: EngineOptions, options: ServerOptions) -> None:
         registration = None
         if controller:
             own_address = worker_address or address
-            registration = Registration(controller, own_address, options.key, service.status, options.heartbeat_seconds)
-        asyncio.run(_run(service, create_app(service, conversation, options.key), listener, address, registration))
+            registration = Registration(controller, own_address, key, service.status, options.heartbeat_seconds)
+        asyncio.run(_run(service, create_app(service, conversation, key), listener, address, registration))
 
 
 async def _run(
@@ -83,6 +88,21 @@ async def _run(
                 engine.check_running()
     finally:
         await runner.cleanup()  # after the engine has stopped, so that every open request gets its error
+
+
+def _choose_key(options: ServerOptions, is_on_loopback: bool) -> str | None:
+    """An open engine beyond loopback would be a way around the proxy's keys and quotas."""
+    if options.key:
+        try:
+            refuse_placeholder(options.key, "--key")
+        except ValueError as error:
+            raise EngineError(f"{error}.") from None
+        return options.key
+    if is_on_loopback or options.no_key:
+        return None
+    if options.controller:
+        return secrets.token_urlsafe(24)  # the controller learns it from the registration
+    raise EngineError(f"{options.host} is beyond loopback. Set --key, or let everyone in with --no-key.")
 
 
 def _bind(host: str, port: int) -> socket.socket:
