@@ -92,6 +92,7 @@ timeouts:                              # seconds
 groups:
   # - name: cs101                      # takes every term of a key; its keys inherit those that they do not set
   #   tokens_per_month: 50000000       # quotas and weight are shared by the whole group
+  #   share_cache: false               # true lets its members share one prefix cache
 keys:
   # - name: alice
   #   key: ${ALICE_KEY}                # or key_sha256: its SHA-256 in hex
@@ -144,5 +145,5 @@ banned: []                             # addresses or CIDRs
 trusted_proxies: []                    # addresses or CIDRs whose X-Forwarded-For counts
 allowed_hosts: []                      # further Host names for a keyless proxy on loopback
 cors_origins: []                       # web pages on other origins that may call the API
-separate_caches: false                 # keep each key's prefix cache apart
+separate_caches: true                  # keep each person's prefix cache apart
 allow_media_urls: false                # let engines fetch images by URL

@@ -54,6 +54,7 @@ class LlmServer(Target):
             "timeouts": {"queue": LONG_WAIT_SECONDS},
             "keys": keys,
             "auth_required": False,
+            "separate_caches": False,  # the other targets let all their clients share one
             "trusted_proxies": ["127.0.0.1"],
             **plan.settings,
         }

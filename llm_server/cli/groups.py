@@ -14,6 +14,12 @@ from llm_server.protocol.jsonio import Json
 from llm_server.records.groups import Groups
 from llm_server.records.listings import Listings
 
+share_cache_option = click.option(
+    "--share-cache/--no-share-cache",
+    default=None,
+    help="Its members share one prefix cache, so each can test a guess at another's prompt.",
+)
+
 
 @click.group()
 def groups() -> None:
@@ -23,6 +29,7 @@ def groups() -> None:
 @groups.command()
 @click.argument("name")
 @term_options
+@share_cache_option
 @json_option
 @config_option
 def add(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
@@ -50,6 +57,7 @@ def list_groups(as_json: bool, config: Path | None) -> None:
 @groups.command()
 @click.argument("name")
 @term_options
+@share_cache_option
 @json_option
 @config_option
 def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:

@@ -40,7 +40,7 @@ def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> tuple[boo
         elif backend.start:
             probes[backend.label] = partial(_find_commands, backend, folder)
         else:
-            probes[backend.label] = partial(_try_backend, backend, described)
+            probes[backend.label] = partial(_try_backend, backend, settings, described)
     results = {name: _start(probe) for name, probe in probes.items()}
     all_work = True
     for name, result in results.items():
@@ -92,10 +92,12 @@ def _fault_of(program: str, folder: Path) -> str | None:
     return None if os.access(path, os.X_OK) else f"{path}, is not executable. Run chmod +x on it"
 
 
-def _try_backend(backend: Backend, described: dict[str, Description]) -> str:
+def _try_backend(backend: Backend, settings: Settings, described: dict[str, Description]) -> str:
     adapter = adapter_for(backend, transport_for(backend))
     found = described[backend.id] = adapter.describe()
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
     with contextlib.suppress(*BACKEND_FAULTS):
         slots = "self-adjusting" if not backend.concurrent_gens and adapter.load() else slots
-    return f"{found.engine}, {slots} slots, models: {', '.join(map(ascii, backend.models or found.contexts))}"
+    models = ", ".join(map(ascii, backend.models or found.contexts))
+    caches = "; it cannot keep people's caches apart" if settings.separate_caches and not adapter.salts_cache else ""
+    return f"{found.engine}, {slots} slots, models: {models}{caches}"

@@ -29,8 +29,11 @@ from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.messages import Cancellation
 from llm_server.queue.news import News
+from llm_server.records.owners import Heirs
+from llm_server.records.store import RecordsUnavailable
 from llm_server.settings.live import LiveSettings
 
+SECONDS_BETWEEN_TRIES = 5
 SECONDS_TO_FIRST_CATALOG = 2
 COUNTS_PER_CLIENT = 2  # at once, so that one client's token counts do not hold up another's
 
@@ -47,7 +50,8 @@ class Gateway:
         self.requests = OpenRequests()
         self.news = News(current.queue_url, self.link, self.requests.cancel)
         self.records = RecordsSync(settings, self.requests, self.queue)
-        self.identifier = Identifier(self.records.access)
+        self._heirs = Heirs(self.records.store, lambda: settings.current)
+        self.identifier = Identifier(self.records.access, self._heirs)
         self.guesses = Guesses()
         self._counts = Limiter()
         self.rates = Rates(self.queue)
@@ -70,6 +74,7 @@ class Gateway:
         self.settings.follow()
         prepare_admin_key(self.settings.current)
         self.records.start()
+        start_loop("Naming heirs", self._heirs.settle, SECONDS_BETWEEN_TRIES, expected=(RecordsUnavailable,))
         self.queue.start()
         self.news.start()
         start_loop("Watching open requests", self.requests.tick, self.requests.seconds_between_ticks)
@@ -147,7 +152,7 @@ class Gateway:
             return count_tokens(self.queue, self.live_catalog, self.settings.current, caller, kind, body)
 
     def cancel(self, asker: Caller | None, message: str, **match: str) -> None:
-        """On every front, ends the requests whose `request`, `client`, `user` and `tag` equal those that are given.
+        """On every front, ends the requests whose `request`, `client`, `person` and `tag` equal those that are given.
 
         They end with ApiError(409, message, "cancelled"). `asker` is None for the admin, who has no rate.
         """

@@ -86,6 +86,7 @@ class Job(NamedTuple):
     avoid: str  # a backend
     continues: str  # the kind of partial reply that the backend must be able to continue
     prompt_cost: int
+    person: str | None = None  # who may see it wait
     hashes: list[str] | None = None  # of the prompt's prefixes, shortest first
     system: bool | None = None
     share: str | None = None  # whose fair share it uses. Default: the client's
@@ -156,7 +157,7 @@ class Payload(NamedTuple):
     unseen: bool = False  # its client gets nothing until it is whole, so it could start over
     fewest_tokens: int = 0  # of each prompt; 0 if it fits every backend
     chosen: Sequence[str] = ()  # the fields that the proxy, not the client, put into the body
-    cache_salt: str = ""  # keeps the client's prefix cache apart
+    cache_salt: str = ""  # keeps a person's prefix cache apart
     resumes_reasoning: bool = False  # the last message is this reply so far, and has reasoning
     model: str = ""
     priority: int = 0

@@ -50,6 +50,7 @@ class Run(NamedTuple):
 
 
 class Stored(NamedTuple):
+    ref: Ref
     user: str
     response: Json
     inputs: list[tuple[str, bytes]]  # the id that each has if it has none of its own, and its JSON
@@ -110,12 +111,18 @@ class ResponseStore:
             response["status"] = "in_progress"
         inputs = [(_default_id(digest.decode()), data) for digest, data in reversed(items[outputs:])]
         is_cancelled = response["status"] == "cancelled" or record.get("is_cancelled", False)
-        return Stored(record["user"], response, inputs, request, is_running, record["event_bytes"] > 0, is_cancelled)
+        has_events = record["event_bytes"] > 0
+        return Stored(ref, record["user"], response, inputs, request, is_running, has_events, is_cancelled)
 
     def read_items(self, client: str, user: str, ids: Sequence[str], most_bytes: float) -> list[bytes] | None:
         """Empty for an id that is unknown. None if they are larger than `most_bytes` together."""
         items: list[bytes] | None = self._run("read_items", client, most_bytes, *(_name(user, each) for each in ids))
         return items
+
+    def oldest(self, client: str) -> float:
+        """When the first of a client's responses ended, in Unix time. 0 if it has none."""
+        found = self._link.command("ZRANGE", redis_keys.RESPONSE_AGES + client, 0, 0, "WITHSCORES")
+        return float(found[1]) / 1000 if found else 0
 
     def drop(self, ref: Ref) -> None:
         self._run("drop_responses", ref.client, ref.id)

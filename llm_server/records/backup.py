@@ -21,7 +21,14 @@ from llm_server.records.keys_and_bans import (
     read_keys_and_bans,
 )
 from llm_server.records.store import Store
-from llm_server.records.validation import TERMS, changed_terms, check_name, is_user_id, read_client, refuse_unknown
+from llm_server.records.validation import (
+    GROUP_TERMS,
+    changed_terms,
+    check_name,
+    is_user_id,
+    read_client,
+    refuse_unknown,
+)
 
 KIND = "llm-server-backup"
 FORMAT = 2
@@ -154,7 +161,7 @@ def _read_group(entry: Json) -> ManagedGroup:
         name=check_name(entry.get("name")),
         created=required(entry, "created", str),
         version=required(entry, "version", int),
-        terms=changed_terms({}, required(entry, "terms", dict), TERMS),
+        terms=changed_terms({}, required(entry, "terms", dict), GROUP_TERMS),
     )
 
 

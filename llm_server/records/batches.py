@@ -14,6 +14,7 @@ from importlib.resources import files
 from typing import ClassVar, NamedTuple, TypeVar
 
 from llm_server.protocol.jsonio import Json
+from llm_server.records.owners import Owner
 from llm_server.records.redis_keys import PREFIX
 from llm_server.records.store import Store
 
@@ -28,11 +29,6 @@ LIST = _PREFIX + "list:"  # + kind of id, and for an owner's own, JSON [client, 
 ENTRY_BYTES = 2**15  # each entry counts this much beside its content, which bounds their number too
 ENDINGS = ("completed", "failed", "expired", "cancelled")
 _PAGE = 200
-
-
-class Owner(NamedTuple):
-    client: str
-    user: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +47,11 @@ class Entry:
     def owner(self) -> Owner:
         return Owner(self.client, self.user)
 
+    @property
+    def asked_for(self) -> int:
+        """When its owner was there to ask for it."""
+        return self.created
+
     @classmethod
     def new_id(cls) -> str:
         """Ids sort by age, so a list can go on after one that has been deleted."""
@@ -64,6 +65,11 @@ class File(Entry):
     path: str  # within the folder
     filename: str = ""
     purpose: str = ""  # empty while it is being uploaded
+
+    @property
+    def asked_for(self) -> int:
+        """A batch's results may come after its key is gone. Their path begins with its id, which holds its time."""
+        return int(self.path.partition("/")[0][-30:-16], 16) // 10**6
 
 
 @dataclass(frozen=True, kw_only=True)

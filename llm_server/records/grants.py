@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from llm_server.records.keys_and_bans import KeysAndBans, Member
 from llm_server.settings.model import EachUser, Group, Key, Section, Settings
 
-SHARED_TERMS = frozenset({"name", "tokens_per_day", "tokens_per_month"})  # a group's own, which no key inherits
+SHARED_TERMS = frozenset({"name", "tokens_per_day", "tokens_per_month", "share_cache"})  # no key inherits these
 S = TypeVar("S", bound=Section)
 
 

@@ -9,7 +9,7 @@ from llm_server.records import periods
 from llm_server.records.keys_and_bans import KeysAndBans, ManagedGroup, change_keys_and_bans
 from llm_server.records.listings import Listings
 from llm_server.records.store import Store
-from llm_server.records.validation import TERMS, changed_terms, check_name
+from llm_server.records.validation import GROUP_TERMS, changed_terms, check_name
 from llm_server.settings.model import Settings
 
 
@@ -20,7 +20,7 @@ class Groups:
         self._configured = {group.name for group in settings.groups}
 
     def add(self, name: object, asked: Json) -> Json:
-        made = ManagedGroup(check_name(name), periods.timestamp(), 1, changed_terms({}, asked, TERMS))
+        made = ManagedGroup(check_name(name), periods.timestamp(), 1, changed_terms({}, asked, GROUP_TERMS))
 
         def add_one(stored: KeysAndBans) -> KeysAndBans:
             if made.name in self._configured or made.name in stored.groups:
@@ -32,7 +32,7 @@ class Groups:
     def update(self, name: str, changes: Json) -> Json:
         def update_one(stored: KeysAndBans) -> KeysAndBans:
             group = self._find(stored, name)
-            terms = changed_terms(group.terms, changes, TERMS)
+            terms = changed_terms(group.terms, changes, GROUP_TERMS)
             return stored.with_groups([dataclasses.replace(group, terms=terms, version=group.version + 1)])
 
         return self._change(name, update_one)

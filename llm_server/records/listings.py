@@ -9,7 +9,7 @@ from llm_server.records.grants import Account, Grant, Grants, account
 from llm_server.records.keys_and_bans import KeysAndBans, Member, read_keys_and_bans
 from llm_server.records.store import Store
 from llm_server.records.turns import taking_turns
-from llm_server.records.validation import KEY_TERMS, TERMS
+from llm_server.records.validation import GROUP_TERMS, KEY_TERMS
 from llm_server.settings.model import Group, Key, Settings
 
 
@@ -120,16 +120,14 @@ class Listings:
 
 def _terms_in_force(terms: Key | Group) -> Json:
     """Inside `limits`, null lifts a limit, so only what is set is shown."""
-    return terms.model_dump(mode="json", include=KEY_TERMS.keys() - {"limits", "each_user"}) | {
+    return terms.model_dump(mode="json", include={*KEY_TERMS, *GROUP_TERMS} - {"limits", "each_user"}) | {
         "limits": terms.limits.model_dump(exclude_unset=True),
         "each_user": terms.each_user.model_dump(exclude_unset=True),
     }
 
 
 def _terms_set_by(terms: Key | Group) -> Json:
-    return terms.model_dump(
-        mode="json", include=set(KEY_TERMS if isinstance(terms, Key) else TERMS), exclude_unset=True
-    )
+    return terms.model_dump(mode="json", include={*KEY_TERMS, *GROUP_TERMS}, exclude_unset=True)
 
 
 def names_of(store: Store, stored: KeysAndBans | None, clients: Iterable[str]) -> dict[str, str]:

@@ -31,18 +31,19 @@ TERMS = MappingProxyType(
     }
 )
 KEY_TERMS = MappingProxyType({**TERMS, "group": str})
+GROUP_TERMS = MappingProxyType({**TERMS, "share_cache": bool})
 EACH_USER = MappingProxyType({"tokens_per_day": int, "tokens_per_month": int, "limits": dict})
 NONE = "none"  # how a flag or a cell spells null
 DEFAULT = "default"  # takes one limit back to the per-IP value, since null lifts it
 
 
 def changed_terms(terms: Json, changes: Json, known: Mapping[str, type] = KEY_TERMS) -> Json:
-    """Applies and checks changes. Null takes a term back to its default. For a group, pass TERMS as `known`."""
+    """Applies and checks changes. Null takes a term back to its default. For a group, pass GROUP_TERMS."""
     changed = _merged(terms, changes, known, "")
     if "expires" in changed:
         changed["expires"] = periods.read_day(changed["expires"], "expires")
     try:
-        as_key("any", "0" * 64, changed)
+        as_key("any", "0" * 64, {name: changed[name] for name in changed if name in KEY_TERMS})
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].replace("Value error, ", "must ").replace("Input should", "must")

@@ -214,6 +214,9 @@ class Terms(Section):
 class Group(Terms):
     """Its keys share its quotas and its weight, and inherit the other terms that they do not set."""
 
+    share_cache: bool = False
+    """Its members share one prefix cache, so each can test a guess at another's prompt."""
+
 
 class Key(Terms):
     key: Secret | None = Field(default=None, repr=False)
@@ -406,8 +409,8 @@ class Settings(Section):
     """Web pages on other origins that may call the API."""
     allow_media_urls: bool = False
     """Let engines fetch images and other media by URL."""
-    separate_caches: bool = False
-    """Keep each key's prefix cache apart, so that none can test a guess at another's prompt."""
+    separate_caches: bool = True
+    """Keep each person's prefix cache apart, so that none can test a guess at another's prompt."""
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
 
     @field_validator("cluster")

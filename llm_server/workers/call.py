@@ -19,7 +19,8 @@ from llm_server.queue import costs
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
-from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
+from llm_server.workers.caches import without_cache_counts
+from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted
 from llm_server.workers.parts import PartRelay
 from llm_server.workers.pausing import is_worth_keeping
 from llm_server.workers.relay import Relay, read_choices
@@ -66,9 +67,10 @@ class BackendCall:
                 if not may_amend or (body := amended(error, payload, self.body, adapter, context)) is None:
                     raise error from None
                 self.body, amendments = body, amendments + 1
-        if payload.cache_salt and not adapter.salts_cache and not isinstance(reply, bytes):
-            return without_cache_counts(reply), usage._replace(cached=0)
         return reply, usage
+
+    def _hides_cache(self, adapter: Adapter) -> bool:
+        return bool(self.payload.cache_salt) and not adapter.salts_cache
 
     def _resumed(self) -> Json:
         forms = self._backend.reasoning if self._backend.continues_chats else None
@@ -117,13 +119,15 @@ class BackendCall:
             raise MalformedOutput("the reply has no results")
         reply["id"] = self.payload.reply_id
         reply["model"] = self.payload.shown_model
-        return reply
+        return without_cache_counts(reply) if self._hides_cache(adapter) else reply
 
     def _stream(self, adapter: Adapter, body: Json, assembler: Assembler | None) -> Relay:
         payload, backend, send, data = self.payload, self._backend, self._channel.send, MessageKind.DATA
         running = adapter.running_usage
         keep_usage = bool((running or CONTINUOUS_USAGE).is_on(body))
-        relay = self.relay = Relay(payload.reply_id, payload.shown_model, payload.sequences, running, keep_usage)
+        relay = self.relay = Relay(
+            payload.reply_id, payload.shown_model, payload.sequences, running, keep_usage, self._hides_cache(adapter)
+        )
         next_charge, silence = 2 if running else TOKENS_PER_CHARGE, self._timeouts.between_tokens
         is_rereading = payload.resumed
         with contextlib.closing(adapter.stream(payload.kind, body)) as stream:

@@ -10,9 +10,9 @@ from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME
 from llm_server.queue.messages import Payload
+from llm_server.workers.caches import kept_apart
 
 MOST_AMENDMENTS = 4
-_SHOW_THE_CACHE = ("timings_per_token", "return_progress", "verbose")  # llama.cpp's
 # What the proxy adds and a reply can do without, with the words by which engines refuse each.
 _DISPENSABLE = (
     ("chat_template_kwargs", re.compile("chat_template_kwargs")),
@@ -36,18 +36,7 @@ def fitted(payload: Payload, body: Json, adapter: Adapter, context: int) -> Json
         body["max_tokens"] = context
     if LIMIT_NAME in payload.chosen and "max_completion_tokens" in body:  # which some servers ignore
         body["max_tokens"] = body.pop("max_completion_tokens")
-    if payload.cache_salt and adapter.salts_cache:
-        body["cache_salt"] = payload.cache_salt
-    elif payload.cache_salt:
-        body = without(body, *_SHOW_THE_CACHE)
-    return body
-
-
-def without_cache_counts(reply: Json | None) -> Json | None:
-    """Hides the counts that would show how much of another's prompt a guess has matched in a shared cache."""
-    if reply and isinstance(usage := reply.get("usage"), dict):
-        return without(reply, "timings") | {"usage": without(usage, "prompt_tokens_details")}
-    return reply
+    return kept_apart(body, payload.cache_salt, adapter.salts_cache) if payload.cache_salt else body
 
 
 def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:

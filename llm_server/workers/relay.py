@@ -8,6 +8,7 @@ from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
+from llm_server.workers.caches import without_cache_counts
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
 _NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')
@@ -24,13 +25,20 @@ class Relay:
     """
 
     def __init__(
-        self, reply_id: str, model: str, sequences: int, running: RunningUsage | None = None, keep_usage: bool = False
+        self,
+        reply_id: str,
+        model: str,
+        sequences: int,
+        running: RunningUsage | None = None,
+        keep_usage: bool = False,
+        hides_cache: bool = False,
     ) -> None:
         self._names = {"id": reply_id, "model": model}
         self._sequences = sequences
         self._finished: set[str] = set()
         self._running = running
         self._keep_usage = keep_usage
+        self._hides_cache = hides_cache
         self._cut = running.pattern.sub if running and not keep_usage else None
         self._swaps: tuple[bytes, bytes, bytes, bytes] | None = None
         self._empty_events = 0
@@ -61,7 +69,8 @@ class Relay:
         """The engine's own count of what has been relayed. With several choices it counts each apart."""
         if self._running is None or self._sequences > 1 or not self._latest:
             return None
-        return self._running.read(jsonio.object_or_none(sse.split(self._latest)[-1]) or {})
+        usage = self._running.read(jsonio.object_or_none(sse.split(self._latest)[-1]) or {})
+        return usage._replace(cached=0) if usage and self._hides_cache else usage
 
     def feed(self, received: bytes) -> bytes:
         events = self._cut(b"", received) if self._cut else received
@@ -100,6 +109,8 @@ class Relay:
         if not self.events:
             self._learn_swaps(data, chunk)
         chunk.update(self._names)
+        if self._hides_cache:
+            chunk = without_cache_counts(chunk)
         self._finished.update(str(choice.get("index")) for choice in choices if choice.get("finish_reason"))
         if isinstance(chunk.get("usage"), dict):
             if not (self._running and choices) or self.has_finished:

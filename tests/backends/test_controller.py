@@ -2,6 +2,7 @@
 
 import base64
 import json
+from unittest.mock import ANY
 
 import pytest
 import requests
@@ -142,7 +143,7 @@ def test_frames_hold_all_the_text_so_far(stack, backend):
     assert growing[-1]["text"] == last["text"]
     assert all(last["text"].startswith(frame["text"]) and frame["finish_reason"] is None for frame in growing)
     assert call(stack, "/worker_generate", **body, echo=False).json() == last | {"text": " 0 1 2"}
-    assert backend.calls[-1].body == {"model": "m", "prompt": "Count", "max_tokens": 3}
+    assert backend.calls[-1].body == {"model": "m", "prompt": "Count", "max_tokens": 3, "cache_salt": ANY}
 
 
 def test_a_prompt_in_the_proxys_template_reaches_the_backend_as_a_chat(stack, backend):

@@ -19,8 +19,6 @@ OWNERS = {
     "unknown": "someone",
 }
 KEYS = [
-    {"name": "ada", "key": "ada-key"},
-    {"name": "bob", "key": "bob-key"},
     {"name": "capped", "key": "capped-key", "limits": {"max_output_tokens": 5}},
 ]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
@@ -40,7 +38,7 @@ def _cluster(module_rig):
     engines["tgi"].routes["/info"] = lambda call: call.json(info)
     engines["sglang"].routes["/detokenize"] = detokenize
     engines["llama-cpp-python"].routes["/openapi.json"] = lambda call: call.json({})
-    settings = {"keys": KEYS, "auth_required": False, "separate_caches": True, "scheduler": {"pause": False}}
+    settings = {"keys": KEYS, "auth_required": False, "scheduler": {"pause": False}}
     return module_rig.stack(*engines.values(), **settings), engines
 
 
@@ -147,29 +145,6 @@ def test_token_ids_are_not_blamed_when_sglang_is_too_busy_to_check_them(proxy, e
     answers = [detokenize, lambda call: call.json({"message": "busy"}, 503)]
     monkeypatch.setitem(engines["sglang"].routes, "/detokenize", lambda call: answers.pop()(call))
     assert proxy.post("/v1/completions", {"model": "sglang", "prompt": [1]}).status_code == 200
-
-
-def test_each_key_has_its_own_salt_whatever_it_sends(proxy, engines):
-    for key in ("ada-key", "ada-key", "bob-key"):
-        proxy.chat(model="vllm", key=key)
-    proxy.chat(model="vllm", key="bob-key", cache_salt=engines["vllm"].calls[0].body["cache_salt"])
-    first, again, *others = (call.body["cache_salt"] for call in engines["vllm"].calls)
-    assert first == again
-    assert first not in others
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_an_engine_without_salts_does_not_say_what_was_cached(proxy, engines, stream):
-    def script(call):
-        call.send("a", "stop")
-        usage = {"prompt_tokens": 9, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 8}}
-        call.write(call._event(choices=[], usage=usage, timings={"cache_n": 8}))
-        call.end()
-
-    engines["llama.cpp"].script = script
-    text = proxy.chat(model="llama.cpp", stream=stream, stream_options={"include_usage": True}).text
-    assert '"prompt_tokens":9' in text
-    assert "cache" not in text
 
 
 TOO_LONG = {

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from unittest.mock import ANY
 
 import pytest
 import requests
@@ -110,7 +111,7 @@ def test_unknown_routes_and_methods_answer_in_json(stack):
 )
 def test_no_spelling_of_the_length_escapes_the_clamp(stack, backend, fields, sent):
     assert stack.chat(**fields).ok
-    assert backend.calls[0].body == {"model": "m", "messages": HI, **sent}
+    assert backend.calls[0].body == {"model": "m", "messages": HI, "cache_salt": ANY, **sent}
 
 
 def test_a_web_page_cannot_use_a_keyless_proxy(stack):

@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -67,7 +68,12 @@ def test_unknown_fields_pass_and_engine_controls_do_not(stack, backend):
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     assert stack.chat(image, key="client-secret", **kept, **dropped).ok
     call = backend.calls[0]
-    assert call.body == {**kept, "model": "org/other", "messages": [{"role": "user", "content": image}]}
+    assert call.body == {
+        **kept,
+        "cache_salt": ANY,
+        "model": "org/other",
+        "messages": [{"role": "user", "content": image}],
+    }
     assert list(call.body["tools"][0]["function"]["parameters"]) == ["z", "a"]
     assert "client-secret" not in str(call.headers)
 

@@ -11,11 +11,13 @@ import shutil
 import pytest
 import yaml
 
-from tests.records.helpers import coming_from, run, verdict
-from tests.support.batches import ended, lines_of, text_in
+from llm_server.records.batches import ENTRIES
+from tests.records.helpers import coming_from, new_key, run, verdict
+from tests.support.batches import chat_line, ended, lines_of, text_in, upload
 from tests.support.installs import REPOSITORY
 from tests.support.processes import RedisServer
 from tests.support.scripted import counting
+from tests.support.waiting import wait_until
 
 FIXTURE = REPOSITORY / "tests/records/fixtures/0.2.0"
 SITE = json.loads((FIXTURE / "site.json").read_text())
@@ -73,6 +75,17 @@ def without_expiry(path, text):
     return text if path.endswith("/content") else json.loads(text) | {"expires_at": None}
 
 
+def reached(proxy, name, **who):
+    """The ways in which a caller gets at something of this person's."""
+    (response,), replies = objects_of(name, "responses"), PEOPLE[name]["replies"]
+    listed = proxy.get("/v1/files", **who).text + proxy.get("/v1/batches", **who).text
+    ways = [path for path in replies if proxy.get(path, **who).ok or path.split("/")[3] in listed]
+    for item in (*response["output"], *json.loads(replies[f"/v1/responses/{response['id']}/input_items"])["data"]):
+        if proxy.post("/v1/responses/input_tokens", {"input": [{"id": item["id"]}]}, **who).ok:
+            ways.append(item["id"])
+    return ways
+
+
 def test_the_records_are_whole(config):
     path, redis = config
     fill(redis)
@@ -125,3 +138,42 @@ def test_an_unfinished_batch_runs_only_what_it_lacks(proxy, engine):
 def test_a_background_stream_goes_on(proxy):
     events = proxy.openai(PEOPLE["in the file"]["key"]).responses.retrieve(SITE["running_response"], stream=True)
     assert "".join(getattr(event, "delta", "") for event in events) == counting(6)
+
+
+def test_a_list_has_the_old_and_the_new_in_order(proxy):
+    client = proxy.openai(PEOPLE["managed"]["key"])
+    ids = [*sorted(file["id"] for file in objects_of("managed", "files")), upload(client, [chat_line("a")]).id]
+    assert [file.id for file in client.files.list(order="asc", limit=3)] == ids
+    assert [file.id for file in client.files.list(limit=2)] == ids[::-1]
+
+
+def test_an_input_item_can_be_referred_to(proxy):
+    assert len(reached(proxy, "managed", **credentials("managed"))) == len(PEOPLE["managed"]["replies"]) + 2
+
+
+def test_a_key_that_already_had_a_revoked_ones_name_loses_its_things(proxy):
+    assert reached(proxy, "revoked", **credentials("successor")) == []
+
+
+@pytest.mark.parametrize("name", ["user in a header", "user in the body"])
+def test_another_user_of_the_key_gets_nothing(proxy, name):
+    assert reached(proxy, name, key="key-of-site", headers={"X-OpenWebUI-User-Id": "other"}) == []
+
+
+def test_keys_that_get_a_name_after_the_upgrade_get_nothing(rig, tmp_path):
+    proxy = upgrade(rig, rig.backend(), tmp_path)
+    run(proxy.path, "keys", "revoke", "bob")
+    bobs = new_key(proxy, "bob")
+    proxy.fronts.pop().terminate()
+    proxy.save(keys=[{"name": "ann", "key": "a-new-key"}])
+    proxy.add_front()
+    wait_until(lambda: "ann" in proxy.get("/v1/usage", key="a-new-key").text, "the key to be known")
+    assert reached(proxy, "managed", key=bobs) == []
+    assert reached(proxy, "in the file", key="a-new-key") == []
+
+
+def test_results_that_came_after_a_revocation_are_not_the_next_keys(proxy):
+    late, redis = objects_of("revoked", "batches")[0]["output_file_id"], proxy.redis.client
+    successors_time = objects_of("successor", "batches")[0]["created_at"]
+    redis.hset(ENTRIES, late, json.dumps(json.loads(redis.hget(ENTRIES, late)) | {"created": successors_time}))
+    assert proxy.get(f"/v1/files/{late}", **credentials("successor")).status_code == 404

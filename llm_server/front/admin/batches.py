@@ -24,7 +24,9 @@ def list_batches() -> Response:
     records = current_batches().records
     batches = {batch.id: batch for batch in reversed(records.unfinished())}
     batches |= {batch.id: batch for batch in itertools.islice(records.listed(Batch, None), NEWEST)}
-    shown = [_shown(batch) for batch in batches.values()]
+    members = [batch.client for batch in batches.values() if batch.client.startswith("user:")]
+    names = current_context().gateway.records.names_of(members) if members else {}
+    shown = [_shown(batch) | {"name": names.get(batch.client)} for batch in batches.values()]
     return json_response({"enabled": current_context().settings.batches.enabled, "batches": shown})
 
 

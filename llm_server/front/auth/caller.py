@@ -13,6 +13,7 @@ from llm_server.front.auth.roster import OTHERS, OTHERS_NAME, Roster, shown, use
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.records.grants import Account, account
+from llm_server.records.owners import Heirs, Owner, opaque_id
 from llm_server.settings.model import Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
@@ -33,17 +34,46 @@ class Caller:
     max_output_tokens: int | None
     user: str = ""  # a hash of the user behind a per_user key
     digest: str = dataclasses.field(default="", repr=False)  # the SHA-256 of the key
-    user_id: str = ""  # the person: that user, or the key's owner
+    holder: str = ""  # of the key; see `holder_id`
+    token: str = dataclasses.field(default="", repr=False)  # a hash of what a client without a key sent as one
+    user_id: str = ""  # that user, or the key's owner, as the admin knows them
     user_name: str = ""
     user_email: str = ""
     group: str | None = None
+    shares_cache: bool = False  # with its group
     accounts: tuple[Account, ...] = ()  # what its tokens count against, the narrowest first
     roster: Roster | None = dataclasses.field(default=None, repr=False, compare=False)
+    heirs: Heirs | None = dataclasses.field(default=None, repr=False, compare=False)  # None without a key
+
+    @property
+    def person(self) -> str:
+        """The unit of privacy: who may see what was stored, asked or cached. No name stands for it."""
+        return opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
+
+    @property
+    def owner(self) -> Owner:
+        """The owner of what it stores."""
+        return Owner(self._limited_id, self.person)
+
+    @property
+    def owner_by_name(self) -> Owner:
+        """The owner that 0.2.0 gave what it stored. Others may have had the name, so see `owns`."""
+        return Owner(self.id, self.user)
+
+    def owns(self, owner: Owner, created: float) -> bool:
+        """Whether a thing that was stored for `owner` is this person's. May raise RecordsUnavailable."""
+        if owner == self.owner_by_name:
+            return self.heirs is None or created >= self.heirs.since(self.id, self.holder)
+        return owner == self.owner
+
+    @property
+    def _limited_id(self) -> str:
+        return self.user_id if self.user_id and not self.user else self.id
 
     @property
     def queue_id(self) -> str:
         """The unit of limits. All the keys that one person has made are one."""
-        return redis_keys.safe(self.user_id if self.user_id and not self.user else self.id)
+        return redis_keys.safe(self._limited_id)
 
     @property
     def share_id(self) -> str:
@@ -70,7 +100,7 @@ class Caller:
 
     @property
     def is_one_person(self) -> bool:
-        """Whether a single person is behind it. People share IPs, and a front end's users share its key."""
+        """Whether `person` is surely one. People share IPs and made-up keys, and a front end's users share its key."""
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
@@ -82,7 +112,7 @@ class Caller:
         """Acting for a user of its front end. The first that is named stands: a header's, else the body's."""
         if not user or not isinstance(user, str) or self.user or self.key is None or not self.key.per_user:
             return self
-        digest = hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
+        digest = user_digest(user)
         return self.as_hashed_user(digest, shown(name) or shown(email) or shown(user) or digest, shown(email))
 
     def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
@@ -107,9 +137,14 @@ class Caller:
         """What `Identifier.restore` needs, for work that outlasts its request."""
         return {
             "digest": self.digest,
+            "token": self.token,
             "address": str(self.address),
             "user": [self.user, self.user_name, self.user_email],
         }
+
+
+def user_digest(user: str) -> str:
+    return hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
 
 
 def spellings(model: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from llm_server.front.auth.roster import Roster
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.records.grants import Account, Grant
+from llm_server.records.owners import Heirs, holder_id, opaque_id
 from llm_server.settings.model import LOWEST_PRIORITY, Settings, key_digest
 
 log = logging.getLogger(__name__)
@@ -28,16 +29,18 @@ _LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
 
 
 class Identifier:
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, heirs: Heirs) -> None:
         self.access = access
+        self._heirs = heirs
         self._has_warned_of_forwarding = False
 
     def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
         """The caller that the headers name, or ApiError. `offered_key` is for protocols that carry it elsewhere."""
-        caller = self._named_in(
-            environ, settings, self.access.find_key(offered_key or key_in_headers(environ), settings)
-        )
+        secret = offered_key or key_in_headers(environ)
+        caller = self._named_in(environ, settings, self.access.find_key(secret, settings))
         self.access.confirm(caller, settings)
+        if secret and caller.key is None:
+            caller = dataclasses.replace(caller, token=opaque_id("token", secret))
         if (asked := environ.get("HTTP_X_PRIORITY")) is not None:
             caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
         return caller
@@ -52,6 +55,8 @@ class Identifier:
         if stored["digest"] and not caller.digest:
             self.access.require_records(settings)
             caller = dataclasses.replace(caller, digest=stored["digest"])
+        if token := stored.get("token"):
+            caller = dataclasses.replace(caller, token=token)
         caller = caller.as_hashed_user(*stored["user"])
         self.access.confirm(caller, settings)
         return caller
@@ -66,7 +71,7 @@ class Identifier:
     def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
         grant = self.access.grants(settings).of_key(digest) if digest else None
         return (
-            _key_holder(grant, digest, address, settings, self.access.roster)
+            _key_holder(grant, digest, address, settings, self.access.roster, self._heirs)
             if grant
             else _anonymous(address, settings)
         )
@@ -106,7 +111,9 @@ def _anonymous(address: Address, settings: Settings) -> Caller:
     return Caller(client, address, None, 0, 1, settings.anonymous_models, **limits, accounts=accounts)
 
 
-def _key_holder(grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster) -> Caller:
+def _key_holder(
+    grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster, heirs: Heirs
+) -> Caller:
     key, owner = grant.key, grant.owner
     fields: dict[str, Any] = _limits_per_ip(settings)
     if key.system:
@@ -115,6 +122,8 @@ def _key_holder(grant: Grant, digest: str, address: Address, settings: Settings,
     if owner:
         fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
     fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}
+    fields |= {"holder": holder_id(digest, owner.id if owner else None), "heirs": heirs}
+    fields["shares_cache"] = grant.group is not None and grant.group.share_cache
     return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
 
 

@@ -29,8 +29,8 @@ def new_batch(body: Json, file: File, caller: Caller, settings: Settings) -> Bat
     asked = optional(optional(body, "output_expires_after", dict) or {}, "seconds", int, where)
     return Batch(
         id=Batch.new_id(),
-        client=caller.id,
-        user=caller.user,
+        client=caller.owner.client,
+        user=caller.owner.user,
         created=now,
         kept_until=deadline + storage.kept_seconds(settings),
         caller=caller.stored(),
@@ -46,7 +46,7 @@ def new_batch(body: Json, file: File, caller: Caller, settings: Settings) -> Bat
 
 
 def refuse_too_many(unfinished: list[Batch], caller: Caller) -> None:
-    if sum(batch.client == caller.id for batch in unfinished) >= MOST_UNFINISHED_PER_CLIENT:
+    if sum(batch.client == caller.owner.client for batch in unfinished) >= MOST_UNFINISHED_PER_CLIENT:
         problem = f"You have {MOST_UNFINISHED_PER_CLIENT} unfinished batches"
     elif len(unfinished) >= MOST_UNFINISHED:
         problem = f"The server has {MOST_UNFINISHED} unfinished batches"

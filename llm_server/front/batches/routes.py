@@ -1,6 +1,8 @@
 """The routes of OpenAI's Files and Batches. What belongs to somebody else answers as if it did not exist."""
 
+import heapq
 import time
+from collections.abc import Iterator
 from typing import TypeVar
 
 from flask import Blueprint, Response, request
@@ -16,7 +18,7 @@ from llm_server.front.http.responses import json_response
 from llm_server.front.inference.rate import count_against_rate
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import required
-from llm_server.records.batches import Batch, File, Owner
+from llm_server.records.batches import Batch, File
 
 E = TypeVar("E", File, Batch)
 
@@ -33,7 +35,7 @@ def upload_file() -> Response:
 
 @routes.get("/files")
 def list_files() -> Response:
-    files = current_batches().records.listed(File, _owner(), request.args.get("after", ""), wants_oldest_first())
+    files = _all_own(File, wants_oldest_first())
     wanted = (file for file in files if _is_shown(file) and request.args.get("purpose") in (None, file.purpose))
     return page_of(map(file_object, wanted), 10_000, 10_000)
 
@@ -77,8 +79,7 @@ def create_batch() -> Response:
 
 @routes.get("/batches")
 def list_batches() -> Response:
-    batches = current_batches().records.listed(Batch, _owner(), request.args.get("after", ""))
-    return page_of(map(batch_object, batches), 20, 100)
+    return page_of(map(batch_object, _all_own(Batch)), 20, 100)
 
 
 @routes.get("/batches/<batch_id>")
@@ -98,9 +99,14 @@ def _admit(context: RequestContext) -> None:
     count_against_rate(context.gateway.queue, context.caller, context.settings)
 
 
-def _owner() -> Owner:
-    caller = current_context().caller
-    return Owner(caller.id, caller.user)
+def _all_own(kind: type[E], oldest_first: bool = False) -> Iterator[E]:
+    caller, records, after = current_context().caller, current_batches().records, request.args.get("after", "")
+    lists = (records.listed(kind, owner, after, oldest_first) for owner in (caller.owner, caller.owner_by_name))
+    return filter(_is_own, heapq.merge(*lists, key=lambda entry: entry.id, reverse=not oldest_first))
+
+
+def _is_own(entry: File | Batch) -> bool:
+    return current_context().caller.owns(entry.owner, entry.asked_for)
 
 
 def _is_shown(entry: File | Batch) -> bool:
@@ -109,7 +115,7 @@ def _is_shown(entry: File | Batch) -> bool:
 
 def _own(kind: type[E], entry_id: str) -> E:
     entry = current_batches().records.get(kind, entry_id)
-    if entry is None or entry.owner != _owner() or not _is_shown(entry):
+    if entry is None or not _is_own(entry) or not _is_shown(entry):
         noun = kind.__name__.lower()
         raise ApiError(404, f"You have no {noun} with the id {entry_id[:64]!r}. It may have expired.", "not_found")
     return entry

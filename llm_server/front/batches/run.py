@@ -106,7 +106,7 @@ class BatchRun:
         feeder = Feeder(self._gateway, self._folder, self._batch, plan, journal, self._news.set)
         try:
             for models in self._windows.side_by_side(plan.by_model):
-                feeder.start(models, lambda model: self._windows.of(self._batch.owner, model))
+                feeder.start(models, lambda model: self._windows.of(self._batch, model))
             while self._should_run() and not feeder.is_done:
                 self._news.clear()
                 self._checkpoint(feeder, journal)

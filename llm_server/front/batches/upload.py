@@ -38,8 +38,8 @@ def receive_file(context: RequestContext, batches: Batches) -> File:
     name = File.new_id()
     reserved = File(
         id=name,
-        client=caller.id,
-        user=caller.user,
+        client=caller.owner.client,
+        user=caller.owner.user,
         created=now,
         kept_until=now + LONGEST_SECONDS,
         bytes=declared,

@@ -7,7 +7,7 @@ from gevent.event import Event
 from gevent.lock import Semaphore
 
 from llm_server.front.gateway import Gateway
-from llm_server.records.batches import Owner
+from llm_server.records.batches import Batch
 
 MOST_WAITING = 64
 MOST_BYTES = 16 * 2**20
@@ -40,14 +40,15 @@ class Window:
 
 
 class Windows:
-    """All of one owner's batches on one model share a window, so more batches win no more of the queue."""
+    """A client's or a user's batches on one model share a window, so more of them win no more of the queue."""
 
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._in_use: weakref.WeakValueDictionary[tuple[Owner, str], Window] = weakref.WeakValueDictionary()
+        self._in_use: weakref.WeakValueDictionary[tuple[str, str, str], Window] = weakref.WeakValueDictionary()
 
-    def of(self, owner: Owner, model: str) -> Window:
-        return self._in_use.setdefault((owner, model), Window(lambda: self._size(model)))
+    def of(self, batch: Batch, model: str) -> Window:
+        user = batch.caller["user"][0]  # not its owner, since a client without a key can be any number of those
+        return self._in_use.setdefault((batch.client, user, model), Window(lambda: self._size(model)))
 
     def _size(self, model: str) -> int:
         """A line for every slot, and some more that are prefetched or wait, so that no slot idles."""

@@ -31,11 +31,11 @@ class OpenRequests:
         self._by_id.pop(request_id, None)
 
     def matching(self, match: dict[str, str]) -> list[Inference]:
-        """Those whose `request`, `client`, `user` and `tag` equal the values that are given."""
+        """Those whose `request`, `client`, `person` and `tag` equal the values that are given."""
 
         def names_of(inference: Inference) -> dict[str, str]:
             caller = inference.prepared.caller
-            return {"request": inference.id, "client": caller.id, "user": caller.user, "tag": inference.tag}
+            return {"request": inference.id, "client": caller.id, "person": caller.person, "tag": inference.tag}
 
         return [inference for inference in self if match.items() <= names_of(inference).items()]
 

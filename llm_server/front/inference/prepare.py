@@ -1,13 +1,13 @@
 """A request made ready for the queue: checked, given a model, and measured."""
 
 import dataclasses
-import hashlib
 import time
 from typing import NamedTuple
 
 from llm_server.front.accounts.quotas import quotas_of
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
+from llm_server.front.inference.cache_salt import take_cache_salt
 from llm_server.front.inference.continuation import Prefill
 from llm_server.front.inference.defaults import with_defaults
 from llm_server.front.inference.model_choice import choose_model
@@ -77,6 +77,7 @@ class PreparedRequest(NamedTuple):
             client=apart + caller.queue_id,
             share=apart + caller.share_id,
             user=caller.user,
+            person=caller.person,
             model=redis_keys.safe(requirements.model),
             priority=caller.priority,
             background=self.background or None,
@@ -138,7 +139,7 @@ def prepare(
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
     fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
     fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
-    chosen, salt = _take_chosen_fields(request, caller), _cache_salt(request, caller, settings)
+    chosen, salt = _take_chosen_fields(request, caller), take_cache_salt(request, caller, settings)
     requirements = Requirements(
         model,
         least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
@@ -182,10 +183,3 @@ def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:
     if request.max_tokens and (caller.max_output_tokens or quotas_of(caller)):
         chosen += [LIMIT_NAME, "max_tokens"] if request.max_tokens == caller.max_output_tokens else [LIMIT_NAME]
     return tuple(chosen)
-
-
-def _cache_salt(request: Request, caller: Caller, settings: Settings) -> str:
-    """A client's own salt can divide its cache further, but never lead into another's."""
-    if not settings.separate_caches or not request.endpoint.generates_text:
-        return ""
-    return hashlib.sha256(ascii((caller.id, request.body.pop("cache_salt", None))).encode()).hexdigest()[:32]

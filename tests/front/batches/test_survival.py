@@ -77,7 +77,9 @@ def test_a_batch_and_the_command_that_follows_it_outlive_a_kill_of_everything(ri
     go_on, output = stop_half_way(backend := rig.backend()), tmp_path / "out.jsonl"
     (tmp_path / "in.jsonl").write_bytes(jsonl(LINES))
     serve = Serve(tmp_path, backend)
-    command = subprocess.Popen([*LLM_SERVER, "batch", "run", tmp_path / "in.jsonl", "-o", output, "--url", serve.url])
+    command = subprocess.Popen(
+        [*LLM_SERVER, "batch", "run", tmp_path / "in.jsonl", "-o", output, "--url", serve.url, "--key", "none"]
+    )
     try:
         client = openai.OpenAI(base_url=f"{serve.url}/v1", api_key="none")
         (batch,) = wait_until(lambda: client.batches.list().data, "the command to start its batch", 60)

@@ -226,6 +226,7 @@ def test_a_request_like_claude_codes(stack, backend):
         "stream",
         "stream_options",
         "reasoning_effort",
+        "cache_salt",
     }
 
 

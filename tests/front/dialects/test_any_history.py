@@ -172,7 +172,7 @@ def test_a_response_with_automatic_truncation_loses_its_oldest_turns(stack, back
     assert stack.post("/v1/responses", asked).status_code == 400
     response = stack.post("/v1/responses", asked | {"truncation": "auto"})
     assert backend.calls[-1].body["messages"] == [HELLO]
-    assert response.json()["id"] == f"resp_{response.headers['X-Request-Id']}"
+    assert response.json()["output"][0]["content"][0]["text"]
 
 
 def test_half_a_character_does_not_reach_the_engine(stack, backend):

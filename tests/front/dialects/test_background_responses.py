@@ -240,9 +240,9 @@ def test_a_frozen_front_that_wakes_after_the_end_counts_nothing(stack, backend, 
     try:
         wait_until(lambda: len(backend.calls) == 2, "the other front to take over")
         go_on.set()
-        *_, last = rest_after(there, first)
+        rest_after(there, first)
     finally:
         stack.fronts[0].signal_group(signal.SIGCONT)
-    request = f"request id={last.response.id.removeprefix('resp_')} "
+    request = f"request id={stream.response.headers['X-Request-Id']} "
     logged = wait_until(lambda: [line for line in stack.fronts[0].log.splitlines() if request in line], "its log line")
     assert " prompt_tokens=0 tokens=0 " in logged[0]

@@ -1,5 +1,7 @@
 """One shape of ranking, whichever engine scores the documents, and the kind of model that each engine reports."""
 
+from unittest.mock import ANY
+
 import pytest
 
 DOCUMENTS = ["a car", "a cat", "a kitten"]
@@ -73,7 +75,8 @@ def test_every_engine_gives_the_same_ranking(cluster, engine):
     assert reply["usage"]["total_tokens"] == (4 if engine == "tei" else 21)  # TEI counts none
     path, field = ENGINES[engine][1]
     assert backends[engine].asked.path == path
-    assert backends[engine].asked.body == {"model": engine, "query": "cat", field: DOCUMENTS}
+    salt = {"cache_salt": ANY} if engine in ("vllm", "sglang") else {}
+    assert backends[engine].asked.body == {"model": engine, "query": "cat", field: DOCUMENTS, **salt}
 
 
 @pytest.mark.parametrize("path", ["/rerank", "/v2/rerank"])

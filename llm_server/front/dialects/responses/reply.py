@@ -30,18 +30,21 @@ class ReplyPlan(NamedTuple):
 
 
 class ResponseWriter:
-    """Writes a Response. Use `whole` for a plain reply. The other methods give the next bytes of a stream."""
+    """Writes a Response. Use `whole` for a plain reply. The other methods give the next bytes of a stream.
 
-    def __init__(self, request_id: str, model: str, created: int, asked: Json, plan: ReplyPlan) -> None:
-        self._request_id = request_id
+    Its id and those of its items are made from `stem`.
+    """
+
+    def __init__(self, stem: str, model: str, created: int, asked: Json, plan: ReplyPlan) -> None:
+        self._stem = stem
         self._toolbox = plan.toolbox
         self._compacts = plan.compacts
-        head = {"id": f"resp_{request_id}", "object": "response", "created_at": created, **echo(asked)}
+        head = {"id": f"resp_{stem}", "object": "response", "created_at": created, **echo(asked)}
         self._head = jsonio.dumps(head)  # it holds the tools and instructions, and the request may have long to wait
         self.model = model
         included = asked.get("include")
         self._seals_reasoning = not head["store"] or (isinstance(included, list) and _SEALED in included)
-        self._reader = PartReader(CallIds(request_id, "call", plan.taken_ids))
+        self._reader = PartReader(CallIds(stem, "call", plan.taken_ids))
         self._logprobs_sent = 0  # of the open part
         self._numbers = itertools.count()
         self._is_created = self._has_started = False
@@ -95,7 +98,7 @@ class ResponseWriter:
     def _finished(self, usage: Usage) -> Json:
         counts = _usage(usage, self._reader.reasoning_tokens(usage))
         if self._compacts:
-            output = [_compaction(self._request_id, summary_in(self._reader.parts))]
+            output = [_compaction(self._stem, summary_in(self._reader.parts))]
             self.last = self.snapshot("completed", usage=counts, completed_at=int(time.time()), output=output)
         elif reason := _CUT_SHORT.get(self._reader.finish_reason):
             self.last = self.snapshot("incomplete", usage=counts, incomplete_details={"reason": reason})
@@ -175,7 +178,7 @@ class ResponseWriter:
         return {"type": "function_call", **call, "arguments": text}
 
     def _id(self, part: Part) -> str:
-        return f"{_ID_PREFIXES[part.kind]}_{self._request_id}_{part.index}"
+        return f"{_ID_PREFIXES[part.kind]}_{self._stem}_{part.index}"
 
     def _is_sent_whole(self, part: Part) -> bool:
         return part.kind == "call" and self._toolbox.find(part.name).kind != "function"
@@ -189,10 +192,10 @@ class ResponseWriter:
         return sse.named_event(kind, {"type": kind, "sequence_number": next(self._numbers), **fields})
 
 
-def _compaction(request_id: str, summary: str) -> Json:
+def _compaction(stem: str, summary: str) -> Json:
     if not summary:
         raise ApiError(502, "The model wrote no summary. Try again, or with another model.", "compaction_failed")
-    return {"type": "compaction", "id": f"cmp_{request_id}", "encrypted_content": seal(summary), "created_by": None}
+    return {"type": "compaction", "id": f"cmp_{stem}", "encrypted_content": seal(summary), "created_by": None}
 
 
 def error_body(error: ApiError) -> Json:

@@ -11,7 +11,7 @@ from llm_server.front.dialects.responses.request import to_chat
 from llm_server.front.dialects.responses.stored.background import BackgroundResponse
 from llm_server.front.dialects.responses.stored.foreground import StoringWriter
 from llm_server.front.dialects.responses.stored.listing import listed_item
-from llm_server.front.dialects.responses.stored.lookup import find, ref_of, resolve, why_gone
+from llm_server.front.dialects.responses.stored.lookup import find, new_ref, resolve, why_gone
 from llm_server.front.dialects.responses.stored.reading import read_events
 from llm_server.front.dialects.responses.stored.service import current_responses
 from llm_server.front.dialects.responses.stored.turn import Turn, read_turn
@@ -43,11 +43,11 @@ def create_response() -> Response:
 
 
 def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Response:
-    gateway, caller = context.gateway, context.caller
-    ref = ref_of(caller, f"resp_{context.id}")
+    gateway, caller = context.gateway, context.caller.as_user(turn.asked.get("user"))
+    ref = new_ref(caller)
     with current_responses().tasks.beginning(ref.task, lambda: response.run()):
         inference = context.inference = gateway.open(context.id, caller, "chat", fitted(gateway, caller, chat), ref.id)
-        response = BackgroundResponse.new(gateway, ref, caller.user, turn, inference)
+        response = BackgroundResponse.new(gateway, ref, caller.person, turn, inference)
         queued = response.begin(caller, turn.asked, inference)
     return _stream(context, ref, -1) if turn.asked.get("stream") else json_response(queued)
 
@@ -59,10 +59,9 @@ def get_response(response_id: str) -> Response:
         return json_response(stored.response)
     if not stored.has_events:
         raise bad_field("stream", "works only for a response that was created with 'background' and 'stream' both true")
-    ref = ref_of(context.caller, response_id)
-    if current_responses().news.readers_of(ref.client) >= MAX_READERS:
+    if current_responses().news.readers_of(stored.ref.client) >= MAX_READERS:
         raise ApiError(429, f"You are reading {MAX_READERS} streams. Close some.", "too_many_streams", retry_after=1)
-    return _stream(context, ref, number_in_query("starting_after", -1, -1, 2**53))
+    return _stream(context, stored.ref, number_in_query("starting_after", -1, -1, 2**53))
 
 
 def _stream(context: RequestContext, ref: Ref, after: int) -> Response:
@@ -79,16 +78,16 @@ def cancel_response(response_id: str) -> Response:
     if not stored.response["background"]:
         raise ApiError(400, "Only a background response can be cancelled, and this one has ended.", "invalid_request")
     if stored.is_running:
-        current_responses().cancel(ref_of(current_context().caller, response_id))
+        current_responses().cancel(stored.ref)
     return json_response(_own(response_id).response)
 
 
 @routes.delete("/<response_id>")
 def delete_response(response_id: str) -> Response:
-    responses, ref = current_responses(), ref_of(current_context().caller, response_id)
-    if _own(response_id).is_running:
-        responses.cancel(ref)
-    responses.store.drop(ref)
+    responses, stored = current_responses(), _own(response_id)
+    if stored.is_running:
+        responses.cancel(stored.ref)
+    responses.store.drop(stored.ref)
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 

@@ -60,7 +60,9 @@ class BackgroundResponse:
     @classmethod
     def new(cls, gateway: Gateway, ref: Ref, user: str, turn: Turn, inference: Inference) -> Self:
         prepared = inference.prepared
-        writer = ResponseWriter(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.plan)
+        writer = ResponseWriter(
+            ref.id.removeprefix("resp_"), prepared.shown_model, prepared.created, turn.asked, turn.plan
+        )
         return cls(gateway, ref, user, turn, writer, secrets.token_hex(8))
 
     @classmethod

@@ -3,7 +3,7 @@
 import contextlib
 
 from llm_server.front.dialects.responses.reply import ResponseWriter
-from llm_server.front.dialects.responses.stored.lookup import ref_of
+from llm_server.front.dialects.responses.stored.lookup import new_ref
 from llm_server.front.dialects.responses.stored.turn import Turn, room_in
 from llm_server.front.http.context import RequestContext
 from llm_server.front.inference.lifecycle import Inference
@@ -17,7 +17,10 @@ class StoringWriter(ResponseWriter):
 
     def __init__(self, context: RequestContext, inference: Inference, turn: Turn) -> None:
         prepared = inference.prepared
-        super().__init__(inference.id, prepared.shown_model, prepared.created, turn.asked, turn.plan)
+        self._person, self._ref = prepared.caller.person, new_ref(prepared.caller)
+        super().__init__(
+            self._ref.id.removeprefix("resp_"), prepared.shown_model, prepared.created, turn.asked, turn.plan
+        )
         self._context = context
         self._inputs = turn.inputs
 
@@ -29,9 +32,8 @@ class StoringWriter(ResponseWriter):
 
     def _store(self, response: Json) -> bool:
         """Returns whether it was stored. The client gets the reply either way."""
-        caller, settings = self._context.caller, self._context.settings
+        settings = self._context.settings
         store, seconds = ResponseStore(self._context.gateway.link), settings.responses.keep_hours * 3600
         with contextlib.suppress(QueueUnavailable):
-            ref = ref_of(caller, response["id"])
-            return store.save(ref, caller.user, self._inputs, response, room_in(settings), seconds) == "done"
+            return store.save(self._ref, self._person, self._inputs, response, room_in(settings), seconds) == "done"
         return False

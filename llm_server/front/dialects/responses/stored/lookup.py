@@ -1,33 +1,43 @@
 """Finds a client's stored responses, and the items that a request refers to."""
 
 import re
+import secrets
 from typing import Any
 
-from llm_server.front.auth.caller import Caller
+from llm_server.front.auth.caller import Caller, user_digest
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.responses import Ref, ResponseStore, Stored
+from llm_server.records.owners import Owner
 from llm_server.settings.model import MEGABYTE, Settings
 
 MAX_ITEMS = 4096  # of one stored conversation, which a script walks in one go
 _ID = re.compile(r"resp_[0-9a-f]{24}")
+_OUTPUT_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_[0-9]+")
 
 
-def ref_of(caller: Caller, response_id: str) -> Ref:
-    return Ref(response_id, redis_keys.safe(caller.id))
+def new_ref(caller: Caller) -> Ref:
+    """Its id has nothing to do with its request's, which the queue, the history and the log show."""
+    return Ref(f"resp_{secrets.token_hex(12)}", redis_keys.safe(caller.owner.client))
 
 
 def find(store: ResponseStore, caller: Caller, response_id: str, with_inputs: bool = False) -> Stored | None:
     """The caller's response. Somebody else's is not found, just as one that never was."""
-    stored = store.read(ref_of(caller, response_id), with_inputs) if _ID.fullmatch(response_id) else None
-    return stored if stored and stored.user == caller.user else None
+    for client in dict.fromkeys((caller.owner.client, caller.id)) if _ID.fullmatch(response_id) else ():
+        if stored := store.read(Ref(response_id, redis_keys.safe(client)), with_inputs):
+            named = stored.response["user"]  # 0.2.0 stored the user of a header, but not that of the body
+            users = (stored.user,) if stored.user or not named else ("", user_digest(named))
+            is_own = any(caller.owns(Owner(client, user), stored.response["created_at"]) for user in users)
+            return stored if is_own else None
+    return None
 
 
 def resolve(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[list[Json], Any]:
     """The items of the earlier turns, and this one's own. An `input` of the wrong type is left for `to_chat`."""
+    caller = caller.as_user(body.get("user"))
     previous, given = optional(body, "previous_response_id", str), body.get("input")
     earlier = _conversation_of(store, caller, settings, previous) if previous else []
     if isinstance(given, str):
@@ -61,16 +71,33 @@ def _with_references_filled(store: ResponseStore, caller: Caller, settings: Sett
         raise turned_off(f"input[{min(ids)}].id", "Set 'store' to false, so that your client sends the item itself")
     if len(ids) > MAX_ITEMS:
         raise bad_field("input", f"may refer to at most {MAX_ITEMS} items")
-    most = settings.limits.body_mb
-    if (found := store.read_items(redis_keys.safe(caller.id), caller.user, [*ids.values()], most * MEGABYTE)) is None:
-        raise ApiError(413, f"The items that 'input' refers to are over {most:g} MB (limits.body_mb).", "too_large")
-    items = list(given)
-    for index, data in zip(ids, found, strict=True):
-        if not data:
+    most, items = settings.limits.body_mb, list(given)
+    found = store.read_items(redis_keys.safe(caller.owner.client), caller.person, [*ids.values()], most * MEGABYTE)
+    if found is None:
+        raise _too_large(most)
+    left = most * MEGABYTE
+    for index, own in zip(ids, found, strict=True):
+        if not (data := own or _item_by_name(store, caller, ids[index], most * MEGABYTE)):
             message = f"Item with id {ids[index][:64]!r} not found. {why_gone(settings)}"
             raise ApiError(404, message, "item_not_found", param=f"input[{index}].id")
+        if (left := left - len(data)) < 0:
+            raise _too_large(most)
         items[index] = jsonio.loads(data)
     return items
+
+
+def _item_by_name(store: ResponseStore, caller: Caller, item_id: str, most_bytes: float) -> bytes | None:
+    """An item that 0.2.0 stored. It is the caller's if its response is, or if all under the caller's name is."""
+    client, source = redis_keys.safe(caller.id), _OUTPUT_ID.fullmatch(item_id)
+    stored = find(store, caller, f"resp_{source[1]}") if source else None
+    if not stored and not caller.owns(caller.owner_by_name, store.oldest(client)):
+        return None
+    found = store.read_items(client, stored.user if stored else caller.user, [item_id], most_bytes)
+    return found[0] if found else None
+
+
+def _too_large(most: float) -> ApiError:
+    return ApiError(413, f"The items that 'input' refers to are over {most:g} MB (limits.body_mb).", "too_large")
 
 
 def _is_reference(item: Json) -> bool:

@@ -8,7 +8,7 @@ import { inConfig, link, statusColumn, tokenColumns } from "./cells.js";
 import { confirm, field, input, openForm } from "./dialogs.js";
 import { listing } from "./listing.js";
 import { admin, change } from "./session.js";
-import { changedTerms, describeTerms, termFields } from "./terms.js";
+import { cacheField, changedTerms, describeTerms, termFields } from "./terms.js";
 
 const REFRESH_MS = 10_000;
 
@@ -46,14 +46,14 @@ const LIST = {
 
 const actions = {
   newGroup() {
-    openForm("New group", [sharing(), field("Name", input("name", { required: "" })), termFields()], { yes: "Create group" }, async (form) => {
+    openForm("New group", [sharing(), field("Name", input("name", { required: "" })), termFields(), cacheField()], { yes: "Create group" }, async (form) => {
       const name = form.elements.name.value.trim();
       saved(name, await change("POST", "groups", { name, ...changedTerms(form) }));
     });
   },
   editGroup({ name }) {
     const group = latest.find((each) => each.name === name && each.source !== "config");
-    openForm(`Edit ${name}`, [sharing(), termFields(group.own_terms, group)], { yes: "Save" }, async (form) => {
+    openForm(`Edit ${name}`, [sharing(), termFields(group.own_terms, group), cacheField(group.own_terms)], { yes: "Save" }, async (form) => {
       saved(name, await change("PATCH", pathOf(name), changedTerms(form)));
     });
   },

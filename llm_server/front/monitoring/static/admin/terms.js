@@ -21,6 +21,7 @@ export function describeTerms(terms) {
     ...Object.entries(LIMITS).map(limit),
     terms.system && "system",
     terms.per_user && "many people",
+    terms.share_cache && "shared cache",
     each_user?.tokens_per_day && `${whole(each_user.tokens_per_day)} a day each`,
     each_user?.tokens_per_month && `${whole(each_user.tokens_per_month)} a month each`,
     expires && `until ${expires}`,
@@ -32,16 +33,19 @@ const valueAt = (terms, path) => path.split(".").reduce((inner, name) => inner?.
 const isLimit = (path) => path.includes("limits.");
 const asText = (value, path) => (value === null && isLimit(path) ? "none" : [value ?? ""].flat().join(", "));
 
+function choice(own, path, label, hint) {
+  const option = ([value, text]) => el("option", { value, selected: value === asText(own[path], path) ? "" : null }, text);
+  return field(label, el("select", { name: path, "data-term": "" }, [["", "Default"], ["true", "Yes"], ["false", "No"]].map(option)), hint);
+}
+
+export const cacheField = (own = {}) => choice(own, "share_cache", "One prompt cache for all", "members can then test a guess at each other's prompts");
+
 // `own` is what the key or group sets itself. An empty field shows what then holds, by `inForce`.
 export function termFields(own = {}, inForce = {}) {
   function term(path, label, attributes, hint) {
     const value = asText(valueAt(own, path), path);
     const inherited = !value && valueAt(inForce, path) != null && asText(valueAt(inForce, path), path);
     return field(label, input(path, { "data-term": "", ...attributes, value, ...(inherited && { placeholder: inherited }) }), hint);
-  }
-  function choice(path, label) {
-    const option = ([value, text]) => el("option", { value, selected: value === asText(own[path], path) ? "" : null }, text);
-    return field(label, el("select", { name: path, "data-term": "" }, [["", "Default"], ["true", "Yes"], ["false", "No"]].map(option)));
   }
   const count = (placeholder) => ({ inputmode: "numeric", "data-count": "", placeholder });
   const limits = (prefix, whose) =>
@@ -63,13 +67,13 @@ export function termFields(own = {}, inForce = {}) {
       "An empty limit takes the server's own. Write none to lift it.",
       limits("", ""),
       term("weight", "Weight", { type: "number", min: 0.001, max: 1000, step: "any", placeholder: 1 }),
-      choice("overflow", "May use overflow"),
-      choice("system", "System key"),
+      choice(own, "overflow", "May use overflow"),
+      choice(own, "system", "System key"),
     ),
     fold(
       "Each person",
       "For the people behind a front end such as Open WebUI, or the members of a group.",
-      choice("per_user", "Used by many people"),
+      choice(own, "per_user", "Used by many people"),
       term("max_users", "Most people", count("Default")),
       term("each_user.tokens_per_day", "Daily tokens each", count("No limit")),
       term("each_user.tokens_per_month", "Monthly tokens each", count("No limit")),
