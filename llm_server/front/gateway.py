@@ -58,7 +58,6 @@ class Gateway:
         self.body_pacer = Pacer(BYTES_PER_TURN)
         self._reservations = Reservations(self.link, self.records.usage)
         self._documents = Documents()
-        self.is_started = False
         self.is_draining = False
         self.on_start: list[Callable[[], None]] = []
         self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome, self.records.count]  # none may block
@@ -69,7 +68,6 @@ class Gateway:
         return self.live_catalog.current
 
     def start(self) -> None:
-        self.is_started = True
         keep_memory_flat()
         self.settings.follow()
         prepare_admin_key(self.settings.current)

@@ -3,10 +3,11 @@
 import collections
 import select
 import threading
-import time
 
 import pytest
 
+from llm_server.queue.cluster import running_jobs
+from llm_server.queue.reader import ReadOnlyClient
 from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -102,7 +103,8 @@ def test_an_abandoned_request_counts_each_of_its_choices(stack, backend):
     body, headers = {"prompt": "x", "n": 16, "max_tokens": 4}, {"Authorization": f"Bearer {key('leaver')}"}
     with send_raw(stack.url, "/v1/completions", body, headers):
         wait_until(lambda: backend.calls)
-        time.sleep(0.5)  # long enough for each choice's four tokens
+        queue = ReadOnlyClient(stack.redis.url, timeout=5)
+        wait_until(lambda: running_jobs(queue)[0].seconds > 0.3, "each choice to have had time for four tokens")
     used = wait_until(lambda: stack.get("/v1/usage", key=key("leaver")).json()["day"]["tokens"])
     assert used == 1 + 16 * 4
 

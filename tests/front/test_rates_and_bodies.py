@@ -3,10 +3,10 @@
 import gzip
 import itertools
 import json
+import re
 import socket
 import sys
 import threading
-import time
 
 import pytest
 import requests
@@ -77,11 +77,14 @@ def test_polls_are_bounded_and_use_up_no_requests(stack, client, path):
 def test_token_counts_take_no_more_than_a_backends_slots(stack, backend, addresses, background):
     gate, asked = threading.Event(), []
     backend.routes["/tokenize"] = lambda call: (asked.append(call), call.wait(gate), call.json({"tokens": [1, 2]}))
-    counts = [
-        background(stack.post, "/tokenize", {"prompt": "x"}, headers=next(addresses), front=n % 2) for n in range(20)
-    ]
-    wait_until(lambda: len(asked) >= 2)
-    time.sleep(0.5)  # for any more to arrive
+    with stack.redis.client.monitor() as commands:
+        counts = [
+            background(stack.post, "/tokenize", {"prompt": "x"}, headers=next(addresses), front=n % 2)
+            for n in range(20)
+        ]
+        posted = (each for each in commands.listen() if re.match(r"XADD .* count ", each["command"]))
+        assert len(list(itertools.islice(posted, 20))) == 20
+    assert stack.chat(headers=next(addresses)).ok  # the daemon has read its inbox this far
     assert len(asked) == 2
     gate.set()
     assert [count.result().json()["tokens"] for count in counts] == [[1, 2]] * 20

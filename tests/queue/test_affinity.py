@@ -1,6 +1,7 @@
 """Conversations return to the backend that has their prefix."""
 
 import collections
+import contextlib
 import threading
 
 import pytest
@@ -72,29 +73,39 @@ def test_a_prompt_of_any_size_has_a_few_dozen_hashes(messages, size):
     assert 16 < len(prefix_hashes(request, read_prompt(request), "m")) <= 48
 
 
-@pytest.mark.parametrize(
-    ("system", "is_released", "stays"),
-    [(SYSTEM * 2, True, True), (SYSTEM * 3, False, False), ("Short. " * 50, False, False)],
-    ids=["waits", "gives up", "not worth it"],
-)
-def test_a_full_warm_backend_is_waited_for_only_briefly(cluster, background, system, is_released, stays):
+@contextlib.contextmanager
+def full_home(cluster, background, system):
+    """Gives the backend of a conversation, whose one slot is taken, and an event that frees it."""
     (stack, backends), gate = cluster, threading.Event()
-    home = served_by(cluster, ["first"], system=system)
-    backends[home].script = lambda call: (call.wait(gate), call.count())
+    home = backends[served_by(cluster, ["first"], system=system)]
+    home.script = lambda call: (call.wait(gate), call.count())
     blocker = background(say, stack, ["first"], system=system)
-    wait_until(lambda: backends[home].open_calls)
-    follower = background(say, stack, ["first", "reply", "second"], system=system, user="follower")
-    if is_released:
+    wait_until(lambda: home.open_calls)
+    yield home, gate
+    gate.set()
+    assert blocker.result().ok
+    home.forget()
+    stack.wait_idle()
+
+
+def test_a_full_warm_backend_is_waited_for(cluster, background):
+    stack, system = cluster[0], SYSTEM * 2
+    with full_home(cluster, background, system) as (home, gate):
+        follower = background(say, stack, ["first", "reply", "second"], system=system)
         stack.wait_for_waiting(1)
         assert stack.chat("a held request blocks nobody").ok
         gate.set()
-    waited = int(follower.result().headers["X-Queue-Wait-Ms"])
-    gate.set()
-    assert blocker.result().ok
-    assert (backends[home].calls[-1].body.get("user") == "follower") == stays
-    assert stays or (waited >= 1500) == (len(system) > 2048)
-    backends[home].forget()
-    stack.wait_idle()
+        assert follower.result().ok
+        assert home.calls[-1].body["messages"][-1]["content"] == "second"
+
+
+@pytest.mark.parametrize(("system", "waits"), [(SYSTEM * 3, True), ("Short. " * 50, False)], ids=["long", "short"])
+def test_a_warm_backend_that_stays_full_is_given_up(cluster, background, system, waits):
+    with full_home(cluster, background, system) as (home, _):
+        follower = say(cluster[0], ["first", "reply", "second"], system=system)
+        assert follower.ok
+        assert home.calls[-1].body["messages"][-1]["content"] == "first"
+        assert (int(follower.headers["X-Queue-Wait-Ms"]) >= 1500) == waits
 
 
 @pytest.mark.slow

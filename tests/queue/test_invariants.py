@@ -2,6 +2,7 @@
 
 import collections
 import json
+import random
 import sys
 
 import pytest
@@ -411,3 +412,19 @@ def test_the_invariants_hold_after_every_step(redis):
         "next",
     }
     assert reached <= seen.keys(), "the sequences should reach every kind of transition"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_shares_that_keep_waiting_are_served_by_weight(redis, seed):
+    weights, dearest, chance = {"free": 1, "mate": 3}, 500, random.Random(seed)
+    fields = {**ANY_NEEDS, "user": "", "model": "d", "priority": 0, "pausable": "afresh"}  # so no slot is kept spare
+    queue, served = Queue(redis, collections.Counter()), collections.Counter()
+    queue.start()
+    for client in [*weights] * 4:
+        queue.submit_one("front0", fields | {"client": client})
+    for _ in range(60):
+        job, cost = min(queue.view().running, key=lambda job: (job["started"], job["seq"])), chance.randint(50, dearest)
+        queue.submit_one("front0", fields | {"client": job["client"]})
+        queue.call("finish", job["daemon"], job["id"], cost, f"end {job['id']} 2", "")
+        served[job["client"]] += cost / weights[job["client"]]
+        assert abs(served["free"] - served["mate"]) <= dearest * (BACKENDS["apart"]["slots"] + 1)

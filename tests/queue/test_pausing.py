@@ -57,7 +57,10 @@ class Flood:
             before = len(self.stalled)
             self.ask(key, **fields)
             wait_until(lambda before=before: len(self.stalled) > before)
-        time.sleep(0.05)  # the last token is on its way to the daemon
+        self.wait_until_read()
+
+    def wait_until_read(self):
+        wait_until(lambda: all(call.has_been_read for call in self.backend.open_calls), "the daemon to read each token")
 
     def finish(self):
         """The text of each reply."""
@@ -257,7 +260,7 @@ def test_slow_rereading_stops_pauses_for_a_while(rig, background):
     flood.fill()
     assert flood.stack.chat(key="bob").ok
     wait_until(lambda: len(flood.stalled) == 3)
-    time.sleep(0.05)
+    flood.wait_until_read()
     assert not flood.is_let_in()
     wait_until(lambda: len(backend.calls) > 4, "pausing to begin again")
     assert flood.finish() == [counting(TOKENS)] * 3

@@ -97,5 +97,9 @@ def test_the_thin_entry_points_and_plain_gunicorn(rig, backend, tmp_path):
     stack.wait_ready()
     assert [text_of(events(stack.chat(stream=True, front=front))) for front in (0, 1)] == [counting(3)] * 2
 
-    sync = subprocess.run([*gunicorn, "-k", "sync"], cwd=ROOT, env=os.environ | env, capture_output=True, timeout=60)
-    assert (sync.returncode, b"needs the gevent worker" in sync.stderr) == (1, True)
+    (empty := tmp_path / "empty.py").touch()
+    for flags, advice in ((["-k", "sync"], b"needs the gevent worker"), (["-c", empty], b"needs its own worker")):
+        command = [*gunicorn[:-1], f"127.0.0.1:{free_port()}", *flags]
+        other = subprocess.run(command, cwd=ROOT, env=os.environ | env, capture_output=True, timeout=60)
+        assert other.returncode != 0
+        assert advice in other.stderr

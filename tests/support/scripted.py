@@ -13,6 +13,7 @@ import socket
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from werkzeug.formparser import MultiPartParser
 
@@ -54,6 +55,14 @@ class Call:
             return False
         except (OSError, ValueError):
             return True
+
+    @property
+    def has_been_read(self):
+        """Whether the proxy has taken all that was sent so far out of the kernel's buffers."""
+        ours, theirs = (f":{address[1]:04X}" for address in (self.socket.getsockname(), self.socket.getpeername()))
+        rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines())
+        queues = [row[4] for row in rows if {row[1][-5:], row[2][-5:]} == {ours, theirs}]
+        return queues == ["00000000:00000000"] * 2
 
     def wait(self, event=None, seconds=None):
         """Until the event is set or the time is up; with neither, until the proxy hangs up."""
