@@ -290,7 +290,7 @@ def test_a_real_engine_lets_a_second_client_in_and_its_reply_goes_on_as_one_text
     def count(stack, first, begun=None):
         """Not a story: at a close call, the greedy token depends on what else is in the engine's batch."""
         prompt = f"Repeat this exactly: {', '.join(map(str, range(first, first + 40)))}"
-        fields = {"max_tokens": 120, "temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
+        fields = {"max_tokens": 120, "temperature": 0, "stream_options": {"include_usage": True}}
         chunks = []
         for chunk in events(stack.chat(prompt, key="ann", stream=True, **fields)):
             chunks.append(chunk)
