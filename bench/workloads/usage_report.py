@@ -10,7 +10,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 from bench.workloads.base import OURS, Workload
-from llm_server.records import ledger, migration, redis_keys
+from llm_server.records import migration, redis_keys
 from llm_server.records.store import Store
 from tests.support.installs import REPOSITORY
 from tests.support.processes import RedisServer
@@ -37,10 +37,7 @@ def store_a_year(redis):
         }
         redis.client.hset(redis_keys.USAGE + day, mapping=rows)
         redis.client.sadd(redis_keys.DAYS, day)
-    store = Store(redis.url, 10)
-    ledger.try_a_write(store)
-    while migration.sum_a_day(store):
-        pass
+    migration.migrate(Store(redis.url, 10))
 
 
 def cpu_seconds(redis):

@@ -7,8 +7,9 @@ from typing import BinaryIO
 
 import click
 
+from llm_server.cli.changes import changing_records
 from llm_server.cli.common import config_option
-from llm_server.cli.records import note_change, open_records, place_of
+from llm_server.cli.records import open_records, place_of
 from llm_server.files import replacing
 from llm_server.protocol.errors import ApiError
 from llm_server.records import backup as backups
@@ -52,12 +53,11 @@ def restore(file: BinaryIO, config: Path | None) -> None:
         saved = backups.decode(file.read())
     except ApiError as error:
         raise click.ClickException(f"Nothing was restored from this file. {error.message}") from None
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         backups.restore(store, saved)
         if saved.keys:
             location.note_keys(settings.data_dir)
-        note_change(store, settings)
-    click.echo(f"Restored to {place_of(store, settings)}. {_summary(saved)}")
+        click.echo(f"Restored to {place_of(store, settings)}. {_summary(saved)}")
 
 
 def _summary(saved: backups.Backup) -> str:

@@ -5,14 +5,15 @@ from typing import Any
 
 import click
 
+from llm_server.cli.changes import changing_records, warn_about
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_listing
-from llm_server.cli.records import note_change, open_records
+from llm_server.cli.records import open_records
 from llm_server.cli.terms import changes_in, term_options
-from llm_server.cli.warnings import warn_about
 from llm_server.protocol.jsonio import Json
 from llm_server.records.groups import Groups
 from llm_server.records.listings import Listings
+from llm_server.settings.loading import Source
 
 share_cache_option = click.option(
     "--share-cache/--no-share-cache",
@@ -34,11 +35,10 @@ def groups() -> None:
 @config_option
 def add(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
     """Make a group. Put keys in it with `keys add --group NAME`."""
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         made = Groups(store, settings).add(name, changes_in(flags))
         _show([made], as_json)
-        note_change(store, settings)
-        warn_about([made], store, settings)
+        warn_about([made], settings)
 
 
 @groups.command("list")
@@ -51,7 +51,7 @@ def list_groups(as_json: bool, config: Path | None) -> None:
     if listed or as_json:
         _show(listed, as_json)
     else:
-        click.echo("There are no groups. Make one with `llm-server groups add NAME`.")
+        click.echo(f"There are no groups. Make one with `{Source.find(config).command('groups add NAME')}`.")
 
 
 @groups.command()
@@ -62,12 +62,12 @@ def list_groups(as_json: bool, config: Path | None) -> None:
 @config_option
 def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
     """Change a group's terms, and with them what its keys inherit."""
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         if not (changes := changes_in(flags)):
             raise click.UsageError("Give at least one term to change, such as --priority 5.")
         changed = Groups(store, settings).update(name, changes)
         _show([changed], as_json)
-        warn_about([changed], store, settings)
+        warn_about([changed], settings)
 
 
 @groups.command()
@@ -76,12 +76,12 @@ def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
 @config_option
 def remove(name: str, as_json: bool, config: Path | None) -> None:
     """Remove a group that has no keys. Its usage stays."""
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         removed = Groups(store, settings).remove(name)
-    if as_json:
-        _show([removed], as_json)
-    else:
-        click.echo(f"Removed the group {name!r}.")
+        if as_json:
+            _show([removed], as_json)
+        else:
+            click.echo(f"Removed the group {name!r}.")
 
 
 def _show(listed: list[Json], as_json: bool) -> None:

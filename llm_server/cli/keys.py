@@ -6,19 +6,20 @@ from typing import Any, BinaryIO
 
 import click
 
+from llm_server.cli.changes import changing_records, warn_about
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_json, print_listing, warn
-from llm_server.cli.records import note_change, open_records, place_of, reporting_mistakes
+from llm_server.cli.records import open_records, place_of, reporting_mistakes
 from llm_server.cli.terms import changes_in, term_options
-from llm_server.cli.warnings import warn_about
 from llm_server.protocol.jsonio import Json
-from llm_server.records import location, reports
+from llm_server.records import reports
 from llm_server.records.class_list import ClassList, read_class_list
 from llm_server.records.grants import Grants
 from llm_server.records.groups import no_such_group
 from llm_server.records.keyring import Keyring
 from llm_server.records.keys_and_bans import read_keys_and_bans
 from llm_server.records.listings import Listings
+from llm_server.settings.loading import Source
 from llm_server.settings.model import MEGABYTE
 
 LARGEST_LIST = 32 * MEGABYTE
@@ -53,8 +54,7 @@ def add(
         listed, changes = _read_list(file) if file else ClassList([], []), changes_in(flags)
     if not names and not listed.keys:
         raise click.UsageError("Give at least one name, or a file of names with --from.")
-    with open_records(config) as (store, settings):
-        was_closed = settings.keys or settings.sign_on or location.has_had_keys(settings.data_dir)
+    with changing_records(config) as (store, settings):
         made = Keyring(store, settings).add([*((name, {}) for name in names), *listed.keys], changes)
         if as_json:
             print_json({"keys": made})
@@ -66,13 +66,8 @@ def add(
             click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
         advice = "the key now: only its hash is" if len(made) == 1 else "the keys now: only their hashes are"
         click.echo(f"Copy {advice} stored, in {place_of(store, settings)}.", err=True)
-        note_change(store, settings)
         warn(listed.warnings)
-        warn_about(made, store, settings)
-    if settings.auth_required is None and not was_closed:
-        click.echo(
-            "From now on every client needs a key. To allow clients without one, set auth_required: false.", err=True
-        )
+        warn_about(made, settings)
 
 
 def _read_list(file: BinaryIO) -> ClassList:
@@ -98,7 +93,8 @@ def list_keys(in_group: str | None, as_json: bool, config: Path | None) -> None:
     if listed or as_json:
         _show(listed, as_json)
     else:
-        click.echo(f"There are no {'such ' if in_group else ''}keys. Make one with `llm-server keys add NAME`.")
+        adding = Source.find(config).command("keys add NAME")
+        click.echo(f"There are no {'such ' if in_group else ''}keys. Make one with `{adding}`.")
 
 
 @keys.command()
@@ -115,12 +111,12 @@ def update(names: tuple[str, ...], in_group: str | None, as_json: bool, config: 
     give a quota or the expiry back to the group.
     """
     _require_keys(names, in_group)
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         if not (changes := changes_in(flags)):
             raise click.UsageError("Give at least one term to change, such as --priority 5.")
         changed = Keyring(store, settings).update(names, changes, in_group)
         _show(changed, as_json)
-        warn_about(changed, store, settings)
+        warn_about(changed, settings)
 
 
 @keys.command()
@@ -131,9 +127,8 @@ def update(names: tuple[str, ...], in_group: str | None, as_json: bool, config: 
 def revoke(names: tuple[str, ...], in_group: str | None, as_json: bool, config: Path | None) -> None:
     """Revoke keys for good, by name or by a glob, and end their open requests. Their names may be used again."""
     _require_keys(names, in_group)
-    with open_records(config) as (store, settings):
+    with changing_records(config) as (store, settings):
         _show(Keyring(store, settings).revoke(names, in_group), as_json)
-        warn_about([], store, settings)
 
 
 def _require_keys(names: tuple[str, ...], group: str | None) -> None:

@@ -8,9 +8,8 @@ import click
 
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
-from llm_server.cli.output import warn
 from llm_server.protocol.errors import ApiError
-from llm_server.records import durability, location
+from llm_server.records import location, migration
 from llm_server.records.store import RecordsUnavailable, Store, records_url
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
@@ -32,7 +31,10 @@ def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tup
         private_redis.records_redis(settings.data_dir) if is_private else contextlib.nullcontext(records_url(settings))
     )
     with reporting_mistakes(), redis as url:
-        yield Store(url, REDIS_SECONDS), settings
+        store = Store(url, REDIS_SECONDS)
+        if is_private and not is_serve_running:  # only then is it certain that no earlier release is using them
+            migration.migrate(store)
+        yield store, settings
 
 
 @contextlib.contextmanager
@@ -58,12 +60,3 @@ def place_of(store: Store, settings: Settings) -> str:
     """Where the records are, in words for the admin: a Redis or a folder."""
     is_shared = store.where == without_credentials(records_url(settings))
     return store.where if is_shared else str(location.private_folder(settings.data_dir))
-
-
-def note_change(store: Store, settings: Settings) -> None:
-    """After storing keys: warns if they may not last, and has a first `serve` fetch any that went to redis_url."""
-    went_to_redis_url = not settings.records_url and store.where == without_credentials(settings.queue_url)
-    if went_to_redis_url and location.last_place(settings.data_dir) is None:
-        location.note_place(settings.data_dir, location.UNDECIDED)
-    with contextlib.suppress(RecordsUnavailable):
-        warn(durability.risks_to_records(store))

@@ -8,10 +8,12 @@ or a quota is removed by `sweep.lua` instead.
 from urllib.parse import quote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
-PREFIX = "{llm-server}:3:"
+LAYOUT = 3
+PREFIX = f"{{llm-server}}:{LAYOUT}:"
 
 STATE = PREFIX + "state"  # JSON: the epoch, the last sequence number, what is waiting
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
+EARLIER_LEASES = tuple(f"{{llm-server}}:{layout}:leases" for layout in range(1, LAYOUT))  # they show an older server
 CLOCK = PREFIX + "clock"  # the latest time that a renewal saw, and how far Redis's clock has been set back, in ms
 NEWS = PREFIX + "news"  # stream of news for every front, and the channel that announces it. Capped. Expires
 INBOX = PREFIX + "inbox:"  # + process. Stream, trimmed by its reader

@@ -86,6 +86,13 @@ def try_a_write(store: Store) -> None:
     _raise_batch(store, Batch())
 
 
+def note_followed(store: Store, revision: int) -> None:
+    """Tells commands that a front has put this revision of the keys and bans into force."""
+    content = _encode(Batch())
+    content["notes"]["followed"] = str(revision)
+    store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", content)
+
+
 def _raise_batch(store: Store, batch: Batch) -> None:
     store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", _encode(batch))
 
@@ -115,10 +122,8 @@ def _encode(batch: Batch) -> Json:
             {"hash": redis_keys.SPENT + p, "touched": redis_keys.TOUCHED + p, "counts": counts}
             for p, counts in spent.items()
         ],
-        "notes": [
-            *(redis_keys.SPENT_FIELD + p for p in spent),
-            *(redis_keys.ADDRESSES_FIELD + p for p in spent if any(c.startswith("ip:") for c in spent[p])),
-        ],
+        "notes": {redis_keys.SPENT_FIELD + p: "1" for p in spent}
+        | {redis_keys.ADDRESSES_FIELD + p: "1" for p in spent if any(c.startswith("ip:") for c in spent[p])},
     }
 
 
@@ -145,7 +150,7 @@ def read_spent_since(store: Store, period: str, tick: int) -> Spent:
     return read_spent(store, [period], clients) if clients else {}
 
 
-def forget_old_addresses(store: Store, meta: Meta) -> None:
+def forget_past_totals(store: Store, meta: Meta) -> None:
     """Removes the totals of past periods. An append-only file keeps their IP addresses until it is rewritten."""
     for period in meta.periods_with_totals.difference(periods.current()):
         with store.parsing():

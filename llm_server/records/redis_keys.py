@@ -6,7 +6,7 @@ Redis may evict what expires, so nothing does whose loss would open access or fo
 
 PREFIX = "{llm-server-records}:"
 
-META = PREFIX + "meta"  # hash: format, origin, revision, tick, and the two kinds of field below
+META = PREFIX + "meta"  # hash: format, origin, revision, followed, tick, and the two kinds of field below
 SPENT_FIELD = "spent:"  # + period. Present until its SPENT and TOUCHED have been removed
 ADDRESSES_FIELD = "addresses:"  # + day. Present while SPENT holds IP addresses for that day
 KEYS = PREFIX + "keys"  # hash: SHA-256 of a key -> JSON. Entries are never removed
@@ -19,7 +19,7 @@ CHANGES = PREFIX + "changes"  # not a key: the channel on which a change to any 
 DAYS = PREFIX + "days"  # set of the days that have usage
 USAGE = PREFIX + "usage:"  # + period. Hash: JSON [key, model, user, group, backend] -> counts, separated by spaces
 TOTALS = PREFIX + "totals:"  # + day. The same hash, summed over keys and users
-UNSUMMED = PREFIX + "unsummed"  # set of the days from format 1 that are not yet in their month or in TOTALS
+UNSUMMED = PREFIX + "unsummed"  # set of the days from format 1 that the migration has yet to sum
 USERS = PREFIX + "users"  # hash: the id of a user who has usage -> JSON
 SESSIONS = PREFIX + "sessions:"  # + member. Sorted set: SHA-256 of a cookie -> when it ends. Expires
 SPENT = PREFIX + "spent:"  # + period. Hash: client -> tokens. A front removes it once the period has ended

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.records import ledger, periods, redis_keys
-from llm_server.records.store import FORMAT, Store
+from llm_server.records.store import Store
 from llm_server.records.turns import taking_turns
 
 DEFAULT_COLUMNS = ("day", "key", "model")
@@ -111,19 +111,18 @@ def _read_period(since: str | None, until: str | None) -> tuple[str, str]:
 
 def _hashes_for(store: Store, first: str, last: str, columns: set[str]) -> Iterator[tuple[str, str]]:
     """The periods that cover these days, each with the smallest hash that has these columns."""
-    meta, (days, unsummed) = store.read(("SMEMBERS", redis_keys.DAYS), ("SMEMBERS", redis_keys.UNSUMMED))
-    unsummed = {day.decode() for day in (unsummed if meta.format == FORMAT else days)}
+    _, (days,) = store.read(("SMEMBERS", redis_keys.DAYS))
     by_month = collections.defaultdict(list)
     for day in map(bytes.decode, days):
         by_month[periods.month_of(day)].append(day)
     needs_clients = bool(columns & {"key", "user"})
     for month, all_days in by_month.items():
         wanted = [day for day in all_days if first <= day <= last]
-        if needs_clients and "day" not in columns and wanted == all_days and unsummed.isdisjoint(wanted):
+        if needs_clients and "day" not in columns and wanted == all_days:
             yield month, redis_keys.USAGE + month
         else:
             for day in wanted:
-                yield day, (redis_keys.USAGE if needs_clients or day in unsummed else redis_keys.TOTALS) + day
+                yield day, (redis_keys.USAGE if needs_clients else redis_keys.TOTALS) + day
 
 
 def _name_of(user_id: str | None, users: dict[str, ledger.User]) -> str | None:

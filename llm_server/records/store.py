@@ -18,7 +18,6 @@ from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
 FORMAT = 2
-OLDEST_FORMAT = 1  # it is read as it is, and the first write upgrades it
 
 
 class RecordsUnavailable(ApiError):
@@ -32,9 +31,9 @@ class RecordsUnavailable(ApiError):
 
 @dataclass(frozen=True)
 class Meta:
-    format: int
     origin: int  # the first revision; it changes only if Redis loses everything
     revision: int  # of keys and bans
+    followed: int | None  # the revision that a front last put into force; those of 0.2.0 do not say
     tick: int  # of usage
     periods_with_totals: frozenset[str]
 
@@ -55,7 +54,7 @@ class Store:
         self.changing = threading.Lock()  # saves this process's own changes from overtaking each other
         self.has_failed_a_write = False  # the last one that was tried
         self._redis = connect(url, timeout)
-        self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "sum_day")}
+        self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "migrate")}
 
     def call(self, *command: str | int) -> Any:
         with self._translating_errors():
@@ -65,14 +64,16 @@ class Store:
         return self._parse_meta(self.call("HGETALL", redis_keys.META))
 
     def read(self, *commands: tuple[str | int, ...]) -> tuple[Meta, list[Any]]:
-        """The replies as of one moment, from records whose format this release knows."""
+        """The replies as of one moment, from records in this release's format."""
         with self._translating_errors(), self._redis.pipeline() as transaction:
-            for command in (("HGETALL", redis_keys.META), *commands):
+            for command in (("HGETALL", redis_keys.META), ("EXISTS", redis_keys.UNSUMMED), *commands):
                 transaction.execute_command(*command)  # type: ignore[no-untyped-call]
-            meta, *replies = transaction.execute(raise_on_error=False)
+            meta, is_migrating, *replies = transaction.execute(raise_on_error=False)
             if isinstance(meta, RedisError):
                 raise meta
             known = self._parse_meta(meta)  # first, since another format may use these names for other types
+            if is_migrating == 1:
+                raise self._older_format()
             if failure := next((reply for reply in replies if isinstance(reply, RedisError)), None):
                 raise failure
         return known, replies
@@ -87,8 +88,8 @@ class Store:
             self.has_failed_a_write = True
             raise
         self.has_failed_a_write = False
-        if verdict == b"format":
-            raise self._newer_format()
+        if verdict in (b"older", b"newer"):
+            raise self._older_format() if verdict == b"older" else self._newer_format()
         return bool(verdict == b"done")
 
     @contextlib.contextmanager
@@ -101,14 +102,20 @@ class Store:
             raise RecordsUnavailable(f"{problem} Restore a backup into an empty Redis.") from None
 
     def _parse_meta(self, fields: dict[bytes, bytes]) -> Meta:
-        found = fields.get(b"format", b"%d" % FORMAT)
-        if found not in (b"%d" % OLDEST_FORMAT, b"%d" % FORMAT):
-            raise self._newer_format()
+        if (found := fields.get(b"format")) not in (None, b"%d" % FORMAT):
+            raise self._older_format() if found == b"1" else self._newer_format()
         with self.parsing():
             notes = (redis_keys.SPENT_FIELD, redis_keys.ADDRESSES_FIELD)
             periods = frozenset(name.partition(":")[2] for name in map(bytes.decode, fields) if name.startswith(notes))
             origin, revision, tick = (int(fields.get(name, 0)) for name in (b"origin", b"revision", b"tick"))
-            return Meta(int(found), origin, revision, tick, periods)
+            followed = int(fields[b"followed"]) if b"followed" in fields else None
+            return Meta(origin, revision, followed, tick, periods)
+
+    def _older_format(self) -> RecordsUnavailable:
+        return RecordsUnavailable(
+            f"The records at {self.where} have an earlier release's format. If its server is running, stop it. "
+            "Then start this release's server, which converts them before it is ready."
+        )
 
     def _newer_format(self) -> RecordsUnavailable:
         return RecordsUnavailable(

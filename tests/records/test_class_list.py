@@ -109,5 +109,5 @@ def test_the_command_makes_every_key_or_none_and_warns(site):
     words = ["=1+1", "--from", "-", "--csv", "--models", "lama-3", "--expires", "31.12.2020"]
     result = run(config, "keys", "add", *words, stdin=CLASS)
     assert [row["name"] for row in csv.DictReader(io.StringIO(result.stdout))] == ["'=1+1", *dict(TWO)]
-    for warning in ("'first', 'last'", "matches 'lama-3'", "2020-12-31 is in the past", "No running server uses"):
+    for warning in ("'first', 'last'", "matches 'lama-3'", "2020-12-31 is in the past", "No running server"):
         assert warning in result.stderr

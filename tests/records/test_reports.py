@@ -1,4 +1,4 @@
-"""Reports equal a plain sum of the rows, before, during and after the migration from format 1."""
+"""Reports equal a plain sum of the rows, whether or not they came through the migration from format 1."""
 
 import collections
 import json
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from llm_server.records import ledger, migration, reports
 from llm_server.records import redis_keys as names
-from llm_server.records.store import Store
+from llm_server.records.store import RecordsUnavailable, Store
 from tests.records.helpers import ADMIN_KEY, admin, run, run_json
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -64,12 +64,11 @@ def shared_redis(tmp_path_factory):
 @given(
     old=rows_of(old_sources),
     new=rows_of(new_sources),
-    days_summed_first=st.integers(0, 3),
     period=st.lists(st.sampled_from(DAYS), min_size=2, max_size=2).map(sorted),
     by=st.lists(st.sampled_from(reports.COLUMNS), unique=True, max_size=3),
     filters=st.lists(st.sampled_from(reports.FILTERS), unique=True, max_size=2),
 )
-def test_a_report_is_the_sum_of_its_rows_at_every_stage(shared_redis, old, new, days_summed_first, period, by, filters):
+def test_a_report_is_the_sum_of_its_rows(shared_redis, old, new, period, by, filters):
     shared_redis.client.flushall()
     write_as_format_1(shared_redis.client, old)
     store, rows = Store(shared_redis.url, 5), list(old.items())
@@ -80,56 +79,58 @@ def test_a_report_is_the_sum_of_its_rows_at_every_stage(shared_redis, old, new, 
         sums = {tuple(row[name] for name in columns): [row[name] for name in ledger.COUNTS] for row in found}
         assert sums == plain_sum(rows, *period, by, filters)
 
+    migration.migrate(store)
     check()
-    assert store.read_meta().format == 1  # so that a look with a newer command stops no older front
-    ledger.try_a_write(store)
-    assert store.read_meta().format == 2
-    for _ in range(days_summed_first):
-        migration.sum_a_day(store)
     ledger.add_batch(store, "front", 1, ledger.Batch(new, users=USERS))
     rows += new.items()
     check()
     ledger.raise_to(store, old, {})  # as restoring a backup from before the upgrade does
-    while migration.sum_a_day(store):
-        check()
+    check()
 
 
-def test_a_day_that_two_fronts_sum_at_once_counts_once_and_whole(shared_redis, monkeypatch):
+def test_a_day_that_two_fronts_sum_at_once_counts_once(shared_redis, monkeypatch):
     shared_redis.client.flushall()
     write_as_format_1(shared_redis.client, {(DAYS[0], ledger.Source("a", "m")): [1] * 5})
     slow, other = Store(shared_redis.url, 5), Store(shared_redis.url, 5)
-    ledger.try_a_write(slow)
-    late_row = ledger.Batch({(DAYS[0], ledger.Source("b", "m")): [1] * 5})
-    meanwhile, write = (
-        [lambda: ledger.add_batch(other, "front", 1, late_row), lambda: migration.sum_a_day(other)],
-        slow.write,
-    )
+    meanwhile, write = [lambda: None, lambda: migration.migrate(other)], slow.write
     monkeypatch.setattr(slow, "write", lambda *arguments: (meanwhile.pop(0)(), write(*arguments)))
-    while migration.sum_a_day(slow):
-        pass
+    migration.migrate(slow)
     assert meanwhile == []
-    assert reports.report(other, DAYS[0], DAYS[0], by=[]).rows == [(2, 2, 2, 2, 2)]
+    assert reports.report(other, DAYS[0], DAYS[0], by=[]).rows == [(1, 1, 1, 1, 1)]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("use", [reports.report, ledger.try_a_write])
+def test_nothing_uses_the_records_before_the_migration_has_ended(shared_redis, has_begun, use):
+    shared_redis.client.flushall()
+    write_as_format_1(shared_redis.client, {(DAYS[0], ledger.Source("a", "m")): [1] * 5})
+    store = Store(shared_redis.url, 5)
+    if has_begun:
+        store.write("migrate", [], "", {})
+    with pytest.raises(RecordsUnavailable) as refusal:
+        use(store)
+    assert "earlier release's format" in refusal.value.cause
 
 
 def test_the_migration_survives_killing_the_front_and_redis_half_way(rig, tmp_path):
     redis = RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always")
-    days = [(date(2025, 1, 1) + timedelta(number)).isoformat() for number in range(120)]
-    usage = {(day, ledger.Source(f"k{n}", "m")): [1, n, 2, 0, 0] for day in days for n in range(20)}
+    days = [(date(2024, 1, 1) + timedelta(number)).isoformat() for number in range(600)]
+    usage = {(day, ledger.Source(f"k{n}", "m")): [1, n, 2, 0, 0] for day in days for n in range(4)}
     write_as_format_1(redis.client, usage)
     stack = rig.stack(redis=redis, daemons=0, admin_key=ADMIN_KEY, ready=False)
-    wait_until(lambda: 0 < redis.client.scard(names.UNSUMMED) < 110, "the migration to be under way", 60)
+    wait_until(lambda: 0 < redis.client.scard(names.UNSUMMED) < 590, "the migration to be under way", 60)
     redis.kill()
     stack.fronts[0].kill()
     redis.start()
     assert wait_until(lambda: [redis.client.scard(names.UNSUMMED)], "Redis to load") != [0]
     stack.fronts[0].start()
-    wait_until(lambda: not redis.client.exists(names.UNSUMMED), "the migration to end", 60)
+    wait_until(lambda: admin(stack, "GET", "usage").ok, "the migration to end", 60)
     assert dict(ledger.read_usage(Store(redis.url, 5))) == usage
     for day in days:  # so that only the sums can answer
         redis.client.delete(names.USAGE + day)
     period = {"since": days[0], "until": days[-1]}
-    assert [row["requests"] for row in admin(stack, "GET", "usage", by="key", **period).json()["usage"]] == [120] * 20
-    assert [row["requests"] for row in admin(stack, "GET", "usage", by="day", **period).json()["usage"]] == [20] * 120
+    assert [row["requests"] for row in admin(stack, "GET", "usage", by="key", **period).json()["usage"]] == [600] * 4
+    assert [row["requests"] for row in admin(stack, "GET", "usage", by="day", **period).json()["usage"]] == [4] * 600
 
 
 def test_the_command_sorts_filters_and_keeps_its_released_columns(site, shared_redis):

@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-import gevent
 from gevent.event import Event
 from gevent.lock import RLock
 
@@ -20,15 +19,13 @@ from llm_server.queue.front_client import FrontClient
 from llm_server.queue.subscription import Subscription
 from llm_server.records import backup, ledger, listings, location, migration, redis_keys
 from llm_server.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
-from llm_server.records.store import FORMAT, Meta, RecordsUnavailable, Store, records_url
+from llm_server.records.store import Meta, RecordsUnavailable, Store, records_url
 from llm_server.settings.key_memory import ways_on
 from llm_server.settings.live import LiveSettings
 
 log = logging.getLogger(__name__)
 
 SYNC_SECONDS = 0.5
-UPGRADE_SECONDS = 60
-PAUSE_BETWEEN_DAYS = 0.02  # the queue may share this Redis
 REDIS_SECONDS = 2
 LONGEST_WAIT_FOR_SYNC = 1
 
@@ -68,7 +65,6 @@ class RecordsSync:
             self._settings.note_keys()
         self._subscription.start()
         start_loop("Following the records", self.sync, SYNC_SECONDS, wake=self._changed)
-        start_loop("Upgrading the records", self._upgrade, UPGRADE_SECONDS, expected=(RecordsUnavailable,))
         self._wait_for_sync()
 
     def stop(self) -> None:
@@ -100,6 +96,8 @@ class RecordsSync:
             done, self._next_sync = self._next_sync, Event()
             has_spent = False
             with self._logging_problems("write"):
+                if self._problems or not self.has_read.is_set():  # Redis may also come back from an old snapshot
+                    migration.migrate(self.store)
                 self.usage.send(self.store)
                 if self._problems or self.store.has_failed_a_write:  # only a write can show that writes work again
                     ledger.try_a_write(self.store)
@@ -108,7 +106,8 @@ class RecordsSync:
                 self._follow_keys_and_bans(meta)
                 has_spent = self.usage.catch_up(self.store, meta.tick)
                 self.has_read.set()
-                ledger.forget_old_addresses(self.store, meta)
+                self._confirm(meta)
+                ledger.forget_past_totals(self.store, meta)
             done.set()
             self._end_forbidden_requests(has_spent)
             self._warn_of_a_lack_of_keys()
@@ -119,13 +118,11 @@ class RecordsSync:
             why = f", since {reason}" if (reason := self._settings.why_closed) else ""
             log.warning("There are no keys, and clients need one%s. %s", why, ways_on(self.source))
 
-    def _upgrade(self) -> None:
-        """Upgrades the records' format. It repeats, since Redis may come back from an earlier release's snapshot."""
-        if self.store.read_meta().format < FORMAT:
-            ledger.try_a_write(self.store)
-            log.info("The records now have format %d. Fronts of an earlier release can no longer use them.", FORMAT)
-        while migration.sum_a_day(self.store):
-            gevent.sleep(PAUSE_BETWEEN_DAYS)
+    def _confirm(self, meta: Meta) -> None:
+        """A command waits for this before it says that its change is in force."""
+        if (applied := self.access.keys_and_bans) and meta.followed != applied.revision:
+            with contextlib.suppress(RecordsUnavailable):  # the next pass tries a write, and logs why it fails
+                ledger.note_followed(self.store, applied.revision)
 
     def _wait_for_sync(self) -> None:
         self._next_sync.wait(LONGEST_WAIT_FOR_SYNC)
@@ -156,7 +153,8 @@ class RecordsSync:
         settings = self._settings.current
         is_private = location.was_given_private(settings)
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
-            early = backup.take(Store(settings.queue_url, REDIS_SECONDS))
+            migration.migrate(shared := Store(settings.queue_url, REDIS_SECONDS))
+            early = backup.take(shared)
             change_keys_and_bans(self.store, lambda stored: early.merged_into(stored)[0])
             ledger.raise_to(self.store, early.usage, early.users)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)

@@ -3,11 +3,13 @@
 -- KEYS: the common three, drained, the channel for announcing the change, then the hashes.
 -- ARGV: the caller's format, the revision that it read, JSON {hashes: for each {changed: field -> value; removed: list
 --   of fields}; drained, resumed: lists of backends}.
--- Returns 'done', 'stale' or 'format'.
+-- Returns 'done', 'stale', 'older' or 'newer'.
 --include common
 local drained, channel = KEYS[4], KEYS[5]
 local seen, change = tonumber(ARGV[2]), cjson.decode(ARGV[3])
 
+local refusal = wrong_format()
+if refusal then return refusal end
 if tonumber(call('HGET', meta, 'revision') or 0) ~= seen then return 'stale' end
 
 for index, difference in ipairs(change.hashes) do

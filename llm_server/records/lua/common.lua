@@ -2,15 +2,13 @@
 local call = redis.call
 local meta, days, unsummed = KEYS[1], KEYS[2], KEYS[3]
 
--- Format 1 becomes format 2 in this one step, after which a release that knows only format 1 refuses the records.
--- Its rows stay as they are. Their sums follow a day at a time, in sum_day.lua.
-local found = call('HGET', meta, 'format')
-if found == '1' then
-  call('SUNIONSTORE', unsummed, days)
-elseif found and found ~= ARGV[1] then
-  return 'format'
+-- Why the caller may not write, if so. Empty records take the caller's format.
+local function wrong_format()
+  call('HSETNX', meta, 'format', ARGV[1])
+  local found = call('HGET', meta, 'format')
+  if found ~= ARGV[1] and found ~= '1' then return 'newer' end
+  if found == '1' or call('EXISTS', unsummed) == 1 then return 'older' end
 end
-if found ~= ARGV[1] then call('HSET', meta, 'format', ARGV[1]) end
 
 -- Counts are stored as numbers with spaces between. `combine` makes each new one from the stored and the given one.
 -- Returns how much they grew, in the same form.
