@@ -112,7 +112,8 @@ def test_a_warm_backend_that_stays_full_is_given_up(cluster, background, system,
 @pytest.mark.timeout(1200)
 def test_real_engines_report_more_cached_tokens_with_affinity(rig):
     def cached_tokens(affinity, *engines):
-        stack, total = rig.stack(*engines, scheduler={"affinity": affinity}, timeouts={"lease": 10}), 0
+        settings = {"scheduler": {"affinity": affinity}, "timeouts": {"lease": 10}, "separate_caches": False}
+        stack, total = rig.stack(*engines, **settings), 0
         conversations = [
             [f"{name} {affinity} wrote: " + f"{name} likes the sea. " * 16] for name in ("Ann", "Bo", "Cy")
         ]
