@@ -190,7 +190,9 @@ def test_a_class_list_becomes_keys_in_a_group(admin, stack, tmp_path):
     button(admin, "New group").click()
     field(admin, "Name").fill("cs101")
     field(admin, "Tokens per month").fill("70000")
+    field(admin, "One prompt cache for all").select_option("Yes")
     button(admin, "Create group").click()
+    expect(rows(admin).filter(has_text="cs101")).to_contain_text("shared cache")
     expect(rows(admin).filter(has_text="cs101")).to_contain_text("0 / 70,000")
 
     admin.goto("admin#keys")
