@@ -1,4 +1,6 @@
-"""Picks the adapter for a backend."""
+"""Finds out what a backend is: which adapter it needs, and whether it is this very proxy."""
+
+from collections.abc import Callable
 
 from llm_server.backends.base import Adapter
 from llm_server.backends.fastchat.adapter import FastChatAdapter
@@ -7,11 +9,11 @@ from llm_server.backends.openai import profiles
 from llm_server.backends.openai.adapter import OpenAIAdapter
 from llm_server.backends.reading import dig
 from llm_server.backends.statuses import NO_SUCH_ROUTE, probe
-from llm_server.backends.transport import Transport
+from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
 from llm_server.backends.vllm_demo import VllmDemoAdapter
 from llm_server.backends.whisper_cpp import TITLE, WhisperCppAdapter
 from llm_server.protocol import jsonio
-from llm_server.protocol.errors import ApiError
+from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
 
@@ -26,6 +28,20 @@ def adapter_for(config: Backend, transport: Transport) -> Adapter:
         "whisper.cpp": WhisperCppAdapter,
     }
     return adapters[config.mode or _recognise(transport)](config, transport)
+
+
+def refuse_own_front(transport: Transport, own_epoch: Callable[[], str | None]) -> None:
+    """Raises BackendUnreachable if the backend feeds our own queue. It asks, since a front can have any address."""
+    try:
+        answer = transport.get("/v1/queue/epoch")
+    except (ApiError, BackendBroke, MalformedOutput):
+        return  # an engine has no such route
+    if answer.get("object") != "queue_epoch":
+        return
+    if not answer.get("epoch"):
+        raise BackendUnreachable("it is an llm-server that cannot reach its queue")
+    if answer["epoch"] == own_epoch():
+        raise BackendUnreachable("it is this proxy itself; write the engine's address in its backend_url")
 
 
 def _recognise(transport: Transport) -> str:

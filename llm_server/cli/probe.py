@@ -14,10 +14,13 @@ import click
 
 from llm_server.backends.base import Description
 from llm_server.backends.hosted import transport_for
-from llm_server.backends.recognise import adapter_for
+from llm_server.backends.recognise import adapter_for, refuse_own_front
 from llm_server.cli.output import warn
 from llm_server.cli.private_redis import find_server
+from llm_server.cli.records import queue_url_of
+from llm_server.queue import cluster
 from llm_server.queue.connection import check_server
+from llm_server.queue.reader import ReadOnlyClient
 from llm_server.settings.commands import program_of
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.model import Backend, Settings
@@ -92,9 +95,16 @@ def _fault_of(program: str, folder: Path) -> str | None:
     return None if os.access(path, os.X_OK) else f"{path}, is not executable. Run chmod +x on it"
 
 
+def _own_epoch(settings: Settings) -> str | None:
+    with contextlib.suppress(click.ClickException):  # no server is running
+        return cluster.epoch(ReadOnlyClient(queue_url_of(settings), SECONDS_EACH))
+    return None
+
+
 def _try_backend(backend: Backend, settings: Settings, described: dict[str, Description]) -> str:
     adapter = adapter_for(backend, transport_for(backend))
     found = described[backend.id] = adapter.describe()
+    refuse_own_front(adapter.transport, partial(_own_epoch, settings))
     slots = backend.concurrent_gens or found.slots or f"a guess of {found.guessed_slots}"
     with contextlib.suppress(*BACKEND_FAULTS):
         slots = "self-adjusting" if not backend.concurrent_gens and adapter.load() else slots

@@ -1,5 +1,6 @@
 """Read-only views of the live state, and the admin's switch for a backend."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
+from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.messages import BackendNotes, TurnNote
 from llm_server.queue.reader import Reader, eval_off_link
 
@@ -152,6 +154,13 @@ def _backend_view(record: Json, notes: BackendNotes, clock_offset: float) -> Bac
         seconds_per_request=notes.seconds_per_request,
         tokens_per_second=notes.tokens_per_second,
     )
+
+
+def epoch(link: Reader) -> str | None:
+    """The random name that tells this queue from any other. None if it cannot be read."""
+    with contextlib.suppress(QueueUnavailable):
+        return (jsonio.object_or_none(link.command("GET", redis_keys.STATE) or b"") or {}).get("epoch")
+    return None
 
 
 def cluster_counts(link: Reader) -> ClusterCounts:

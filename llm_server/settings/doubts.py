@@ -67,7 +67,7 @@ def _own_address(settings: Settings) -> Iterator[Doubt]:
     for index, backend in enumerate(settings.cluster):
         url = urlsplit(backend.public_url)
         if url.hostname in hosts and url.port == listen.port and not backend.runs_on:
-            problem = "This is the proxy's own address, and the proxy refuses its own requests"
+            problem = "This is the proxy's own address, so the backend will count as down"
             yield Doubt(("cluster", index, "backend_url"), f"{problem}. Write the engine's, or change `listen`.")
 
 

@@ -8,10 +8,12 @@ from typing import Any
 import gevent
 
 from llm_server.backends.base import Adapter, Description
-from llm_server.backends.recognise import adapter_for
+from llm_server.backends.recognise import adapter_for, refuse_own_front
 from llm_server.backends.statuses import UNAVAILABLE
 from llm_server.backends.transport import BackendBroke, BackendUnreachable, Transport
 from llm_server.protocol.errors import ApiError
+from llm_server.queue import cluster
+from llm_server.queue.link import Link
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 from llm_server.workers.health import Health
@@ -27,16 +29,17 @@ LONGEST_SILENCE_SECONDS = 7
 
 class Checker:
     def __init__(
-        self, config: Backend, interval: float, last_output: Callable[[], float], connect: Callable[[], Transport]
+        self, config: Backend, link: Link, last_output: Callable[[], float], connect: Callable[[], Transport]
     ) -> None:
         """`last_output` gives the time at which the engine last sent anything for a job."""
         self.config = config
-        self.health = Health(interval)
+        self.health = Health(link.interval)
         self.adapter: Adapter | None = None  # these three are from the last check that passed
         self.description: Description | None = None
         self.reasoning: ReasoningForms | None = None
         self.is_recognised = False  # otherwise the next check asks what kind of engine it is
-        self._interval = interval
+        self._link = link
+        self._interval = link.interval
         self._last_output = last_output
         self._connect = connect
         self._has_timed_out = False
@@ -55,7 +58,10 @@ class Checker:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
                 known = self.adapter if self.is_recognised else None
                 adapter = known or adapter_for(self.config, self._connect())
-                self.description = adapter.describe()
+                description = adapter.describe()
+                if not known:
+                    refuse_own_front(adapter.transport, lambda: cluster.epoch(self._link))
+            self.description = description
             if self.description.is_asleep and (self.config.start or not self.config.devices):
                 raise ApiError(503, "someone has put it to sleep")
         except Exception as error:

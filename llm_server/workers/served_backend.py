@@ -53,7 +53,7 @@ class ServedBackend:
         self._link = link
         self._checker = Checker(
             config,
-            link.interval,
+            link,
             lambda: self.last_output,
             lambda: transport_for(self.config, self._rest, ticks, link.wait_while_in_doubt),
         )
