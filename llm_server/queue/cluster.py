@@ -96,6 +96,7 @@ class JobView:
     seconds: float  # since it started, or since it was submitted
     paused: bool = False  # it has given up its slot, and waits to go on
     background: bool = False
+    person: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,6 +198,7 @@ def _job_views(link: Reader, ids: list[bytes]) -> list[JobView]:
             request_id=job["id"].partition(".")[0],
             client=unquote(job["client"]).removeprefix(redis_keys.BACKGROUND_CLIENT),
             user=job["user"],
+            person=job.get("person", ""),
             system=job.get("system", False),
             model=unquote(job["model"]),
             priority=job["priority"],

@@ -40,7 +40,8 @@ def own_requests() -> Response:
     context = current_context()
     caller, gateway = context.caller, context.gateway
     context.count_poll()
-    jobs = cluster.waiting_jobs(gateway.link, caller.queue_id, caller.user)
+    person = caller.person
+    jobs = [job for job in cluster.waiting_jobs(gateway.link, caller.queue_id, caller.user) if job.person == person]
     positions = cluster.snapshot(gateway.link, [job.id for job in jobs]).positions
     waiting = [_place_of(job, at, gateway.catalog) for job, at in zip(jobs, positions, strict=True) if at]
     return json_response({"object": "list", "data": waiting})
