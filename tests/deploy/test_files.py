@@ -98,6 +98,7 @@ def test_no_secret_reaches_the_build_context(path):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_what_the_dockerfile_copies_builds_a_package_whose_manual_has_every_file_that_it_links(tmp_path):
     for instruction, argument in stages()[0]:
         if instruction == "COPY":

@@ -54,6 +54,7 @@ def test_a_killed_engines_reply_continues_on_a_second(rig, survivor, dialect):
     wait_until(lambda: f"backend={survivor.url}" in stack.fronts[0].log, "the log to name the second engine")
 
 
+@pytest.mark.large
 def test_a_seam_after_each_token_whitespace_included(rig, survivor):
     """A relay passes on the engine's own events, and breaks off after a given number of tokens."""
     relay, cuts = rig.backend(models=(MODEL,), owner="llamacpp"), []

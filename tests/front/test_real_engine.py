@@ -64,6 +64,7 @@ def test_logprobs_choices_and_schemas_survive_the_assembled_reply(engine, proxy)
     assert [(choice.index, bool(choice.message.content)) for choice in both.choices] == [(0, True), (1, True)]
 
 
+@pytest.mark.large
 def test_twenty_clients_on_two_slots_all_get_whole_replies(proxy, background):
     client = proxy.openai().with_options(timeout=600)
     replies = [background(ask, client, "chat", number % 2 == 0, max_tokens=7) for number in range(20)]

@@ -72,6 +72,7 @@ def test_models_on_a_one_model_router_take_turns(rig, background):
         assert shown(stack, "engine")["slots"] == 2
 
 
+@pytest.mark.large
 def test_models_on_ollama_take_turns(rig, background):
     def loaded():
         listed = requests.get(f"{server.url}/api/ps", timeout=10).json()["models"]

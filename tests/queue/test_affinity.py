@@ -110,6 +110,7 @@ def test_a_warm_backend_that_stays_full_is_given_up(cluster, background, system,
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.large
 def test_real_engines_report_more_cached_tokens_with_affinity(rig):
     def cached_tokens(affinity, *engines):
         settings = {"scheduler": {"affinity": affinity}, "timeouts": {"lease": 10}, "separate_caches": False}

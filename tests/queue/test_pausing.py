@@ -286,6 +286,7 @@ def test_nothing_is_paused_where_it_is_off_or_the_backend_cannot_continue(rig, b
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.large
 def test_a_real_engine_lets_a_second_client_in_and_its_reply_goes_on_as_one_text(rig, background):
     def count(stack, first, begun=None):
         """Not a story: at a close call, the greedy token depends on what else is in the engine's batch."""

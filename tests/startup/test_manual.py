@@ -58,6 +58,7 @@ def test_ci_runs_the_readmes_test_command():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.large
 def test_the_readmes_first_command_gives_a_real_reply_in_a_fresh_copy(tmp_path):
     copy = tmp_path / "fresh copy"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "config.yml", "data", "tests"))

@@ -35,7 +35,7 @@ def test_the_pins_agree_with_the_project():
             assert name == "llm-server" or pinned[name] in requirement.specifier
 
 
-@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.large)])
+@pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     """An environment outside the checkout, with the package and nothing else."""
     folder = tmp_path_factory.mktemp("installed")
@@ -55,6 +55,7 @@ def installed(request, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.large
 class TestInstalled:
     def test_serve_works(self, installed, tmp_path, rig):
         command = [installed / "bin/llm-server", "serve", "--listen", str(free_port())]

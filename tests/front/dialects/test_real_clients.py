@@ -130,6 +130,7 @@ def test_websockets_on_one_socket(proxy, direct_answers):
 
 
 @pytest.mark.parametrize("way", ["chat", "responses"])
+@pytest.mark.large
 def test_the_node_client(proxy, direct_answers, way):
     plan = {"url": f"{proxy.url}/v1", "way": way, "system": SYSTEM, "questions": QUESTIONS, "maxTokens": MAX_TOKENS}
     environment = os.environ | {"PATH": path_with_node(), "NODE_PATH": str(node_modules("openai", "openai@6"))}
@@ -195,6 +196,7 @@ def test_a_responses_logprobs_are_the_engines(proxy):
     assert missing_fields(openai.types.responses.Response, seen[-1]["response"]) == []
 
 
+@pytest.mark.large
 def test_langchains_chat_ollama(proxy, direct_answers):
     python = python_env("langchain-ollama", "langchain-ollama") / "bin/python"
     plan = {"url": proxy.url, "system": SYSTEM, "questions": QUESTIONS, "options": OPTIONS}
