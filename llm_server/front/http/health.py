@@ -35,6 +35,12 @@ def ready() -> Response:
     return json_response({"status": "ready"})
 
 
+@routes.get("/v1/queue/epoch")
+def queue_epoch() -> Response:
+    """Lets a daemon see that one of its backends is a front of its own queue."""
+    return json_response({"object": "queue_epoch", "epoch": cluster.epoch(current_context().gateway.link)})
+
+
 @routes.get("/v1/queue")
 def own_requests() -> Response:
     context = current_context()

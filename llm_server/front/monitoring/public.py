@@ -1,4 +1,4 @@
-"""What anyone may know. `/api/stats` has no system key's traffic, and no model that its reader may not use."""
+"""`/api/stats`: what anyone may know. It has no system key's traffic, and no model that its reader may not use."""
 
 import time
 
@@ -8,11 +8,11 @@ from gevent.lock import Semaphore
 from llm_server.front.auth.caller import key_in_headers
 from llm_server.front.catalog import Catalog
 from llm_server.front.http.context import RequestContext, current_context
-from llm_server.front.http.guards import guarded_by, public, require_caller
+from llm_server.front.http.guards import public
 from llm_server.front.http.responses import forbid_caching, json_response
 from llm_server.front.monitoring.overview import estimated_wait
 from llm_server.protocol.jsonio import Json
-from llm_server.queue import cluster, stats
+from llm_server.queue import stats
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.reader import Reader
 
@@ -44,14 +44,7 @@ class CachedFigures:
 def routes(link: Reader) -> Blueprint:
     blueprint, figures = public(Blueprint("public", __name__)), CachedFigures(link)
     blueprint.add_url_rule("/api/stats", "stats", lambda: _public_stats(figures))
-    blueprint.add_url_rule("/v1/queue/epoch", "epoch", _queue_epoch)
     return blueprint
-
-
-@guarded_by(require_caller)  # each call reaches Redis
-def _queue_epoch() -> Response:
-    """Lets a daemon see that one of its backends is a front of its own queue."""
-    return json_response({"object": "queue_epoch", "epoch": cluster.epoch(current_context().gateway.link)})
 
 
 def _public_stats(cached: CachedFigures) -> Response:
