@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -154,7 +155,7 @@ def _follow(client: BatchClient, state: Json, output: Path, target: BinaryIO) ->
         for file_id in filter(None, (state["output_file_id"], state["error_file_id"])):
             patiently(functools.partial(client.download, file_id, target))
     except KeyboardInterrupt:
-        click.echo(f"\nThe batch goes on. To follow it: llm-server batch attach {state['id']} -o {output}", err=True)
+        click.echo(f"\nThe batch goes on. To follow it: {_attach_command(state['id'], output)}", err=True)
         raise SystemExit(130) from None
     if state["status"] == "failed":
         _delete(client, state["input_file_id"])
@@ -162,6 +163,16 @@ def _follow(client: BatchClient, state: Json, output: Path, target: BinaryIO) ->
             "\n".join(["The file was refused.", *(e["message"] for e in state["errors"]["data"])])
         )
     return state
+
+
+def _attach_command(batch_id: str, output: Path) -> str:
+    """It finds the server as this command did. A key is not shown, since terminals get logged."""
+    context = click.get_current_context()
+    words = ["llm-server", "batch", "attach", batch_id, "-o", str(output)]
+    for name in ("url", "config", "key"):
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            words += [f"--{name}", "KEY" if name == "key" else values.without_credentials(str(context.params[name]))]
+    return shlex.join(words + ["--force"] * context.params["force"])
 
 
 def _wait(client: BatchClient, state: Json) -> Json:

@@ -11,6 +11,7 @@ from llm_server.cli.common import load_or_exit
 from llm_server.protocol.errors import ApiError
 from llm_server.records import location, migration
 from llm_server.records.store import RecordsUnavailable, Store, records_url
+from llm_server.records.validation import UnknownName
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
@@ -22,7 +23,8 @@ START_THE_SERVER = "Start it, or pass the --config that the server runs with."
 @contextlib.contextmanager
 def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tuple[Store, Settings]]:
     """Opens the records, whether or not a server runs. A mistake in the block ends the command with its message."""
-    settings = load_or_exit(Source.find(config))
+    source = Source.find(config)
+    settings = load_or_exit(source)
     if left_behind and not location.holds_private_records(settings.data_dir):
         raise click.ClickException(f"There are no records in {settings.data_dir}.")
     is_serve_running = private_redis.socket_url(settings.data_dir, private_redis.RECORDS) is not None
@@ -34,7 +36,10 @@ def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tup
         store = Store(url, REDIS_SECONDS)
         if is_private and not is_serve_running:  # only then is it certain that no earlier release is using them
             migration.migrate(store)
-        yield store, settings
+        try:
+            yield store, settings
+        except UnknownName as error:
+            raise click.ClickException(f"{error.message} `{source.command(error.lister)}` shows the names.") from None
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from llm_server.records.keyring import no_such_key
 from llm_server.records.keys_and_bans import Ban, KeysAndBans, change_keys_and_bans, read_keys_and_bans
 from llm_server.records.listings import names_of
 from llm_server.records.store import Store
-from llm_server.records.validation import read_client
+from llm_server.records.validation import UnknownName, read_client
 from llm_server.settings.model import Settings
 
 LONGEST_REASON = 500
@@ -66,7 +66,7 @@ class Bans:
         # A user whose first request is still running has no usage yet, so it is enough that their key exists.
         is_user = client in stored.members or name.rpartition("/")[0] in keys
         if kind == "user" and not is_user and not ledger.read_users(self._store, [client]):
-            raise ApiError(404, f"Nobody has the id {client}. `llm-server users` shows the ids.", "not_found")
+            raise UnknownName(f"Nobody has the id {client}. The list of people shows the ids.", "users")
 
     def _describe(self, stored: KeysAndBans, bans: Sequence[Ban]) -> list[Json]:
         names = names_of(self._store, stored, (ban.client for ban in bans))

@@ -9,7 +9,7 @@ from llm_server.records import periods
 from llm_server.records.keys_and_bans import KeysAndBans, ManagedGroup, change_keys_and_bans
 from llm_server.records.listings import Listings
 from llm_server.records.store import Store
-from llm_server.records.validation import GROUP_TERMS, changed_terms, check_name
+from llm_server.records.validation import GROUP_TERMS, UnknownName, changed_terms, check_name
 from llm_server.settings.model import Settings
 
 
@@ -66,5 +66,4 @@ class Groups:
 
 
 def no_such_group(name: str) -> ApiError:
-    message = f"No group is named {name[:200]!r}. `llm-server groups list` shows the names, and `groups add` makes one."
-    return ApiError(404, message, "not_found", param="group")
+    return UnknownName(f"No group is named {name[:200]!r}. Add it first, or correct the name.", "groups list", "group")

@@ -15,7 +15,7 @@ from llm_server.records.keys_and_bans import KeysAndBans, ManagedKey, change_key
 from llm_server.records.listings import Listings
 from llm_server.records.store import Store
 from llm_server.records.turns import taking_turns
-from llm_server.records.validation import changed_terms, check_name
+from llm_server.records.validation import UnknownName, changed_terms, check_name
 from llm_server.settings.model import Settings, key_digest
 
 KEY_PREFIX = "sk-llm-"
@@ -137,7 +137,5 @@ class Keyring:
 
 def no_such_key(name: str) -> ApiError:
     if name.startswith(KEY_PREFIX):
-        return ApiError(
-            404, "Give the key's name, not the key. `llm-server keys list` shows how each ends.", "not_found"
-        )
-    return ApiError(404, f"No key is named {name[:200]!r}. `llm-server keys list` shows the names.", "not_found")
+        return UnknownName("Give the key's name, not the key. The list of keys shows how each ends.", "keys list")
+    return UnknownName(f"No key is named {name[:200]!r}.", "keys list")

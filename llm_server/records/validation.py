@@ -78,6 +78,14 @@ def as_key(name: str, digest: str, terms: Json) -> Key:
     return Key.model_validate({**terms, "name": name, "key_sha256": digest})
 
 
+class UnknownName(ApiError):
+    """`lister` is the subcommand that shows the names. Only a command knows the --config that it needs."""
+
+    def __init__(self, message: str, lister: str, param: str | None = None) -> None:
+        super().__init__(404, message, "not_found", param=param)
+        self.lister = lister
+
+
 def check_name(name: object) -> str:
     if not isinstance(name, str):
         raise bad_field("name", "must be a string")

@@ -57,3 +57,18 @@ def test_what_a_command_claims_holds_as_it_returns(rig, elsewhere, sees_the_queu
 def test_advice_carries_the_config(elsewhere, redis, kind):
     config = elsewhere(records_url=redis.url)
     assert f"`llm-server {kind} add NAME --config {config}`" in run(config, kind, "list").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "lister"),
+    [
+        (("keys", "revoke", "nobody"), "keys list"),
+        (("keys", "revoke", "sk-llm-0123"), "keys list"),
+        (("keys", "add", "ann", "--group", "typo"), "groups list"),
+        (("keys", "list", "--in-group", "typo"), "groups list"),
+        (("groups", "remove", "typo"), "groups list"),
+    ],
+)
+def test_the_advice_for_an_unknown_name_carries_the_config(elsewhere, redis, words, lister):
+    config = elsewhere(records_url=redis.url)
+    assert f"`llm-server {lister} --config {config}`" in run(config, *words, succeeds=False).stderr

@@ -205,7 +205,7 @@ def test_several_keys_change_at_once_by_name_glob_or_group(stack):
 @pytest.mark.parametrize(
     ("method", "path", "body", "status", "says"),
     [
-        ("POST", "keys", {"name": "x", "group": "nope"}, 404, "groups list"),
+        ("POST", "keys", {"name": "x", "group": "nope"}, 404, "No group is named"),
         ("POST", "keys", {"name": "x", "each_user": {"tokens": 1}}, 400, "tokens_per_day"),
         ("POST", "keys", {"name": "x", "each_user": {"tokens_per_day": 0}}, 400, "each_user.tokens_per_day"),
         ("POST", "groups", {"name": "in-yaml"}, 409, "already"),
@@ -214,9 +214,9 @@ def test_several_keys_change_at_once_by_name_glob_or_group(stack):
         ("PATCH", "groups/in-yaml", {"priority": 1}, 409, "config file"),
         ("DELETE", "keys", None, 400, "required"),
         ("DELETE", "keys?group=", None, 404, "No group is named"),
-        ("DELETE", "keys/*", None, 404, "keys list"),
+        ("DELETE", "keys/*", None, 404, "No key is named"),
         ("POST", "bans", {"client": "user:" + "0" * 32}, 404, "Nobody"),
-        ("POST", "bans", {"client": "group:nope"}, 404, "groups list"),
+        ("POST", "bans", {"client": "group:nope"}, 404, "No group is named"),
         ("GET", "usage?sort=size", None, 400, "tokens"),
         ("GET", "usage?limit=-1", None, 400, "limit"),
     ],

@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+import shlex
 import signal
 import subprocess
 import threading
@@ -62,20 +63,21 @@ def test_a_mistake_is_named_and_leaves_no_file(batch, tmp_path, options, cause):
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
 
 
-def test_ctrl_c_leaves_the_batch_running_and_says_how_to_attach(batch, backend, tmp_path):
+def test_ctrl_c_leaves_the_batch_running_and_says_how_to_attach(stack, batch, backend, tmp_path, monkeypatch):
+    monkeypatch.delenv("LLM_SERVER_URL")
     go_on = threading.Event()
     backend.script = lambda call: (call.wait(go_on), call.count())
     (tmp_path / "in.jsonl").write_bytes(jsonl([chat_line(0), chat_line(1)]))
-    words = [*LLM_SERVER, "batch", "run", "in.jsonl", "-o", "out.jsonl"]
+    words = [*LLM_SERVER, "batch", "run", "in.jsonl", "-o", "my out.jsonl", "--url", stack.url]
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would ignore it
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as command:
         assert "Started" in command.stderr.readline()
         assert "Running" in command.stderr.readline()
         command.send_signal(signal.SIGINT)
-        attach = re.search(r"llm-server batch (attach .*)", command.stderr.read())[1].split()
+        attach = shlex.split(re.search(r"llm-server batch (attach .*)", command.stderr.read())[1])
     go_on.set()
     assert batch(*attach).exit_code == 0
-    assert names_in(tmp_path / "out.jsonl") == ["0", "1"]
+    assert names_in(tmp_path / "my out.jsonl") == ["0", "1"]
 
 
 def test_cancel_and_list(stack, batch, backend):
