@@ -7,10 +7,13 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from llm_server.settings.placeholders import refuse_placeholder
+
 _OPERATOR = re.compile(r"&&?|\|\|?|;|[0-9&]?>.*|<")
 _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _HOME = re.compile(rf"^({_ASSIGNMENT.pattern}|)~(?=/)")
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
+_NAMED_SECRET = re.compile(r"(?<!\S)([\w-]*(?:key|secret|password))[ =](\S+)", re.IGNORECASE)
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "fish", "ssh", "su")
 
 
@@ -28,9 +31,11 @@ def command(given: Any) -> Any:
         raise ValueError("write a command, or a list of its words")
     if not words or not words[0] or any("\0" in word for word in words):
         raise ValueError("write a program and its arguments, such as llama-server -m model.gguf --port 9001")
-    before_any_shell = itertools.takewhile(lambda word: os.path.basename(word) not in _SHELLS, words)
-    if found := _VARIABLE.search(" ".join(before_any_shell)):  # `--api-key $KEY` would make that text the key
+    before_any_shell = " ".join(itertools.takewhile(lambda word: os.path.basename(word) not in _SHELLS, words))
+    if found := _VARIABLE.search(before_any_shell):  # `--api-key $KEY` would make that text the key
         raise ValueError(f"it is run with no shell, so {found[0]} stays as it is; write ${{{found[1]}}}, or use sh -c")
+    for name, value in _NAMED_SECRET.findall(before_any_shell):
+        refuse_placeholder(value, f"the value of {name}")
     words = [_HOME.sub(lambda found: found[1] + os.path.expanduser("~"), word) for word in words]
     return ["env", *words] if _ASSIGNMENT.match(words[0]) else words
 

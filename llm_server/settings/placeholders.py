@@ -6,11 +6,12 @@ import re
 _NAME = r"(?:[A-Z_][A-Z0-9_]*|[a-z]+(?:_[a-z]+)+\d?|(?i:[a-z_]*(?:key|secret|token|pass|password))\d?)"
 _FORMS = (
     rf"\$\$?{_NAME}",  # shells
+    r"\$[A-Z_][A-Z0-9_]{2,}(?:[-.:/]?\$[A-Z_][A-Z0-9_]*|[-.:/][a-z]+)+",  # the same, joined to more
     rf"\$*\{{{_NAME}(?::?[-?=].*)?\}}?",  # compose, systemd, str.format
     r"\$\([\w./<-]+\)|`[\w./-]+`",  # Kubernetes, make
     r"\$?\{\{.+\}\}|\{[$%].+\}|#\{[\w.]+\}#?|%\(\w+\)s",  # Jinja, Helm, GitHub Actions, Caddy
     rf"%{_NAME}%|@{_NAME}@|__{_NAME}__|\[{_NAME}\]",  # Windows, autoconf, sed
-    r"<[A-Za-z_.-]+>|<%.+%>",  # a manual's <your-key>, ERB
+    r"<[A-Za-z_.-]+\d?>|\.\.\.|<%.+%>",  # a manual's <your-key> and sk-..., ERB
     r"(?:os\.environ|os\.getenv|process\.env)\W.+|ENV\[.+\]",  # LiteLLM, code
     rf"\$\{{?(?i:env)[:.]\w+\}}?|(?i:env)[:./]{_NAME}",  # PowerShell, llama-swap
     r"YOUR(?:_[A-Z]+)*_(?:KEY|SECRET|TOKEN|PASSWORD)(?:_HERE)?",

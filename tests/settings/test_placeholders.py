@@ -15,6 +15,7 @@ OIDC = "{issuer: 'http://a', client_id: a, public_url: 'http://b', client_secret
         *("$ADMIN_KEY", "$admin_key", "$AdminKey", "$$KEY", "sk-$KEY", '"$KEY"', "${KEY}", "${KEY:-x}", "${KEY"),
         *("{KEY}", "$(KEY)", "{{.Values.key}}", "${{secrets.KEY}}", "%KEY%", "%(key)s", "@KEY@", "__KEY__"),
         *("<your-key>", "os.environ/MASTER_KEY", "$env:KEY", "${env.KEY}", "YOUR_API_KEY"),
+        *("$PREFIX$KEY", "$SITE-admin", "$KEY_A:$KEY_B", "<KEY_1>", "sk-...", "sk-llm-..."),
     ],
 )
 def test_a_placeholder_is_no_secret(text):
@@ -39,6 +40,9 @@ def test_a_real_secret_may_hold_the_same_signs(text):
         ("cluster: [{backend_url: a, api_key: os.environ/key}]", "cluster[0].api_key: this is a placeholder"),
         ("cluster: [{backend_url: 'http://a/?key=$KEY'}]", "a value in its query is a placeholder"),
         ("cluster: [{backend_url: a, models: m, start: engine --api-key $KEY}]", "write ${KEY}"),
+        ("cluster: [{backend_url: a, models: m, start: engine --api-key $key}]", "--api-key is a placeholder"),
+        ("cluster: [{backend_url: a, models: m, start: engine --api-key=<your-key>}]", "--api-key is a placeholder"),
+        ("cluster: [{backend_url: a, models: m, start: API_KEY=%KEY% engine}]", "API_KEY is a placeholder"),
         ("redis_url: redis://:$PASSWORD@a", "redis_url: its user or password is a placeholder"),
         (f"sign_on: {{allow: '*', oidc: {OIDC}}}", "sign_on.oidc.client_secret: this is a placeholder"),
     ],
@@ -48,6 +52,10 @@ def test_check_refuses_one_wherever_a_secret_goes(run_on, monkeypatch, content, 
     result = run_on(content, "check")
     assert result.exit_code == 1
     assert words in result.output
+
+
+def test_a_commands_other_words_may_look_like_one(run_on):
+    assert run_on("cluster: [{backend_url: a, models: m, start: engine --eos-token <eos>}]", "check").exit_code == 0
 
 
 def test_a_running_server_does_not_take_one_for_its_admin_key(rig):
