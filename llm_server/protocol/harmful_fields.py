@@ -20,15 +20,28 @@ ENGINE_CONTROLS = frozenset(
     }
 )
 _ALTERNATIVES = ("top_logprobs", "logprobs", "prompt_logprobs", "n_probs")
+# Servers in Go match a field in any case of letters, so `Model` would override the `model` that was checked.
+_CHECKED = frozenset(
+    {
+        *("model", "messages", "prompt", "input", "query", "documents", "tools", "chat_template_kwargs"),
+        *("n", "n_cmpl", "best_of", "stream", "stream_options", "user", "store", "cache_salt"),
+        *_ALTERNATIVES,
+    }
+)
 
 
 def made_safe(given: Json) -> Json:
-    """A copy of a request. A control is dropped in any case of letters, which servers in Go do not tell apart."""
-    body = {field: value for field, value in given.items() if field.casefold() not in ENGINE_CONTROLS}
+    """A copy of a request."""
+    body = {field: value for field, value in given.items() if _may_pass(field)}
     for field in _ALTERNATIVES:
         if (count := body.get(field)) is not None and not isinstance(count, bool):
             body[field] = _at_most(count, MAX_ALTERNATIVES, field)
     return body
+
+
+def _may_pass(field: str) -> bool:
+    folded = field.casefold()
+    return folded not in ENGINE_CONTROLS and (folded == field or folded not in _CHECKED)
 
 
 def _at_most(count: Any, most: int, field: str) -> int:

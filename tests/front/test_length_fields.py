@@ -58,3 +58,10 @@ def test_every_dialect_that_passes_fields_on_sends_one_length(stack, backend, pa
 )
 def test_the_fields_that_limit_a_length_agree(given, most, sent):
     assert check_request("chat", {"messages": HI, **given}, most, False).body == {"messages": HI, **sent}
+
+
+@pytest.mark.parametrize("field", ["Model", "N", "Best_Of", "Messages", "PROMPT", "Stream", "User", "Top_Logprobs"])
+def test_a_checked_field_does_not_reach_the_engine_in_another_case(stack, backend, field):
+    stack.chat(key="bob", **{field: 50, "camelCase": 1}).raise_for_status()
+    assert field not in backend.calls[-1].body
+    assert backend.calls[-1].body["camelCase"] == 1
