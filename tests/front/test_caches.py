@@ -135,6 +135,15 @@ def test_every_route_uses_the_persons_cache(proxy, engines, salt_of, path):
     assert [call.body.get("cache_salt") for call in engine.calls] == [anns]
 
 
+@pytest.mark.parametrize("path", [*ROUTES, "/api/generate", "/api/embed"])
+def test_every_route_heeds_the_user_in_the_body(proxy, engines, salt_of, path):
+    theirs, engine = salt_of(key="site-key", user="cy"), engines["m"]
+    engine.calls.clear()
+    engine.script = lambda call: call.json({"error": {"message": "seen"}}, 400)
+    proxy.post(path, {"model": "m", "user": "cy", **ROUTES.get(path, {"prompt": "hi", "input": "hi"})}, key="site-key")
+    assert [call.body.get("cache_salt") for call in engine.calls] == [theirs]
+
+
 @pytest.mark.parametrize("key", ["ann-key", "made-up"])
 def test_a_batch_uses_its_owners_cache(proxy, engines, salt_of, key):
     client = proxy.openai(key)

@@ -66,7 +66,8 @@ def read_embed(body: Json, field: str) -> Json:
     texts = [given] if isinstance(given, str) else given
     if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
         raise bad_field(field, "must be a string or a list of strings")
-    return without_nulls(model=read_model(body), input=texts, dimensions=optional(body, "dimensions", int) or None)
+    dimensions = optional(body, "dimensions", int) or None
+    return without_nulls(model=read_model(body), input=texts, dimensions=dimensions, user=optional(body, "user", str))
 
 
 class _Calls:
@@ -117,6 +118,7 @@ def _function(tool: Json, where: str) -> Json:
 def _options(body: Json, kind: Kind) -> Json:
     fields = read_samplers(optional(body, "options", dict) or {})
     fields |= without_nulls(model=read_model(body), response_format=_format(body.get("format")))
+    fields |= without_nulls(user=optional(body, "user", str))  # not Ollama's, but a per_user key's holder may send it
     if optional(body, "logprobs", bool):
         top = optional(body, "top_logprobs", int) or 0
         fields |= {"logprobs": True, "top_logprobs": top} if kind == "chat" else {"logprobs": top}
