@@ -8,7 +8,7 @@ or a quota is removed by `sweep.lua` instead.
 from urllib.parse import quote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
-LAYOUT = 3
+LAYOUT = 4
 PREFIX = f"{{llm-server}}:{LAYOUT}:"
 
 STATE = PREFIX + "state"  # JSON: the epoch, the last sequence number, what is waiting

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from typing import NamedTuple
 
-from llm_server.front.accounts.quotas import quotas_of
 from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Placement, Requirements
 from llm_server.front.inference.cache_salt import take_cache_salt
@@ -180,6 +179,6 @@ def prepare_for_background(
 def _take_chosen_fields(request: Request, caller: Caller) -> tuple[str, ...]:
     named = request.body.pop(CHOSEN_FIELDS, None)
     chosen = list(map(str, named[:16])) if isinstance(named, list) else []
-    if request.max_tokens and (caller.max_output_tokens or quotas_of(caller)):
+    if request.max_tokens and (caller.max_output_tokens or any(a.per_day or a.per_month for a in caller.accounts)):
         chosen += [LIMIT_NAME, "max_tokens"] if request.max_tokens == caller.max_output_tokens else [LIMIT_NAME]
     return tuple(chosen)
