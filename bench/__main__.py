@@ -64,7 +64,7 @@ def plan(workload_names, target_names, repeats, options):
             if workload_names:
                 raise click.UsageError(lack)
             click.echo(f"{lack} It is left out.", err=True)
-        elif names := {*target_names} & {*workload.targets, *workload.on_request} if target_names else workload.targets:
+        elif names := {*target_names} & workload.possible_targets if target_names else workload.targets:
             try:
                 inputs = workload.prepare(options)
             except ValueError as error:

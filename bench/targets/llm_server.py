@@ -1,8 +1,10 @@
 """This project, with its limits on and set high."""
 
+import io
 import shutil
 import subprocess
 import sys
+import tarfile
 from contextlib import suppress
 
 import yaml
@@ -10,13 +12,16 @@ import yaml
 from bench.client import Connection
 from bench.load import KEY_HOLDERS, until
 from bench.targets.base import LONG_QUEUE, LONG_WAIT_SECONDS, Target, Unavailable, key_of
-from tests.support.installs import REPOSITORY
+from tests.support.installs import REPOSITORY, cache_folder
 
 
 class LlmServer(Target):
     name = "llm-server"
     title = "llm-server"
     ready_path = "/ready"
+
+    def source(self):
+        return REPOSITORY
 
     def install(self):
         banner = subprocess.run([self._redis(), "--version"], capture_output=True, text=True, check=True).stdout
@@ -30,7 +35,7 @@ class LlmServer(Target):
             config.write_text(yaml.safe_dump(self._config(plan, port, processes.folder)))
             for role in ("web", "daemon") if plan.redis_port else ("serve",):
                 processes.start(
-                    sys.executable, "-m", "llm_server", role, "--config", config, PYTHONPATH=str(REPOSITORY)
+                    sys.executable, "-m", "llm_server", role, "--config", config, PYTHONPATH=str(self.source())
                 )
         return plan.ports
 
@@ -73,3 +78,23 @@ class LlmServer(Target):
         if program := shutil.which("redis-server") or shutil.which("valkey-server"):
             return program
         raise Unavailable("Neither redis-server nor valkey-server is on PATH. `./run bench` installs one.")
+
+
+class LastRelease(LlmServer):
+    """It runs only when it is named, to show what a change has cost or gained."""
+
+    name = "release"
+    title = "llm-server 0.2.0"
+    commit = "45edd4f"
+
+    def source(self):
+        return cache_folder() / f"release-{self.commit}"
+
+    def install(self):
+        if not self.source().exists():
+            archive = subprocess.run(["git", "archive", self.commit, "llm_server"], cwd=REPOSITORY, capture_output=True)
+            if archive.returncode:
+                raise Unavailable(f"This checkout lacks the commit {self.commit}. Run `git fetch --unshallow`.")
+            with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+                files.extractall(self.source(), filter="data")
+        return super().install()

@@ -2,6 +2,7 @@
 
 from bench.workloads import (
     batches,
+    decisions,
     isolation,
     mixed_day,
     on_demand,
@@ -12,7 +13,6 @@ from bench.workloads import (
     routing,
     scale,
     scheduling,
-    script_time,
     usage_report,
 )
 
@@ -28,6 +28,6 @@ WORKLOADS = (
     *on_demand.WORKLOADS,
     *isolation.WORKLOADS,
     *scale.WORKLOADS,
-    *script_time.WORKLOADS,
+    *decisions.WORKLOADS,
     *usage_report.WORKLOADS,
 )

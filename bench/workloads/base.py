@@ -7,7 +7,7 @@ from statistics import median, quantiles
 
 from bench.deployment import Cluster
 
-OURS = "llm-server"
+OURS, RELEASE = "llm-server", "release"
 PROXIES = ("haproxy", "litellm", "smg", OURS)
 EVERYONE = ("direct", *PROXIES)
 
@@ -25,12 +25,17 @@ class Workload:
     targets: tuple[str, ...]
     repeats: int = 3
     on_request: tuple[str, ...] = ()  # further targets, run only when named
+    is_in_process: bool = False  # it imports this checkout's code, so it cannot measure the last release
     charted: str | None = None  # a figure
     at_once: bool = False  # its targets mostly wait, so they are measured at the same time
     redeploys: bool = False  # each repeat gets a new deployment of `cluster`
     needs: str | None = None  # an option of the command line, without which it cannot run
     # Reads or installs things before anything is measured. It gets the options, and returns `measure`'s keywords.
     prepare: Callable = lambda options: {}
+
+    @property
+    def possible_targets(self):
+        return {*self.targets, *self.on_request, *([] if self.is_in_process else [RELEASE])}
 
 
 class NotMeasured(Exception):
@@ -73,7 +78,7 @@ class Results:
 
     def lead(self, figure, best=min):
         """How many times better ours is than the best peer's: 1 is a tie."""
-        peers = [self.median(figure, name) for name in self.samples if name not in (OURS, "direct")]
+        peers = [self.median(figure, name) for name in self.samples if name not in (OURS, RELEASE, "direct")]
         if not peers:
             raise NotMeasured
         return ratio(min(peers), self.median(figure)) if best is min else ratio(self.median(figure), max(peers))

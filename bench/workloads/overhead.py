@@ -7,7 +7,7 @@ from statistics import median
 
 from bench.deployment import Cluster
 from bench.load import random_message, until
-from bench.workloads.base import EVERYONE, OURS, PROXIES, Bound, Check, Workload, percentile_99, ratio
+from bench.workloads.base import EVERYONE, OURS, PROXIES, RELEASE, Bound, Check, Workload, percentile_99, ratio
 
 ROOMY = Cluster(engines=1, slots=256)
 LATENCY, REQUEST_CPU, TOKEN_CPU = "Median latency, ms", "CPU per request, µs", "CPU per token, µs"
@@ -30,6 +30,11 @@ def latency_checks(results):
         return results.median(LATENCY, target) - results.median(LATENCY, "direct")
 
     yield Check("Latency that llm-server adds, ms", lambda: added(OURS))
+    yield Check(
+        "Latency above the last release's, ms",
+        lambda: results.median(LATENCY) - results.median(LATENCY, RELEASE),
+        Bound(most=0.5),
+    )
     yield Check("Times less added than LiteLLM", lambda: ratio(added("litellm"), added(OURS)), Bound(6), Bound(15))
 
 
@@ -48,6 +53,9 @@ async def requests(load):
 
 
 def request_checks(results):
+    yield Check(
+        "Times the CPU of the last release", lambda: 1 / results.times_less(REQUEST_CPU, RELEASE), Bound(most=1)
+    )
     yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"))
     yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REQUEST_CPU, "smg"))
     yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))

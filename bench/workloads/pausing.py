@@ -12,6 +12,7 @@ from bench.workloads.measures import BUSY, EIGHT_SLOTS, FAILED, busy_percent, dr
 TOKEN_SECONDS = 0.02
 FIRST_TOKEN, LONGEST = "Newcomers' median time to first token, ms", "Newcomers' longest time to first token, ms"
 REREADING = "Slots' time spent on reading a prompt again, %"
+SECOND = "Longest time to a second request's first token, ms"
 PEERS = ("haproxy", "haproxy-fair", "smg-preempting", OURS)
 
 
@@ -60,6 +61,21 @@ def long_reply_checks(results, least_busy=95):
     yield first_check(results, FIRST_TOKEN)
 
 
+async def second_request(load):
+    await load.deployment.engines.control(token_seconds=TOKEN_SECONDS)
+    modest, first_token_ms = anonymous(1), []
+    load.start(load.client(modest).ask(1500))
+    await asyncio.sleep(0.2)
+    for number in range(10):
+        load.keep_asking(400 + 30 * number)
+    for _ in range(3):
+        await asyncio.sleep(1)
+        if reply := await load.client(modest).ask(5):
+            first_token_ms.append(reply.first_token_ms)
+    await drain(load)
+    return {SECOND: max(first_token_ms)}
+
+
 async def rereading(load):
     await load.deployment.engines.control(token_seconds=TOKEN_SECONDS, prefill_token_seconds=0.0001)
     return await newcomers_meet_flood(load, newcomers=120, seconds_apart=0.5, prompt_tokens=10_000)
@@ -99,6 +115,17 @@ WORKLOADS = (
         partial(long_reply_checks, least_busy=85),
         PEERS,
         repeats=1,
+        at_once=True,
+    ),
+    Workload(
+        "second-request",
+        "A second request",
+        "One client holds one slot of eight, and another fills the rest with streams of 8 to 14 s. "
+        "The first then asks for 5 more tokens, three times.",
+        EIGHT_SLOTS,
+        second_request,
+        lambda results: [results.at_worst(SECOND, Bound(most=500))],
+        ("haproxy-fair", OURS),
         at_once=True,
     ),
     Workload(

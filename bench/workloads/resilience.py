@@ -1,18 +1,26 @@
-"""An engine that dies, and a proxy that runs twice."""
+"""An engine or the scheduler's daemon that dies, and a proxy that runs twice."""
 
 import asyncio
 import signal
+import tempfile
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 from bench.deployment import Cluster
 from bench.load import anonymous, until
-from bench.workloads.base import PROXIES, Bound, Workload, first_check
+from bench.workloads.base import OURS, PROXIES, Bound, Workload, first_check
 from bench.workloads.measures import TOKEN_SECONDS, busy_percent, drain
+from tests.failures.losing_the_leader import lose_the_leader, two_daemons
+from tests.support.scripted import ScriptedBackend
+from tests.support.stack import Stack
 
 STREAMS = 6
 PATIENCE_SECONDS = 20
 SILENCE = "Longest silence where all were whole, s"
 FINISHED = f"Streams whole, of {STREAMS}"
+LOSSES = {"Killed": signal.SIGKILL, "Frozen": signal.SIGSTOP}
+NEW_REQUEST, OTHER_STREAM = "{}: a new request's reply, s", "{}: the other stream's longest silence, ms"
 PEAK, BUSY = "Most requests open at the engine", "Slots busy with load on one replica, %"
 
 
@@ -52,6 +60,22 @@ def _death(name, title, death, description, **more):
     return Workload(
         name, title, description, cluster, measure, failover_checks, PROXIES, at_once=True, redeploys=True, **more
     )
+
+
+async def lost_leader(_open_load):
+    figures = {}
+    for how, signal_number in LOSSES.items():
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+            engines = [ScriptedBackend().start() for _ in range(2)]
+            for engine in engines:
+                cleanup.callback(engine.stop)
+            stack = two_daemons(partial(Stack, Path(folder)), *engines, timeouts={"lease": 10})
+            seen = lose_the_leader(cleanup.enter_context(closing(stack)), engines[1], signal_number)
+        figures |= {
+            NEW_REQUEST.format(how): seen.seconds_to_answer,
+            OTHER_STREAM.format(how): seen.longest_silence * 1000,
+        }
+    return figures
 
 
 async def replicas(load):
@@ -99,6 +123,17 @@ WORKLOADS = (
         signal.SIGKILL,
         "As in [the crash](#a-crash-like-vllms), but the whole engine gets SIGKILL.",
         repeats=1,
+    ),
+    Workload(
+        "lost-leader",
+        "A leader that is killed or frozen",
+        "Two daemons serve an engine each, and the one that runs the scheduler is lost. At that moment a request "
+        "comes for its engine, while the other engine streams a token every 20 ms.",
+        None,
+        lost_leader,
+        lambda results: [results.at_worst(NEW_REQUEST.format(how), Bound(most=2)) for how in LOSSES],
+        (OURS,),
+        is_in_process=True,
     ),
     Workload(
         "replicas",

@@ -81,5 +81,6 @@ WORKLOADS = (
         lambda results: [],
         (OURS,),
         repeats=1,
+        is_in_process=True,
     ),
 )

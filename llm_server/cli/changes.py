@@ -52,7 +52,7 @@ def warn_about(changed: Sequence[Json], settings: Settings) -> None:
     models = []
     with contextlib.suppress(click.ClickException, QueueUnavailable):  # no server is running
         queue = ReadOnlyClient(queue_url_of(settings), QUEUE_SECONDS)
-        models = [model for backend in cluster.snapshot(queue, []).backends for model in backend.contexts]
+        models = [model for backend in cluster.snapshot(queue).backends for model in backend.contexts]
     warn(doubts_about(changed, settings, models))
 
 

@@ -4,7 +4,6 @@ import gc
 import logging
 import os
 import signal
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +21,13 @@ log = logging.getLogger(__name__)
 
 def prepare(source: Source) -> LiveSettings:
     if not monkey.is_module_patched("socket"):
-        _patch_all()
+        monkey.patch_all()
     gevent.config.track_greenlet_tree = False
     raise_open_file_limit()
     settings = follow_or_exit(source)
     logs.configure(settings.current.log_format)
     os.environ.update(settings.environment())  # for gunicorn's workers, where they load the settings themselves
     return settings
-
-
-def _patch_all() -> None:
-    """gevent would scan every installed package for plug-ins twice per module that it patches. Once is enough."""
-    scan = metadata.entry_points
-    metadata.entry_points = scan().select
-    try:
-        monkey.patch_all()
-    finally:
-        metadata.entry_points = scan
 
 
 @click.command()

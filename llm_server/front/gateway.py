@@ -1,12 +1,12 @@
 """Wires up what all requests in one front process share, and starts and stops it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import gevent
 
 from llm_server.front.accounts import startup_warnings
+from llm_server.front.accounts.rates import Rates
 from llm_server.front.accounts.records_sync import RecordsSync
-from llm_server.front.accounts.reservations import Reservations
 from llm_server.front.auth.caller import Caller
 from llm_server.front.auth.identifier import Identifier
 from llm_server.front.auth.secrets import Guesses, prepare_admin_key
@@ -16,8 +16,7 @@ from llm_server.front.inference.documents import Documents, holds_files
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.open_requests import OpenRequests
 from llm_server.front.inference.outcome import Outcome, log_outcome
-from llm_server.front.inference.prepare import prepare, prepare_for_background
-from llm_server.front.inference.rate import Rates, count_against_rate
+from llm_server.front.inference.prepare import prepare
 from llm_server.front.live_catalog import REFRESH_SECONDS, LiveCatalog
 from llm_server.loops import start_loop
 from llm_server.memory import keep_memory_flat
@@ -56,7 +55,6 @@ class Gateway:
         self._counts = Limiter()
         self.rates = Rates(self.queue)
         self.body_pacer = Pacer(BYTES_PER_TURN)
-        self._reservations = Reservations(self.link, self.records.usage)
         self._documents = Documents()
         self.is_draining = False
         self.on_start: list[Callable[[], None]] = []
@@ -78,9 +76,15 @@ class Gateway:
         start_loop("Watching open requests", self.requests.tick, self.requests.seconds_between_ticks)
         start_loop(
             "Reading the cluster",
-            lambda: self.requests.refresh_places(self.live_catalog, self.settings.current),
+            lambda: self.live_catalog.refresh(self.settings.current),
             REFRESH_SECONDS,
             wake=self.queue.cluster_changed,
+            expected=(QueueUnavailable,),
+        )
+        start_loop(
+            "Asking for places in line",
+            lambda: self.requests.refresh_places(self.queue),
+            REFRESH_SECONDS,
             expected=(QueueUnavailable,),
         )
         self.settings.on_change = lambda: startup_warnings.warn_about_settings(self.settings.current)
@@ -90,7 +94,7 @@ class Gateway:
         gevent.spawn(startup_warnings.warn_about_queue, self.settings.current, self.link)
         for step in self.on_start:
             step()
-        if not self.live_catalog.version:
+        if not self.live_catalog.has_read:
             self.live_catalog.wait_for_refresh(SECONDS_TO_FIRST_CATALOG)
 
     def stop(self) -> None:
@@ -106,24 +110,24 @@ class Gateway:
         body: Json,
         tag: str = "",
         uploads: tuple[Upload, ...] = (),
-        background: bool = False,
+        chosen: Sequence[str] = (),
+        is_batch: bool = False,
         sent_elsewhere: bytes | None = None,
     ) -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets.
 
+        `chosen` names the fields that a dialect chose for the client, which may change if an engine refuses them.
         A request that another front admitted comes with the events that it had sent. No quota refuses it again.
         """
         caller = caller.as_user(body.get("user"))
         if sent_elsewhere is None:
             self.records.admit(caller)
         body = self.with_files_read(caller, body)
-        make = prepare_for_background if background else prepare
-        prepared = make(self.live_catalog, self.settings.current, request_id, caller, kind, body)
+        settings, spent = self.settings.current, self.records.usage.spent
+        prepared = prepare(self.live_catalog, settings, spent, request_id, caller, kind, body, chosen, is_batch)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
-        if sent_elsewhere is None:
-            inference.admission = self._reservations.admission(inference)
-        else:
+        if sent_elsewhere is not None:
             inference.resume(sent_elsewhere)
         self.requests.add(inference)
         return inference
@@ -142,11 +146,12 @@ class Gateway:
         if not holds_files(body):
             return body
         model = self.find_model(optional(body, "model", str), caller)
-        return self._documents.inline(body, caller.queue_id, self.catalog.context_length(model))
+        return self._documents.inline(body, caller.principal.account, self.catalog.context_length(model))
 
     def count_tokens(self, caller: Caller, kind: Kind, body: Json) -> TokenCount:
         body = self.with_files_read(caller, body)
-        with self._counts.place(caller.id, COUNTS_PER_CLIENT):
+        self.rates.count(caller, self.settings.current)
+        with self._counts.place(caller.principal.account, COUNTS_PER_CLIENT):
             return count_tokens(self.queue, self.live_catalog, self.settings.current, caller, kind, body)
 
     def cancel(self, asker: Caller | None, message: str, **match: str) -> None:
@@ -155,5 +160,5 @@ class Gateway:
         They end with ApiError(409, message, "cancelled"). `asker` is None for the admin, who has no rate.
         """
         if asker is not None:
-            count_against_rate(self.queue, asker, self.settings.current)
+            self.rates.count(asker, self.settings.current)
         self.news.announce(Cancellation(match, message, by_caller=asker is not None))

@@ -1,17 +1,24 @@
 """Keeps a front's catalog up to date, and answers the questions that depend on how it has changed."""
 
 import time
-from collections.abc import Sequence
 from typing import Protocol
 
 from gevent.event import Event
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.catalog import Catalog, Offer, Requirements, unknown_model
-from llm_server.front.refusals import ENGINE_UNHEARD, KEY_STAYS_HOME, OTHER_VECTORS, no_backend, queue_unavailable
+from llm_server.front.catalog import Catalog, unknown_model
+from llm_server.front.refusals import (
+    ENGINE_UNHEARD,
+    KEY_STAYS_HOME,
+    OTHER_VECTORS,
+    load_failed,
+    no_backend,
+    queue_unavailable,
+)
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.cluster import Snapshot
 from llm_server.queue.errors import QueueUnavailable
+from llm_server.scheduler.cluster import Offer, Requirements
 from llm_server.settings.model import Settings
 
 REFRESH_SECONDS = 1
@@ -21,39 +28,37 @@ SECONDS_BEFORE_FALLING_BACK = 1
 class ClusterSource(Protocol):
     joined_at: float  # when this process last joined the queue, on the monotonic clock
 
-    def snapshot(self, jobs: Sequence[str] = ()) -> Snapshot: ...
+    def snapshot(self) -> Snapshot: ...
     def wait_until_connected(self, seconds: float) -> bool: ...
 
 
 class LiveCatalog:
-    """`current` is replaced whole. `version` rises whenever a waiting job might need another placement."""
+    """`current` is replaced whole."""
 
     def __init__(self, source: ClusterSource) -> None:
         self.current = Catalog(Snapshot())
-        self.version = 0
+        self.has_read = False
         self._source = source
         self._refreshed = Event()
         self._last_offered: dict[Offer, float] = {}  # when the catalog last had it
         self._withheld_since: dict[str, float] = {}  # for models whose backends are up, but take no jobs for them
         self._unheard_since: dict[str, float] = {}  # by backend
 
-    def refresh(self, settings: Settings, jobs: Sequence[str] = ()) -> list[int]:
-        """Reads the cluster. Returns the place in line of each of `jobs`. Raises QueueUnavailable."""
-        snapshot = self._source.snapshot(jobs)
-        catalog, now = Catalog(snapshot, settings.cluster), time.monotonic()
-        self.version += catalog.shape != self.current.shape
-        self.current = catalog
+    def refresh(self, settings: Settings) -> None:
+        """Reads the cluster. Raises QueueUnavailable."""
+        catalog = self.current = Catalog(self._source.snapshot(), settings.cluster)
+        now, self.has_read = time.monotonic(), True
         outage = settings.timeouts.outage
         self._last_offered = {offer: seen for offer, seen in self._last_offered.items() if now - seen < outage}
-        self._last_offered |= {offer: now for offers in catalog.offers.values() for _, offer in offers}
+        self._last_offered |= dict.fromkeys(catalog.offers(), now)
         self._withheld_since = {
             model: self._withheld_since.get(model, now)
-            for model, backends in catalog.models.items()
-            if any(b.available for b in backends) and not any(b.serves(model) for b in backends)
+            for model in catalog.models
+            if any(b.available for b in catalog.listing(model))
+            and not any(b.serves(model) for b in catalog.listing(model))
         }
         self._unheard_since = {engine: self._unheard_since.get(engine, now) for engine in catalog.unheard}
         self._refreshed.set()
-        return snapshot.positions
 
     def wait_for_refresh(self, seconds: float) -> None:
         self._refreshed.clear()
@@ -107,10 +112,10 @@ class LiveCatalog:
     def has_been_down(self, requirements: Requirements, settings: Settings) -> bool:
         """Whether it is time for a fallback. Backends look down for an instant while a daemon or Redis restarts."""
         patience = min(SECONDS_BEFORE_FALLING_BACK, settings.timeouts.outage)
-        is_down = self.current.placement(requirements) is None
+        is_down = not self.current.can_serve_request(requirements)
         if is_down and self.current.failed_load(requirements):
             return True
-        return is_down and self.outage_seconds(requirements, time.monotonic()) >= patience
+        return is_down and self._outage_seconds(requirements, time.monotonic()) >= patience
 
     def _expects_more_models(self, settings: Settings) -> bool:
         backends = self.current.backends
@@ -121,10 +126,16 @@ class LiveCatalog:
         since += self._unheard_since.values()
         return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
 
-    def outage_refusal(self, requirements: Requirements, settings: Settings) -> ApiError:
-        """Says so if a backend that is up has been passed over, and why."""
+    def outage_refusal(self, requirements: Requirements, settings: Settings, now: float) -> ApiError | None:
+        """Why a request should wait no longer for a backend. It says so if one that is up has been passed over."""
         catalog, model = self.current, requirements.model
-        others = [b for b in catalog.models.get(model, ()) if b.serves(model) and (b.hosted or b.overflow is not None)]
+        if catalog.can_serve_request(requirements):
+            return None
+        if load := catalog.failed_load(requirements):
+            return load_failed(model, load)
+        if self._outage_seconds(requirements, now) < settings.timeouts.outage:
+            return None
+        others = [b for b in catalog.listing(model) if b.serves(model) and (b.hosted or b.overflow is not None)]
         if not requirements.may_use_hosted and any(backend.hosted for backend in others):
             return no_backend(model, settings, KEY_STAYS_HOME)
         if others and catalog.awaited(requirements):
@@ -133,10 +144,10 @@ class LiveCatalog:
             return no_backend(model, settings, OTHER_VECTORS)
         return no_backend(model, settings)
 
-    def outage_seconds(self, requirements: Requirements, now: float) -> float:
+    def _outage_seconds(self, requirements: Requirements, now: float) -> float:
         """How long no backend that would do has been available, as far as this front has seen."""
         narrowed = self.current.narrowed(requirements)
         offered = (seen for offer, seen in self._last_offered.items() if offer.meets(narrowed))
-        since = self.current.down_since(requirements) or max(offered, default=0)
+        since = max((each.down_since for each in self.current.fitting(requirements)), default=max(offered, default=0))
         since = max([since, *(self._unheard_since[engine] for engine in self.current.awaited(requirements))])
         return now - max(since, self._withheld_since.get(requirements.model, 0), self._source.joined_at)

@@ -16,9 +16,8 @@ MAX_SEQUENCES = 16
 MAX_MODEL_NAME = 256
 MAX_EMBEDDING_INPUTS = 2048
 
-# In a body from a dialect: the fields that the proxy chose for the client, and may change if an engine refuses them.
-CHOSEN_FIELDS = "llm_server_chose"
-LIMIT_NAME = "limit_name"  # among them: the reply's limit must hold, under whichever name the engine obeys
+# Among the fields chosen for a client: the reply's limit must hold, under whichever name the engine obeys.
+LIMIT_NAME = "limit_name"
 LENGTH_FIELDS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens", "num_predict", "max_length")
 _FIELD_TYPES: tuple[tuple[str, type], ...] = (
     *((name, float) for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")),

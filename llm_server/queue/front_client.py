@@ -3,27 +3,33 @@
 import secrets
 import time
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from gevent.event import Event
 
 from llm_server.protocol import jsonio
-from llm_server.queue import cluster
+from llm_server.queue import cluster, redis_keys, wire
 from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.mailbox import Mailbox
-from llm_server.queue.messages import Assignment, Blob, Job, Limits, MessageKind, Piece, Verdict
+from llm_server.queue.messages import Assignment, Blob, MessageKind, Piece, Verdict, Window
 from llm_server.queue.outbox import Call
+from llm_server.queue.scripts import Argument
+from llm_server.scheduler.events import Place
+from llm_server.scheduler.jobs import Job
 
 
 class JobQueue(Protocol):
     """All that a request's life needs of the queue."""
 
-    def submit(self, job: Job, limits: Limits, payload: bytes, mailbox: Mailbox, longest_wait: float) -> Verdict:
-        """Starts or queues a job, whose pieces then arrive in `mailbox`. Raises QueueUnavailable."""
+    def submit(self, job: Job, windows: Sequence[Window], payload: bytes, mailbox: Mailbox, seconds: float) -> Verdict:
+        """Queues a job that may wait that many `seconds`. Its pieces arrive in `mailbox`. Raises QueueUnavailable."""
 
-    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None, hosted: bool) -> None:
-        """Changes which backends a waiting job will take."""
+    def places(self, jobs: Sequence[str]) -> dict[str, Place] | None:
+        """Where those of the jobs stand that wait. None if no leader answers. Raises QueueUnavailable."""
+
+    def settle(self, request: str, tokens: int, counters: Sequence[str]) -> None:
+        """Counts an ended request's tokens against its quotas. Does not block."""
 
     def fetch(self, blob: Blob) -> Piece:
         """The piece that a blob stands for. Raises QueueUnavailable."""
@@ -48,25 +54,28 @@ class FrontClient:
         """Call it after the fork, so that each gunicorn worker has an instance id of its own."""
         self.link.start(self, f"front-{secrets.token_hex(4)}")
 
-    def submit(self, job: Job, limits: Limits, payload: bytes, mailbox: Mailbox, longest_wait: float) -> Verdict:
+    def submit(self, job: Job, windows: Sequence[Window], payload: bytes, mailbox: Mailbox, seconds: float) -> Verdict:
         link, front, is_large = self.link, self.link.process, len(payload) > LARGE_BYTES
         if is_large:
-            link.put_blob(job.id, payload, longest_wait + link.lease_seconds)
+            link.put_blob(job.id, payload, seconds + link.lease_seconds)
         if front != link.process:
             raise QueueUnavailable  # submitting under a name that has been given up would break the new link
         self._mailboxes[job.id.encode()] = mailbox
-        encoded = job.encode(front, len(payload), is_large)
+        names = job.id, front, redis_keys.safe(job.principal.user_scope), redis_keys.safe(job.requirements.model)
+        contents = wire.write_job(job, len(payload)), b"" if is_large else payload
         try:
-            verdict = Verdict.decode(link.call("submit", encoded, limits.encode(), b"" if is_large else payload))
+            verdict = Verdict.decode(link.call("submit", *names, *contents, *_flat(windows)))
         except QueueOutOfMemory:
             self._mailboxes.pop(job.id.encode(), None)  # there is nothing to cancel
             raise
-        mailbox.is_over |= not verdict.is_accepted
+        mailbox.is_over |= verdict.used_up is not None
         return verdict
 
-    def reroute(self, job_id: str, context: int, avoid: str, overflow: float | None, hosted: bool) -> None:
-        threshold = "" if overflow is None else overflow
-        self.link.send("reroute", self.link.process, job_id, context, avoid, threshold, int(hosted))
+    def places(self, jobs: Sequence[str]) -> dict[str, Place] | None:
+        return cluster.places(self.link, jobs)
+
+    def settle(self, request: str, tokens: int, counters: Sequence[str]) -> None:
+        self.link.send("settle", request, tokens, *counters)
 
     def fetch(self, blob: Blob) -> Piece:
         return blob.kind, self.link.take_blob(blob.name)
@@ -81,11 +90,9 @@ class FrontClient:
     def wait_until_connected(self, seconds: float) -> bool:
         return bool(self.link.connected.wait(seconds))
 
-    def count_against_rate(
-        self, client: str, rate: int | None, user: str, user_rate: int | None, calls: int
-    ) -> Verdict:
-        """For a call that takes no slot. With 0 `calls`, it only looks."""
-        return Verdict.decode(self.link.call("count_call", client, rate or "", user, user_rate or "", calls))
+    def count_call(self, windows: Sequence[Window]) -> Verdict:
+        """Holds a call that takes no slot against its rates."""
+        return Verdict.decode(self.link.call("count_call", *_flat(windows)))
 
     def ask_for_count(self, call_id: str, backend: str, payload: bytes, mailbox: Mailbox, seconds: float) -> bool:
         """Has the backend's daemon count tokens, and returns whether it has one. `release` the mailbox afterwards."""
@@ -96,8 +103,8 @@ class FrontClient:
         assignment = Assignment(backend, self.link.process.encode(), payload)
         return bool(self.link.call("send_control", backend, MessageKind.COUNT.value, call_id, assignment.encode()))
 
-    def snapshot(self, jobs: Sequence[str] = ()) -> cluster.Snapshot:
-        return cluster.snapshot(self.link, jobs)
+    def snapshot(self) -> cluster.Snapshot:
+        return cluster.snapshot(self.link)
 
     def follow_drains(self, revision: int, backends: Collection[str]) -> None:
         """Passes on the records' list of drained backends, now and after each join. Does not block."""
@@ -123,8 +130,12 @@ class FrontClient:
             mailbox.receive(kind, sequence, data)
         elif kind is MessageKind.LARGE:  # its request has ended
             self.link.drop_blob(Blob.decode(data).name)
-        elif kind is MessageKind.ROLL_CALL:
+        elif kind is MessageKind.RECONCILE:
             for unknown in set(data.split()) - self._mailboxes.keys():
                 self.link.send("cancel", self.link.process, unknown)
         elif kind is MessageKind.CLUSTER:
             self.cluster_changed.set()
+
+
+def _flat(windows: Sequence[Window]) -> list[Argument]:
+    return [part for window in windows for part in cast(tuple[Argument, ...], window)]

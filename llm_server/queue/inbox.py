@@ -18,7 +18,7 @@ Receiver = Callable[[MessageKind, bytes, int, bytes], None]  # kind, job, sequen
 ENTRIES_PER_READ = 256
 READS_PER_TRIM = 64
 _KINDS = MappingProxyType({kind.value: kind for kind in MessageKind})  # several times quicker than MessageKind()
-_ROLL_CALL = MessageKind.ROLL_CALL
+_RECONCILE = MessageKind.RECONCILE
 
 
 def read_forever(connection: AbstractConnection, process: str, block_seconds: float, receive: Receiver) -> NoReturn:
@@ -37,7 +37,7 @@ def read_forever(connection: AbstractConnection, process: str, block_seconds: fl
             for header, data in zip(pieces, pieces, strict=True):
                 name, job, sequence = header.split()
                 kind = _KINDS[name]
-                if kind is _ROLL_CALL:  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
+                if kind is _RECONCILE:  # comes with every renewal, so no prompt or reply lingers in a quiet inbox
                     untrimmed = READS_PER_TRIM
                 receive(kind, job, int(sequence), data)
         untrimmed += 1

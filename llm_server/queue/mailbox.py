@@ -17,14 +17,14 @@ _ENDINGS = (MessageKind.END, MessageKind.ERROR, MessageKind.LOST, MessageKind.SH
 class Mailbox:
     """The pieces of one job, in order and each once. Nothing that fills it blocks."""
 
-    __slots__ = ("_arrived", "_on_overflow", "_pieces", "_sequence", "_unread", "abort_reason", "is_over")
+    __slots__ = ("_arrived", "_on_behind", "_pieces", "_sequence", "_unread", "abort_reason", "is_over")
 
-    def __init__(self, on_overflow: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_behind: Callable[[], None] = lambda: None) -> None:
         self._pieces: deque[Piece] = deque()
         self._arrived = Event()
         self._sequence = 0
         self._unread = 0
-        self._on_overflow = on_overflow
+        self._on_behind = on_behind
         self.is_over = False  # Redis holds nothing more for this job
         self.abort_reason: ApiError | None = None
 
@@ -49,10 +49,10 @@ class Mailbox:
         self._pieces.append((kind, data))
         self._arrived.set()
         if is_behind and not self.is_over:
-            self._on_overflow()
+            self._on_behind()
 
-    def post(self, kind: MessageKind) -> None:
-        self._pieces.append((kind, b""))
+    def post(self, kind: MessageKind, data: bytes = b"") -> None:
+        self._pieces.append((kind, data))
         self._arrived.set()
 
     def unread_blobs(self) -> list[Blob]:
@@ -62,6 +62,13 @@ class Mailbox:
         self.abort_reason = reason
         self._pieces.clear()
         self.post(MessageKind.ABORT)
+
+    def peek(self, seconds: float) -> MessageKind | None:
+        """The kind of the next piece, if one comes in time."""
+        if not self._pieces:
+            self._arrived.clear()
+            self._arrived.wait(seconds)
+        return self._pieces[0][0] if self._pieces else None
 
     def take(self) -> Piece:
         """Waits for the next piece. Runs of events that have piled up come as one."""

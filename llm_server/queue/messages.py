@@ -7,7 +7,7 @@ as the table `M`. docs/architecture.md says who sends each, and when.
 import io
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ModelKind
@@ -15,6 +15,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.usage import Usage
+from llm_server.scheduler.backends import LoadState
 
 
 class MessageKind(bytes, Enum):
@@ -23,24 +24,37 @@ class MessageKind(bytes, Enum):
     # To a daemon
     RUN = b"run"  # Assignment
     CANCEL = b"cancel"
-    PAUSE = b"pause"
+    PAUSE = b"pause"  # 1 if its engine is to be unloaded
     COUNT = b"count"  # Assignment
-    ORDER = b"order"  # Order
-    # From the scripts to a front
-    STARTED = b"started"  # the backend's id
-    HELD = b"held"  # how many ms the job should wait for its warm backend
-    SHED = b"shed"  # the name of the limit
+    ORDER = b"order"  # the scheduler's Order
+    ADMIN_ORDER = b"admin_order"  # AdminOrder
+    ELECTED = b"elected"  # the token
+    DEPOSED = b"deposed"
+    # To the leader. `leader.py` makes an event of each but the last
+    SUBMITTED = b"submitted"
+    ENDED = b"ended"
+    CHARGED = b"charged"
+    PAUSABILITY = b"pausability"
+    REFUSED = b"refused"
+    SETTLED = b"settled"
+    BACKEND = b"backend"
+    RESIDENTS = b"residents"
+    LEFT = b"left"
+    ASK = b"ask"  # jobs, with spaces between them
+    # From the scheduler to a front
+    STARTED = b"started"  # the backend's id, a space and the job's waits
+    SHED = b"shed"  # its waits, and on a second line the counter of the limit
     # From a daemon to a front, numbered from 1 for each job
     DATA = b"data"  # whole OpenAI events
     PART = b"part"  # any other reply's next bytes, cut anywhere
     MEDIA_TYPE = b"media_type"  # of the parts that follow, unless it is JSON
-    TALLY = b"tally"  # End, without a reply: the engine's count of the events so far
+    PARTIAL_USAGE = b"partial_usage"  # End, without a reply: the engine's count of the events so far
     END = b"end"  # End
     ERROR = b"error"  # Failure
     LOST = b"lost"
     LARGE = b"large"  # Blob
     # To any process
-    ROLL_CALL = b"roll_call"  # some of the jobs that Redis counts as this process's, with spaces between them
+    RECONCILE = b"reconcile"  # some of the jobs that Redis counts as this process's, with spaces between them
     CLUSTER = b"cluster"
     # A front puts these into its own mailboxes
     KEEP_ALIVE = b"keep_alive"
@@ -54,8 +68,9 @@ Piece = tuple[MessageKind, bytes]
 #   refused: the backend did not start on it      broken: it started, then died or hung
 #   lost: a daemon or Redis failed                final: an answer that another try would not change
 #   paused: it gave up its slot, which is no failure
-#   handed_back: it never began, since it was prefetched in vain or its backend was removed
-Cause = Literal["refused", "broken", "lost", "paused", "handed_back", "final"]
+#   moved: it never began, since its backend was removed or a fallback takes its model's place
+#   in_doubt: it is unclear whether its first tokens repeat what the client has
+Cause = Literal["refused", "broken", "lost", "paused", "moved", "in_doubt", "final"]
 
 REASONING_NOT_RESUMED = "reasoning_not_resumed"  # the code of a Failure: this backend knows no way to do that
 
@@ -74,69 +89,26 @@ def _as_json(fields: Json) -> bytes:
     return jsonio.dumps({name: value for name, value in fields.items() if value is not None})
 
 
-class Job(NamedTuple):
-    """What the scheduler knows of one attempt. Names are spelled by `redis_keys.safe`."""
+class Window(NamedTuple):
+    """A limit that Redis counts, as one request meets it."""
 
-    id: str  # request.attempt
-    client: str
-    user: str
-    model: str
-    priority: int
-    context: int  # the least that a backend must have; 0 for any
-    avoid: str  # a backend
-    continues: str  # the kind of partial reply that the backend must be able to continue
-    prompt_cost: int
-    person: str | None = None  # who may see it wait
-    hashes: list[str] | None = None  # of the prompt's prefixes, shortest first
-    system: bool | None = None
-    share: str | None = None  # whose fair share it uses. Default: the client's
-    background: bool | None = None  # it ranks below every priority
-    overflow: float | None = None  # the largest `overflow` of a backend that may take it
-    hosted: bool | None = None  # a hosted backend may take it
-    rank: int | None = None  # within its priority: 1 for a retry, 2 if its client is in the middle of a reply
-    resumed: str | None = None  # the backend on which it was paused
-    pausable: str | None = None  # the kind of reply that its backend must continue for that, or "afresh" for any
-
-    def encode(self, front: str, size: int, has_blob: bool) -> bytes:
-        return _as_json({**self._asdict(), "front": front, "bytes": size, "has_blob": has_blob or None})
-
-
-class Limits(NamedTuple):
-    """The terms on which a job is admitted and scheduled. None lifts a limit."""
-
-    weight: float  # of the job's share
-    running: int | None
-    prefix_sizes: list[int] | None = None  # in bytes, one for each of the job's hashes
-    opening_bytes: int | None = None  # of the prompt's tools and system messages
-    warm_wait_ms: int | None = None
-    user_running: int | None = None
-    user_per_minute: int | None = None
-    user_requests: int | None = None
-    per_minute: int | None = None
-    client_requests: int | None = None
-    client_bytes: float | None = None
-    queue_requests: int | None = None
-    queue_bytes: float | None = None
-
-    def encode(self) -> bytes:
-        return _as_json(self._asdict())
+    counter: str
+    amount: float
+    least_used: int  # as far as this front knows
+    milliseconds: int  # for which it lasts, if it begins now
+    adds: int  # at once. A quota's tokens are added when the request is settled
 
 
 class Verdict(NamedTuple):
-    """Redis's answer to a submission."""
+    """Redis's answer about some windows."""
 
-    outcome: str  # "accepted", or the name of the limit that was reached
-    requests_left: int
-    window_seconds: float
-    backend: str  # empty while the job waits
-
-    @property
-    def is_accepted(self) -> bool:
-        return self.outcome == "accepted"
+    used_up: int | None = None  # the index of the first that the request is over
+    used: Sequence[int] = ()  # of each, this request included
+    seconds_left: Sequence[float] = ()
 
     @classmethod
-    def decode(cls, reply: list[Any]) -> Self:
-        return cls(reply[0].decode(), reply[1], reply[2] / 1000, reply[3].decode())
+    def decode(cls, reply: list[int]) -> Self:
+        return cls(reply[0] - 1 if reply[0] else None, reply[1::2], [ms / 1000 for ms in reply[2::2]])
 
 
 class Payload(NamedTuple):
@@ -153,14 +125,12 @@ class Payload(NamedTuple):
     uploads: tuple[Upload, ...] = ()
     pausable: bool = False  # it may be paused and continued
     resumed: bool = False  # it has been paused, so its prompt is paid for
-    background: bool = False
+    is_batch: bool = False
     unseen: bool = False  # its client gets nothing until it is whole, so it could start over
     fewest_tokens: int = 0  # of each prompt; 0 if it fits every backend
     chosen: Sequence[str] = ()  # the fields that the proxy, not the client, put into the body
     cache_salt: str = ""  # keeps a person's prefix cache apart
     resumes_reasoning: bool = False  # the last message is this reply so far, and has reasoning
-    model: str = ""
-    priority: int = 0
 
     def encode(self) -> bytes:
         fields = self._asdict()
@@ -177,20 +147,19 @@ class Payload(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    """Work for a daemon. `dispatch` in match.lua writes the same form."""
+    """Work for a daemon. commit.lua writes the same form."""
 
     backend: str
     front: bytes
     payload: bytes  # an encoded Payload; empty if it is stored as a blob under the job's id
-    behind: bytes = b""  # the job whose slot it is to inherit
 
     def encode(self) -> bytes:
-        return b"%b %b %b %b" % (self.backend.encode(), self.front, self.behind, self.payload)
+        return b"%b %b %b" % (self.backend.encode(), self.front, self.payload)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        backend, front, behind, payload = data.split(b" ", 3)
-        return cls(backend.decode(), front, payload, behind)
+        backend, front, payload = data.split(b" ", 2)
+        return cls(backend.decode(), front, payload)
 
 
 class End(NamedTuple):
@@ -242,32 +211,57 @@ class Blob(NamedTuple):
 
 
 class BackendFacts(NamedTuple):
-    """What the scheduler reads of a backend. Without `contexts`, all but `up` and `hosted` stay as they were."""
+    """What the scripts keep of a report. What is None stays as it was."""
 
     up: bool
+    hosted: bool
     slots: int | None = None
-    reserved: int | None = None
-    contexts: dict[str, int] | None = None  # model -> context length, 0 if unknown
-    unloaded: dict[str, bool] | None = None  # the models that it would have to load first
-    continues: dict[Kind, bool] | None = None  # the kinds of partial reply that it can continue
-    withheld: dict[str, bool] | None = None  # the models that it lists, but takes no jobs for just now
-    devices: list[str] | None = None  # backends that share one form a pool
-    overflow: float | None = None  # it takes only jobs with at least this `overflow`, and only if no other has room
-    hosted: bool | None = None  # it takes only jobs that have `hosted`
-
-    def encode(self) -> bytes:
-        return _as_json(self._asdict())
+    continues: str | None = None  # kinds of request, with spaces between them
 
 
-Action = Literal["load", "unload"]
-ShownState = Literal["stopped", "loading", "ready", "stopping", "asleep"]
+class Listing(NamedTuple):
+    """What a backend offers. `BackendState` explains the fields of this and of the notes."""
+
+    contexts: dict[str, int]
+    reserved: int
+    suspended: list[str]
+    unloaded: list[str]
+    devices: Sequence[str]
+    overflow: float | None
 
 
-class Order(NamedTuple):
+class BackendNotes(NamedTuple):
+    url: str
+    name: str
+    engine: str
+    slots_guessed: bool
+    keeps_jobs: bool
+    kinds: dict[str, ModelKind]
+    lacks: dict[str, list[str]]
+    loads: Sequence[LoadState]
+    last_error: str | None
+    last_error_at: float | None = None
+    seconds_per_request: float | None = None
+    tokens_per_second: float | None = None
+
+
+class BackendReport(NamedTuple):
+    facts: BackendFacts
+    listing: Listing | None  # None from an owner that has never reached the backend
+    notes: BackendNotes
+
+    def encode(self) -> list[bytes]:
+        return [_as_json(part._asdict()) if part else b"" for part in self]
+
+
+AdminAction = Literal["load", "unload"]
+
+
+class AdminOrder(NamedTuple):
     """The admin wants an engine, or one model of it, loaded or unloaded."""
 
     backend: str
-    action: Action
+    action: AdminAction
     model: str | None
 
     def encode(self) -> bytes:
@@ -276,41 +270,6 @@ class Order(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> Self:
         return cls(*jsonio.loads(data))
-
-
-class TurnNote(NamedTuple):
-    """Where an engine that is loaded on demand stands, or one model of an engine that swaps them."""
-
-    model: str | None  # None for the whole engine
-    state: ShownState
-    ready_in: int = 0  # seconds, for a request that wants it now
-    load_seconds: float | None = None
-    error: str | None = None  # of its last load, if that failed
-    retry_in: int | None = None  # seconds for which it is left alone after that
-    last_lines: Sequence[str] = ()
-
-
-class BackendNotes(NamedTuple):
-    """What only people and fronts read of a backend."""
-
-    url: str = ""  # without credentials
-    name: str = ""  # as configured, else the URL
-    engine: str = ""
-    slots_guessed: bool = False
-    kinds: dict[str, ModelKind] | None = None
-    lacks: dict[str, list[str]] | None = None
-    last_error: str | None = None
-    last_error_at: float | None = None  # Unix time
-    seconds_per_request: float | None = None
-    tokens_per_second: float | None = None  # of one request
-    turns: Sequence[TurnNote] = ()
-
-    def encode(self) -> bytes:
-        return _as_json(self._asdict())
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        return cls(**jsonio.loads(data))
 
 
 class Cancellation(NamedTuple):

@@ -1,31 +1,36 @@
 """A daemon's calls about the backends that it owns."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 
+from llm_server.queue import wire
 from llm_server.queue.link import Link
-from llm_server.queue.messages import BackendFacts, BackendNotes
+from llm_server.queue.messages import BackendReport
+from llm_server.scheduler.events import Resident
+from llm_server.settings.model import Backend
 
 LEASES_BEFORE_FORGETTING = 3
 
 
-def claim(link: Link, backends: Iterable[str]) -> list[str]:
-    """Takes those of the backends that have no owner. Returns all that this daemon now owns."""
+def claim(link: Link, backends: Iterable[Backend]) -> list[str]:
+    """Takes those of the backends that have no working owner. Returns all that this daemon now owns.
+
+    One with a `start` stays with a silent owner until its lease ends, since moving it would restart its engine.
+    """
     forget_ms = int(LEASES_BEFORE_FORGETTING * link.lease_seconds * 1000)
-    return [owned.decode() for owned in link.call("claim", link.process, forget_ms, *sorted(backends))]
+    wanted = (part for backend in backends for part in (backend.id, int(not backend.start)))
+    return [owned.decode() for owned in link.call("claim", link.process, forget_ms, *wanted)]
 
 
-def report(link: Link, backend: str, facts: BackendFacts, notes: BackendNotes, is_news: bool) -> None:
+def report(link: Link, backend: str, what: BackendReport, is_news: bool) -> None:
     """Stores what the owner has learnt. With `is_news`, the fronts hear of it at once."""
-    while link.call("report_backend", link.process, backend, facts.encode(), notes.encode(), int(is_news)):
-        is_news = False
+    link.call("report_backend", link.process, backend, *what.encode(), int(is_news))
+
+
+def report_residents(link: Link, machine: str, obeyed: int, residents: Sequence[Resident]) -> None:
+    link.call("report_residents", link.process, wire.write_residents(machine, obeyed, residents, time.monotonic()))
 
 
 def release(link: Link, backend: str, has_left: bool) -> None:
     """Gives up a backend. `has_left` says that it is no longer in the cluster. Does not block."""
     link.send("release", link.process, backend, int(has_left))
-
-
-def rematch(link: Link) -> None:
-    """Fills any slot that an earlier match left free because its budget ran out."""
-    while link.call("rematch", link.process):
-        pass

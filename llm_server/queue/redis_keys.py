@@ -1,17 +1,16 @@
 """Every Redis key of the queue. The Lua scripts get these same names as the table `K`.
 
-A name that ends in a colon takes a suffix. `lua/includes/pools.lua` explains pools and groups, `shares.lua`
-contests, and `lanes.lua` lanes. Nothing expires unless it says so. Redis may evict what does, so what enforces a rate
-or a quota is removed by `sweep.lua` instead.
+A name that ends in a colon takes a suffix. Nothing expires unless it says so. Redis may evict what does, so what
+enforces a rate or a quota is removed by `sweep.lua` instead.
 """
 
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
 LAYOUT = 4
 PREFIX = f"{{llm-server}}:{LAYOUT}:"
 
-STATE = PREFIX + "state"  # JSON: the epoch, the last sequence number, what is waiting
+EPOCH = PREFIX + "epoch"  # it differs once Redis has lost its data
 LEASES = PREFIX + "leases"  # sorted set: process -> end of its lease
 EARLIER_LEASES = tuple(f"{{llm-server}}:{layout}:leases" for layout in range(1, LAYOUT))  # they show an older server
 CLOCK = PREFIX + "clock"  # the latest time that a renewal saw, and how far Redis's clock has been set back, in ms
@@ -19,47 +18,37 @@ NEWS = PREFIX + "news"  # stream of news for every front, and the channel that a
 INBOX = PREFIX + "inbox:"  # + process. Stream, trimmed by its reader
 JOBS_OF = PREFIX + "jobs-of:"  # + process. Set of the jobs that it owns or runs
 
-JOBS = PREFIX + "jobs"  # hash: job -> JSON
+HEARTBEATS = PREFIX + "heartbeats"  # sorted set: daemon -> when it was last heard
+SILENT = PREFIX + "silent"  # set of the daemons that have missed theirs
+
+LEADER = PREFIX + "leader"  # the fencing token: the daemon that runs the scheduler, and the number of its term
+TERMS = PREFIX + "terms"  # counts elections
+FORECAST = PREFIX + "forecast"  # JSON: the leader's estimates of waits and loads
+ANSWER = PREFIX + "answer:"  # + question. List of one: where some jobs stand in line. Expires
+SAVED_SHARES = PREFIX + "saved-shares"  # JSON: the shares' counters, for the next leader. Expires
+SAVED_PREFIXES = PREFIX + "saved-prefixes"  # stream of which backends have which prefixes, likewise. Capped. Expires
+
+QUEUE = PREFIX + "queue"  # sorted set: waiting job -> the number of its arrival
+ARRIVALS = PREFIX + "arrivals"  # counts them
+JOBS = PREFIX + "jobs"  # hash: job -> a line for the scripts, then JSON for the scheduler
 PAYLOADS = PREFIX + "payloads"  # hash: waiting job -> what the daemon will be sent
 BLOB = PREFIX + "blob:"  # + job, or job/sequence. A large request or reply. Expires
+RUNNING = PREFIX + "running"  # hash: running job -> its backend, its daemon, when it started, and any cancel
+WAITING_OF = PREFIX + "waiting-of:"  # + a user's scope. Its part of the queue
+WAITING_OWNERS = PREFIX + "waiting-owners"  # set of those scopes
+WAITING_FOR = PREFIX + "waiting-for"  # hash: model -> jobs waiting
+USED = PREFIX + "used"  # hash: the counter of a rate or a quota -> what has been used in its window
+WINDOW_ENDS = PREFIX + "window-ends"  # sorted set: counter -> the end of that window
 
-BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scheduler reads
-BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON that only people and fronts read
+BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scripts read
+LISTINGS = PREFIX + "listings"  # hash: backend -> JSON: its models
+BACKEND_NOTES = PREFIX + "backend-notes"  # hash: backend -> JSON: its name, its pace and its last error
+BUSY = PREFIX + "busy"  # hash: backend -> slots in use
 DRAINED = PREFIX + "drained"  # JSON: the backends that the records list as drained, and the revision of that list
-LISTINGS = PREFIX + "listings"  # hash: backend -> JSON: its models and devices
-OFFERS = PREFIX + "offers"  # hash: backend|model -> JSON: that model's part of the listing
-ROUTES = PREFIX + "routes"  # hash: model -> JSON: its pool and its group
-OPEN = PREFIX + "open:"  # + pool. Sorted set: backend with a free slot -> share in use
-HELD_FOR = PREFIX + "held-for:"  # + backend. Set of the jobs that wait for its cache
-RESIDENTS = PREFIX + "residents"  # hash: backend -> JSON: its turn on its devices, as its daemon sees it. Expires
 REGISTERED = PREFIX + "registered"  # hash: backend -> JSON: a worker that joined by itself, and when it lapses
-
-CLIENT = PREFIX + "client:"  # + share, client or client|user. JSON: counts, limits. Expires when idle and unrated
-RATE_ENDS = PREFIX + "rate-ends"  # sorted set: idle client -> the end of its rate's window
-QUOTA = PREFIX + "quota:"  # + period:account. Hash: "spent", or a front -> the tokens that it has set aside
-RESERVATIONS = PREFIX + "reservations:"  # + period:account. Hash: open request -> its front and its tokens
-QUOTA_ENDS = PREFIX + "quota-ends"  # sorted set: period:account -> when those two are removed
-SERVED = PREFIX + "served:"  # + contest. Hash: share, share|client or share|client|user -> counter
-BACKGROUND_CLIENT = "background:"  # no key: it goes before a client's id, so that its background work is counted apart
-LANES = PREFIX + "lanes:"  # + pool. Hash: lane -> jobs waiting in it
-LANES_OF = PREFIX + "lanes-of:"  # + contest|share. The same, for one share's jobs
-TURNS = PREFIX + "turns:"  # + pool, lane, lane|share or lane|share|client. Sorted set: what comes under it, next first
-IDLE_TURNS = PREFIX + "idle-turns:"  # the same tree, for people with nothing running
-LINE = PREFIX + "line:"  # + lane|share|client|user. Sorted set: job -> arrival
-PARKED = PREFIX + "parked:"  # + client or client|user, and a gate. Sorted set of the turns that wait for it to open
-STRAYS = PREFIX + "strays"  # sorted set of the waiting jobs whose model has changed its pool or group
-WAITING_FOR = PREFIX + "waiting-for:"  # + model. Sorted set of its jobs: the highest priority first, then the oldest
-WAITING_OF = PREFIX + "waiting-of:"  # + client or client|user. Sorted set of its jobs, the first to be shed last
-CROWD = PREFIX + "crowd"  # sorted set of waiting clients, the first to lose a job last
-CROWD_OF = PREFIX + "crowd-of:"  # + client. The same, of its users
-
-RUNNING = PREFIX + "running:"  # + pool. Sorted set: running job -> priority
-PAUSABLE = PREFIX + "pausable:"  # + pool. Sorted set of those that could be paused: lowest priority, then newest
-PAUSING = PREFIX + "pausing:"  # + pool. The job that has been asked to pause. Expires
-VISIT = PREFIX + "visit:"  # + pool. JSON: who used it last, and until when it counts as shared. Expires
-
-WARM = PREFIX + "warm"  # hash: prefix hash -> how many prompts forked there, and its backends. Expires
-WARM_BEFORE = PREFIX + "warm-before"  # the generation before it. Expires
+RESIDENTS = PREFIX + "residents"  # hash: daemon -> when it reported, then JSON: what it loads on demand
+LEFT_RESIDENTS = PREFIX + "left-residents"  # the same for dead daemons, with when each was last heard. Expires
+ORDERS = PREFIX + "orders"  # hash: daemon -> the number of its last order to load or unload
 
 STATS_MODELS = PREFIX + "stats-models"  # sorted set: model -> when it was last counted. Capped. Expires
 STATS_TOTALS = PREFIX + "stats-totals:"  # + model. Hash: counter -> its total. Expires
@@ -89,6 +78,10 @@ RESPONSE_NEWS = RESPONSES_PREFIX + "news"  # not a key: the channel on which new
 def safe(text: str) -> str:
     """A name from outside, spelled so that it cannot run into a separator."""
     return quote(text, safe=":/", errors="replace")
+
+
+def unsafe(spelled: bytes) -> str:
+    return unquote(spelled)
 
 
 def lua_table(names: set[str]) -> str:

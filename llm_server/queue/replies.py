@@ -6,6 +6,7 @@ from typing import Any
 
 import gevent
 
+from llm_server.protocol import jsonio
 from llm_server.queue import redis_keys
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
@@ -31,7 +32,7 @@ class ReplyBatcher:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._pieces: dict[bytes, list[Argument]] = {}
-        self._charges: dict[bytes, float] = {}
+        self._charges: dict[str, float] = {}
         self._ends: list[tuple[str, bytes, list[bytes]]] = []  # a daemon's name, a front, and last pieces yet to leave
         self._next_batch = self._next_charges = 0.0
         self._timer: Any = None
@@ -45,7 +46,7 @@ class ReplyBatcher:
 
     def add_charge(self, job: bytes, total: float) -> None:
         """It leaves with the first batch after charges are due, which is ahead of any job's end."""
-        self._charges[job] = total
+        self._charges[job.decode()] = total
         if time.monotonic() >= self._next_charges:
             self._send_soon()
 
@@ -79,16 +80,16 @@ class ReplyBatcher:
         self._ends.clear()
         if self._pieces:
             self._next_batch = now + SECONDS_BETWEEN_BATCHES
-        batches: list[tuple[str, Argument, list[Argument]]] = [("deliver", *batch) for batch in self._pieces.items()]
+        calls: list[Call] = [
+            ("deliver", (front, *pieces[start : start + ARGUMENTS_PER_CALL]))
+            for front, pieces in self._pieces.items()
+            for start in range(0, len(pieces), ARGUMENTS_PER_CALL)
+        ]
         self._pieces = {}
         if self._charges and now >= self._next_charges:
-            batches.append(("charge", self.link.process, [part for charge in self._charges.items() for part in charge]))
+            calls.append(("tell_leader", (MessageKind.CHARGED.value, "-", jsonio.dumps(self._charges))))
             self._charges, self._next_charges = {}, now + SECONDS_BETWEEN_CHARGES
-        return [
-            (name, (first, *rest[start : start + ARGUMENTS_PER_CALL]))
-            for name, first, rest in batches
-            for start in range(0, len(rest), ARGUMENTS_PER_CALL)
-        ]
+        return calls
 
 
 def report_lost(link: Link, job: bytes) -> None:

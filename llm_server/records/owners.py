@@ -19,7 +19,7 @@ HEIRS = PREFIX + "heirs:1"  # JSON: a hash of a key's name and holder -> Unix ti
 
 class Owner(NamedTuple):
     client: str  # whose room it takes: "key:NAME", "ip:ADDRESS" or a member's id
-    user: str  # `Caller.person`. Release 0.2.0 put `Caller.user` here, which is shorter
+    user: str  # `Principal.person`. Release 0.2.0 put `Caller.user` here, which is shorter
 
 
 def holder_id(digest: str, member_id: str | None) -> str:

@@ -124,6 +124,16 @@ class Backend(Section):
     def label(self) -> str:
         return self.name or self.public_url
 
+    @property
+    def address(self) -> str:
+        """Where it listens, and on which machine."""
+        return f"{self.runs_on or ''}//{urlsplit(self.public_url).netloc}"
+
+    @property
+    def own_devices(self) -> tuple[str, ...]:
+        """What it needs to itself. Its address counts as a device, since two engines cannot listen on it together."""
+        return (*self.devices, self.address) if self.start else self.devices
+
     @cached_property
     def id(self) -> str:
         """It follows the URL, so that naming a backend while it runs does not give its slots out twice."""

@@ -15,9 +15,9 @@ from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage, tokens_generated_in
-from llm_server.queue import costs
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
+from llm_server.scheduler.jobs import cost
 from llm_server.settings.model import Timeouts
 from llm_server.workers.caches import without_cache_counts
 from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted
@@ -168,19 +168,19 @@ class BackendCall:
         usage = self.usage_so_far()
         uncounted, self._uncounted = self._uncounted, usage.generated - relay.tokens
         if self.payload.stream and (uncounted != self._uncounted or relay.events < TOKENS_PER_CHARGE):
-            self.send_tally()
+            self.send_partial_usage()
         if relay.events >= TOKENS_PER_CHARGE or self._uncounted:
             self._channel.charge(self.cost(usage))
         return TOKENS_PER_CHARGE if uncounted == self._uncounted else 1
 
-    def send_tally(self) -> None:
+    def send_partial_usage(self) -> None:
         if self.relay and (counted := self.relay.counted()):
-            self._channel.send(MessageKind.TALLY, End(counted, b"").encode())
+            self._channel.send(MessageKind.PARTIAL_USAGE, End(counted, b"").encode())
 
     def send_held(self) -> bool:
         if is_sent := bool(self._held) and self.can_be_continued():
             self._channel.send(MessageKind.DATA, b"".join(self._held))
-            self.send_tally()
+            self.send_partial_usage()
         return is_sent
 
     def usage_so_far(self) -> Usage:
@@ -197,10 +197,10 @@ class BackendCall:
         return Usage(self.payload.prompt_tokens, generated, estimated=True)
 
     def cost(self, usage: Usage) -> float:
-        return costs.cost(Usage(0, usage.generated) if self.payload.resumed else usage)
+        return cost(Usage(0, usage.generated) if self.payload.resumed else usage)
 
     def note_waste(self) -> None:
-        if not self.payload.background:
+        if not self.payload.is_batch:
             self._backend.waste.spend(time.monotonic() - self.started, self._backend.facts.slots or 1)
 
     @property

@@ -14,20 +14,22 @@ from llm_server.loops import start_loop
 from llm_server.memory import keep_memory_flat
 from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership, registry
 from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.leader import FOR_THE_LEADER, Candidate
 from llm_server.queue.link import Link
-from llm_server.queue.messages import Assignment, End, MessageKind, Order, Payload
+from llm_server.queue.messages import AdminOrder, Assignment, End, Failure, MessageKind, Payload
 from llm_server.queue.outbox import Call
 from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
+from llm_server.scheduler.events import Configured, Order
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.job import Cancelled, JobRunner
 from llm_server.workers.pausing import Pauser
-from llm_server.workers.prefetch import PrefetchedJobs, hand_back
 from llm_server.workers.served_backend import ServedBackend
 
 if TYPE_CHECKING:
@@ -51,8 +53,9 @@ class Daemon:
         self._registry = registry.Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
-        self._prefetched = PrefetchedJobs()
-        self._pauser = Pauser(self._link, self._runners)
+        self._configured = Configured(current)
+        self._candidate = Candidate(self._link, self._config_for_scheduler)
+        self._pauser = Pauser(self._link, self._runners, lambda: self._candidate.leader)
         self._pacer = Pacer(BYTES_PER_TURN)
         self._ticks = TickedReads()
         self._counts = Limiter()
@@ -70,6 +73,7 @@ class Daemon:
         self._link.start(self, self._instance_id)
         self._settings.follow()
         start_loop("Watching running jobs", self._watch, WATCH_SECONDS)
+        self._candidate.start()
         self._pauser.start()
         seconds = self._link.interval / 2
         claimer = start_loop(
@@ -94,7 +98,15 @@ class Daemon:
         gevent.sleep(0.01)
         if self._on_demand:
             self._on_demand.close()
+        self._candidate.hand_over()
         self._link.leave()
+
+    def _config_for_scheduler(self) -> Configured:
+        """The same object for as long as nothing has changed."""
+        settings, uncertain_until = self._configured
+        if settings is not self._settings.current or uncertain_until != self._cautious_until:
+            self._configured = Configured(self._settings.current, self._cautious_until)
+        return self._configured
 
     def _is_running_jobs(self) -> bool:
         try:
@@ -107,8 +119,10 @@ class Daemon:
         if self._owned_before_rejoining is not None:
             self._cautious_until = time.monotonic() + self._link.lease_seconds
         self._changed.set()
+        self._candidate.beat_now.set()
 
     def disconnected(self) -> None:
+        self._candidate.step_down()
         owned = {backend_id for backend_id, backend in self._backends.items() if backend.is_owned}
         if owned or time.monotonic() >= self._cautious_until:
             self._owned_before_rejoining = owned
@@ -128,52 +142,41 @@ class Daemon:
     def receive(self, kind: MessageKind, job: bytes, sequence: int, data: bytes) -> None:
         if kind is MessageKind.RUN:
             self._start(job, Assignment.decode(data))
+        elif kind in FOR_THE_LEADER:
+            self._candidate.receive(kind, job, data)
         elif kind is MessageKind.CANCEL and job in self._runners:
             self._runners[job].interrupt(Cancelled())
-        elif kind is MessageKind.CANCEL:
-            self._prefetched.cancel(job)
         elif kind is MessageKind.PAUSE:
-            self._prefetched.hand_back(job)  # first, or it would inherit the slot
-            self._pauser.ask(job)
+            self._pauser.ask(job, is_for_unload=data == b"1")
         elif kind is MessageKind.COUNT:
             gevent.spawn(self._count_tokens, job, Assignment.decode(data))
         elif kind is MessageKind.ORDER and self._on_demand:
-            self._on_demand.obey(Order.decode(data))
-        elif kind is MessageKind.ROLL_CALL:
-            for missing in set(data.split()) - self._runners.keys() - self._prefetched.jobs:
+            self._on_demand.obey_scheduler(Order(*jsonio.loads(data)))
+        elif kind is MessageKind.ADMIN_ORDER and self._on_demand:
+            self._on_demand.obey_admin(AdminOrder.decode(data))
+        elif kind is MessageKind.RECONCILE:
+            for missing in set(data.split()) - self._runners.keys():
                 report_lost(self._link, missing)
         elif kind is MessageKind.CLUSTER:
             self._changed.set()
+            self._candidate.beat_now.set()  # the leader may have left
 
     def _start(self, job: bytes, assignment: Assignment) -> None:
         channel = ReplyChannel(self._batcher, assignment.front, job)
-        if assignment.behind in self._runners:
-            self._prefetched.add(assignment.behind, job, assignment, channel)
-        elif self._add_runner(job, assignment, channel):
-            gevent.spawn_raw(self._work, job, assignment.payload)
-
-    def _add_runner(self, job: bytes, assignment: Assignment, channel: ReplyChannel) -> bool:
-        if (backend := self._backends.get(assignment.backend)) is None:  # removed while the job was on its way
-            hand_back(channel)
-            return False
+        if (backend := self._backends.get(assignment.backend)) is None:
+            moved = Failure(ApiError(503, "The backend was removed while the request was on its way."), "moved")
+            channel.finish(0, (MessageKind.ERROR, moved.encode()))
+            return
         self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
-        return True
-
-    def _work(self, job: bytes, payload: bytes) -> None:
-        """Runs a job, and then any that inherit its slot."""
-        self._run(job, payload)
-        while (heir := self._prefetched.take(job)) and self._add_runner(heir.job, heir.assignment, heir.channel):
-            self._run(job := heir.job, heir.assignment.payload)
+        gevent.spawn_raw(self._run, job, assignment.payload)
 
     def _run(self, job: bytes, payload: bytes) -> None:
         try:
             self._runners[job].run(self._link, payload, self._pacer)
         finally:
             runner = self._runners.pop(job)
-            if not runner.has_succeeded:
-                self._prefetched.hand_back(job)
             if self._on_demand:
-                self._on_demand.had_job(runner)
+                self._on_demand.had_job(runner.backend)
 
     def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
         backend, counted = self._backends.get(assignment.backend), None
@@ -184,7 +187,7 @@ class Daemon:
                     self._pacer.wait_for_turn(len(data))
                     payload = Payload.decode(data)
                     body = jsonio.loads(payload.body)
-                    if not backend.awaits_turn(body["model"]):
+                    if not backend.awaits_load(body["model"]):
                         counted = backend.adapter.count_tokens(payload.kind, body)
         end = End(Usage(), jsonio.dumps(counted))
         ReplyChannel(self._batcher, assignment.front, call_id).send(MessageKind.END, end.encode())
@@ -193,7 +196,6 @@ class Daemon:
         now = time.monotonic()
         for runner in self._runners.values():
             runner.watch(now)
-        self._prefetched.watch(now)
 
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
@@ -219,19 +221,18 @@ class Daemon:
         if time.monotonic() < self._cautious_until:
             claimable &= self._owned_before_rejoining or set()
         process = self._link.process
-        for owned in ownership.claim(self._link, claimable):
-            backend = self._backends[owned]
-            if not backend.is_owned and self._link.has_lease and process == self._link.process:
+        owned = ownership.claim(self._link, (wanted[backend_id] for backend_id in sorted(claimable)))
+        if not self._link.has_lease or process != self._link.process:
+            return
+        for backend_id, backend in self._backends.items():
+            if backend_id in owned and not backend.is_owned:
                 backend.own()
-        if self._link.has_lease and process == self._link.process:
-            self._hand_over_turns()
-        ownership.rematch(self._link)
-
-    def _hand_over_turns(self) -> None:
-        if self._on_demand is None and any(backend.takes_turns for backend in self._backends.values()):
+            elif backend_id not in owned and backend.is_owned:  # it was taken while this daemon was silent
+                backend.disown()
+        if self._on_demand is None and any(backend.is_on_demand for backend in self._backends.values()):
             from llm_server.workers.on_demand.controller import OnDemand
 
-            self._on_demand = OnDemand(self._settings, self._link, self._runners.values)
+            self._on_demand = OnDemand(self._settings, self._link)
         if self._on_demand:
             self._on_demand.follow(self._backends)
 

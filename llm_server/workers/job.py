@@ -21,7 +21,7 @@ from llm_server.queue.replies import ReplyChannel
 from llm_server.settings.model import Timeouts
 from llm_server.workers.call import BackendCall
 from llm_server.workers.faults import BACKEND_FAULTS, failure_for
-from llm_server.workers.pausing import PAUSED, Paused, WasteBudget
+from llm_server.workers.pausing import PAUSED, Paused
 from llm_server.workers.served_backend import ServedBackend
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,6 @@ class Cancelled(Exception):
 
 class JobRunner:
     def __init__(self, job: bytes, backend: ServedBackend, channel: ReplyChannel, timeouts: Timeouts) -> None:
-        self.has_succeeded = False
         self._job = job
         self._backend = backend
         self._channel = channel
@@ -60,32 +59,24 @@ class JobRunner:
             gevent.get_hub().loop.run_callback(lambda: self._calling is not None and self._calling.throw(reason))
 
     @property
-    def backend_id(self) -> str:
-        return self._backend.config.id
-
-    @property
-    def waste(self) -> WasteBudget:
-        return self._backend.waste
-
-    @property
     def is_ending(self) -> bool:
         return self._interruption is not None
 
     @property
     def is_offered(self) -> bool:
-        return self.payload.pausable or (self.payload.background and self.payload.unseen)
+        return self.payload.pausable or (self.payload.is_batch and self.payload.unseen)
 
     def can_make_way(self) -> bool:
         """Whether the scheduler may have this slot for another job."""
-        return self._can_pause() and (self.payload.background or not self._backend.waste.is_spent)
+        return self._can_pause() and (self.payload.is_batch or not self._backend.waste.is_spent)
 
     def _can_pause(self) -> bool:
         payload, relay = self._call.payload, self._call.relay
         if self._calling is None or self.is_ending or not self.is_offered or (relay and relay.is_whole):
             return False
-        if payload.background and payload.unseen:
+        if payload.is_batch and payload.unseen:
             return ENDPOINTS[payload.kind].generates_text
-        if payload.kind not in (self._backend.facts.continues or ()):
+        if payload.kind not in (self._backend.facts.continues or "").split():
             return False
         if relay and relay.tokens >= (
             self._call.body.get("max_tokens") or self._call.body.get("max_completion_tokens") or inf
@@ -111,7 +102,7 @@ class JobRunner:
         if not is_kept:
             self._call.note_waste()
         elif self.payload.stream:
-            self._call.send_tally()
+            self._call.send_partial_usage()
         usage = self._call.usage_so_far() if is_kept else Usage(self.payload.prompt_tokens)
         self._channel.finish(self._call.cost(usage), (MessageKind.ERROR, PAUSED.encode()))
 
@@ -164,7 +155,6 @@ class JobRunner:
             self._backend.job_succeeded(self._call.body["model"], seconds, 0 if self._call.parts else usage.generated)
             end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
             self._finish(self._call.cost(usage), (MessageKind.END, end.encode()))
-            self.has_succeeded = not self.is_ending
 
     def _finish(self, total_cost: float, ending: Piece) -> None:
         has_reasoned = self._call.relay and self._call.relay.has_reasoned
@@ -181,7 +171,7 @@ class JobRunner:
     def _fail(self, fault: Exception) -> None:
         has_output = self._call.has_output
         if self.payload.stream:
-            self._call.send_tally()
+            self._call.send_partial_usage()
         failure = failure_for(fault, has_output, self._backend.has_died)
         piece = (MessageKind.ERROR, failure.encode())
         total = self._call.cost(self._call.usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0

@@ -1,7 +1,7 @@
-"""A daemon's part in pausing: it has the scheduler look for slots that are owed, and has the last word on each."""
+"""A daemon's part in pausing: it tells the scheduler which replies could be paused, and has the last word on each."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from gevent.event import Event
@@ -11,7 +11,7 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import Failure, Payload
+from llm_server.queue.messages import Failure, MessageKind, Payload
 
 LOOK_SECONDS = 0.05
 REVIEW_SECONDS = 0.5
@@ -31,7 +31,7 @@ def is_worth_keeping(payload: Payload, is_alone: bool) -> bool:
     Streaming costs CPU for every token. A request that has its backend to itself is the last to be paused.
     """
     is_long = payload.max_tokens is None or payload.max_tokens > SHORT_REPLY_TOKENS
-    return payload.pausable and is_long and (not is_alone or payload.resumed or payload.background)
+    return payload.pausable and is_long and (not is_alone or payload.resumed or payload.is_batch)
 
 
 class WasteBudget:
@@ -48,56 +48,63 @@ class WasteBudget:
         return self._repaid_at > time.monotonic() + WASTE_WINDOW_SECONDS
 
 
+class PausingBackend(Protocol):
+    def report_waste(self) -> None: ...
+
+
 class Pausable(Protocol):
     @property
-    def backend_id(self) -> str: ...
-    @property
-    def waste(self) -> WasteBudget: ...
+    def backend(self) -> PausingBackend: ...
+
     @property
     def is_offered(self) -> bool:
         """Whether its front allows a pause."""
 
     @property
     def is_ending(self) -> bool: ...
+
     def can_make_way(self) -> bool: ...
+
     def pause(self) -> bool: ...
 
 
 class Pauser:
-    def __init__(self, link: Link, runners: Mapping[bytes, Pausable]) -> None:
+    def __init__(self, link: Link, runners: Mapping[bytes, Pausable], leader: Callable[[], bytes]) -> None:
         self._link = link
         self._runners = runners
+        self._leader = leader
+        self._told = b""  # the leader who knows that the jobs in `_declined` cannot be paused just now
+        self._declined: set[bytes] = set()
         self._asked: set[bytes] = set()
-        self._declined: set[bytes] = set()  # the scheduler knows that these cannot be paused just now
         self._wake = Event()
-        self._seconds = LOOK_SECONDS
         self._next_review = 0.0
 
     def start(self) -> None:
-        start_loop("Pausing replies", self._look, lambda: self._seconds, wake=self._wake, expected=(QueueUnavailable,))
+        start_loop("Reviewing pauses", self._look, LOOK_SECONDS, wake=self._wake, expected=(QueueUnavailable,))
 
-    def ask(self, job: bytes) -> None:
+    def ask(self, job: bytes, is_for_unload: bool) -> None:
         """The scheduler wants this job's slot. Does not block."""
-        if (runner := self._runners.get(job)) is not None:
-            if runner.can_make_way():
-                runner.pause()
+        if (runner := self._runners.get(job)) is None:
+            return
+        if is_for_unload or runner.can_make_way():
+            runner.pause()
+        if not is_for_unload:  # which is asked again and again, and needs no answer
             self._asked.add(job)
             self._wake.set()
 
     def _look(self) -> None:
-        self._seconds = LOOK_SECONDS
-        offered = {job: runner for job, runner in self._runners.items() if runner.is_offered}
-        asked, self._asked = self._asked, set()
-        if not offered and not asked:
-            return
-        self._declined &= offered.keys()
-        again = {job for job in self._declined if offered[job].can_make_way()}
-        declined = {job for job in asked if job in self._runners and not self._runners[job].is_ending}
-        if time.monotonic() >= self._next_review:  # so that the spare slot is kept once nothing can be paused
+        runners, asked, self._asked = self._runners, self._asked, set()
+        self._declined &= runners.keys() if self._told == self._leader() else set()
+        self._told = self._leader()
+        again = {job for job in self._declined if runners[job].can_make_way()}
+        declined = {job for job in asked if job in runners and not runners[job].is_ending}
+        is_review_due = time.monotonic() >= self._next_review
+        if is_review_due:  # so that the spare slot is kept once nothing can be paused
             self._next_review = time.monotonic() + REVIEW_SECONDS
-            declined |= {job for job in offered.keys() - self._declined if not offered[job].can_make_way()}
+            offered = (job for job, runner in runners.items() if runner.is_offered and job not in self._declined)
+            declined |= {job for job in offered if not runners[job].can_make_way()}
         self._declined = self._declined - again | declined
-        backends = {runner.backend_id: runner.waste.is_spent for runner in offered.values()}
-        lists = (backends, [job.decode() for job in declined], [job.decode() for job in again - declined])
-        if due_ms := self._link.call("reclaim", self._link.process, *map(jsonio.dumps, lists)):
-            self._seconds = min(LOOK_SECONDS, due_ms / 1000)
+        if changes := {job.decode(): job not in declined for job in again | declined}:
+            self._link.send("tell_leader", MessageKind.PAUSABILITY.value, "-", jsonio.dumps(changes))
+        for backend in {runner.backend for runner in runners.values()} if is_review_due or asked else ():
+            backend.report_waste()

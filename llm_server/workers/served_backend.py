@@ -14,10 +14,11 @@ from llm_server.backends.transport import BackendUnreachable
 from llm_server.loops import start_loop
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
-from llm_server.queue import ownership, redis_keys
+from llm_server.queue import ownership
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.link import Link
-from llm_server.queue.messages import BackendFacts, BackendNotes, TurnNote
+from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing
+from llm_server.scheduler.backends import LoadState
 from llm_server.settings.model import Backend
 from llm_server.workers.checker import Checker
 from llm_server.workers.faults import describe_fault
@@ -33,12 +34,11 @@ HOSTED_CHECK_SECONDS = 60
 NEW_SAMPLE_WEIGHT = 0.1
 
 
-class Turns(NamedTuple):
+class Loading(NamedTuple):
     """What being loaded on demand means for a backend just now."""
 
-    is_stopped: bool = False  # on purpose, so it is neither checked nor down
-    serving: frozenset[str] | None = None  # the models that may get jobs; None for all
-    notes: tuple[TurnNote, ...] = ()
+    is_stopped: bool  # on purpose, so it is neither checked nor down
+    loads: tuple[LoadState, ...]
 
 
 class ServedBackend:
@@ -46,10 +46,10 @@ class ServedBackend:
         self.last_output = float("-inf")  # when it last sent anything for a job
         self.seconds_per_request: float | None = None
         self.tokens_per_second: float | None = None
-        self.facts = BackendFacts(up=False)  # as last reported
+        self.facts = BackendFacts(up=False, hosted=config.is_hosted)  # as last reported
         self.waste = WasteBudget()
         self.open_calls = 0
-        self.turns: Turns | None = None  # set by on_demand/, for one that takes turns
+        self.loading: Loading | None = None  # set by on_demand/
         self._link = link
         self._checker = Checker(
             config,
@@ -59,7 +59,7 @@ class ServedBackend:
         )
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
         self._trials = Trials()
-        self._reported: tuple[BackendFacts, BackendNotes] | None = None
+        self._reported: BackendReport | None = None
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
         self._checking: gevent.Greenlet[..., Any] | None = None
@@ -97,18 +97,18 @@ class ServedBackend:
         return self.config.max_loaded_models or (self._description.max_loaded if self._description else None)
 
     @property
-    def takes_turns(self) -> bool:
+    def is_on_demand(self) -> bool:
         return bool(self.config.start or self.config.devices or self.max_loaded)
 
-    def awaits_turn(self, model: str) -> bool:
+    def awaits_load(self, model: str) -> bool:
         """Whether the model waits to be loaded. Nothing may then ask the engine about it, which could load it."""
-        if self.turns is None:
-            return self.takes_turns
-        return self.turns.serving is not None and model not in self.turns.serving
+        if self.loading is None:
+            return self.is_on_demand
+        return any(load.model in (None, model) and load.state != "ready" for load in self.loading.loads)
 
     @property
     def _is_stopped(self) -> bool:
-        return self.turns.is_stopped if self.turns else bool(self.config.start)
+        return self.loading.is_stopped if self.loading else bool(self.config.start)
 
     def check_afresh(self) -> bool:
         """Checks an engine that has just been started or has loaded a model. Returns whether it is healthy."""
@@ -165,16 +165,23 @@ class ServedBackend:
             self._checker.is_recognised = False
 
     def report(self) -> None:
-        if not self.is_owned or (self.takes_turns and self.turns is None):
+        if not self.is_owned or (self.is_on_demand and self.loading is None):
             return
-        facts, notes = self._facts(), self._notes()
-        is_news = (facts, notes) != self._reported
-        self._reported, self.facts = (facts, notes), facts
-        self._log_change(facts)
-        notes = notes._replace(seconds_per_request=self.seconds_per_request, tokens_per_second=self.tokens_per_second)
-        notes = notes._replace(last_error_at=self.health.last_error_at)
+        report = BackendReport(self._facts(), self._listing(), self._notes())
+        is_news, self._reported, self.facts = report != self._reported, report, report.facts
+        self._log_change(report.facts)
+        notes = report.notes._replace(
+            last_error_at=self.health.last_error_at,
+            seconds_per_request=self.seconds_per_request,
+            tokens_per_second=self.tokens_per_second,
+        )
         with contextlib.suppress(QueueUnavailable):
-            ownership.report(self._link, self.config.id, facts, notes, is_news)
+            ownership.report(self._link, self.config.id, report._replace(notes=notes), is_news)
+
+    def report_waste(self) -> None:
+        """Reports now if it has begun or ceased to keep its jobs."""
+        if self._reported and self._reported.notes.keeps_jobs != self.waste.is_spent:
+            self.report()
 
     def _contexts(self) -> dict[str, int]:
         listed = self._description.contexts if self._description else {}
@@ -188,36 +195,34 @@ class ServedBackend:
     def continues_chats(self) -> bool:
         return "chat" in (self._continued_kinds() or ())
 
-    def _continued_kinds(self) -> dict[Kind, bool] | None:
+    def _continued_kinds(self) -> list[Kind] | None:
         """None if unknown. A stopped engine is trusted until it is seen, or a broken reply could never start it."""
         can_continue = self.config.continues_replies
         if can_continue is None and self._description:
-            return dict.fromkeys(self._description.continues, True)
+            return sorted(self._description.continues)
         if can_continue is None and not self._is_stopped:
             return None
-        return {} if can_continue is False else {"chat": True, "completion": True}
+        return [] if can_continue is False else ["chat", "completion"]
 
     def _facts(self) -> BackendFacts:
-        config, found = self.config, self._description or Description("", {})
-        if self._description is None and not config.models:
-            return BackendFacts(up=False, hosted=config.is_hosted or None)
-        slots = self._slots.count
-        models, suspended = self._contexts().keys(), self.health.suspended
-        return BackendFacts(
-            up=self._is_stopped or (self.health.is_up and not (models and models <= suspended)),
-            slots=slots,
-            reserved=min(config.reserved_slots, slots),
-            contexts={redis_keys.safe(name): context for name, context in self._contexts().items()},
-            devices=list(config.devices),
-            unloaded={redis_keys.safe(name): True for name in found.unloaded},
+        if self._description is None and not self.config.models:
+            return BackendFacts(up=False, hosted=self.config.is_hosted)
+        models, kinds = self._contexts().keys(), self._continued_kinds()
+        is_up = self._is_stopped or (self.health.is_up and not (models and models <= self.health.suspended))
+        return BackendFacts(is_up, self.config.is_hosted, self._slots.count, None if kinds is None else " ".join(kinds))
+
+    def _listing(self) -> Listing | None:
+        config, found, contexts = self.config, self._description, self._contexts()
+        if found is None and not config.models:
+            return None
+        is_resting = time.monotonic() < self._resting_until
+        return Listing(
+            contexts=dict(sorted(contexts.items())),
+            reserved=min(config.reserved_slots, self._slots.count),
+            suspended=sorted(contexts if is_resting else self.health.suspended),
+            unloaded=sorted(found.unloaded if found else ()),
+            devices=config.devices,
             overflow=config.overflow_after,
-            hosted=config.is_hosted or None,
-            continues=self._continued_kinds(),
-            withheld={
-                redis_keys.safe(name): True
-                for name in models
-                if name in suspended or self.awaits_turn(name) or time.monotonic() < self._resting_until
-            },
         )
 
     def _notes(self) -> BackendNotes:
@@ -227,13 +232,14 @@ class ServedBackend:
         }
         return BackendNotes(
             kinds={name: kind for name, kind in kinds.items() if kind},
-            lacks=found.lacks if found else None,
+            lacks=found.lacks if found else {},
             url=self.config.public_url,
             name=self.config.label,
             engine=found.engine if found else "",
             slots_guessed=self._slots.are_guessed,
             last_error=None if self._is_stopped else self.health.last_error,
-            turns=self.turns.notes if self.turns else (),
+            keeps_jobs=self.waste.is_spent,
+            loads=self.loading.loads if self.loading else (),
         )
 
     def _log_change(self, facts: BackendFacts) -> None:
@@ -252,6 +258,8 @@ class ServedBackend:
 
     def job_succeeded(self, model: str, seconds: float, tokens: int) -> None:
         self.health.request_succeeded(model)
+        if self.seconds_per_request is None:
+            gevent.spawn(self.report)  # until then, waits are estimated from a guess
         self.seconds_per_request = _blend(self.seconds_per_request, seconds)
         if tokens > 1 and seconds > 0:
             self.tokens_per_second = _blend(self.tokens_per_second, tokens / seconds)

@@ -64,7 +64,7 @@ def test_a_draining_daemon_hands_its_backend_over_at_once_and_keeps_its_replies(
     leaver, owner = stack.daemons[0], stack.backends()[0]["owner"]
     stack.add_daemon()
     leaver.signal_group(signal.SIGTERM)
-    wait_until(lambda: stack.backends()[0].get("owner") not in (None, owner), "the handover")
+    wait_until(lambda: stack.backends()[0].get("owner") not in ("", owner), "the handover")
     assert listen(stack.url, story := Story(3)).flaws(story) == {}
     assert leaver.popen.poll() is None
     gate.open()

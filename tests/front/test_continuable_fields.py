@@ -2,12 +2,12 @@
 
 import pytest
 
-from llm_server.front.inference.pauses import would_go_on_unchanged
+from llm_server.front.inference.pauses import is_pausable
 from llm_server.protocol.request import check_request
 
 
 def may_be_paused(fields):
-    return would_go_on_unchanged(check_request("completion", {"prompt": "hi", "max_tokens": 9, **fields}, None, False))
+    return is_pausable(check_request("completion", {"prompt": "hi", "max_tokens": 9, **fields}, None, False))
 
 
 @pytest.mark.parametrize(

@@ -15,16 +15,19 @@ from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
-from llm_server.queue.cluster import BackendView, Snapshot
+from llm_server.queue.cluster import Snapshot
 from llm_server.queue.messages import End, Failure, MessageKind, Payload, Verdict
+from llm_server.scheduler.backends import BackendState
 from llm_server.settings.model import Settings
 from tests.support.clients import text_of
 
-CALLER = Caller("ip:127.0.0.1", ipaddress.ip_address("127.0.0.1"), None, 0, 1, None, None, None, None, None)
+CALLER = Caller("ip:127.0.0.1", ipaddress.ip_address("127.0.0.1"), None, 0, 1, None, {}, None)
 
 
 def backend(name):
-    return BackendView(name, f"http://{name}", name, contexts={"m": 0}, continues=frozenset({"chat"}), slots=1, up=True)
+    return BackendState(
+        name, f"http://{name}", name, contexts={"m": 0}, continues=frozenset({"chat"}), slots=1, up=True
+    )
 
 
 def token(text):
@@ -47,13 +50,15 @@ class ScriptedQueue:
     def __init__(self, *attempts):
         self.attempts, self.jobs, self.bodies, self.cancelled = list(attempts), [], [], []
 
-    def submit(self, job, limits, payload, mailbox, longest_wait):
+    def submit(self, job, windows, payload, mailbox, longest_wait):
         self.jobs.append(job)
         self.bodies.append(json.loads(Payload.decode(payload).body))
         pieces = self.attempts.pop(0)
+        if pieces is not None:
+            mailbox.receive(MessageKind.STARTED, 0, b"%c {}" % b"ba"[len(self.jobs) % 2])
         for number, (kind, data) in enumerate(pieces or (), 1):
             mailbox.receive(kind, number, data)
-        return Verdict("accepted", 0, 0, "" if pieces is None else "ba"[len(self.jobs) % 2])
+        return Verdict(None, [0] * len(windows), [0] * len(windows))
 
     def release(self, job_id, mailbox):
         if not mailbox.is_over:
@@ -63,7 +68,7 @@ class ScriptedQueue:
     def wait_until_connected(self, seconds):
         return True
 
-    def snapshot(self, jobs=()):
+    def snapshot(self):
         return Snapshot([backend("a"), backend("b")])
 
 
@@ -71,7 +76,7 @@ def begin(queue, **settings):
     catalog, outcomes, settings = LiveCatalog(queue), [], Settings(**settings)
     catalog.refresh(settings)
     body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
-    prepared = prepare(catalog, settings, "r", CALLER, "chat", body)
+    prepared = prepare(catalog, settings, lambda window, scope: 0, "r", CALLER, "chat", body)
     return Inference(queue, catalog, "r", prepared, outcomes.append), outcomes
 
 
@@ -85,7 +90,7 @@ def test_a_broken_reply_is_continued_on_another_backend_and_counted_once():
     assert read(inference) == "One two three"
     inference.close()
     inference.close()
-    assert queue.jobs[1].avoid == "a"
+    assert queue.jobs[1].requirements.failed_on == "a"
     assert queue.bodies[1]["messages"][-1] == {"role": "assistant", "content": "One two"}
     assert [outcome.usage for outcome in outcomes] == [Usage(7, 3)]
     assert outcomes[0].attempts == 2

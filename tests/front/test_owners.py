@@ -18,6 +18,7 @@ SETTINGS = {
     "trusted_proxies": ["127.0.0.1"],
     "sign_on": {"headers": {"user": "Remote-User"}, "allow": "*"},
     "scheduler": {"pause": False},
+    "batches": {"max_mb_per_client": 0.1},
     "keys": [{"name": "site", "key": "site-key", "per_user": True}],
 }
 EVERYTHING = {"files", "batches", "input", "output", "batch", "response", "conversation", "item"}
@@ -105,6 +106,14 @@ def test_a_signed_in_person_keeps_their_things_from_key_to_key(stack):
     stored = store(stack.openai(ada.new_key("laptop")))
     assert reached(stack, stored, ada.new_key("desk")) == EVERYTHING
     assert admin(stack, "GET", "batches").json()["batches"][0]["name"] == "ada"
+
+
+def test_making_more_keys_gives_a_person_no_more_room(stack):
+    eve, half = Person(stack), ("half.jsonl", b"x" * 60_000)
+    eve.call("GET", "account/sign-in", headers={"Remote-User": "eve"})
+    stack.openai(eve.new_key("first")).files.create(file=half, purpose="batch")
+    with pytest.raises(openai.APIStatusError, match="max_mb_per_client"):
+        stack.openai(eve.new_key("second")).files.create(file=half, purpose="batch")
 
 
 @pytest.fixture

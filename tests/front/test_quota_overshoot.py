@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from llm_server.queue.cluster import running_jobs
-from llm_server.queue.reader import ReadOnlyClient
 from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -24,6 +23,8 @@ TERMS = {
     "ann": {"group": "class"},
     "bob": {"group": "class"},
     "leaver": {},
+    "coder": {"tokens_per_day": 200_000},
+    "accountant": {"tokens_per_day": 200_000},
 }
 
 
@@ -82,6 +83,21 @@ def test_far_from_its_quota_a_client_runs_requests_together(stack, backend, back
     assert all(reply.result().ok for reply in replies)
 
 
+@pytest.mark.parametrize(
+    ("name", "line", "together"),
+    [("coder", "    total = add(total, item.price)\n", 3), ("accountant", "0123456789", 1)],
+)
+def test_long_prompts_run_together_unless_their_tokens_are_dense(stack, backend, background, name, line, together):
+    gate = threading.Event()
+    backend.script = lambda call: (call.wait(gate), call.count())
+    replies = [background(stack.chat, line * (120_000 // len(line)), key=key(name)) for _ in range(3)]
+    wait_until(lambda: len(backend.open_calls) == together)
+    stack.wait_for_waiting(3 - together)
+    assert len(stack.get("/v1/queue", key=key(name)).json()["data"]) == 3 - together
+    gate.set()
+    assert all(reply.result().ok for reply in replies)
+
+
 @pytest.mark.parametrize("name", ["bounded", "portal"])
 def test_those_that_wait_for_their_quota_are_limited_and_may_leave(stack, backend, name):
     backend.script = lambda call: call.wait()
@@ -103,8 +119,7 @@ def test_an_abandoned_request_counts_each_of_its_choices(stack, backend):
     body, headers = {"prompt": "x", "n": 16, "max_tokens": 4}, {"Authorization": f"Bearer {key('leaver')}"}
     with send_raw(stack.url, "/v1/completions", body, headers):
         wait_until(lambda: backend.calls)
-        queue = ReadOnlyClient(stack.redis.url, timeout=5)
-        wait_until(lambda: running_jobs(queue)[0].seconds > 0.3, "each choice to have had time for four tokens")
+        wait_until(lambda: running_jobs(stack.queue)[0].seconds > 0.3, "each choice to have had time for four tokens")
     used = wait_until(lambda: stack.get("/v1/usage", key=key("leaver")).json()["day"]["tokens"])
     assert used == 1 + 16 * 4
 

@@ -49,8 +49,7 @@ def test_new_conversations_spread_and_each_then_stays(cluster, as_chat):
         for turns, home in zip(conversations, homes, strict=True):
             turns += [f"Reply {turn}, which is of an ordinary length.", "And then?"]
             assert served_by(cluster, turns, as_chat) == home
-    stored = cluster[0].redis.client.hgetall(redis_keys.WARM)
-    assert stored
+    stored = wait_until(lambda: cluster[0].redis.client.xrange(redis_keys.SAVED_PREFIXES), "the prefixes to be saved")
     assert b"secret" not in repr(stored).encode()
 
 

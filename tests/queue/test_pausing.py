@@ -6,7 +6,7 @@ import time
 import pytest
 
 from llm_server.front.inference.pauses import MAX_PAUSES
-from llm_server.queue import redis_keys
+from llm_server.queue import cluster
 from tests.support.clients import content_of, events, read_until, send_raw, text_of
 from tests.support.real_engines import llama_server
 from tests.support.scripted import counting
@@ -133,8 +133,7 @@ def test_a_resumed_reply_is_not_charged_for_its_prompt_again(flood, stack):
     flood.fill(text="long" + " words" * 2000)
     assert stack.chat(key="bob").ok
     wait_until(lambda: len(flood.stalled) == 3)
-    jobs = stack.redis.client.hvals(redis_keys.JOBS)
-    assert [b'"charged":0' in job for job in jobs if b"resumed" in job] == [True]
+    assert [each.job.prompt_cost for each in cluster.running_jobs(stack.queue) if each.job.paused_on] == [0]
     flood.finish()
 
 
@@ -191,6 +190,15 @@ def test_a_plain_request_that_was_not_streamed_starts_over(flood, stack, backend
     assert stack.chat(key="vip").ok
     assert flood.finish() == [counting(TOKENS)] * 2
     assert backend.calls[-1].body["messages"] == backend.calls[0].body["messages"]
+
+
+def test_someone_who_holds_one_slot_of_eight_gets_a_second(rig, background):
+    backend = rig.backend()
+    flood = Flood(rig.stack(backend, slots=8, **SETTINGS), backend, background)
+    flood.fill("bob", slots=1)
+    flood.fill("ann", slots=7)
+    assert content_of(flood.stack.chat(key="bob")) == counting(3)
+    assert flood.finish() == [counting(TOKENS)] * 8
 
 
 def test_a_user_of_a_shared_key_pauses_another_user(flood):

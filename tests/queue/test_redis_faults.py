@@ -19,7 +19,7 @@ def test_a_script_that_fails_for_one_client_disturbs_no_other(rig):
     backend.script = lambda call: call.count(before_token=lambda number: number == 1 and call.wait(may_finish))
     stack = rig.stack(backend, failover=False, keys=[{"name": name, "key": name} for name in ("ann", "bob")])
     bystander = stack.chat(stream=True, key="ann")
-    stack.redis.client.set(redis_keys.CLIENT + "key:bob", "not JSON")
+    stack.redis.client.set(redis_keys.WAITING_OF + "key:bob", "not a sorted set")
     assert [stack.chat(key="bob").status_code for _ in range(3)] == [503] * 3
     may_finish.set()
     assert text_of(events(bystander)) == counting(3)
@@ -27,7 +27,7 @@ def test_a_script_that_fails_for_one_client_disturbs_no_other(rig):
     assert "Connected to Redis" not in stack.logs
 
 
-def set_the_clock_back_an_hour(client, stored_client):
+def set_the_clock_back_an_hour(client):
     """Redis's own clock cannot be set, so every time that it has stored is moved an hour ahead instead."""
     client.eval(
         """
@@ -36,18 +36,18 @@ def set_the_clock_back_an_hour(client, stored_client):
         for _, process in ipairs(redis.call('ZRANGE', KEYS[2], 0, -1)) do
           redis.call('ZINCRBY', KEYS[2], ARGV[1], process)
         end
-        local record = cjson.decode(redis.call('GET', KEYS[3]))
-        record.window_end = record.window_end + ARGV[1]
-        redis.call('SET', KEYS[3], cjson.encode(record), 'KEEPTTL')
+        for _, key in ipairs({KEYS[3], KEYS[4]}) do
+          for _, member in ipairs(redis.call('ZRANGE', key, 0, -1)) do redis.call('ZINCRBY', key, ARGV[1], member) end
+        end
         """,
-        *(3, redis_keys.CLOCK, redis_keys.LEASES, stored_client, HOUR_MS),
+        *(4, redis_keys.CLOCK, redis_keys.LEASES, redis_keys.WINDOW_ENDS, redis_keys.HEARTBEATS, HOUR_MS),
     )
 
 
 def test_a_clock_that_is_set_back_lengthens_no_rate_window_and_no_lease(rig):
     stack = rig.stack(rig.backend(), limits={"requests_per_minute": 1})
     assert stack.chat().ok
-    set_the_clock_back_an_hour(stack.redis.client, redis_keys.CLIENT + "ip:127.0.0.1")
+    set_the_clock_back_an_hour(stack.redis.client)
     assert 1 <= int(stack.chat().headers["Retry-After"]) <= 60
     stack.daemons[0].kill()
     wait_until(lambda: stack.backends_up() == 0, "the dead daemon's lease to end")

@@ -75,16 +75,11 @@ def test_the_queue_lets_go_of_rates_and_quotas_that_have_ended(rig):
     stack = rig.stack(rig.backend(), keys=KEYS)
     assert stack.chat(key="open").ok
     stack.wait_idle()
-    redis, lasting = stack.redis.client, (queue_names.CLIENT, queue_names.QUOTA, queue_names.RESERVATIONS)
-
-    def kept():
-        return [name for prefix in lasting for name in redis.keys(prefix + "*") if redis.ttl(name) == -1]
-
-    assert len(kept()) == 2
+    redis = stack.redis.client
+    assert redis.hlen(queue_names.USED) == 2
     with redis.pipeline() as a_day_passes:  # the queue's clock is Redis's plus an offset, and the leases go along
         a_day_passes.set(queue_names.CLOCK, f"0 {DAY_AND_MORE_MS}")
         for process in redis.zrange(queue_names.LEASES, 0, -1):
             a_day_passes.zincrby(queue_names.LEASES, DAY_AND_MORE_MS, process)
         a_day_passes.execute()
-    wait_until(lambda: not kept(), "the sweep")
-    assert not redis.exists(queue_names.RATE_ENDS, queue_names.QUOTA_ENDS)
+    wait_until(lambda: not redis.exists(queue_names.USED, queue_names.WINDOW_ENDS), "the sweep")

@@ -1,9 +1,10 @@
-"""A request near the end of a quota waits at its front. It outlasts Redis's troubles, as one in the queue does."""
+"""A request near the end of a quota waits in the queue, and outlasts Redis's troubles."""
 
 import json
 
 import pytest
 
+from llm_server.queue import redis_keys
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story
 from tests.support.clients import text_of
@@ -12,21 +13,16 @@ from tests.support.waiting import wait_until
 
 def restart(redis, lines, gate):
     redis.kill()
-    for _ in range(8):  # it looks at its quota more often than it sends these
-        assert next(lines) in (b": keep-alive", b"")
+    assert b": keep-alive" in lines  # which it sends once it has lost its place
     redis.start()
     gate.open()
 
 
 def fill(redis, lines, gate):
-    def refusals():
-        return redis.client.info("errorstats").get("errorstat_OOM", {}).get("count", 0)
-
-    before = refusals()
     redis.client.config_set("maxmemory", 1)
     try:
         gate.open()
-        wait_until(lambda: not gate.held and refusals() > before + 1, "Redis to refuse it")
+        wait_until(lambda: not redis.client.exists(redis_keys.JOBS), "both to end while Redis is full")
     finally:
         redis.client.config_set("maxmemory", 0)
 

@@ -1,32 +1,51 @@
 """A whole proxy for a test: real Redis, real gunicorn fronts and real daemons."""
 
-import json
+import dataclasses
 
 import openai
 import requests
 import yaml
 
-from llm_server.queue import redis_keys
+from llm_server.queue import cluster, redis_keys
+from llm_server.queue.reader import eval_off_link
 from tests.support.processes import LLM_SERVER, Process, RedisServer
 from tests.support.waiting import free_port, wait_until
 
 LEASE_SECONDS = 4  # short, so that tests of recovery are quick, yet safe on a loaded machine
-_LASTING_KEYS = (
-    redis_keys.STATE,
-    redis_keys.LEASES,
-    redis_keys.INBOX,
-    redis_keys.BACKENDS,
-    redis_keys.BACKEND_NOTES,
-    redis_keys.LISTINGS,
-    redis_keys.OFFERS,
-    redis_keys.ROUTES,
-    redis_keys.OPEN,
-    redis_keys.REGISTERED,
-    redis_keys.CLOCK,
-    redis_keys.DRAINED,
-    redis_keys.RATE_ENDS,
-    redis_keys.QUOTA_ENDS,
+_LASTING_KEYS = tuple(
+    getattr(redis_keys, name)
+    for name in [
+        "EPOCH",
+        "LEASES",
+        "CLOCK",
+        "INBOX",
+        "HEARTBEATS",
+        "SILENT",
+        "LEADER",
+        "TERMS",
+        "FORECAST",
+        "ARRIVALS",
+        "USED",
+        "WINDOW_ENDS",
+        "BACKENDS",
+        "LISTINGS",
+        "BACKEND_NOTES",
+        "DRAINED",
+        "REGISTERED",
+        "RESIDENTS",
+        "ORDERS",
+    ]
 )
+
+
+class Reader:
+    """Looks at the queue through a test's own Redis client."""
+
+    def __init__(self, client):
+        self.command = client.execute_command
+
+    def call(self, name, *arguments):
+        return eval_off_link(self, name, *arguments)
 
 
 class Stack:
@@ -58,9 +77,9 @@ class Stack:
         draft.write_text(yaml.safe_dump(self.settings, sort_keys=False), "utf-8")
         draft.replace(self.path)
 
-    def add_daemon(self):
+    def add_daemon(self, *flags):
         log = self.folder / f"daemon-{len(self.daemons)}.log"
-        self.daemons.append(Process([*LLM_SERVER, "daemon", "--config", self.path], log))
+        self.daemons.append(Process([*LLM_SERVER, "daemon", "--config", self.path, *flags], log))
         return self.daemons[-1]
 
     def add_front(self, **own_settings):
@@ -88,6 +107,8 @@ class Stack:
         wanted = len(self.settings["cluster"]) if backends is None else backends
         try:
             wait_until(lambda: self.backends_up() >= wanted, "the backends to be up", 60)
+            if wanted:
+                self.wait_for_leader()
             for front in self.fronts:
                 route = "/ready" if wanted else "/health"
                 wait_until(lambda url=front.url + route: requests.get(url, timeout=5).ok, "the front to be ready", 60)
@@ -95,40 +116,41 @@ class Stack:
             raise AssertionError(f"{error}\n{self.logs}") from None
         return self
 
+    @property
+    def queue(self):
+        return Reader(self.redis.client)
+
     def backends(self):
-        records, listings = map(self.redis.client.hgetall, (redis_keys.BACKENDS, redis_keys.LISTINGS))
-        unlisted = '{"contexts": {}, "unloaded": {}, "withheld": {}}'
-        return [json.loads(record) | json.loads(listings.get(name, unlisted)) for name, record in records.items()]
+        states = cluster.snapshot(self.queue).backends
+        return [{field.name: getattr(state, field.name) for field in dataclasses.fields(state)} for state in states]
 
     def backends_up(self):
-        return sum(bool(backend.get("up") and backend.get("owner")) for backend in self.backends())
+        return sum(backend["up"] for backend in self.backends())
+
+    def wait_for_leader(self):
+        """Until the scheduler has dealt with all that has happened so far."""
+        wait_until(lambda: cluster.places(self.queue, ["nobody"]) is not None, "a leader to answer")
+
+    def leader(self):
+        """The daemon that runs the scheduler, as Redis names it."""
+        return (self.redis.client.get(redis_keys.LEADER) or b"").decode().partition(" ")[0]
 
     def waiting(self):
-        return json.loads(self.redis.client.get(redis_keys.STATE))["waiting"]
+        """The jobs that the scheduler has seen, and has left waiting."""
+        ids = [job.decode() for job in self.redis.client.zrange(redis_keys.QUEUE, 0, -1)]
+        if len(ids) > cluster.MOST_PLACES or (places := cluster.places(self.queue, ids)) is None:
+            return len(ids)
+        return len(places)
 
     def wait_for_waiting(self, count):
         wait_until(lambda: self.waiting() == count, f"{count} requests to be waiting")
 
     def leftovers(self):
         """Whatever Redis still counts or holds for requests."""
-        client, found = self.redis.client, []
-        for name in (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000)):
-            if name.startswith(redis_keys.CLIENT):
-                record = json.loads(client.get(name) or "{}")
-                if record.get("running") or record.get("waiting") or record.get("bytes") or self._stays(name):
-                    found.append((name, record))
-            elif not name.startswith(_LASTING_KEYS) and (name.startswith(redis_keys.BLOB) or self._stays(name)):
-                found.append(name)
-        state = json.loads(client.get(redis_keys.STATE) or "{}")
-        found += [state] if state.get("waiting") or state.get("bytes") else []
-        return found + [backend for backend in self.backends() if backend["busy"]]
-
-    def _stays(self, name):
-        """Whether it neither expires nor is listed for a sweep."""
-        swept = {redis_keys.CLIENT: redis_keys.RATE_ENDS, redis_keys.QUOTA: redis_keys.QUOTA_ENDS}
-        swept[redis_keys.RESERVATIONS] = redis_keys.QUOTA_ENDS
-        ends = (self.redis.client.zscore(listed, name.removeprefix(prefix)) for prefix, listed in swept.items())
-        return self.redis.client.ttl(name) == -1 and not any(ends)
+        client = self.redis.client
+        names = (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000))
+        passing = (name for name in names if not name.startswith(_LASTING_KEYS))
+        return [name for name in passing if name.startswith(redis_keys.BLOB) or client.ttl(name) == -1]
 
     def wait_idle(self, timeout=20):
         try:
@@ -137,9 +159,12 @@ class Stack:
             raise AssertionError(f"Redis still holds {self.leftovers()}") from None
 
     def forget_visits(self):
-        """As if nobody had come for a while, so that no spare slot is kept."""
-        for name in self.redis.client.scan_iter(redis_keys.VISIT + "*", 1000):
-            self.redis.client.delete(name)
+        """Has a new leader elected, to whom it is as if nobody had come for a while. So no spare slot is kept."""
+        client = self.redis.client
+        client.delete(redis_keys.LEADER)
+        for daemon in client.zrange(redis_keys.HEARTBEATS, 0, -1):
+            client.xadd(redis_keys.INBOX.encode() + daemon, {"cluster - 0": ""}, nomkstream=True)
+        self.wait_for_leader()
 
     def openai(self, key="none", front=0):
         return openai.OpenAI(base_url=f"{self.fronts[front].url}/v1", api_key=key, max_retries=0, timeout=60)

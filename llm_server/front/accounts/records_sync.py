@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gevent.event import Event
 from gevent.lock import RLock
 
-from llm_server.front.accounts.quotas import over_quota
+from llm_server.front.accounts.limits import over_quota
 from llm_server.front.accounts.usage_buffer import UsageBuffer
 from llm_server.front.auth.access import Access
 from llm_server.front.auth.caller import Caller
@@ -75,7 +75,7 @@ class RecordsSync:
     def admit(self, caller: Caller) -> None:
         """Refuses a caller who may not begin a request now. A websocket's caller may have been identified long ago."""
         self.access.confirm(caller, self._settings.current)
-        if refusal := over_quota(caller, self.usage):
+        if refusal := over_quota(caller, self._settings.current, self.usage.spent):
             raise refusal
 
     def count(self, outcome: Outcome) -> None:
@@ -94,7 +94,6 @@ class RecordsSync:
         """One pass. A Redis that refuses writes may still be read, so each step stands alone."""
         with self._turn:
             done, self._next_sync = self._next_sync, Event()
-            has_spent = False
             with self._logging_problems("write"):
                 if self._problems or not self.has_read.is_set():  # Redis may also come back from an old snapshot
                     migration.migrate(self.store)
@@ -104,12 +103,12 @@ class RecordsSync:
             with self._logging_problems("read"):
                 meta = self.store.read_meta()
                 self._follow_keys_and_bans(meta)
-                has_spent = self.usage.catch_up(self.store, meta.tick)
+                self.usage.catch_up(self.store, meta.tick)
                 self.has_read.set()
                 self._confirm(meta)
                 ledger.forget_past_totals(self.store, meta)
             done.set()
-            self._end_forbidden_requests(has_spent)
+            self._end_forbidden_requests()
             self._warn_of_a_lack_of_keys()
 
     def _warn_of_a_lack_of_keys(self) -> None:
@@ -159,20 +158,14 @@ class RecordsSync:
             ledger.raise_to(self.store, early.usage, early.users)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
 
-    def _end_forbidden_requests(self, has_spent: bool) -> None:
-        """A ban or a revocation ends open requests. A used-up quota ends only those that still wait."""
+    def _end_forbidden_requests(self) -> None:
+        """A ban or a revocation ends open requests."""
         settings = self._settings.current
         rules = (self.access.keys_and_bans, settings.banned)
         are_rules_new, self._swept_for = rules != self._swept_for, rules
-        if not are_rules_new and not has_spent:
-            return
-        for inference in self._requests:
-            caller, attempt = inference.prepared.caller, inference.attempt
-            if are_rules_new and (reason := self.access.ban_or_revocation(caller, settings)):
+        for inference in self._requests if are_rules_new else ():
+            if reason := self.access.ban_or_revocation(inference.prepared.caller, settings):
                 inference.abort(ApiError(409, reason.message, "cancelled"))
-            has_not_begun = attempt is not None and attempt.is_waiting and inference.transcript.is_empty
-            if has_not_begun and (refusal := over_quota(caller, self.usage)):
-                inference.abort(refusal)
 
     @contextlib.contextmanager
     def _logging_problems(self, step: str) -> Iterator[None]:

@@ -63,12 +63,12 @@ class UsageBuffer:
         for entry, tokens in self._sealed.spent.items():
             self._stored[entry] = self._stored.get(entry, 0) + tokens
 
-    def catch_up(self, store: Store, tick: int) -> bool:
-        """Reads the totals that any front has changed. Returns whether there may have been some."""
+    def catch_up(self, store: Store, tick: int) -> None:
+        """Reads the totals that any front has changed."""
         running = periods.current()
         starts_over = running[0] != self._day or tick < self._tick
         if tick == self._tick and not starts_over and not self._sealed.usage:
-            return False
+            return
         changed: ledger.Spent = {}
         for period in running:
             changed |= ledger.read_spent_since(store, period, 0 if starts_over else self._tick)
@@ -79,4 +79,3 @@ class UsageBuffer:
         self._tick, self._day = tick, running[0]
         if self._is_sealed_stored:
             self._sealed = ledger.Batch()
-        return True

@@ -11,8 +11,8 @@ from llm_server.front.http.responses import json_response
 from llm_server.front.monitoring.overview import add_names, overview
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional, parse_object
-from llm_server.queue import cluster, turns
-from llm_server.queue.messages import Action, Order
+from llm_server.queue import cluster
+from llm_server.queue.messages import AdminAction, AdminOrder
 from llm_server.records.keys_and_bans import change_keys_and_bans
 from llm_server.records.store import RecordsUnavailable
 
@@ -41,7 +41,7 @@ def switch_backend(backend_id: str, action: str) -> Response:
 
 
 @routes.post("/backends/<backend_id>/<any(load, unload):action>")
-def order_backend(backend_id: str, action: Action) -> Response:
+def order_backend(backend_id: str, action: AdminAction) -> Response:
     """Loads or unloads a backend. Its daemon does so once running replies allow it, so the answer is 202."""
     link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
     model = optional(parse_object(body or b"{}"), "model", str)
@@ -50,12 +50,12 @@ def order_backend(backend_id: str, action: Action) -> Response:
         raise _no_such_backend(backend_id)
     if model is not None and model not in backend.contexts:
         raise ApiError(404, f"This backend has no model {model[:200]!r}.", "model_not_found", param="model")
-    if not backend.turns:
+    if not backend.loads:
         message = "This backend is not loaded on demand. Give it `start`, `devices` or `max_loaded_models`."
         raise ApiError(409, message, "not_on_demand")
-    if model is None and action == "load" and backend.turns[0].model is not None:
+    if model is None and action == "load" and backend.loads[0].model is not None:
         raise ApiError(409, 'This backend swaps its models itself. Name one: {"model": NAME}.', "model_required")
-    if not backend.up or not turns.send_order(link, Order(backend_id, action, model)):
+    if not backend.up or not cluster.send_order(link, AdminOrder(backend_id, action, model)):
         raise ApiError(409, f"This backend is down: {backend.last_error}", "backend_down")
     return json_response({"id": backend_id, "action": action}, 202)
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import ipaddress
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,26 +12,25 @@ from typing import Any
 from llm_server.front.auth.access import Address
 from llm_server.front.auth.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
 from llm_server.protocol.jsonio import Json
-from llm_server.queue import redis_keys
+from llm_server.protocol.principal import Principal
 from llm_server.records.grants import Account, account
 from llm_server.records.owners import Heirs, Owner, opaque_id
+from llm_server.scheduler.cluster import spellings
 from llm_server.settings.model import Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
 _NO_LIMITS = KeyLimits()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Caller:
-    id: str  # "key:NAME" or "ip:ADDRESS"; see also queue_id and share_id
+    id: str  # "key:NAME" or "ip:ADDRESS", as logs and reports name it
     address: Address
     key: Key | None
     priority: int
     weight: float
     models: tuple[str, ...] | None  # globs; None allows all
-    simultaneous_requests: int | None
-    queued_requests: int | None
-    requests_per_minute: int | None
+    limits: Mapping[str, int | None]  # of its account, by the names in KeyLimits
     max_output_tokens: int | None
     user: str = ""  # a hash of the user behind a per_user key
     digest: str = dataclasses.field(default="", repr=False)  # the SHA-256 of the key
@@ -45,15 +45,16 @@ class Caller:
     roster: Roster | None = dataclasses.field(default=None, repr=False, compare=False)
     heirs: Heirs | None = dataclasses.field(default=None, repr=False, compare=False)  # None without a key
 
-    @property
-    def person(self) -> str:
-        """The unit of privacy: who may see what was stored, asked or cached. No name stands for it."""
-        return opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
+    @functools.cached_property
+    def principal(self) -> Principal:
+        account_id = self.user_id if self.user_id and not self.user else self.id
+        person = opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
+        return Principal(f"group:{self.group}" if self.group else account_id, account_id, self.user, person)
 
     @property
     def owner(self) -> Owner:
         """The owner of what it stores."""
-        return Owner(self._limited_id, self.person)
+        return Owner(self.principal.account, self.principal.person)
 
     @property
     def owner_by_name(self) -> Owner:
@@ -65,20 +66,6 @@ class Caller:
         if owner == self.owner_by_name:
             return self.heirs is None or created >= self.heirs.since(self.id, self.holder)
         return owner == self.owner
-
-    @property
-    def _limited_id(self) -> str:
-        return self.user_id if self.user_id and not self.user else self.id
-
-    @property
-    def queue_id(self) -> str:
-        """The unit of limits. All the keys that one person has made are one."""
-        return redis_keys.safe(self._limited_id)
-
-    @property
-    def share_id(self) -> str:
-        """The unit of fair shares."""
-        return redis_keys.safe(f"group:{self.group}") if self.group else self.queue_id
 
     @property
     def user_limits(self) -> KeyLimits:
@@ -100,7 +87,7 @@ class Caller:
 
     @property
     def is_one_person(self) -> bool:
-        """Whether `person` is surely one. People share IPs and made-up keys, and a front end's users share its key."""
+        """Whether one human is surely behind it. People share addresses, and a front end's users share its key."""
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
@@ -145,11 +132,6 @@ class Caller:
 
 def user_digest(user: str) -> str:
     return hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
-
-
-def spellings(model: str) -> tuple[str, str]:
-    """A model's two names. To Ollama and its clients, `a` and `a:latest` are the same."""
-    return model, model.removesuffix(":latest") if model.endswith(":latest") else f"{model}:latest"
 
 
 def bearer_token(authorization: str) -> str:

@@ -21,7 +21,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.records.grants import Account, Grant
 from llm_server.records.owners import Heirs, holder_id, opaque_id
-from llm_server.settings.model import LOWEST_PRIORITY, Settings, key_digest
+from llm_server.settings.model import LOWEST_PRIORITY, KeyLimits, Settings, key_digest
 
 log = logging.getLogger(__name__)
 
@@ -108,17 +108,18 @@ def _read_priority(text: str) -> int:
 def _anonymous(address: Address, settings: Settings) -> Caller:
     client, limits = address_id(address), _limits_per_ip(settings)
     accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
-    return Caller(client, address, None, 0, 1, settings.anonymous_models, **limits, accounts=accounts)
+    return Caller(
+        client, address, None, 0, 1, settings.anonymous_models, limits, limits["max_output_tokens"], accounts=accounts
+    )
 
 
 def _key_holder(
     grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster, heirs: Heirs
 ) -> Caller:
     key, owner = grant.key, grant.owner
-    fields: dict[str, Any] = _limits_per_ip(settings)
-    if key.system:
-        fields = dict.fromkeys(fields)
-    fields |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
+    limits = dict.fromkeys(KeyLimits.model_fields) if key.system else _limits_per_ip(settings)
+    limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
+    fields: dict[str, Any] = {"limits": limits, "max_output_tokens": limits["max_output_tokens"]}
     if owner:
         fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
     fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}

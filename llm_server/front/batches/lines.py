@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from llm_server.front.auth.caller import Caller
 from llm_server.front.batches.plan import Line
-from llm_server.front.dialects.content_blocks.serve import fitted, whole_reply
+from llm_server.front.dialects.content_blocks.serve import TRANSLATED, fitted, whole_reply
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.stored.turn import read_turn
 from llm_server.front.gateway import Gateway
@@ -45,8 +45,9 @@ class LineRequest:
             body |= {"store": False, "background": False}  # a large batch would push out everything else
             turn, chat = read_turn(ResponseStore(gateway.link), caller, gateway.settings.current, body)
             body = fitted(gateway, caller, chat)
+        chosen = TRANSLATED if batch.endpoint == RESPONSES else ()
         self.inference: Inference = gateway.open(
-            request_id, caller, KINDS[batch.endpoint], body, batch.id, background=True
+            request_id, caller, KINDS[batch.endpoint], body, batch.id, chosen=chosen, is_batch=True
         )
         prepared = self.inference.prepared
         if batch.endpoint == RESPONSES:

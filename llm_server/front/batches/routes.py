@@ -15,7 +15,6 @@ from llm_server.front.batches.upload import receive_file
 from llm_server.front.http.context import RequestContext, current_context
 from llm_server.front.http.paging import page_of, wants_oldest_first
 from llm_server.front.http.responses import json_response
-from llm_server.front.inference.rate import count_against_rate
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import required
 from llm_server.records.batches import Batch, File
@@ -96,7 +95,7 @@ def _admit(context: RequestContext) -> None:
     """Guards the routes that store something. With batches off, people can still fetch and delete what is theirs."""
     if not context.settings.batches.enabled:
         raise storage.turned_off()
-    count_against_rate(context.gateway.queue, context.caller, context.settings)
+    context.gateway.rates.count(context.caller, context.settings)
 
 
 def _all_own(kind: type[E], oldest_first: bool = False) -> Iterator[E]:

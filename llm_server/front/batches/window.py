@@ -51,17 +51,17 @@ class Windows:
         return self._in_use.setdefault((batch.client, user, model), Window(lambda: self._size(model)))
 
     def _size(self, model: str) -> int:
-        """A line for every slot, and some more that are prefetched or wait, so that no slot idles."""
+        """A line for every slot, and some more that wait, so that no slot idles."""
         catalog = self._gateway.catalog
-        backends = catalog.models.get(model) or catalog.backends.values()  # an alias, if it was planned in an outage
+        backends = catalog.listing(model) or catalog.backends.values()  # an alias, if it was planned in an outage
         own = [backend for backend in backends if backend.overflow is None] or backends
         slots = sum(backend.slots for backend in own if not backend.removed)
         return max(2, slots + min(2 * slots, MOST_WAITING))
 
     def side_by_side(self, models: Iterable[str]) -> list[list[str]]:
         """Groups of models that may run at the same time. Those that load on demand share one, and load once."""
-        listed = self._gateway.catalog.models
-        turns = {model: [turn for b in listed.get(model, ()) if (turn := b.turn_for(model))] for model in models}
-        on_demand = [model for model, notes in turns.items() if notes]
-        on_demand.sort(key=lambda model: min(note.ready_in for note in turns[model]))  # what is loaded goes first
-        return [on_demand, *([model] for model, notes in turns.items() if not notes)]
+        catalog = self._gateway.catalog
+        loads = {model: [load for b in catalog.listing(model) if (load := b.pending_load(model))] for model in models}
+        on_demand = [model for model, pending in loads.items() if pending]
+        on_demand.sort(key=lambda model: min(load.ready_in for load in loads[model]))  # what is loaded goes first
+        return [on_demand, *([model] for model, pending in loads.items() if not pending)]

@@ -4,7 +4,7 @@ import contextlib
 import io
 import secrets
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import flask
@@ -19,7 +19,6 @@ from llm_server.front.http.codings import expand, read_coding
 from llm_server.front.http.forms import read_uploads
 from llm_server.front.inference.lifecycle import Inference
 from llm_server.front.inference.outcome import LONGEST_NAME, names_in, refused_outcome
-from llm_server.front.inference.rate import count_against_rate
 from llm_server.front.server.client_socket import ClientSocket, on_hang_up
 from llm_server.pacing import HUGE_BYTES, SECONDS_BETWEEN_TURNS
 from llm_server.protocol.errors import ApiError
@@ -104,7 +103,7 @@ class RequestContext:
     def count_poll(self) -> None:
         """Bounds the calls that ask about requests. They have a count of their own, so that waiting uses up no rate."""
         self._is_poll = True
-        count_against_rate(self.gateway.queue, self.caller, self.settings, apart="polls:")
+        self.gateway.rates.count(self.caller, self.settings, apart="polls:")
 
     def _read_within_rate(self) -> bytes:
         caller, environ = self.caller, self.environ
@@ -121,7 +120,9 @@ class RequestContext:
         """
         coding = read_coding(self.environ.get("HTTP_CONTENT_ENCODING", ""))
         data = self._receive(caller, most_bytes)
-        self.gateway.body_pacer.wait_for_turn(int(most_bytes) if coding else len(data), caller.id if caller else "")
+        self.gateway.body_pacer.wait_for_turn(
+            int(most_bytes) if coding else len(data), caller.principal.account if caller else ""
+        )
         if not coding:
             return data
         expanded = expand(data, coding, int(most_bytes))
@@ -155,10 +156,12 @@ class RequestContext:
             raise ApiError(400, "The request body is shorter than its Content-Length.", "invalid_body")
         return received.getvalue()
 
-    def open(self, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = ()) -> Inference:
+    def open(
+        self, kind: Kind, body: Json, tag: str = "", uploads: tuple[Upload, ...] = (), chosen: Sequence[str] = ()
+    ) -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
         self._names = names_in(body)
-        inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads)
+        inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads, chosen)
         inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
         self.set_busy(True)
@@ -182,7 +185,7 @@ class RequestContext:
 
     def count_refusal(self, error: ApiError) -> ApiError:
         """Counts a request that the queue never saw against its caller's rate. Returns the error to answer with."""
-        is_counted = error.code == "rate_limit_exceeded" or (self.inference is not None and self.inference.verdict)
+        is_counted = error.code == "rate_limit_exceeded" or (self.inference is not None and self.inference.rate)
         if not self._is_rated or is_counted or error.status >= 499:
             return error
         return self.gateway.rates.count_refused(self.caller, self.settings) or error
@@ -196,8 +199,8 @@ class RequestContext:
             self.gateway.record(refused_outcome(self.id, caller, error, self._names, self.client_request_id))
 
     def close(self) -> None:
-        if self.inference is not None and self.inference.verdict:
-            self.gateway.rates.note(self.caller, self.inference.verdict)
+        if self.inference is not None:
+            self.gateway.rates.note(self.caller, self.inference.rate)
         while self._undo:
             self._undo.pop()()
         self.environ.pop(ENVIRON_KEY, None)

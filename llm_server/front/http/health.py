@@ -11,6 +11,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
 from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.wire import StoredJob
 
 routes = Blueprint("health", __name__)
 
@@ -46,21 +47,22 @@ def own_requests() -> Response:
     context = current_context()
     caller, gateway = context.caller, context.gateway
     context.count_poll()
-    person = caller.person
-    jobs = [job for job in cluster.waiting_jobs(gateway.link, caller.queue_id, caller.user) if job.person == person]
-    positions = cluster.snapshot(gateway.link, [job.id for job in jobs]).positions
-    waiting = [_place_of(job, at, gateway.catalog) for job, at in zip(jobs, positions, strict=True) if at]
+    principal = caller.principal
+    jobs = cluster.waiting_jobs(gateway.link, principal.user_scope)
+    own = [each for each in jobs if each.job.principal.person == principal.person]
+    waiting = [_place_of(job, position, gateway.catalog) for job, position in cluster.with_positions(gateway.link, own)]
     return json_response({"object": "list", "data": waiting})
 
 
-def _place_of(job: cluster.JobView, position: int, catalog: Catalog) -> Json:
-    is_down = not any(backend.serves(job.model) for backend in catalog.models.get(job.model, ()))
-    state = "loading" if catalog.seconds_until_loaded(job.model) else "paused" if job.paused else "queued"
+def _place_of(stored: StoredJob, position: int, catalog: Catalog) -> Json:
+    model = stored.job.requirements.model
+    is_down = not any(backend.serves(model) for backend in catalog.listing(model))
+    state = "loading" if catalog.seconds_until_loaded(model) else "paused" if stored.job.paused_on else "queued"
     return {
-        "id": job.request_id,
-        "model": job.model,
+        "id": stored.job.request,
+        "model": model,
         "state": "down" if is_down else state,
         "position": None if is_down else position,
-        "estimated_wait": None if is_down else round(catalog.seconds_until_turn(job.model, position), 1),
-        "waited": round(job.seconds, 1),
+        "estimated_wait": None if is_down else round(catalog.estimated_wait(model, position), 1),
+        "waited": round(stored.seconds, 1),
     }

@@ -43,6 +43,7 @@ def stream_response(
 ) -> Response:
     """Holds the headers until the first event or keep-alive, so that an early error is raised, with its true status."""
     seconds = inference.prepared.settings.timeouts.keep_alive
+    inference.submit()
     items = inference.events(first_keep_alive=seconds, keep_alive_every=seconds / 2)
     first = list(itertools.islice(items, 1))
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}

@@ -1,91 +1,81 @@
 """One trip of a request through the queue to a backend."""
 
+import math
 import time
 from collections.abc import Callable
 
-import gevent
-
-from llm_server.front import refusals
-from llm_server.front.catalog import Placement, Requirements
-from llm_server.front.inference.continuation import Prefill
-from llm_server.front.inference.prepare import PreparedRequest
+from llm_server.front.accounts import limits
+from llm_server.front.inference.continuation import Transcript
+from llm_server.front.inference.prepare import Plan
 from llm_server.front.live_catalog import LiveCatalog
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.jsonio import Json
 from llm_server.queue.errors import QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
-from llm_server.queue.messages import Blob, Cause, Failure, MessageKind, Piece, Verdict
+from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
+from llm_server.scheduler.events import Place
+from llm_server.scheduler.jobs import Reason, Waits
 
+UNLIMITED = 2**53
 _FOR_THE_CLIENT = (
     MessageKind.DATA,
     MessageKind.END,
     MessageKind.KEEP_ALIVE,
     MessageKind.PART,
     MessageKind.MEDIA_TYPE,
-    MessageKind.TALLY,
+    MessageKind.PARTIAL_USAGE,
 )
 
 
 class AttemptFailed(Exception):
-    def __init__(self, error: ApiError, cause: Cause) -> None:
-        self.error = error
-        self.cause = cause
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
-def lost() -> AttemptFailed:
+def lost() -> Failure:
     message = "The request was lost to a restart inside the proxy."
-    return AttemptFailed(ApiError(503, message, "request_lost", retry_after=1), "lost")
+    return Failure(ApiError(503, message, "request_lost", retry_after=1), "lost")
 
 
 class Attempt:
-    def __init__(
-        self,
-        queue: JobQueue,
-        catalog: LiveCatalog,
-        prepared: PreparedRequest,
-        job_id: str,
-        requirements: Requirements,
-        on_overflow: Callable[[], None],
-    ) -> None:
-        self._queue = queue
-        self._catalog = catalog
-        self._prepared = prepared
-        self._requirements = requirements
-        self._catalog_version = catalog.version
-        self._placement = catalog.current.placement(requirements)
-        self._begun = time.monotonic()
-        self._overflow: float | None = None
-        self.is_submitted = False
+    def __init__(self, queue: JobQueue, catalog: LiveCatalog, job_id: str, plan: Plan, on_behind: Callable[[], None]):
+        """`on_behind` is called if the client falls too far behind the reply."""
         self.id = job_id
-        self.mailbox = Mailbox(on_overflow)
+        self.plan = plan
+        self.mailbox = Mailbox(on_behind)
+        self.submitted_at: float | None = None
         self.started_at: float | None = None
         self.backend = ""
-        self.position = 0  # in line; 0 until it is known
+        self.place: Place | None = None  # as last heard
+        self.rate: limits.Rate | None = None
+        self.is_noted = False  # in its request's timeline
+        self._queue = queue
+        self._catalog = catalog
+        self._waits: Waits | None = None  # once the scheduler has given them all
 
     @property
     def is_waiting(self) -> bool:
-        return self.is_submitted and self.started_at is None
+        return self.submitted_at is not None and self.started_at is None
 
     @property
-    def has_no_backend(self) -> bool:
-        return self._placement is None
+    def position(self) -> int:
+        """In line; 0 until it is known."""
+        return self.place.position if self.place else 0
 
-    @property
-    def awaits_load(self) -> bool:
-        return bool(self._catalog.current.seconds_until_loaded(self._requirements.model))
-
-    def submit(
-        self, body: Json | bytes, is_admitted: bool, has_had_turn: bool, prefill: Prefill | None = None
-    ) -> Verdict:
-        prepared, payload = self._prepared, self._prepared.payload(body, self._requirements, prefill).encode()
-        job = prepared.job(self.id, self._requirements, self._placement_or_any(), has_had_turn)
-        longest_wait = prepared.settings.timeouts.queue
-        verdict = self._queue.submit(job, prepared.limits(is_admitted), payload, self.mailbox, longest_wait)
-        self.is_submitted = True
-        if verdict.backend:
-            self.backend, self.started_at = verdict.backend, time.monotonic()
-        return verdict
+    def submit(self, transcript: Transcript, is_first: bool, has_started_before: bool) -> None:
+        """Queues the job. Raises ApiError if it is over a rate or a quota, or QueueUnavailable."""
+        prepared = self.plan.prepared
+        job = self.plan.job(self.id, is_first, has_started_before)
+        windowed = [limit for limit in job.limits if limit.window]
+        windows = [limits.window_of(limit, prepared.spent.get(limit.counter, 0)) for limit in windowed]
+        if has_started_before:  # a quota never ends a reply that has begun
+            windows = [window._replace(amount=UNLIMITED) for window in windows]
+        payload = self.plan.payload(transcript).encode()
+        verdict = self._queue.submit(job, windows, payload, self.mailbox, prepared.settings.timeouts.queue)
+        self.submitted_at, self.rate = time.monotonic(), limits.Rate.nearest(windowed, verdict)
+        if (used_up := verdict.used_up) is not None:
+            raise limits.refusal(windowed[used_up], prepared.caller, verdict.seconds_left[used_up])
 
     def next_piece(self) -> Piece:
         """Waits for a piece that is for the client. Raises AttemptFailed, or ApiError if the request is over."""
@@ -96,71 +86,45 @@ class Attempt:
             kind, data = self._fetch(piece[1]) if piece[0] is MessageKind.LARGE else piece
             if kind in _FOR_THE_CLIENT:
                 return kind, data
-            if kind is MessageKind.STARTED:
-                self.backend, self.started_at = data.decode(), time.monotonic()
-            elif kind is MessageKind.HELD:
-                gevent.spawn_later(int(data) / 1000, self._reroute)
-            else:
+            if kind is not MessageKind.STARTED:
                 raise self._failure(kind, data)
+            backend, waits = data.split(b" ", 1)
+            self.backend, self.started_at, self._waits = backend.decode(), time.monotonic(), jsonio.loads(waits)
 
     def _fetch(self, blob: bytes) -> Piece:
         try:
             return self._queue.fetch(Blob.decode(blob))
         except QueueUnavailable:
-            raise lost() from None
+            raise AttemptFailed(lost()) from None
 
     def _failure(self, kind: MessageKind, data: bytes) -> Exception:
         if self.mailbox.abort_reason:
             return self.mailbox.abort_reason
-        if kind is MessageKind.SHED:
-            prepared, verdict = self._prepared, Verdict(data.decode(), 0, 0, "")
-            return refusals.over_limit(verdict, prepared.caller, prepared.settings, self.seconds_until_turn(1))
-        if kind is MessageKind.ERROR:
-            return AttemptFailed(*Failure.decode(data))
-        return lost()
+        if kind is not MessageKind.SHED:
+            return AttemptFailed(Failure.decode(data) if kind is MessageKind.ERROR else lost())
+        prepared, (waits, counter) = self.plan.prepared, data.decode().split("\n", 1)
+        self._waits = jsonio.loads(waits)
+        limit = next(limit for limit in prepared.limits if limit.counter == counter)
+        return limits.refusal(limit, prepared.caller, self.estimated_wait(1))
 
-    def seconds_until_turn(self, position: int) -> float:
-        return self._catalog.current.seconds_until_turn(self._requirements.model, position)
+    def estimated_wait(self, position: int) -> float:
+        return self._catalog.current.estimated_wait(self.plan.requirements.model, position)
 
-    def check_wait(self, now: float, deadline: float) -> ApiError | None:
-        """Follows changes in the cluster, and says when to stop waiting."""
-        catalog, settings = self._catalog, self._prepared.settings
-        if self._catalog_version != catalog.version:
-            self._catalog_version, before = catalog.version, self._placement
-            self._placement = catalog.current.placement(self._requirements)
-            if self._placement != before or self._overflow is not None:
-                self._reroute()
-        if self._requirements.model in catalog.current.overflowing:
-            self._consider_overflow(now)
-        if self._placement is None and (turn := catalog.current.failed_load(self._requirements)):
-            return refusals.load_failed(self._requirements.model, turn)
-        if self._placement is None and catalog.outage_seconds(self._requirements, now) >= settings.timeouts.outage:
-            return catalog.outage_refusal(self._requirements, settings)
-        if now > deadline:
-            return refusals.waited_too_long(settings, self.seconds_until_turn(self.position))
-        return None
+    def obstacle(self) -> Reason | None:
+        """What keeps it from every slot, as far as this front can see."""
+        catalog, requirements = self._catalog.current, self.plan.requirements
+        if not catalog.can_serve_request(requirements):
+            return "down"
+        return "loading" if catalog.seconds_until_loaded(requirements.model) else None
 
-    def _consider_overflow(self, now: float) -> None:
-        """Opens an overflow backend to this job once its wait, so far and as expected, is long enough for that."""
-        expected = self.seconds_until_turn(self.position) if self.position else 0
-        passed = self._catalog.current.overflow_after(self._requirements, max(0, now - self._begun) + expected)
-        if passed is not None and (self._overflow is None or passed > self._overflow):
-            self._overflow = passed
-            self._reroute()
-
-    def _placement_or_any(self) -> Placement:
-        placement = self._placement or Placement(self._requirements.least_context)
-        if self._overflow is None:
-            return placement
-        fitting = self._catalog.current.fitting(self._requirements)
-        if all(backend.overflow is None for backend in fitting):  # they have been ruled out since
-            return placement
-        hosted = any(backend.hosted for backend in fitting)
-        return placement._replace(overflow=max(self._overflow, placement.overflow or 0), hosted=hosted)
-
-    def _reroute(self) -> None:
-        if self.is_waiting and not self.mailbox.is_over:
-            self._queue.reroute(self.id, *self._placement_or_any())
+    def waits(self, now: float) -> Waits:
+        """By reason. If it ends while it waits, the time since the scheduler's last word goes to the last reason."""
+        if self._waits is not None or self.submitted_at is None:
+            return self._waits or {}
+        waits = dict(self.place.waits) if self.place else {}
+        reason = self.obstacle() or (self.place.reason if self.place else "paused" if self.plan.paused_on else "slot")
+        waits[reason] = waits.get(reason, 0) + max(0, now - self.submitted_at - math.fsum(waits.values()))
+        return waits
 
     def close(self) -> None:
         self._queue.release(self.id, self.mailbox)

@@ -10,5 +10,5 @@ def take_cache_salt(request: Request, caller: Caller, settings: Settings) -> str
     """Empty where all share one cache. A client's own salt can divide its cache, but never lead into another's."""
     if not settings.separate_caches or request.endpoint.reply == "opaque":
         return ""
-    whose = caller.share_id if caller.shares_cache else caller.person
+    whose = caller.principal.group if caller.shares_cache else caller.principal.person
     return opaque_id(whose, request.body.pop("cache_salt", None))

@@ -6,7 +6,7 @@ It is an allow-list, since engines keep gaining options that count what they hav
 from typing import Any
 
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import CHOSEN_FIELDS, LENGTH_FIELDS
+from llm_server.protocol.request import LENGTH_FIELDS
 from llm_server.protocol.special_options import is_switched_off
 
 _WITH_ANY_VALUE = frozenset(
@@ -18,7 +18,6 @@ _WITH_ANY_VALUE = frozenset(
         # These do not change the text.
         *("stream", "stream_options", "user", "metadata", "store", "service_tier", "safety_identifier"),
         *("cache_prompt", "cache_salt", "prompt_cache_key", "prompt_cache_retention", "timings_per_token"),
-        CHOSEN_FIELDS,
         # What has been used is taken off these.
         *(*LENGTH_FIELDS, "min_tokens", "thinking_budget_tokens", "thinking_token_budget"),
         # These look at one token at a time.

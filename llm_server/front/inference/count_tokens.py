@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import gevent
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.catalog import Requirements
 from llm_server.front.inference.prompt_size import read_prompt
-from llm_server.front.inference.rate import count_against_rate
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
@@ -17,6 +15,7 @@ from llm_server.protocol.request import Kind, check_request
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, End, MessageKind, Payload
+from llm_server.scheduler.cluster import Requirements
 from llm_server.settings.model import Settings
 
 COUNT_SECONDS = 12
@@ -40,7 +39,6 @@ def count_tokens(
     """Counts a chat or completion request in the OpenAI form, or estimates it where no backend can count."""
     request = check_request(kind, body, None, settings.allow_media_urls)
     model = request.body["model"] = catalog.find_model(request.body.get("model"), caller, settings)
-    count_against_rate(queue, caller, settings)
     counted = None
     allowed = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=False))  # a count is no reason to leave
     if available := [backend for backend in allowed if backend.serves(model)]:

@@ -7,10 +7,8 @@ from llm_server.front.inference.continuation import Transcript
 from llm_server.front.inference.outcome import Result
 from llm_server.front.inference.parts import Parts
 from llm_server.front.inference.prepare import PreparedRequest
-from llm_server.front.inference.redaction import without_quotations
 from llm_server.front.inference.timeline import Ending
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.request import Request, encode_body
 from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
 
 
@@ -22,17 +20,11 @@ def result_of(error: ApiError | None, transcript: Transcript) -> Result:
     return "refused" if error.status < 500 and transcript.is_empty else "error"
 
 
-def ending_of(error: ApiError | None, cause: str, request: Request, transcript: Transcript) -> Ending:
-    """How one attempt ended."""
+def ending_of(error: ApiError | None, cause: str) -> Ending:
+    """How one attempt ended. The error's message is not kept, since engines quote prompts and replies in theirs."""
     if error is None:
         return Ending()
-    if cause == "paused":
-        return Ending("paused", None)
-    message = None
-    if error.status >= 500:
-        reply = transcript.reasoning + transcript.text
-        message = without_quotations(error.message, encode_body(request.content), reply)
-    return Ending((error.code or "error")[:40], error.status, message)
+    return Ending("paused", None) if cause == "paused" else Ending((error.code or "error")[:40], error.status)
 
 
 def estimated_usage(

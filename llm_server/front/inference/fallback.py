@@ -1,7 +1,5 @@
 """Moves a request that has no output yet to another model, when its own has had no backend for a moment."""
 
-import dataclasses
-
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.request import encode_body
@@ -14,7 +12,7 @@ def substitute_for(prepared: PreparedRequest, catalog: LiveCatalog) -> str | Non
         return None
     if not catalog.has_been_down(requirements, settings):
         return None
-    wanted = dataclasses.replace(requirements, model=requirements.asked_model or requirements.model)
+    wanted = requirements._replace(model=requirements.asked_model or requirements.model)
     return catalog.current.fallback(wanted, prepared.caller, settings)
 
 

@@ -17,13 +17,14 @@ class KeepAlive:
 
 
 def keep_alive_for(attempt: Attempt) -> KeepAlive:
-    if attempt.is_waiting and attempt.has_no_backend:
+    if not attempt.is_waiting:
+        return KeepAlive()
+    if (obstacle := attempt.obstacle()) == "down":
         return KeepAlive(state="down")
-    if attempt.is_waiting and attempt.awaits_load:
+    if obstacle == "loading":
         position = attempt.position or 1
-        return KeepAlive(position, attempt.seconds_until_turn(position), "loading")
-    position = attempt.position if attempt.is_waiting else 0
-    return KeepAlive(position, attempt.seconds_until_turn(position)) if position else KeepAlive()
+        return KeepAlive(position, attempt.estimated_wait(position), "loading")
+    return KeepAlive(attempt.position, attempt.estimated_wait(attempt.position)) if attempt.position else KeepAlive()
 
 
 class KeepAliveClock:

@@ -1,11 +1,12 @@
 """Finds the model for a request, and refuses one of a kind that cannot answer it."""
 
 from llm_server.front import refusals
-from llm_server.front.auth.caller import Caller, spellings
+from llm_server.front.auth.caller import Caller
 from llm_server.front.catalog import Catalog
 from llm_server.front.live_catalog import LiveCatalog
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, ModelKind
 from llm_server.protocol.errors import ApiError
+from llm_server.scheduler.cluster import spellings
 from llm_server.settings.model import Settings
 
 # Engines also embed, rerank and transcribe with some chat models, and rerank with embedders. Their answer decides.

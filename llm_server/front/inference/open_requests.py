@@ -4,12 +4,11 @@ import time
 from collections.abc import Iterator
 
 from llm_server.front.inference.lifecycle import Inference
-from llm_server.front.live_catalog import LiveCatalog
 from llm_server.front.refusals import StoppedByCaller
 from llm_server.protocol.errors import ApiError
-from llm_server.queue.cluster import MAX_POSITIONS
+from llm_server.queue.cluster import MOST_PLACES
+from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import Cancellation
-from llm_server.settings.model import Settings
 
 TICK_SECONDS = 0.25
 REQUESTS_PER_TICK = 4000  # beyond this, ticks are spaced further apart
@@ -35,7 +34,12 @@ class OpenRequests:
 
         def names_of(inference: Inference) -> dict[str, str]:
             caller = inference.prepared.caller
-            return {"request": inference.id, "client": caller.id, "person": caller.person, "tag": inference.tag}
+            return {
+                "request": inference.id,
+                "client": caller.id,
+                "person": caller.principal.person,
+                "tag": inference.tag,
+            }
 
         return [inference for inference in self if match.items() <= names_of(inference).items()]
 
@@ -43,7 +47,7 @@ class OpenRequests:
         """Ends what a cancellation names. News can come late, so a client's later requests are spared."""
         error_class = StoppedByCaller if cancellation.by_caller else ApiError
         for inference in self.matching(cancellation.match):
-            if inference.arrived <= announced or "request" in cancellation.match:
+            if inference.timeline.arrived <= announced or "request" in cancellation.match:
                 inference.abort(error_class(409, cancellation.message, "cancelled"))
 
     def tick(self) -> None:
@@ -54,20 +58,12 @@ class OpenRequests:
     def seconds_between_ticks(self) -> float:
         return TICK_SECONDS * (1 + len(self._by_id) // REQUESTS_PER_TICK)
 
-    def refresh_places(self, catalog: LiveCatalog, settings: Settings) -> None:
-        """Refreshes the catalog in one bounded call. In a deep queue, streams take turns to learn their place."""
-        waiting = [
-            attempt
-            for inference in self
-            if (attempt := inference.attempt)
-            and attempt.is_waiting
-            and (
-                inference.prepared.request.stream
-                or inference.prepared.requirements.model in catalog.current.overflowing
-            )
-        ]
+    def refresh_places(self, queue: JobQueue) -> None:
+        """Asks where the waiting requests stand. In a deep queue, each pass asks for the next few."""
+        waiting = [inference.attempt for inference in self if inference.attempt and inference.status == "waiting"]
         start = self._next_to_place if self._next_to_place < len(waiting) else 0
-        self._next_to_place = start + MAX_POSITIONS
+        self._next_to_place = start + MOST_PLACES
         asked = waiting[start : self._next_to_place]
-        for attempt, position in zip(asked, catalog.refresh(settings, [attempt.id for attempt in asked]), strict=True):
-            attempt.position = position
+        places = queue.places([attempt.id for attempt in asked]) or {}
+        for attempt in asked:
+            attempt.place = places.get(attempt.id, attempt.place)

@@ -4,10 +4,10 @@ from llm_server.front.inference.continuable_fields import first_not_continuable
 from llm_server.front.inference.continuation import request_obstacle
 from llm_server.protocol.request import Request
 
-MAX_PAUSES = 8  # of one request, so that it finishes. Background work has no such bound
+MAX_PAUSES = 8  # of one request, so that it finishes. A batch's line has no such bound
 
 
-def would_go_on_unchanged(request: Request) -> bool:
+def is_pausable(request: Request) -> bool:
     """Whether a reply that is continued from its text, at any point, is the same as an undisturbed one."""
     if not request.endpoint.generates_text or request_obstacle(request):
         return False

@@ -1,6 +1,7 @@
 """What can be said about a prompt without a tokenizer: its rough size, and hashes of its prefixes."""
 
 import hashlib
+import string
 from typing import Any, NamedTuple
 
 from llm_server.protocol import jsonio
@@ -14,6 +15,12 @@ MOST_BYTES_TO_SPLIT = 2**20  # into words, which take 20 times the memory
 SHORTEST_PREFIX = 256  # bytes; anything shorter is cheaper to compute again than to route
 RECENT_MESSAGES = 12
 OFFSETS_PER_OCTAVE, FINE_OCTAVES = 4, 4
+# Tokens for a byte of each class. Any other, such as punctuation or a part of a Chinese character, makes half a token.
+_TOKENS_PER_BYTE = (
+    (string.ascii_lowercase + string.whitespace, 0.25),
+    (string.ascii_uppercase, 0.75),
+    (string.digits, 1),
+)
 
 
 class Prompt(NamedTuple):
@@ -30,6 +37,14 @@ class Prompt(NamedTuple):
     @property
     def opening_bytes(self) -> int:
         return sum(map(len, self.blocks[: self.first_own_block]))
+
+    def likely_tokens(self) -> int:
+        """Closer than `estimated_tokens` for numbers, code and other scripts, at the cost of a pass over the text."""
+        tokens, rest = 0.0, b"".join(self.blocks)
+        for characters, each in _TOKENS_PER_BYTE:
+            size, rest = len(rest), rest.translate(None, characters.encode())
+            tokens += (size - len(rest)) * each
+        return int(tokens + len(rest) / 2) + self.extra_tokens
 
     def fewest_tokens(self) -> int:
         """A floor that any real tokenizer reaches: a token per word, and per ten bytes that are not spaces."""

@@ -3,13 +3,14 @@
 import time
 from typing import NamedTuple
 
+from llm_server.scheduler.jobs import Waits
+
 MOST_LISTED = 12
 
 
 class Ending(NamedTuple):
     code: str = "ok"  # "paused", or an error's code
     status: int | None = 200
-    message: str | None = None  # of a 5xx, without anything that it quotes from the prompt or the reply
 
 
 class AttemptRecord(NamedTuple):
@@ -18,27 +19,38 @@ class AttemptRecord(NamedTuple):
     ran_seconds: float
     ending: str
     status: int | None
-    message: str | None
 
 
 class Timeline:
-    """It lists the first attempts and the latest. Its total covers them all."""
+    """It lists the first attempts and the latest. Its totals cover them all."""
 
-    __slots__ = ("_last_job", "_since", "attempts", "waited_seconds")
+    __slots__ = (
+        "_since",
+        "arrived",
+        "attempts",
+        "first_slot_seconds",
+        "first_token_seconds",
+        "waited_seconds",
+        "waits",
+    )
 
-    def __init__(self, arrived: float) -> None:
+    def __init__(self) -> None:
+        self.arrived = self._since = time.monotonic()
+        self.first_slot_seconds: float | None = None  # both from its arrival
+        self.first_token_seconds: float | None = None
         self.attempts: tuple[AttemptRecord, ...] = ()
         self.waited_seconds = 0.0
-        self._since = arrived
-        self._last_job = ""
+        self.waits: Waits = {}
 
-    def add(self, job: str, backend: str | None, started_at: float | None, ending: Ending) -> None:
-        """Notes that an attempt has ended just now, unless that is known."""
-        if job == self._last_job:
-            return
+    def add_waits(self, waits: Waits) -> None:
+        for reason, seconds in waits.items():
+            self.waits[reason] = self.waits.get(reason, 0) + seconds
+
+    def add_attempt(self, backend: str | None, started_at: float | None, ending: Ending) -> None:
+        """Notes that one has ended just now."""
         now = time.monotonic()
         waited, ran = (started_at or now) - self._since, now - (started_at or now)
         record = AttemptRecord(backend, round(waited, 3), round(ran, 3), *ending)
         self.attempts = (*self.attempts[: MOST_LISTED - 1], record)
         self.waited_seconds += waited
-        self._since, self._last_job = now, job
+        self._since = now

@@ -1,7 +1,5 @@
 """Shortens a prompt that an engine found too long, for the APIs whose clients ask for that and never compact."""
 
-import dataclasses
-
 from llm_server.front.inference.prepare import PreparedRequest
 from llm_server.front.inference.prompt_size import BYTES_PER_TOKEN, prefix_hashes, read_prompt
 from llm_server.protocol import jsonio
@@ -22,7 +20,7 @@ def shortened(prepared: PreparedRequest) -> PreparedRequest | None:
     prompt, model = read_prompt(request), prepared.requirements.model
     return prepared._replace(
         request=request.packed(),
-        requirements=dataclasses.replace(prepared.requirements, least_context=0),
+        requirements=prepared.requirements._replace(least_context=0),
         prompt_tokens=prompt.estimated_tokens,
         fewest_tokens=prompt.fewest_tokens() // request.prompts,
         prefixes=prefix_hashes(request, prompt, model + prepared.cache_salt) if prepared.prefixes else [],

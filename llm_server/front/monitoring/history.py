@@ -57,6 +57,7 @@ class Request(NamedTuple):
     code: str | None
     seconds: float
     waited_seconds: float
+    waits: dict[str, float]  # by reason
     first_token_seconds: float | None
     prompt_tokens: int
     cached_tokens: int
@@ -111,6 +112,9 @@ def _request(outcome: Outcome) -> Request:
         code=outcome.code and outcome.code[:40],
         seconds=round(outcome.seconds, 3),
         waited_seconds=round(timeline.waited_seconds, 3) if timeline else 0,
+        waits={why: round(seconds, 3) for why, seconds in timeline.waits.items() if seconds >= 0.001}
+        if timeline
+        else {},
         first_token_seconds=first_token and round(first_token, 3),
         prompt_tokens=usage.prompt,
         cached_tokens=usage.cached,

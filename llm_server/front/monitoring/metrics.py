@@ -74,7 +74,7 @@ def _queue(catalog: Catalog, cluster_counts: cluster.ClusterCounts) -> Iterator[
     wait = GaugeMetricFamily(
         "llm_server_queue_estimated_wait_seconds", "For a newcomer at priority 0.", labels=["model"]
     )
-    for model, waiting in sorted(cluster_counts.waiting.items()):
+    for model, waiting in sorted((dict.fromkeys(catalog.models, 0) | cluster_counts.waiting).items()):
         depth.add_metric([model], waiting)
         if model in catalog.models:
             seconds = estimated_wait(catalog, model, waiting, is_full(catalog, model))

@@ -8,9 +8,11 @@ from llm_server.front.catalog import Catalog
 from llm_server.front.monitoring.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster, stats
-from llm_server.queue.cluster import BackendView, JobView, Outlook
-from llm_server.queue.messages import TurnNote
 from llm_server.queue.reader import Reader
+from llm_server.queue.wire import StoredJob
+from llm_server.scheduler.backends import BackendState, LoadState
+from llm_server.scheduler.events import Estimate
+from llm_server.scheduler.jobs import BATCH_PRIORITY
 
 MOST_WAITING_LISTED = 100
 TOP_CLIENTS = 10
@@ -21,14 +23,14 @@ RESULTS = ("ok", "cancelled", "refused", "error")
 
 def overview(link: Reader) -> Json:
     waiting, running = cluster.sample_of_waiting(link, MOST_WAITING_LISTED), cluster.running_jobs(link)
-    snapshot = cluster.snapshot(link, [job.id for job in waiting])
+    snapshot = cluster.snapshot(link)
     cluster_counts = cluster.cluster_counts(link)
     now, hour = stats.read_now(link), stats.read_hour(link, 2 * TOP_CLIENTS)
     catalog = Catalog(snapshot)
     running_on = defaultdict(list)
     for job in sorted(running, key=lambda job: -job.seconds):
         running_on[job.backend].append(_request(job))
-    in_line = [_request(job) | {"position": at} for job, at in zip(waiting, snapshot.positions, strict=True) if at]
+    in_line = [_request(job) | {"position": at} for job, at in cluster.with_positions(link, waiting)]
     return {
         "time": hour.now,
         "config_problems": now.config_problems,
@@ -49,21 +51,21 @@ def overview(link: Reader) -> Json:
 
 def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) -> float | None:
     """Seconds until a newcomer's request at priority 0 would start. None while no backend is available."""
-    if not any(backend.available for backend in catalog.models[model]):
+    if not any(backend.available for backend in catalog.listing(model)):
         return None
     if catalog.seconds_until_loaded(model):
-        return round(catalog.seconds_until_turn(model, waiting + 1), 1)
+        return round(catalog.estimated_wait(model, waiting + 1), 1)
     # With a slot free, whoever waits is held by their own limit, and is in nobody's way.
     if not is_full:
         return 0
-    outlook = catalog.outlooks.get(model, Outlook(waiting, would_pause=False))
-    if outlook.would_pause:
+    estimate = catalog.estimates.get(model, Estimate(waiting, would_pause=False))
+    if estimate.would_pause:
         return SECONDS_TO_PAUSE
-    return max(SHORTEST_WAIT, round(catalog.seconds_until_turn(model, min(waiting, outlook.ahead) + 1), 1))
+    return max(SHORTEST_WAIT, round(catalog.estimated_wait(model, min(waiting, estimate.ahead) + 1), 1))
 
 
 def is_full(catalog: Catalog, model: str) -> bool:
-    return all(backend.busy >= backend.slots for backend in catalog.models[model] if backend.available)
+    return all(backend.busy >= backend.slots for backend in catalog.listing(model) if backend.available)
 
 
 def _model(catalog: Catalog, model: str, waiting: int) -> Json:
@@ -71,7 +73,7 @@ def _model(catalog: Catalog, model: str, waiting: int) -> Json:
     return {"name": model, "waiting": waiting, "estimated_wait": wait}
 
 
-def _backend(backend: BackendView) -> Json:
+def _backend(backend: BackendState) -> Json:
     return {
         "id": backend.id,
         "url": backend.url,
@@ -85,35 +87,37 @@ def _backend(backend: BackendView) -> Json:
         "slots": backend.slots,
         "slots_guessed": backend.slots_guessed,
         "busy": backend.busy,
-        "on_demand": [_turn(turn) for turn in backend.turns],
+        "on_demand": [_load(load) for load in backend.loads],
     }
 
 
-def _state(backend: BackendView) -> str:
+def _state(backend: BackendState) -> str:
     if backend.removed:
         return "leaving"
     if not backend.up:
         return "down"
     if backend.drained:
         return "draining" if backend.busy else "drained"
-    engine = next((turn for turn in backend.turns if turn.model is None and turn.state != "ready"), None)
+    engine = next((load for load in backend.loads if load.model is None and load.state != "ready"), None)
     return "up" if engine is None else "failed" if engine.retry_in else engine.state
 
 
-def _turn(turn: TurnNote) -> Json:
-    return turn._asdict() | {"ready_in": turn.ready_in or None}
+def _load(load: LoadState) -> Json:
+    return load._asdict() | {"ready_in": load.ready_in or None}
 
 
-def _request(job: JobView) -> Json:
+def _request(stored: StoredJob) -> Json:
+    job, user = stored.job, stored.job.principal.user
+    client = job.principal.account.removeprefix("batch:")
     return {
-        "id": job.request_id,
-        "client": job.client,
-        "user_id": user_id(job.client.removeprefix("key:"), job.user) if job.user else _if_person(job.client),
-        "model": job.model,
-        "priority": job.priority,
-        "paused": job.paused,
-        "background": job.background,
-        "seconds": round(job.seconds, 1),
+        "id": job.request,
+        "client": client,
+        "user_id": user_id(client.removeprefix("key:"), user) if user else _if_person(client),
+        "model": job.requirements.model,
+        "priority": BATCH_PRIORITY if job.requirements.is_batch else job.priority,
+        "paused": bool(job.paused_on) and not stored.backend,
+        "background": job.requirements.is_batch,
+        "seconds": round(stored.seconds, 1),
     }
 
 

@@ -82,7 +82,7 @@ def _visible_names(context: RequestContext, catalog: Catalog, needs_key: bool) -
 
 
 def _figures(catalog: Catalog, model: str, now: stats.Now) -> Json:
-    backends = [backend for backend in catalog.models[model] if backend.available]
+    backends = [backend for backend in catalog.listing(model) if backend.available]
     waiting = now.public_waiting[model]
     sharing_slots = {other for backend in backends for other in backend.contexts}
     has_public_load = waiting > 0 or any(now.public_running[other] for other in sharing_slots)

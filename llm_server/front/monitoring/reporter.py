@@ -63,8 +63,8 @@ class Reporter:
         waiting: Counter[str] = Counter()
         running: Counter[str] = Counter()
         for inference in self._gateway.requests:
-            if inference.attempt and not inference.prepared.caller.is_system:
-                counts = waiting if inference.attempt.started_at is None else running
+            if inference.status in ("waiting", "running") and not inference.prepared.caller.is_system:
+                counts = waiting if inference.status == "waiting" else running
                 counts[inference.prepared.requirements.model] += 1
         status = stats.FrontStatus(waiting, running, self._gateway.settings.problem, self._gateway.records.problem)
         has_news = bool(waiting or running or status.config_problem or status.records_problem)

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
--- Makes a daemon the owner of those of its backends that have none. A backend that no daemon has wanted for a
--- while has left every config, and is forgotten.
--- ARGV: the daemon, that while in ms, then the backends.
+-- Makes a daemon the owner of those of its backends that have none, or whose owner is silent. The jobs that run there
+-- keep their slots. A backend that no daemon has wanted for a while has left every config, and is forgotten.
+-- ARGV: the daemon, that while in ms, then each backend, with 1 if it may be taken from a silent owner.
 -- Returns the backends that it owns.
 --include backends
 
@@ -9,25 +9,20 @@ local daemon, forget_after_ms = ARGV[1], tonumber(ARGV[2])
 if not has_lease(daemon) then return no_lease() end
 
 local drained = cjson.decode(call('GET', K.drained) or '{"backends": {}}').backends
+local is_awake = call('SISMEMBER', K.silent, daemon) == 0
 local owned = {}
-for index = 3, #ARGV do
+for index = 3, #ARGV, 2 do
   local id = ARGV[index]
-  backends[id] = get_backend(id) or {
-    id = id, busy = 0, slots = 0, reserved = 0, last_new = 0, down_since = now(),
-    continues = {}, pools = {}, drained = drained[id],
-  }
-  local backend = backends[id]
-  if not backend.owner then
-    backend.up, backend.checked, backend.removed = false, nil, nil
-    set_availability(backend, 'owner', daemon)
+  local backend = get_backend(id) or {id = id, slots = 0, down_since = now(), drained = drained[id]}
+  if is_awake and (not backend.owner or (backend.silent and ARGV[index + 1] == '1')) then
+    change_backend(backend, {owner = daemon, up = false, checked = false, removed = false, silent = false})
   end
   if backend.owner == daemon then owned[#owned + 1] = id end
 end
-for _, id in ipairs(call('HKEYS', K.backends)) do
-  local backend = get_backend(id)
-  if not backend.owner and backend.unowned_since + forget_after_ms < now() then
-    remove_backend(backend)
+
+for _, backend in ipairs(all_backends()) do
+  if not (backend.owner or backend.removed) and backend.unowned_since + forget_after_ms < now() then
+    disown(backend, true)
   end
 end
-commit()
 return owned

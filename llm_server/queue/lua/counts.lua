@@ -1,8 +1,6 @@
 #!lua flags=no-writes
 -- Counts the live processes, and the jobs that wait for each model.
--- Returns {processes, {model, jobs waiting} for each model that a backend lists}.
+-- Returns {processes, a model and its waiting jobs for each that has any}.
 --include base
 
-local waiting = {}
-for index, model in ipairs(call('HKEYS', K.routes)) do waiting[index] = {model, call('ZCARD', K.waiting_for .. model)} end
-return {call('ZRANGE', K.leases, now(), '+inf', 'BYSCORE'), waiting}
+return {call('ZRANGE', K.leases, now(), '+inf', 'BYSCORE'), call('HGETALL', K.waiting_for)}

@@ -2,7 +2,7 @@
 -- Gives a process its lease and its inbox. Earlier processes with its instance id are known to be gone: their leases end.
 -- ARGV: the process (instance.number), the lease in ms, an epoch to use if Redis has none.
 -- Returns the epoch.
---include state
+--include base
 
 local process = ARGV[1]
 local instance = string.match(process, '^(.*%.)')
@@ -11,6 +11,5 @@ for _, other in ipairs(call('ZRANGE', K.leases, 0, -1)) do
 end
 call('ZADD', K.leases, now() + ARGV[2], process)
 call('XADD', K.inbox .. process, '*', M.cluster .. ' - 0', '')
-state.epoch, state_changed = state.epoch or ARGV[3], true
-commit()
-return state.epoch
+call('SET', K.epoch, ARGV[3], 'NX')
+return call('GET', K.epoch)

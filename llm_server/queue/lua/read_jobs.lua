@@ -1,9 +1,12 @@
 #!lua flags=no-writes
 -- Reads some jobs.
 -- ARGV: their ids.
--- Returns {now, the JSON of each that still exists}.
+-- Returns {now, {its record, where it runs or else empty} for each that still exists}.
 --include base
 
 local jobs = {}
-for _, id in ipairs(ARGV) do jobs[#jobs + 1] = call('HGET', K.jobs, id) or nil end
+for _, id in ipairs(ARGV) do
+  local record = call('HGET', K.jobs, id)
+  jobs[#jobs + 1] = record and {record, call('HGET', K.running, id) or ''} or nil
+end
 return {now(), jobs}

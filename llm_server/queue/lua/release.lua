@@ -5,8 +5,5 @@
 
 local backend = get_backend(ARGV[2])
 if not backend or backend.owner ~= ARGV[1] then return end
-backend.unowned_since = now()
-set_availability(backend, 'owner', nil)
-if ARGV[3] == '1' then remove_backend(backend) end
+disown(backend, ARGV[3] == '1')
 tell_everyone(M.cluster)
-commit()

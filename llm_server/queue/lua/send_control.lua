@@ -2,7 +2,7 @@
 -- Passes a message that takes no slot to the daemon that owns a backend.
 -- ARGV: the backend, then the message's kind, id and data.
 -- Returns 1 if the backend has an owner.
---include state
+--include backends
 
 local backend = get_backend(ARGV[1])
 if not (backend and backend.owner) then return 0 end

@@ -1,37 +1,28 @@
-"""A whole engine's turn on its devices: it is started and stopped, or put to sleep and woken."""
+"""A whole engine that shares its devices: it is started and stopped, or put to sleep and woken."""
 
 import time
-from collections.abc import Callable, Sequence
-from urllib.parse import urlsplit
+from collections.abc import Callable, Iterable, Sequence
 
 import gevent
 
-from llm_server.queue.messages import ShownState
-from llm_server.queue.turns import Resident, State
+from llm_server.scheduler.backends import ShownState
+from llm_server.scheduler.events import Resident, ResidentState
 from llm_server.settings.model import Backend
+from llm_server.workers.on_demand.loadable import OBSERVE_SECONDS, Loadable
 from llm_server.workers.on_demand.process import longest_stop
-from llm_server.workers.on_demand.turn import OBSERVE_SECONDS, Turn
 from llm_server.workers.served_backend import ServedBackend
 
 GUESSED_WAKE_SECONDS = 3
 
 
-def devices_of(config: Backend) -> tuple[str, ...]:
-    """What it needs to itself. Its address counts as a device, since two engines cannot listen on it together."""
-    return (*config.devices, address_of(config)) if config.start else config.devices
-
-
-def address_of(config: Backend) -> str:
-    return f"{config.runs_on or ''}//{urlsplit(config.public_url).netloc}"
-
-
-class EngineTurn(Turn):
+class Engine(Loadable):
     def __init__(self, backend: ServedBackend, on_change: Callable[[], None]) -> None:
         self.config = config = backend.config  # as it was when this began
-        super().__init__(config.id, f"backend {config.label}", devices_of(config), on_change)
+        super().__init__(config.id, f"backend {config.label}", config.own_devices, on_change)
         self.is_retired = False  # it has left the config, or is another daemon's now
         self.is_asleep = False
-        self.rivals: Sequence[Backend] = ()  # those on its devices that are believed to have no process
+        self.rivals: Sequence[Backend] = ()  # the others with a `start` on its devices
+        self.running: Sequence[str] = ()  # those that some daemon had a process for, when this one was told to load
         self._backend = backend
         self._known_seconds: dict[bool, float] = {True: GUESSED_WAKE_SECONDS}  # by whether it was asleep
 
@@ -39,8 +30,10 @@ class EngineTurn(Turn):
     def has_process(self) -> bool:
         return False
 
-    def resident(self) -> Resident:
-        return Resident(self.contender(), longest_stop(self.config) if self.has_process else 0)
+    def describe(self, backend: str, models: Iterable[str]) -> Resident:
+        resident = super().describe(backend, models)
+        stop_seconds = longest_stop(self.config) if self.has_process else 0
+        return resident._replace(stop_seconds=stop_seconds, may_load=resident.may_load and not self.is_retired)
 
     def watch(self) -> None:
         """Notices what has happened to it unasked. Does not block."""
@@ -51,7 +44,7 @@ class EngineTurn(Turn):
     def close(self) -> None:
         """Returns once nothing that it started is running."""
 
-    def enter(self, state: State) -> None:
+    def enter(self, state: ResidentState) -> None:
         if (self.state, state) == ("loading", "ready"):
             self._known_seconds[self.is_asleep], self.is_asleep = self.seconds, False
         super().enter(state)
@@ -81,7 +74,7 @@ class EngineTurn(Turn):
             sleeper.wake()
 
 
-class RunningEngine(EngineTurn):
+class RunningEngine(Engine):
     """One with `devices` and no `start`. Someone else runs it, and it frees its devices when it is asked to."""
 
     def __init__(self, backend: ServedBackend, on_change: Callable[[], None]) -> None:
@@ -107,7 +100,7 @@ class RunningEngine(EngineTurn):
             return
         self._has_been_seen, self.is_asleep = True, bool(is_asleep)
         self.is_stuck = is_present and is_asleep is None and loaded is None
-        state: State = "ready" if is_present else "stopped"
+        state: ResidentState = "ready" if is_present else "stopped"
         if state != self.state:
             self.enter(state)
 

@@ -12,13 +12,13 @@ import gevent
 from llm_server.backends.statuses import UNAVAILABLE
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError
-from llm_server.queue.messages import Action
+from llm_server.queue.messages import AdminAction
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
-from llm_server.workers.on_demand.engine import EngineTurn, address_of
+from llm_server.workers.on_demand.engine import Engine
+from llm_server.workers.on_demand.loadable import LoadFailed, too_slow
 from llm_server.workers.on_demand.locks import Locks
 from llm_server.workers.on_demand.process import GRACE_SECONDS, EngineProcess, run_stop_command
-from llm_server.workers.on_demand.turn import LoadFailed, too_slow
 from llm_server.workers.served_backend import ServedBackend
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Host(NamedTuple):
     environment_for: Callable[[Backend], Mapping[str, str]]
 
 
-class StartedEngine(EngineTurn):
+class StartedEngine(Engine):
     def __init__(self, backend: ServedBackend, on_change: Callable[[], None], host: Host) -> None:
         super().__init__(backend, on_change)
         self._host = host
@@ -47,8 +47,8 @@ class StartedEngine(EngineTurn):
     def has_process(self) -> bool:
         return self._process is not None or self.state != "stopped"
 
-    def obey(self, action: Action) -> None:
-        super().obey(action)
+    def obey_admin(self, action: AdminAction) -> None:
+        super().obey_admin(action)
         if action == "unload" and self.is_asleep:
             self.order = action
 
@@ -70,7 +70,7 @@ class StartedEngine(EngineTurn):
         self._stop()
 
     def _is_in_the_way_asleep(self) -> bool:
-        return any(address_of(rival) == address_of(self.config) for rival in self.rivals)
+        return any(rival.address == self.config.address for rival in self.rivals)
 
     def _must_go(self) -> bool:
         return super()._must_go() or (self._backend.is_owned and not self._backend.health.is_up)
@@ -79,7 +79,7 @@ class StartedEngine(EngineTurn):
         deadline = time.monotonic() + seconds
         try:
             self._wait_for(self._take_locks, deadline, "an earlier engine still holds its device or its address")
-            self._clear_away(self.rivals)
+            self._clear_away([rival for rival in self.rivals if rival.id not in self.running])
             if self.is_asleep and self._woke(deadline):
                 return
             self._start()
@@ -94,7 +94,7 @@ class StartedEngine(EngineTurn):
 
     def _take_locks(self) -> bool:
         try:
-            self._own_lock = self._own_lock or Locks(self._host.locks, [f"address {address_of(self.config)}"])
+            self._own_lock = self._own_lock or Locks(self._host.locks, [f"address {self.config.address}"])
             self._device_locks = self._device_locks or Locks(self._host.locks, self.config.devices)
         except OSError as error:
             raise LoadFailed("the daemon cannot write to its data_dir", (str(error),)) from None

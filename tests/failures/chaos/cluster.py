@@ -121,6 +121,10 @@ class Cluster:
     def excuse_connections(self, daemon):
         self.frozen_ports = _ports_of(daemon)
 
+    def excused_calls(self):
+        engines = (*self.engines, self.fragile, self.hosted)
+        return [call for engine in engines for call in engine.open if getattr(call, "port", None) in self.frozen_ports]
+
     def check_every_slot_fills(self):
         """With more clients than slots and engines that hold their answers, a lost or idle slot shows."""
         self.stack.wait_ready()

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from urllib.parse import urlsplit
 
+import psutil
 import requests
 
 from tests.failures.chaos import other_endpoints
@@ -101,10 +102,13 @@ def _losing_data(cluster):
 
 @contextlib.contextmanager
 def _frozen_daemon(cluster, daemon):
+    process = psutil.Process(daemon.popen.pid)
     with _frozen(daemon):
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "it to stop, and so open no more connections")
         cluster.excuse_connections(daemon)
         yield
-    time.sleep(0.5)  # for it to find out, and hang up
+        frozen_calls = cluster.excused_calls()
+    wait_until(lambda: not any(call.is_open and not call.proxy_has_left for call in frozen_calls), "it to hang up", 60)
     cluster.frozen_ports = set()
 
 

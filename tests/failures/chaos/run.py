@@ -99,12 +99,6 @@ def run(folder, seed, lease, faults, requests=0, say=lambda line: None):
         )
 
 
-def _tokens_set_aside(client):
-    """By fronts that live. A dead one's count for nothing."""
-    alive = set(client.zrange(redis_keys.LEASES, 0, -1))
-    return [name for name in client.keys(redis_keys.QUOTA + "*") if alive & set(client.hkeys(name))]
-
-
 def _check_what_remains(cluster):
     client = cluster.redis.client
     try:
@@ -113,7 +107,6 @@ def _check_what_remains(cluster):
             lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 5,
             "the five processes to have one inbox and one lease each",
         )
-        wait_until(lambda: not _tokens_set_aside(client), "every quota's reservations to be settled", 5)
     except AssertionError as error:
         cluster.violations.append(str(error))
     cluster.on_demand.check_what_remains()

@@ -7,11 +7,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 
 from llm_server.front.dialects.anthropic import request as anthropic
 from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt
 from llm_server.front.dialects.content_blocks.call_ids import CallIds
-from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 from llm_server.front.dialects.content_blocks.parts import PartReader
 from llm_server.front.dialects.ollama import generate_context
 from llm_server.front.dialects.ollama import request as ollama

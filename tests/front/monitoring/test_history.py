@@ -1,15 +1,14 @@
 """The request history and the log line: why a request was slow, or failed."""
 
-import json
 import threading
 
 import pytest
 import requests
 
-from llm_server.front.inference.redaction import without_quotations
 from llm_server.queue import history, redis_keys, stats
 from llm_server.queue.reader import ReadOnlyClient
 from tests.front.monitoring.figures import ADMIN_KEY, once, overview
+from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
 
@@ -19,11 +18,14 @@ SETTINGS = {
     "admin_key": ADMIN_KEY,
     "fronts": 2,
     "slots": 1,
+    "timeouts": {"keep_alive": 0.6},
     "default_model": "m",
     "groups": [{"name": "staff"}],
     "keys": [
         {"name": "ann", "key": "key-of-ann"},
         {"name": "bob", "key": "key-of-bob", "models": ["other"]},
+        {"name": "cy", "key": "key-of-cy", "limits": {"simultaneous_requests": 1}},
+        {"name": "di", "key": "key-of-di", "tokens_per_day": 1000},
         {"name": "old", "key": "key-of-old", "expires": "2020-01-01"},
         {"name": "webui", "key": "key-of-webui", "per_user": True, "group": "staff"},
     ],
@@ -86,35 +88,38 @@ def test_it_shows_the_wait_and_each_attempt_with_the_engines_message(stack, back
     failed, served = entry["timeline"]
     assert entry["attempts"] == 2
     assert failed["waited_seconds"] >= 0.4
-    assert (failed["status"], failed["message"]) == (503, "Loading the weights")
+    assert failed["status"] == 503
     assert (served["ending"], served["backend"]) == ("ok", backend.url)
     assert entry["waited_seconds"] == pytest.approx(failed["waited_seconds"] + served["waited_seconds"], abs=0.01)
 
 
-def test_an_engines_message_is_kept_without_the_prompt(stack, backend):
+def test_an_engines_status_is_kept_but_not_its_message_which_may_quote_the_prompt(stack, backend):
     backend.script = lambda call: call.json({"error": {"message": f"CUDA out of memory on {call.text} again"}}, 500)
     entry = entry_of(stack, stack.chat(PROMPT, key="key-of-ann"))
-    assert entry["timeline"][0]["message"] == "CUDA out of memory on … again"
+    assert entry["timeline"][0]["status"] == 500
     assert "secret" not in str(stack.redis.client.xrange(redis_keys.HISTORY + "error")) + stack.logs
 
 
 @pytest.mark.parametrize(
-    ("message", "kept"),
-    [
-        ("'NoneType' object has no attribute 'shape'", "'NoneType' object has no attribute 'shape'"),
-        ("It can't be done: the engine's busy", "It can't be done: the engine's busy"),
-        ("KeyError: 'diagnosis'", "KeyError: …"),
-        ("Bad token near 'anything at all'", "Bad token near …"),
-        ("Failed to parse input at pos 0: a reply that never arrived", "Failed to parse input at pos 0: …"),
-        ('Invalid body {"messages": []}', "Invalid body …"),
-        ("Cannot encode \\u05e9\\u05dc here", "Cannot encode … here"),
-        ("Stopped at the reply so far, sadly", "Stopped at … sadly"),
-        ("No template for pin 1234 here", "No template for … here"),
-    ],
+    ("key", "reason"), [("key-of-ann", "slot"), ("key-of-cy", "own_limit"), ("key-of-di", "quota")]
 )
-def test_what_an_engine_quotes_is_left_out(message, kept):
-    body = json.dumps({"messages": [{"content": PROMPT}, {"content": "pin 1234"}]}).encode()
-    assert without_quotations(message, body, "the reply so far") == kept
+@pytest.mark.parametrize("is_served", [True, False], ids=["served", "left"])
+def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, reason, is_served):
+    go_on, trace = threading.Event(), f"{reason}-{is_served}"
+    backend.script = lambda call: (call.wait(go_on), call.count())
+    first = background(stack.chat, key=key, seed=1)
+    wait_until(lambda: backend.calls)
+    body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
+    with send_raw(stack.url, "/v1/chat/completions", body, {"X-API-Key": key, "X-Request-Id": trace}) as second:
+        read_until(second, b": queue position=1")
+        if is_served:
+            go_on.set()
+            read_until(second, b"[DONE]")
+    (entry,) = wait_until(lambda: find(stack, f"id={trace}")["requests"], "its entry")
+    go_on.set()
+    assert first.result().ok
+    assert max(entry["waits"], key=entry["waits"].get) == reason
+    assert sum(entry["waits"].values()) == pytest.approx(entry["waited_seconds"], abs=0.25)
 
 
 def test_a_refused_model_is_named(stack):

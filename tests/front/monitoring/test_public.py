@@ -43,9 +43,8 @@ def test_a_system_key_s_traffic_is_left_out(stack, background, release):
     stack.wait_for_waiting(2)
     replies.append(background(stack.chat, model="open", max_tokens=6))
     stack.wait_for_waiting(3)
-    figures = once(lambda: stats(stack), lambda figures: figures["waiting"])
+    figures = once(lambda: stats(stack), lambda figures: figures["waiting"] and figures["estimated_wait"])
     assert (figures["waiting"], figures["running"]) == (1, 0)
-    assert figures["estimated_wait"] > 0
 
     release.set()
     assert [reply.result().status_code for reply in replies] == [200] * 5

@@ -5,7 +5,6 @@ from typing import Protocol
 from flask import Response
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 from llm_server.front.gateway import Gateway
 from llm_server.front.http.context import RequestContext
 from llm_server.front.http.responses import json_response, place_comment, stream_response
@@ -16,6 +15,12 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
+
+# The fields of a translated chat that the daemon may change if the engine refuses them.
+TRANSLATED = (
+    *("max_tokens", "chat_template_kwargs", "reasoning_effort", "thinking_budget_tokens", "reasoning_content"),
+    *("logprobs", "top_logprobs"),
+)
 
 
 class Writer(Protocol):
@@ -62,12 +67,13 @@ def fitted(gateway: Gateway, caller: Caller, chat: Json) -> Json:
     """The chat as its model can take it: with its files as text, and a reply's length that there is room for."""
     model = gateway.find_model(optional(chat, "model", str), caller)
     chat = gateway.with_files_read(caller, chat)  # before it is measured
-    return fit_to_context(chat, gateway.catalog.context_length(model))
+    context = gateway.catalog.context_length(model)  # agents ask for more tokens than a small one has
+    return chat | ({"max_tokens": min(chat["max_tokens"], context)} if context and "max_tokens" in chat else {})
 
 
 def open_chat(context: RequestContext, chat: Json, may_truncate: bool = False) -> Inference:
     """Begins the request. It then has the chat as bytes, so the caller should drop the objects before it waits."""
-    inference = context.open("chat", fitted(context.gateway, context.caller, chat))
+    inference = context.open("chat", fitted(context.gateway, context.caller, chat), chosen=TRANSLATED)
     inference.may_truncate = may_truncate
     return inference
 

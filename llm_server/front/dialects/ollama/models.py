@@ -46,7 +46,7 @@ def list_running() -> Response:
         _entry(name, model)
         | {"expires_at": _NEVER, "size_vram": 0, "context_length": catalog.context_length(model) or 0}
         for name, model in _names(context).items()
-        if any(backend.serves(model) and not backend.turn_for(model) for backend in catalog.models[model])
+        if any(backend.serves(model) and not backend.pending_load(model) for backend in catalog.listing(model))
     ]
     return json_response({"models": running})
 
@@ -84,7 +84,7 @@ def manage(digest: str = "") -> Response:
 
 def _capabilities(catalog: Catalog, model: str) -> list[str]:
     """What the model can do. Clients hide what is not claimed, so it claims all that no engine has said it lacks."""
-    lacked = {name for backend in catalog.models.get(model, ()) for name in backend.lacks.get(model, ())}
+    lacked = {name for backend in catalog.listing(model) for name in backend.lacks.get(model, ())}
     return [name for name in _CAPABILITIES.get(catalog.kind_of(model), ()) if name not in lacked]
 
 

@@ -8,7 +8,7 @@ from llm_server.front.dialects.textgen.request import read_samplers
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import CHOSEN_FIELDS, Kind
+from llm_server.protocol.request import Kind
 
 _IMAGE_TYPES = {"/9j/": "jpeg", "R0lG": "gif", "UklG": "webp"}  # by how their base64 starts
 
@@ -48,7 +48,7 @@ def read_generate(body: Json) -> tuple[Kind, Json]:
     if is_raw or suffix:
         if body.get("images"):
             raise bad_field("images", "cannot go with 'raw' or 'suffix'. Leave those out")
-        completion = {**_options(body, "completion"), "prompt": prompt, CHOSEN_FIELDS: ["max_tokens"]}
+        completion = {**_options(body, "completion"), "prompt": prompt}
         return "completion", completion | without_nulls(suffix=suffix or None)
     if body.get("template"):
         raise bad_field("template", "cannot replace the model's own. Apply yours to the prompt, and set 'raw'")

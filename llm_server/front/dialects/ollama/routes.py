@@ -76,7 +76,11 @@ def generate() -> Response:
     if not any(given.get(field) for field in ("prompt", "images", "suffix")):
         return _as_if_loaded(context, given, {"response": ""})
     kind, body = read_generate(given)
-    inference = open_chat(context, body, _may_truncate(given)) if kind == "chat" else context.open(kind, body)
+    inference = (
+        open_chat(context, body, _may_truncate(given))
+        if kind == "chat"
+        else context.open(kind, body, chosen=["max_tokens"])
+    )
     del given, body
     messages = (lambda: inference.prepared.request.body["messages"]) if kind == "chat" else None
     return _answer(inference, ReplyWriter(CallIds(inference.id), is_chat=False, messages=messages))
@@ -137,6 +141,6 @@ def _as_if_loaded(context: RequestContext, given: Json, said: Json) -> Response:
 
 
 def _durations(inference: Inference, first_token: float | None) -> Durations:
-    started = (inference.attempt and inference.attempt.started_at) or inference.arrived
+    started = (inference.attempt and inference.attempt.started_at) or inference.timeline.arrived
     moments = (min(started, first_token or started), first_token or started, time.monotonic())
-    return Durations(*(moment - inference.arrived for moment in moments))
+    return Durations(*(moment - inference.timeline.arrived for moment in moments))

@@ -4,7 +4,7 @@ import itertools
 
 from flask import Blueprint, Response, request
 
-from llm_server.front.dialects.content_blocks.serve import fitted, open_chat, respond, whole_reply
+from llm_server.front.dialects.content_blocks.serve import TRANSLATED, fitted, open_chat, respond, whole_reply
 from llm_server.front.dialects.responses.compact import compaction, kept_messages, summary_request
 from llm_server.front.dialects.responses.reply import ResponseWriter, error_body
 from llm_server.front.dialects.responses.request import to_chat
@@ -46,8 +46,9 @@ def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Res
     gateway, caller = context.gateway, context.caller.as_user(turn.asked.get("user"))
     ref = new_ref(caller)
     with current_responses().tasks.beginning(ref.task, lambda: response.run()):
-        inference = context.inference = gateway.open(context.id, caller, "chat", fitted(gateway, caller, chat), ref.id)
-        response = BackgroundResponse.new(gateway, ref, caller.person, turn, inference)
+        chat = fitted(gateway, caller, chat)
+        inference = context.inference = gateway.open(context.id, caller, "chat", chat, ref.id, chosen=TRANSLATED)
+        response = BackgroundResponse.new(gateway, ref, caller.principal.person, turn, inference)
         queued = response.begin(caller, turn.asked, inference)
     return _stream(context, ref, -1) if turn.asked.get("stream") else json_response(queued)
 

@@ -11,7 +11,6 @@ from llm_server.front.inference.lifecycle import Inference
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import CHOSEN_FIELDS
 
 routes = Blueprint("llama_cpp", __name__)
 
@@ -49,7 +48,7 @@ class LlamaCppStream:
 def complete() -> Response:
     context = current_context()
     # With no limit it runs to the end of the context, where some engines would stop after 16 tokens.
-    inference = context.open("completion", read_completion(context.json()) | {CHOSEN_FIELDS: ["max_tokens"]})
+    inference = context.open("completion", read_completion(context.json()), chosen=["max_tokens"])
     if inference.prepared.request.stream:
         return stream_response(inference, LlamaCppStream(inference))
     choices = choices_in([sse.parse(inference.reply())])

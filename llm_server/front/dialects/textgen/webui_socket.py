@@ -122,7 +122,7 @@ class Session:
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         self._details, names = None, {}
         try:
-            gateway.body_pacer.wait_for_turn(len(frame), caller.id)
+            gateway.body_pacer.wait_for_turn(len(frame), caller.principal.account)
             given = parse_object(frame)
             names = names_in(given)
             caller = gateway.identifier.presented(self._context.environ, gateway.settings.current, _key_in(given))
@@ -181,9 +181,9 @@ class Session:
 
 def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Json:
     """Why nothing has come for a moment."""
-    if inference.attempt and inference.attempt.started_at is not None:
+    if inference.status == "running":
         return {"state": "running"}
-    if catalog.placement(inference.prepared.requirements) is None:
+    if not catalog.can_serve_request(inference.prepared.requirements):
         return {"state": "down"}
     wait = keep_alive.wait_seconds and round(keep_alive.wait_seconds, 1)
     state = "loading" if keep_alive.state == "loading" else "waiting"

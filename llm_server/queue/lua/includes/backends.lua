@@ -1,70 +1,46 @@
--- Which backends have a free slot, and which would do for a job.
---include pools
+-- A backend's record holds what the scripts read. Its listing and its notes only pass through them.
+--include base
 
-local SEQ_RANGE = 2 ^ 40
+local function get_backend(id)
+  local stored = call('HGET', K.backends, id)
+  return stored and cjson.decode(stored)
+end
+
+local function all_backends()
+  local backends = call('HVALS', K.backends)
+  for index, stored in ipairs(backends) do backends[index] = cjson.decode(stored) end
+  return backends
+end
 
 local function is_available(backend)
   return backend.owner and backend.up and not backend.drained
 end
 
--- `wish` is a job or a lane: they name their needs alike. A context of 0 is unknown, and fits anything.
-local function fits(backend, wish)
-  local offer = get_offer(backend, wish.model)
-  return offer and (offer.context == 0 or offer.context >= wish.context) and backend.id ~= wish.avoid
-    and (not wish.only or wish.only == backend.id) and (wish.continues == '' or backend.continues[wish.continues])
-    and (not backend.overflow or (wish.overflow and wish.overflow >= backend.overflow))
-    and (not backend.hosted or wish.hosted)
+local function busy_slots(id)
+  return tonumber(call('HGET', K.busy, id)) or 0
 end
 
-local function suits(backend, wish)
-  return fits(backend, wish) and not get_offer(backend, wish.model).withheld
+-- As `cluster.read_backend` takes it.
+local function describe(backend)
+  local listing, notes = call('HGET', K.listings, backend.id), call('HGET', K.backend_notes, backend.id)
+  return table.concat({busy_slots(backend.id), cjson.encode(backend), listing or '{}', notes or '{}'}, '\n')
 end
 
--- Lowest share in use first, then the one that has gone longest without a new conversation. Overflow comes last.
-local function refresh_backend(backend)
-  changed_backends[backend.id] = backend
-  local is_open = is_available(backend) and backend.busy < backend.slots
-  for _, pool in ipairs(backend.pools) do
-    if is_open then
-      local rank = math.floor(1000 * backend.busy / backend.slots) + (backend.overflow and 1000 or 0)
-      call('ZADD', K.open .. pool, rank * SEQ_RANGE + backend.last_new % SEQ_RANGE, backend.id)
-    else
-      call('ZREM', K.open .. pool, backend.id)
-    end
-  end
-end
-
--- Sets one of the fields that decide availability, and notes when an outage began.
-local function set_availability(backend, field, value)
+-- Applies `changes` (false removes a field), and tells the leader. A removed backend stays until its last job ends.
+local function change_backend(backend, changes)
   local was_available = is_available(backend)
-  backend[field] = value
-  if was_available and not is_available(backend) then
-    backend.down_since = now()
-  end
-  refresh_backend(backend)
-end
-
-local function set_listing(backend, listing)
-  if not store_listing(backend.id, listing) then return end
-  local pools_of = regroup()
-  pools_of[backend.id] = pools_of[backend.id] or {}
-  for id, pools in pairs(pools_of) do
-    local other = get_backend(id)
-    if table.concat(other.pools, '|') ~= table.concat(pools, '|') then
-      for _, pool in ipairs(other.pools) do call('ZREM', K.open .. pool, id) end
-      other.pools = pools
-      refresh_backend(other)
-    end
+  for field, value in pairs(changes) do backend[field] = value or nil end
+  if was_available and not is_available(backend) then backend.down_since = now() end
+  if backend.removed then call('HDEL', K.listings, backend.id) end
+  tell_leader(M.backend, '-', describe(backend))
+  if backend.removed and busy_slots(backend.id) == 0 then
+    call('HDEL', K.backends, backend.id)
+    call('HDEL', K.backend_notes, backend.id)
+  else
+    call('HSET', K.backends, backend.id, cjson.encode(backend))
   end
 end
 
--- Its record stays until its last job has ended.
-local function remove_backend(backend)
-  backend.removed, changed_backends[backend.id] = true, backend
-  set_listing(backend, nil)
-end
-
-local function add_pools(pools, backend)
-  for _, pool in ipairs(backend.pools) do pools[pool] = true end
-  return pools
+local function disown(backend, has_left)
+  change_backend(backend, {owner = false, silent = false, unowned_since = now(), removed = has_left})
 end

@@ -43,3 +43,17 @@ local function tell_everyone(kind, data)
     tell(process, kind, '-', data)
   end
 end
+
+-- Without a leader there is nobody to tell. The next one reads the state itself.
+local leader
+local function tell_leader(kind, job_id, data)
+  if leader == nil then leader = string.match(call('GET', K.leader) or '', '^%S+') or false end
+  if leader then tell(leader, kind, job_id, data) end
+  return leader
+end
+
+local function add_to_count(key, field, step)
+  local count = call('HINCRBY', key, field, step)
+  if count == 0 then call('HDEL', key, field) end
+  return count
+end

@@ -6,14 +6,13 @@ stands where the old one did, and has a backend continue the reply. A plain one 
 
 import contextlib
 import secrets
-import time
 from typing import Any, Self
 
 import gevent
 from gevent.event import Event
 
 from llm_server.front.auth.caller import Caller
-from llm_server.front.dialects.content_blocks.serve import fitted, whole_reply
+from llm_server.front.dialects.content_blocks.serve import TRANSLATED, fitted, whole_reply
 from llm_server.front.dialects.responses.reply import ResponseWriter
 from llm_server.front.dialects.responses.request import to_chat
 from llm_server.front.dialects.responses.stored.log import Log, no_room
@@ -90,11 +89,9 @@ class BackgroundResponse:
         log, settings, queued = self._log, self._gateway.settings.current, self.writer.snapshot("queued")
         request = {"asked": asked, "caller": caller.stored(), "allow_media_urls": settings.allow_media_urls}
         try:
+            self._inference = inference
+            inference.confirm_admission()
             self._generate(inference)
-            while self._generating and not inference.verdict and time.monotonic() < inference.arrived + QUIET_SECONDS:
-                self._generating.join(0.002)
-            if self._failure:
-                raise self._failure
             what = (log.ref, self._user, self._inputs, queued, room_in(settings), LONGEST_SECONDS)
             if self._store.save(*what, holder=log.holder, request=jsonio.dumps(request)) != "done":
                 raise no_room()
@@ -109,7 +106,9 @@ class BackgroundResponse:
         try:
             caller = gateway.identifier.restore(stored_caller, gateway.settings.current)
             chat = fitted(gateway, caller, chat)
-            inference = gateway.open(new_request_id(), caller, "chat", chat, self._log.ref.id, sent_elsewhere=sent)
+            inference = gateway.open(
+                new_request_id(), caller, "chat", chat, self._log.ref.id, chosen=TRANSLATED, sent_elsewhere=sent
+            )
         except ApiError as error:
             self._failure = error
         else:
@@ -120,8 +119,8 @@ class BackgroundResponse:
         try:
             while self._generating:
                 self._has_news.clear()
-                attempt = self._inference.attempt if self._inference else None
-                if not self._log.flush(has_started=bool(attempt and attempt.started_at)) and self._generating:
+                has_started = self._inference is not None and self._inference.status == "running"
+                if not self._log.flush(has_started) and self._generating:
                     self._stop(failure := no_room())
                     self._failure = failure
                 gevent.sleep(SECONDS_BETWEEN_WRITES)
@@ -179,7 +178,8 @@ class BackgroundResponse:
         self._has_news.set()
 
     def _stop(self, reason: ApiError | None) -> None:
-        if self._inference and self._generating:
+        if self._inference:
             self._inference.close(reason)
+        if self._generating:
             self._generating.kill()
             self._has_news.set()

@@ -17,7 +17,7 @@ class StoringWriter(ResponseWriter):
 
     def __init__(self, context: RequestContext, inference: Inference, turn: Turn) -> None:
         prepared = inference.prepared
-        self._person, self._ref = prepared.caller.person, new_ref(prepared.caller)
+        self._person, self._ref = prepared.caller.principal.person, new_ref(prepared.caller)
         super().__init__(
             self._ref.id.removeprefix("resp_"), prepared.shown_model, prepared.created, turn.asked, turn.plan
         )

@@ -72,7 +72,9 @@ def _with_references_filled(store: ResponseStore, caller: Caller, settings: Sett
     if len(ids) > MAX_ITEMS:
         raise bad_field("input", f"may refer to at most {MAX_ITEMS} items")
     most, items = settings.limits.body_mb, list(given)
-    found = store.read_items(redis_keys.safe(caller.owner.client), caller.person, [*ids.values()], most * MEGABYTE)
+    found = store.read_items(
+        redis_keys.safe(caller.owner.client), caller.principal.person, [*ids.values()], most * MEGABYTE
+    )
     if found is None:
         raise _too_large(most)
     left = most * MEGABYTE

@@ -76,6 +76,21 @@ function show({ requests, next }, params) {
 }
 
 // One or two sentences that name what took the time.
+const WAITED_FOR = {
+  slot: "a slot",
+  paused: "a slot after a pause",
+  cache: "the backend that had its prompt cached",
+  loading: "its model to load",
+  own_limit: "its client's other requests",
+  quota: "open requests under its quota",
+  down: "a working backend",
+};
+
+function waitReasons({ waits }) {
+  const parts = Object.entries(waits).filter(([, seconds]) => seconds >= 0.05).map(([why, seconds]) => `${duration(seconds)} for ${WAITED_FOR[why]}`);
+  return parts.length > 0 && el("p", null, `It waited ${new Intl.ListFormat("en").format(parts)}.`);
+}
+
 function summary(request) {
   const { outcome, code, seconds, waited_seconds, pauses, timeline } = request;
   const ending = outcome === "ok" ? "" : `${reason(code)} (${request.status}). `;
@@ -99,7 +114,7 @@ function timelineView({ timeline, seconds, attempts, pauses }) {
     start += length;
     return el("rect", { class: style, x: Math.min(x, 99.5), width: length && Math.max(0.5, width), height: 1 });
   };
-  const step = ({ backend, waited_seconds, ran_seconds, ending, status, message }) =>
+  const step = ({ backend, waited_seconds, ran_seconds, ending, status }) =>
     el(
       "li",
       null,
@@ -111,7 +126,6 @@ function timelineView({ timeline, seconds, attempts, pauses }) {
       ),
       el("p", { class: "name" }, `Waited ${duration(waited_seconds)}`, backend && `, then ran ${duration(ran_seconds)} on ${backend}`, "."),
       el("p", { class: "note" }, reason(ending), status >= 400 && ` (${status})`),
-      message && el("p", { class: "banner bad" }, message),
     );
   const unlisted = attempts + pauses - timeline.length;
   return timeline.length > 0 && [
@@ -144,7 +158,7 @@ function facts(request) {
 
 function explain({ id }) {
   const request = listed.find((each) => each.id === id);
-  const content = [el("p", null, summary(request)), timelineView(request), facts(request), buttons(el("button", { "data-close": "" }, "Close"))];
+  const content = [el("p", null, summary(request)), waitReasons(request), timelineView(request), facts(request), buttons(el("button", { "data-close": "" }, "Close"))];
   openDialog(`${OUTCOMES[request.outcome][0]} request`, content, { style: "wide" });
 }
 

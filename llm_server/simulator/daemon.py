@@ -1,0 +1,178 @@
+"""A modelled daemon: it claims backends and runs their jobs, and runs the real scheduler while it is the leader."""
+
+import math
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Protocol
+
+from llm_server.protocol.usage import Usage
+from llm_server.queue.leader import HEARTBEAT_SECONDS
+from llm_server.scheduler import events
+from llm_server.scheduler.core import Scheduler
+from llm_server.scheduler.events import Action, Event, ResidentState
+from llm_server.scheduler.jobs import cost
+from llm_server.simulator.clock import Clock
+from llm_server.simulator.engine import Engine, Generation
+from llm_server.simulator.front import Life
+from llm_server.simulator.process import Process
+from llm_server.simulator.store import Cancel, ClusterChanged, Elected, Finished, Message, Run, Store
+
+UNLOAD_SECONDS = 0.05
+
+
+class Observer(Protocol):
+    def stepped(self, scheduler: Scheduler, actions: list[Action]) -> None: ...
+
+    def commit(self, token: str, actions: list[Action]) -> bool: ...
+
+    def engine_changed(self, engine: Engine) -> None: ...
+
+
+class Daemon(Process):
+    def __init__(
+        self,
+        instance: str,
+        clock: Clock,
+        store: Store,
+        chance: Random,
+        engines: Mapping[str, Engine],
+        lives: Mapping[str, Life],
+        observer: Observer,
+        new_scheduler: Callable[[], Scheduler],
+    ) -> None:
+        super().__init__(instance, clock, store, chance)
+        self.scheduler: Scheduler | None = None
+        self._engines, self._lives, self._observer, self._new_scheduler = engines, lives, observer, new_scheduler
+        self._running: dict[str, Generation] = {}
+        self._owned: list[str] = []
+        self._owned_before: list[str] = []
+        self._cautious_until = 0.0  # Redis may have forgotten an owner that has yet to hang up
+        self._obeyed = 0
+        self._token = ""
+        self._news: list[Event] = []
+        self._wake_at = math.inf
+
+    def joined(self) -> None:
+        self._obeyed = 0
+        self.every(HEARTBEAT_SECONDS, self._beat)
+        self.every(self._store.lease / 5, self._claim)
+
+    def disconnected(self) -> None:
+        self._owned_before, self._owned = self._owned or self._owned_before, []
+        self._cautious_until = self._clock.now + self._store.lease
+        self._token, self.scheduler = "", None
+        for generation in self._running.values():
+            del generation.engine.open[generation.job]
+        self._running.clear()
+
+    def kill(self) -> None:
+        super().kill()
+        self.disconnected()
+        for engine in self._engines.values():
+            engine.state = "stopped" if engine.model.device else engine.state
+
+    def receive(self, message: Message) -> None:
+        if isinstance(message, Run):
+            self._start(message)
+        elif isinstance(message, Cancel | events.Pause):
+            self._finish(Finished(message.job, "lost" if isinstance(message, Cancel) else "paused"))
+        elif isinstance(message, events.Order):
+            self._obey(message)
+        elif isinstance(message, ClusterChanged):
+            self._claim()
+        elif isinstance(message, Elected):
+            self._token, self.scheduler, self._news = message.token, None, []
+            if message.token:
+                self.call(self._store.state, then=lambda state: self._lead(message.token, state))
+        elif self._token and not isinstance(message, events.Start | events.Shed | Finished):
+            self._news.append(message)
+            self._step_at(self._clock.now)
+
+    # As a worker
+
+    def _beat(self) -> None:
+        self.call(self._store.heartbeat, self.name)
+        if self._running:
+            self.call(self._store.tell_leader, events.Charged({job: self._cost(job) for job in self._running}))
+
+    def _claim(self) -> None:
+        wanted = self._owned_before if self._clock.now < self._cautious_until else self._engines
+        movable = {name: not self._engines[name].model.device for name in wanted}
+        self.call(self._store.claim, self.name, movable, then=self._own)
+
+    def _own(self, owned: list[str]) -> None:
+        newly_owned, self._owned = [name for name in owned if name not in self._owned], owned
+        for name in newly_owned:
+            self.report(self._engines[name])
+
+    def report(self, engine: Engine) -> None:
+        """Ends its jobs there too, if it has gone down."""
+        if engine.model.name in self._owned:
+            self.call(self._store.report_backend, self.name, engine.as_backend())
+        if engine.model.device:
+            residents = [each.as_resident() for each in self._engines.values() if each.model.device]
+            self.call(self._store.report_residents, events.ResidentsChanged(self.name, "", residents, self._obeyed, 0))
+        for job in [job for job, each in self._running.items() if not each.engine.is_up]:
+            self._finish(Finished(job, "lost"))
+
+    def _start(self, run: Run) -> None:
+        engine = self._engines[run.backend]
+        if not (self.has_lease and engine.is_up and engine.state == "ready"):
+            self.call(self._store.finish, self.name, Finished(run.job, "lost"), 0)
+            return
+        life = self._lives[run.job.partition(".")[0]]
+        generation = self._running[run.job] = engine.generate(run.job, life, self.name, self._clock.now)
+        self._observer.engine_changed(engine)
+        self.later(generation.end, self._finish, Finished(run.job, "whole"))
+
+    def _cost(self, job: str) -> float:
+        generation = self._running[job]
+        prompt = 0 if generation.tokens_before else generation.life.request.prompt_tokens
+        return cost(Usage(prompt, generation.tokens(self._clock.now) - generation.tokens_before))
+
+    def _finish(self, ending: Finished) -> None:
+        if ending.job in self._running:
+            self.call(self._store.finish, self.name, ending, self._cost(ending.job))
+            generation = self._running.pop(ending.job)
+            del generation.engine.open[ending.job]
+            if generation.life.job == ending.job:
+                generation.life.generated = generation.tokens(self._clock.now)
+
+    def _obey(self, order: events.Order) -> None:
+        engine, self._obeyed = self._engines[order.resident], order.number
+        if (order.verb, engine.state) == ("load", "stopped"):
+            self._change_state(engine, "loading", "ready", engine.model.load_seconds)
+        elif (order.verb, engine.state) == ("unload", "ready"):
+            self._change_state(engine, "stopping", "stopped", UNLOAD_SECONDS)
+        self.report(engine)
+
+    def _change_state(self, engine: Engine, state: ResidentState, then: ResidentState, seconds: float) -> None:
+        def arrive() -> None:
+            if not self.is_dead:
+                engine.state, engine.since = then, self._clock.now
+                self.later(self._clock.now, self.report, engine)
+
+        engine.state, engine.since = state, self._clock.now
+        self._observer.engine_changed(engine)
+        self._clock.at(self._clock.now + seconds, arrive)
+
+    # As the leader
+
+    def _lead(self, token: str, state: list[Event]) -> None:
+        if token == self._token:
+            self.scheduler, self._wake_at, self._news = self._new_scheduler(), math.inf, [*state, *self._news]
+            self._step_at(self._clock.now)
+
+    def _step_at(self, moment: float) -> None:
+        if self.scheduler and moment < self._wake_at:
+            self._wake_at = moment
+            self.later(moment, self._step, self.scheduler, moment)
+
+    def _step(self, scheduler: Scheduler, moment: float) -> None:
+        if scheduler is self.scheduler and moment == self._wake_at:
+            news, self._news, self._wake_at = self._news, [], math.inf
+            actions = scheduler.step(news, self._clock.now)
+            self._observer.stepped(scheduler, actions)
+            if actions:
+                self.call(self._observer.commit, self._token, actions)
+            self._step_at(scheduler.wake_at)

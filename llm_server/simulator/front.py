@@ -1,0 +1,116 @@
+"""A modelled front: it follows each of its requests through as many attempts as that takes."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from llm_server.scheduler import events
+from llm_server.scheduler.cluster import Requirements
+from llm_server.scheduler.jobs import RESTARTABLE, Job, Waits
+from llm_server.simulator.clock import Clock
+from llm_server.simulator.process import Process
+from llm_server.simulator.scenario import Request
+from llm_server.simulator.store import Finished, Message, Store
+
+MAX_PAUSES = 8
+BYTES_PER_TOKEN = 40  # so that a short prompt is worth a cache
+
+
+@dataclass
+class Life:
+    """What has become of a request."""
+
+    id: str
+    request: Request
+    arrived: float
+    job: str = ""  # its open attempt
+    attempts: int = 0
+    pauses: int = 0
+    generated: int = 0  # tokens that its client has
+    backends: list[str] = field(default_factory=list)  # of each attempt that started
+    started: float | None = None  # when it first had a slot
+    waits: Waits = field(default_factory=dict)
+    ending: str = ""  # "whole", "refused", "left" or "front died"
+    ended: float = 0
+
+
+class Front(Process):
+    def __init__(self, instance: str, clock: Clock, store: Store, chance: Random) -> None:
+        super().__init__(instance, clock, store, chance)
+        self.open: dict[str, Life] = {}
+
+    def accept(self, life: Life) -> None:
+        self.open[life.id] = life
+        self.later(self._clock.now, self._submit, life)
+        if life.request.leaves_after is not None:
+            self._clock.at(self._clock.now + life.request.leaves_after, self._leave, life)
+
+    def joined(self) -> None:
+        for life in self.open.values():
+            self._submit(life)
+
+    def disconnected(self) -> None:
+        for life in self.open.values():
+            life.job = ""
+
+    def kill(self) -> None:
+        super().kill()
+        for life in list(self.open.values()):
+            self._end(life, "front died")
+
+    def _submit(self, life: Life, paused_on: str = "") -> None:
+        if life.job or life.ending or not self.name:
+            return
+        request, life.attempts = life.request, life.attempts + 1
+        life.job, client = f"{life.id}.{life.attempts}", request.client
+        meters = ("tokens",) if request.is_batch else ("tokens", "running", "waiting")[: 2 + (life.attempts == 1)]
+        is_pausable = request.is_pausable and life.pauses < MAX_PAUSES
+        job = Job(
+            life.job,
+            client.principal.in_batch() if request.is_batch else client.principal,
+            Requirements(request.model, is_batch=request.is_batch),
+            [limit for limit in client.limits if limit.meter in meters],
+            request.priority,
+            client.weight,
+            prompt_cost=0 if paused_on else request.prompt_tokens,
+            quota_tokens=request.prompt_tokens + request.tokens,
+            has_started_before=life.started is not None,
+            rank=int(life.started is not None and not paused_on),
+            paused_on=paused_on,
+            pausable=RESTARTABLE if request.is_batch else "chat" if is_pausable else "",
+            prefixes=[(request.conversation, request.prompt_tokens * BYTES_PER_TOKEN)] if request.conversation else (),
+        )
+        self.call(
+            self._store.submit, self.name, job, then=lambda is_queued: None if is_queued else self._end(life, "refused")
+        )
+
+    def receive(self, message: Message) -> None:
+        if not isinstance(message, events.Start | events.Shed | Finished):
+            return
+        life = self.open.get(message.job.partition(".")[0])
+        if life is None or life.job != message.job:
+            return
+        if not isinstance(message, Finished):
+            for reason, seconds in message.waits.items():
+                life.waits[reason] = life.waits.get(reason, 0) + seconds
+        if isinstance(message, events.Start):
+            life.started = life.started or self._clock.now
+            life.backends.append(message.backend)
+        elif isinstance(message, events.Shed) or message.how == "whole":
+            self._end(life, "whole" if isinstance(message, Finished) else "refused")
+        else:
+            life.job, life.pauses = "", life.pauses + (message.how == "paused")
+            self._submit(life, life.backends[-1] if message.how == "paused" else "")
+
+    def _leave(self, life: Life) -> None:
+        if self._clock.now < self.frozen_until:
+            self._clock.at(self.frozen_until, self._leave, life)
+        elif not life.ending:
+            self.call(self._store.cancel, self.name, life.job)
+            self._end(life, "left")
+
+    def _end(self, life: Life, how: str) -> None:
+        if self.open.pop(life.id, None):
+            life.ending, life.ended = how, self._clock.now
+            used = life.request.prompt_tokens + life.generated if life.started else 0
+            if counters := [limit.counter for limit in life.request.client.limits if limit.meter == "tokens"]:
+                self.call(self._store.settle, life.id, used, counters)

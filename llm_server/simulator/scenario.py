@@ -1,0 +1,104 @@
+"""What a run consists of: engines, clients' requests and faults. Times are seconds from its start."""
+
+from collections.abc import Sequence
+from random import Random
+from typing import Literal, NamedTuple, get_args
+
+from llm_server.protocol.principal import Principal
+from llm_server.scheduler.limits import QUEUE, Limit
+
+FaultKind = Literal["kill", "freeze", "disconnect", "delay", "repeat", "lose_data", "engine_down"]
+
+
+class EngineModel(NamedTuple):
+    name: str
+    models: Sequence[str] = ("m",)
+    slots: int = 2
+    reserved: int = 0
+    prompt_tokens_per_second: float = 10_000
+    tokens_per_second: float = 200  # of each request
+    overflow_after: float | None = None
+    device: str = ""  # with one, the first daemon starts it on demand
+    load_seconds: float = 0
+
+
+class Client(NamedTuple):
+    principal: Principal
+    weight: float = 1
+    limits: Sequence[Limit] = ()
+
+    @classmethod
+    def named(cls, account: str, group: str = "", user: str = "", weight: float = 1) -> "Client":
+        return cls(Principal(group or account, account, user, f"{account}/{user}"), weight)
+
+    def limited(self, *limits: Limit) -> "Client":
+        return self._replace(limits=(*self.limits, *limits))
+
+
+class Request(NamedTuple):
+    at: float
+    client: Client
+    model: str = "m"
+    prompt_tokens: int = 100
+    tokens: int = 40
+    priority: int = 0
+    is_batch: bool = False
+    is_pausable: bool = True
+    conversation: str = ""  # requests with the same one share their prompt's start
+    leaves_after: float | None = None
+
+
+class Fault(NamedTuple):
+    at: float
+    kind: FaultKind
+    target: str  # "leader", "daemon0", "front1" and so on, or an engine
+    seconds: float = 0
+
+
+class Scenario(NamedTuple):
+    engines: Sequence[EngineModel]
+    requests: Sequence[Request]
+    faults: Sequence[Fault] = ()
+    seed: int = 0  # for the network's delays
+    fronts: int = 1
+    daemons: int = 1
+    lease: float = 10
+
+
+def random_scenario(seed: int) -> Scenario:
+    """A small cluster under a burst of every kind of request, with a few overlapping faults."""
+    chance = Random(seed)
+    engines = [EngineModel("a", slots=chance.randint(1, 3), reserved=chance.choice([0, 0, 1]))]
+    engines[0] = engines[0]._replace(slots=engines[0].slots + engines[0].reserved)
+    engines += chance.sample([EngineModel("b", ("m", "n")), EngineModel("api", slots=1, overflow_after=0.5)], 1)
+    if chance.random() < 0.2:
+        engines += [EngineModel(name, (name,), device="gpu", load_seconds=0.3) for name in "xy"]
+    models = [*"mmm", *(model for engine in engines for model in engine.models)]
+    full = Limit("queue", QUEUE, "waiting", "", chance.choice([5, 100]))
+    quota = Limit("quota", "class", "tokens", "today", chance.choice([400, 1500]))
+    clients = [
+        Client.named("ann"),
+        Client.named("bob", weight=3).limited(Limit("running", "bob", "running", "", 1)),
+        *(Client.named(name, group="class").limited(quota) for name in ("cy", "di")),
+        *(Client.named("portal", user=user).limited(Limit("own", "portal", "waiting", "", 3)) for user in "uv"),
+    ]
+    requests = [
+        Request(
+            at=0.3 + chance.random() * 1.2,
+            client=chance.choice(clients).limited(full),
+            model=chance.choice(models),
+            tokens=chance.choice([5, 40, 120]),
+            priority=chance.choice([0, 0, 0, 0, 1, -1]),
+            is_batch=chance.random() < 0.1,
+            is_pausable=chance.random() < 0.7,
+            conversation=chance.choice(["", "", "one", "two"]),
+            leaves_after=chance.random() if chance.random() < 0.1 else None,
+        )
+        for _ in range(chance.randint(8, 20))
+    ]
+    targets = ["leader", "leader", "daemon0", "daemon1", "front0", "front1"]
+    faults = []
+    for kind in chance.choices(get_args(FaultKind), k=chance.randint(0, 3)):
+        target = chance.choice(engines[:2]).name if kind == "engine_down" else chance.choice(targets)
+        faults.append(Fault(0.2 + chance.random() * 1.5, kind, target, chance.choice([0.2, 1.6, 3])))
+    return Scenario(engines, requests, faults, seed, fronts=2, daemons=2, lease=2.5)
