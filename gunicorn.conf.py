@@ -7,7 +7,7 @@ from llm_server.settings.loading import Source
 
 _settings = prepare(Source.find())  # gevent must patch before the imports below
 
-from llm_server.front.server.gunicorn_worker import gunicorn_options  # noqa: E402
+from llm_server.server.gunicorn_worker import gunicorn_options  # noqa: E402
 
 _options = gunicorn_options(_settings.current)
 globals().update(_options)

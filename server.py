@@ -5,8 +5,8 @@ from llm_server.cli.roles import web
 if __name__ == "__main__":
     web()
 else:
-    from llm_server import logs
-    from llm_server.front.app import create_app
+    from llm_server.app import create_app
+    from llm_server.runtime import logs
     from llm_server.settings.live import LiveSettings
     from llm_server.settings.loading import Source
 

@@ -3,7 +3,7 @@
 import gevent.queue
 from gevent.event import Event
 
-from llm_server.loops import start_loop
+from llm_server.runtime.loops import start_loop
 
 
 def test_failed_passes_are_logged_once_each_and_do_not_end_the_loop(caplog):

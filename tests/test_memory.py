@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from llm_server.memory import collect_if_small
+from llm_server.runtime.memory import collect_if_small
 
 
 class Cycle:

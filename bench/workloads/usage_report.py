@@ -10,8 +10,8 @@ from datetime import date, timedelta
 from pathlib import Path
 
 from bench.workloads.base import OURS, Workload
-from llm_server.records import migration, redis_keys
-from llm_server.records.store import Store
+from llm_server.accounts.records import migration, redis_keys
+from llm_server.accounts.records.store import Store
 from tests.support.installs import REPOSITORY
 from tests.support.processes import RedisServer
 

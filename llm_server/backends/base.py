@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
-from llm_server.backends import overflow
+from llm_server.backends import too_long
 from llm_server.backends.reasoning_forms import Form, in_its_field
 from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.running_usage import RunningUsage
@@ -14,8 +14,8 @@ from llm_server.protocol.endpoints import ModelKind, not_served
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
-from llm_server.settings.doubts import is_known
 from llm_server.settings.model import Backend
+from llm_server.settings.warnings import is_known
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Description:
     is_asleep: bool = False
     listed: tuple[str, ...] = ()  # its own names for its models
 
-    def doubts_about(self, config: Backend) -> list[str]:
+    def warnings_about(self, config: Backend) -> list[str]:
         """Warnings for the backend's `models` that the engine does not list. Some engines answer to any name."""
         unlisted = [name for name in (config.models or {}).values() if not is_known(name, self.listed)]
         return [
@@ -100,7 +100,7 @@ class Adapter(ABC):
             return ApiError(
                 502, "The backend refused the proxy's key. Ask the admin to check it.", "backend_unauthorized"
             )
-        return overflow.named(error)
+        return too_long.named(error)
 
     def load(self) -> Load | None:
         """None for an engine that does not report it."""

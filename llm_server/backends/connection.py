@@ -15,7 +15,7 @@ from llm_server.protocol.errors import MalformedOutput
 
 _READ_BYTES = 2**16
 _MAX_BYTES_WITHOUT_BODY = 2**17
-_BYTES_PER_TURN = 2**18
+_BYTES_PER_SLICE = 2**18
 _TRICKLE_BYTES = 2**13
 _PROMPT_READS = 3  # the head, the role and the first token wait for no tick
 
@@ -70,7 +70,7 @@ class Connection:
                 self._small_reads = 0
                 self._ticks.forget(self._descriptor)
             self._bytes_this_turn += len(received)
-            if self._bytes_this_turn > _BYTES_PER_TURN:  # a socket that is never empty would starve the other jobs
+            if self._bytes_this_turn > _BYTES_PER_SLICE:  # a socket that is never empty would starve the other jobs
                 self._bytes_this_turn = 0
                 time.sleep(0.001)
             if not received:

@@ -19,8 +19,8 @@ from llm_server.backends.transport import (
     tls_advice,
 )
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.addresses import is_local
 from llm_server.settings.model import Backend
+from llm_server.settings.values import is_local
 
 LONGEST_RETRY_AFTER_SECONDS = 3600
 POOL_SIZE = 256

@@ -6,13 +6,8 @@ from llm_server.backends.base import Adapter, Description
 from llm_server.backends.reading import dig
 from llm_server.backends.statuses import NO_SUCH_ROUTE
 from llm_server.backends.translating import options
-from llm_server.backends.translating.chunks import ChunkWriter
-from llm_server.backends.translating.cumulative import GrowingText
-from llm_server.backends.translating.native import (
-    GUESSED_CONTEXT,
-    configured_template,
-    cumulative_frames,
-)
+from llm_server.backends.translating.native import GUESSED_CONTEXT, configured_template, cumulative_frames
+from llm_server.backends.translating.streams import ChunkWriter, GrowingText
 from llm_server.backends.transport import BackendBroke, Transport
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json

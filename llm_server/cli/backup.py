@@ -7,13 +7,13 @@ from typing import BinaryIO
 
 import click
 
+from llm_server.accounts.records import backup as backups
+from llm_server.accounts.records import location
 from llm_server.cli.changes import changing_records
 from llm_server.cli.common import config_option
 from llm_server.cli.records import open_records, place_of
-from llm_server.files import replacing
 from llm_server.protocol.errors import ApiError
-from llm_server.records import backup as backups
-from llm_server.records import location
+from llm_server.runtime.files import replacing
 
 
 @click.command()

@@ -17,12 +17,12 @@ from llm_server.cli.batch_client import BatchClient, patiently
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.greeting import local_address
 from llm_server.cli.output import json_option, print_json, print_table, warn
-from llm_server.files import replacing
-from llm_server.logs import printable
 from llm_server.protocol.jsonio import Json
-from llm_server.records.batches import ENDINGS
+from llm_server.runtime.files import replacing
+from llm_server.runtime.logs import printable
 from llm_server.settings import values
 from llm_server.settings.loading import Source
+from llm_server.tasks.batches.records import ENDINGS
 
 POLL_SECONDS = 0.5
 _LONGEST_FIRST_LINE = 2**26

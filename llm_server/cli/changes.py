@@ -7,16 +7,16 @@ from pathlib import Path
 
 import click
 
+from llm_server.accounts.records import durability, location, redis_keys
+from llm_server.accounts.records.store import Meta, RecordsUnavailable, Store
+from llm_server.accounts.records.warnings import warnings_about
 from llm_server.cli.output import warn
 from llm_server.cli.records import open_records, place_of, queue_url_of
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.reader import ReadOnlyClient
 from llm_server.queue.redis_keys import EARLIER_LEASES
-from llm_server.records import durability, location, redis_keys
-from llm_server.records.doubts import doubts_about
-from llm_server.records.store import Meta, RecordsUnavailable, Store
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
@@ -53,7 +53,7 @@ def warn_about(changed: Sequence[Json], settings: Settings) -> None:
     with contextlib.suppress(click.ClickException, QueueUnavailable):  # no server is running
         queue = ReadOnlyClient(queue_url_of(settings), QUEUE_SECONDS)
         models = [model for backend in cluster.snapshot(queue).backends for model in backend.contexts]
-    warn(doubts_about(changed, settings, models))
+    warn(warnings_about(changed, settings, models))
 
 
 def _has_keys(settings: Settings) -> bool:

@@ -12,12 +12,12 @@ import click
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.output import warn
 from llm_server.protocol.chat_template import ChatTemplate
+from llm_server.runtime.shipped import shipped
 from llm_server.settings.daemon_names import NAME_VARIABLE, DaemonName
-from llm_server.settings.doubts import Doubt, doubts_about_settings, groups_from_elsewhere, unused_aliases
-from llm_server.settings.key_memory import KeyMemory, ways_on
 from llm_server.settings.loading import DEFAULT_PATH, Source, advice_on_lookalike
+from llm_server.settings.memory import KeyMemory, ways_on
 from llm_server.settings.model import Settings
-from llm_server.shipped import shipped
+from llm_server.settings.warnings import ConfigWarning, groups_from_elsewhere, unused_aliases, warnings_about_settings
 
 STARTER = """\
 # A saved change applies within 2 s. This finds mistakes: {check}
@@ -84,7 +84,7 @@ def check(config: Path | None, probe: bool) -> None:
             except ValueError as error:
                 problem = document().problem(("cluster", index, "chat_template"), str(error))
                 raise click.ClickException(problem) from None
-    if mistakes := [document().problem(*doubt) for doubt in _missing_groups(source, settings)]:
+    if mistakes := [document().problem(*warning) for warning in _missing_groups(source, settings)]:
         raise click.ClickException("\n".join(mistakes[:10]))
     click.echo(f"{source.path} is valid. Backends: {len(settings.cluster)}. Keys: {len(settings.keys)}.")
     if reason := KeyMemory(source, settings.data_dir).why_closed(settings):
@@ -96,33 +96,37 @@ def check(config: Path | None, probe: bool) -> None:
         from llm_server.cli.probe import probe_all
 
         all_work, live_models = probe_all(settings, source.folder, daemon)
-    warn(document().problem(*doubt) for doubt in doubts_about_settings(settings, live_models))
+    warn(document().problem(*warning) for warning in warnings_about_settings(settings, live_models))
     if unused := next(unused_aliases(settings, live_models), None):
         raise click.ClickException(document().problem(*unused))
     if not all_work:
         raise SystemExit(1)
 
 
-def _missing_groups(source: Source, settings: Settings) -> Iterator[Doubt]:
+def _missing_groups(source: Source, settings: Settings) -> Iterator[ConfigWarning]:
     if not (named := groups_from_elsewhere(settings)):
         return
     try:
         known = {group.name for group in settings.groups} | _managed_groups(source, settings)
     except click.ClickException as error:
         place, name = next(iter(named.items()))
-        yield Doubt(place, f"This file has no group {name!r}, and the managed ones cannot be read. {error.message}")
+        yield ConfigWarning(
+            place, f"This file has no group {name!r}, and the managed ones cannot be read. {error.message}"
+        )
         return
     for place, name in named.items():
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             adding = f"Add it under `groups`, or run `{source.command(f'groups add {shlex.quote(name)}')}`."
-            yield Doubt(place, f"No group is named {name!r}. {f'Did you mean {close[0]!r}?' if close else adding}")
+            yield ConfigWarning(
+                place, f"No group is named {name!r}. {f'Did you mean {close[0]!r}?' if close else adding}"
+            )
 
 
 def _managed_groups(source: Source, settings: Settings) -> set[str]:
+    from llm_server.accounts.records import location
+    from llm_server.accounts.records.keys_and_bans import read_keys_and_bans
     from llm_server.cli.records import open_records  # most files are checked without Redis's library
-    from llm_server.records import location
-    from llm_server.records.keys_and_bans import read_keys_and_bans
 
     if location.should_use_private(settings, False) and not location.holds_private_records(settings.data_dir):
         return set()  # opening the records would make them

@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
+from llm_server.accounts.records.groups import Groups
+from llm_server.accounts.records.listings import Listings
 from llm_server.cli.changes import changing_records, warn_about
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_listing
 from llm_server.cli.records import open_records
 from llm_server.cli.terms import changes_in, term_options
 from llm_server.protocol.jsonio import Json
-from llm_server.records.groups import Groups
-from llm_server.records.listings import Listings
 from llm_server.settings.loading import Source
 
 share_cache_option = click.option(

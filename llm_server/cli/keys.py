@@ -6,19 +6,19 @@ from typing import Any, BinaryIO
 
 import click
 
+from llm_server.accounts.records import reports
+from llm_server.accounts.records.class_list import ClassList, read_class_list
+from llm_server.accounts.records.grants import Grants
+from llm_server.accounts.records.groups import no_such_group
+from llm_server.accounts.records.keyring import Keyring
+from llm_server.accounts.records.keys_and_bans import read_keys_and_bans
+from llm_server.accounts.records.listings import Listings
 from llm_server.cli.changes import changing_records, warn_about
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_json, print_listing, warn
 from llm_server.cli.records import open_records, place_of, reporting_mistakes
 from llm_server.cli.terms import changes_in, term_options
 from llm_server.protocol.jsonio import Json
-from llm_server.records import reports
-from llm_server.records.class_list import ClassList, read_class_list
-from llm_server.records.grants import Grants
-from llm_server.records.groups import no_such_group
-from llm_server.records.keyring import Keyring
-from llm_server.records.keys_and_bans import read_keys_and_bans
-from llm_server.records.listings import Listings
 from llm_server.settings.loading import Source
 from llm_server.settings.model import MEGABYTE
 

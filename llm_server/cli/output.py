@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import click
 
-from llm_server.logs import printable
 from llm_server.protocol.jsonio import Json
+from llm_server.runtime.logs import printable
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -21,10 +21,9 @@ from llm_server.cli.records import queue_url_of
 from llm_server.queue import cluster
 from llm_server.queue.connection import check_server
 from llm_server.queue.reader import ReadOnlyClient
-from llm_server.settings.commands import program_of
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.model import Backend, Settings
-from llm_server.settings.values import without_credentials
+from llm_server.settings.values import program_of, without_credentials
 from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 
 SECONDS_EACH = 6
@@ -56,7 +55,7 @@ def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> tuple[boo
     models: list[Collection[str]] = []
     for backend in settings.cluster:
         found = described.get(backend.id, Description("", {}))
-        warn(found.doubts_about(backend))
+        warn(found.warnings_about(backend))
         models.append(backend.models or found.contexts)
     return all_work, list(itertools.chain(*models)) if all(models) else []
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
+from llm_server.accounts.records import location, migration
+from llm_server.accounts.records.store import RecordsUnavailable, Store, records_url
+from llm_server.accounts.records.validation import UnknownName
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
 from llm_server.protocol.errors import ApiError
-from llm_server.records import location, migration
-from llm_server.records.store import RecordsUnavailable, Store, records_url
-from llm_server.records.validation import UnknownName
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials

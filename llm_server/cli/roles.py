@@ -11,8 +11,8 @@ import click
 import gevent
 from gevent import monkey
 
-from llm_server import logs
 from llm_server.cli.common import INSTANCE_VARIABLE, config_option, follow_or_exit, listen_option, raise_open_file_limit
+from llm_server.runtime import logs
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.loading import Source
 
@@ -40,8 +40,8 @@ def web(config: Path | None, overrides: dict[str, str]) -> None:
     from gunicorn.app.base import BaseApplication
     from gunicorn.arbiter import Arbiter
 
-    from llm_server.front.app import create_app
-    from llm_server.front.server.gunicorn_worker import gunicorn_options
+    from llm_server.app import create_app
+    from llm_server.server.gunicorn_worker import gunicorn_options
 
     app, options = create_app(settings), gunicorn_options(settings.current)
     if options["worker_connections"] * options["workers"] <= settings.current.queue.max_requests:

@@ -13,12 +13,12 @@ from typing import Any
 
 import click
 
-from llm_server import logs
 from llm_server.cli import private_redis
 from llm_server.cli.common import INSTANCE_VARIABLE, config_option, follow_or_exit, listen_option, raise_open_file_limit
 from llm_server.cli.engine import ENGINE_LIBRARIES
 from llm_server.cli.greeting import Greeter
 from llm_server.cli.supervisor import Supervisor
+from llm_server.runtime import logs
 from llm_server.settings import values
 from llm_server.settings.loading import Source
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import click
 
+from llm_server.accounts.records import listings
+from llm_server.api.admin.overview import add_names, overview
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.output import table_lines
 from llm_server.cli.records import START_THE_SERVER, open_records, queue_url_of
-from llm_server.front.monitoring.overview import add_names, overview
-from llm_server.logs import printable
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.reader import ReadOnlyClient
-from llm_server.records import listings
+from llm_server.runtime.logs import printable
 from llm_server.settings.loading import Source
 from llm_server.settings.values import without_credentials
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from llm_server.reaper import Reaper
+from llm_server.runtime.reaper import Reaper
 
 log = logging.getLogger(__name__)
 

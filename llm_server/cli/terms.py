@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import click
 
+from llm_server.accounts.records.cells import TERM_COLUMNS, read_terms
+from llm_server.accounts.records.validation import DEFAULT, NONE
 from llm_server.protocol.jsonio import Json
-from llm_server.records.cells import TERM_COLUMNS, read_terms
-from llm_server.records.validation import DEFAULT, NONE
 from llm_server.settings.model import KeyLimits
 
 Command = Callable[..., None]

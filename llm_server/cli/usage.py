@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
+from llm_server.accounts.records import reports
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_json, print_table
 from llm_server.cli.records import open_records
-from llm_server.records import reports
 
 
 @click.command()

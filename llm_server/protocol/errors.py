@@ -38,7 +38,7 @@ def bad_field(field: str, problem: str) -> ApiError:
     return ApiError(400, f"'{field}' {problem}.", "invalid_value", param=field)
 
 
-def is_overflow(error: ApiError) -> bool:
+def is_too_long(error: ApiError) -> bool:
     """Whether the prompt was too long for the model."""
     return error.code == "context_length_exceeded"
 

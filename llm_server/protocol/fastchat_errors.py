@@ -3,11 +3,11 @@
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 
-_CONTEXT_OVERFLOW = 40303
+_TOO_LONG = 40303
 _INVALID, _INTERNAL = 40001, 50001
 # The first pair with a given status is the one that is written.
 _STATUSES = (
-    *((_INVALID, 400), (40302, 400), (_CONTEXT_OVERFLOW, 400)),
+    *((_INVALID, 400), (40302, 400), (_TOO_LONG, 400)),
     *((40102, 401), (40101, 401), (40103, 403), (40301, 404)),
     *((42901, 429), (42902, 429), (42903, 503), (50005, 503), (50006, 504)),
 )
@@ -18,7 +18,7 @@ def raise_if_failed(reply: Json) -> Json:
         return reply
     status = next((status for known, status in _STATUSES if known == number), 500)
     message = str(reply.get("text") or "The worker failed.")[:2000]
-    raise ApiError(status, message, "context_length_exceeded" if number == _CONTEXT_OVERFLOW else "backend_error")
+    raise ApiError(status, message, "context_length_exceeded" if number == _TOO_LONG else "backend_error")
 
 
 def failure_body(error: ApiError) -> Json:
@@ -26,5 +26,5 @@ def failure_body(error: ApiError) -> Json:
     number = next((number for number, status in _STATUSES if status == error.status), other)
     return {
         "text": error.message,
-        "error_code": _CONTEXT_OVERFLOW if error.code == "context_length_exceeded" else number,
+        "error_code": _TOO_LONG if error.code == "context_length_exceeded" else number,
     }

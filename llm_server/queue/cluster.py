@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from llm_server.protocol import jsonio
 from llm_server.queue import redis_keys
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.messages import AdminOrder, MessageKind
 from llm_server.queue.reader import Reader, eval_off_link
 from llm_server.queue.wire import StoredJob, read_backend

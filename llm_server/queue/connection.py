@@ -1,4 +1,4 @@
-"""Makes a Redis client from any URL that the settings allow."""
+"""Makes a Redis client from any URL that the settings allow, and names the ways in which a call can fail."""
 
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,6 +13,18 @@ from redis.sentinel import Sentinel, SentinelConnectionPool
 
 POOL_SIZE = 10_000  # never the limit: callers are bounded by requests in flight
 NO_CLUSTER = "This is a Redis Cluster, which is not supported. Use one Redis, or Redis under Sentinel."
+
+
+class QueueUnavailable(Exception):
+    """Redis cannot be reached, or this process has lost its lease."""
+
+
+class QueueOutOfMemory(QueueUnavailable):
+    """Redis refuses new work until running work has finished."""
+
+
+class ScriptFailed(QueueUnavailable):
+    """One Lua script raised an error. The connection and the lease are as good as before."""
 
 
 def connect(url: str, timeout: float) -> redis.Redis:

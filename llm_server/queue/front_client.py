@@ -9,7 +9,7 @@ from gevent.event import Event
 
 from llm_server.protocol import jsonio
 from llm_server.queue import cluster, redis_keys, wire
-from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable
+from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Assignment, Blob, MessageKind, Piece, Verdict, Window

@@ -12,13 +12,13 @@ from typing import Any
 import gevent
 from gevent.event import Event
 
-from llm_server.loops import start_loop
 from llm_server.protocol import jsonio
 from llm_server.queue import recovery, wire
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import MessageKind
 from llm_server.queue.scripts import Argument
+from llm_server.runtime.loops import start_loop
 from llm_server.scheduler import events
 from llm_server.scheduler.core import Scheduler
 from llm_server.scheduler.jobs import Waits

@@ -15,13 +15,20 @@ import gevent
 from gevent.event import Event
 from redis import RedisError
 
-from llm_server.loops import start_loop
 from llm_server.queue import inbox, redis_keys
-from llm_server.queue.connection import connect, describe_failure, has_moved, set_large
-from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
+from llm_server.queue.connection import (
+    QueueOutOfMemory,
+    QueueUnavailable,
+    ScriptFailed,
+    connect,
+    describe_failure,
+    has_moved,
+    set_large,
+)
 from llm_server.queue.messages import MessageKind
 from llm_server.queue.outbox import Call, Outbox
 from llm_server.queue.scripts import Argument, all_scripts
+from llm_server.runtime.loops import start_loop
 from llm_server.settings.values import without_credentials
 
 log = logging.getLogger(__name__)

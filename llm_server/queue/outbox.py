@@ -8,8 +8,7 @@ from gevent.event import AsyncResult, Event
 from redis.connection import AbstractConnection
 from redis.exceptions import OutOfMemoryError, ResponseError
 
-from llm_server.queue.connection import write
-from llm_server.queue.errors import QueueOutOfMemory, QueueUnavailable, ScriptFailed
+from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable, ScriptFailed, write
 from llm_server.queue.scripts import Argument, script
 
 log = logging.getLogger(__name__)

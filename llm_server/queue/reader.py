@@ -4,8 +4,7 @@ from typing import Any, Protocol
 
 from redis import RedisError
 
-from llm_server.queue.connection import connect, describe_failure
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable, connect, describe_failure
 from llm_server.queue.scripts import Argument, script
 
 

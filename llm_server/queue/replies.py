@@ -8,7 +8,7 @@ import gevent
 
 from llm_server.protocol import jsonio
 from llm_server.queue import redis_keys
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.messages import Blob, MessageKind, Piece, header
 from llm_server.queue.outbox import Call

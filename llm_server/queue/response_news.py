@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import gevent
 from gevent.event import Event
 
-from llm_server.loops import start_loop
 from llm_server.queue import redis_keys
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.news import Subscription
 from llm_server.queue.responses import Ref, ResponseStore
-from llm_server.queue.subscription import Subscription
+from llm_server.runtime.loops import start_loop
 
 POLL_SECONDS = 0.5
 SECONDS_BETWEEN_LOOKS = 0.01  # so that a look serves many announcements

@@ -19,7 +19,7 @@ _SYSTEM = "|system"
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class StatsBatch:
     totals: dict[str, Counts]  # by model; "" where a request had none
     sums: Counts  # for this minute
     maxima: Counts  # the same
@@ -63,7 +63,7 @@ class Hour:
     clients: list[ClientTotal]
 
 
-def add(link: "Link", sender: str, number: int, batch: Batch) -> None:
+def add(link: "Link", sender: str, number: int, batch: StatsBatch) -> None:
     """Safe to repeat with the same number."""
     encoded = {
         "totals": _safely_named(batch.totals),

@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from llm_server.settings import placeholders, syntax
+from llm_server.settings import syntax
+from llm_server.settings.values import ADVICE
 
 Place = tuple[str | int, ...]
 _MAX_VALUES = 200_000  # anchors can make a small file expand without end
@@ -66,7 +67,7 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, place)
         if node.tag.startswith("!") and not _VARIABLE.search(node.value):  # `!env NAME` would give the text NAME
-            problem = f"a YAML tag is not read; put quotes around a value that begins with !. {placeholders.ADVICE}"
+            problem = f"a YAML tag is not read; put quotes around a value that begins with !. {ADVICE}"
             raise ConfigError(self.problem(place, problem))
         if node.tag.endswith(":null") and not node.value and _grants_models(place):
             raise ConfigError(self.problem(place, "this lists nothing; write [] for no model, or null for all"))

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from llm_server.settings.document import ConfigError
-from llm_server.settings.key_memory import KeyMemory
-from llm_server.settings.last_good import LastGood
 from llm_server.settings.loading import Source
+from llm_server.settings.memory import KeyMemory, LastGood
 from llm_server.settings.model import Settings
 
 log = logging.getLogger(__name__)
@@ -82,7 +81,7 @@ class LiveSettings:
 
     def follow(self) -> None:
         """Catches up with the file, and goes on following it. Call it after any fork."""
-        from llm_server.loops import start_loop  # commands that only read the file need no gevent
+        from llm_server.runtime.loops import start_loop  # commands that only read the file need no gevent
 
         last_good = self._last_good()
         if last_good is not None and last_good[0] != self._applied:  # accepted since this worker's parent started

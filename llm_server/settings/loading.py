@@ -16,8 +16,8 @@ from pydantic_core import ErrorDetails
 
 from llm_server.settings import other_proxies
 from llm_server.settings.document import ConfigError, Document, Place, text_of
-from llm_server.settings.doubts import unused_aliases
 from llm_server.settings.model import Alias, Backend, Section, Settings
+from llm_server.settings.warnings import unused_aliases
 
 log = logging.getLogger(__name__)
 

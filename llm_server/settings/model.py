@@ -23,8 +23,8 @@ from pydantic import (
 )
 
 from llm_server.protocol.endpoints import ModelKind
-from llm_server.settings import commands, values
-from llm_server.settings.addresses import is_local
+from llm_server.settings import values
+from llm_server.settings.values import command, is_local
 
 DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MEGABYTE = 2**20
@@ -41,7 +41,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
 ModelNames = Annotated[
     dict[Name, Name], BeforeValidator(values.name_mapping, json_schema_input_type=list[str] | dict[str, str])
 ]
-Command = Annotated[tuple[str, ...], BeforeValidator(commands.command, json_schema_input_type=str | list[str | float])]
+Command = Annotated[tuple[str, ...], BeforeValidator(command, json_schema_input_type=str | list[str | float])]
 Secret = Annotated[str, AfterValidator(values.secret)]
 WebUrl = Annotated[str, AfterValidator(values.web_url)]
 RedisUrl = Annotated[str, AfterValidator(values.redis_url)]

@@ -2,7 +2,7 @@
 
 import re
 
-from llm_server.shipped import shipped
+from llm_server.runtime.shipped import shipped
 
 # Keys that we lack and that nobody would guess. A file with `models` or `groups` alone may be a mistaken one of ours.
 _TELLTALE_KEYS = (

@@ -19,12 +19,11 @@ from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, P
 from llm_server.queue.replies import ReplyChannel
 from llm_server.scheduler.jobs import cost
 from llm_server.settings.model import Timeouts
-from llm_server.workers.caches import without_cache_counts
-from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted
-from llm_server.workers.parts import PartRelay
+from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
 from llm_server.workers.pausing import is_worth_keeping
 from llm_server.workers.relay import Relay, read_choices
 from llm_server.workers.served_backend import ServedBackend
+from llm_server.workers.whole_replies import PartRelay
 
 TOKENS_PER_CHARGE = 16
 SECONDS_TO_CLOSE_AFTER_END = 0.25

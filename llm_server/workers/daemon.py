@@ -10,19 +10,20 @@ import gevent
 from gevent.event import Event
 
 from llm_server.backends.ticks import TickedReads
-from llm_server.loops import start_loop
-from llm_server.memory import keep_memory_flat
-from llm_server.pacing import BYTES_PER_TURN, Limiter, Pacer
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
-from llm_server.queue import ownership, registry
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue import ownership
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.leader import FOR_THE_LEADER, Candidate
 from llm_server.queue.link import Link
 from llm_server.queue.messages import AdminOrder, Assignment, End, Failure, MessageKind, Payload
 from llm_server.queue.outbox import Call
+from llm_server.queue.ownership import Registry
 from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
+from llm_server.runtime.loops import start_loop
+from llm_server.runtime.memory import keep_memory_flat
+from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
 from llm_server.scheduler.events import Configured, Order
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.live import LiveSettings
@@ -50,13 +51,13 @@ class Daemon:
         self._link = Link(current.queue_url, current.timeouts.lease)
         self._instance_id = f"daemon-{instance_id or secrets.token_hex(4)}"
         self._batcher = ReplyBatcher(self._link)
-        self._registry = registry.Registry(self._link)
+        self._registry = Registry(self._link)
         self._backends: dict[str, ServedBackend] = {}
         self._runners: dict[bytes, JobRunner] = {}
         self._configured = Configured(current)
         self._candidate = Candidate(self._link, self._config_for_scheduler)
         self._pauser = Pauser(self._link, self._runners, lambda: self._candidate.leader)
-        self._pacer = Pacer(BYTES_PER_TURN)
+        self._pacer = Pacer(BYTES_PER_SLICE)
         self._ticks = TickedReads()
         self._counts = Limiter()
         self._changed = Event()
@@ -184,7 +185,7 @@ class Daemon:
             data = assignment.payload or self._link.take_blob(call_id.decode())
             if backend and backend.adapter:
                 with self._counts.place(assignment.backend, min(backend.facts.slots or 1, COUNTS_PER_BACKEND)):
-                    self._pacer.wait_for_turn(len(data))
+                    self._pacer.wait_for_slice(len(data))
                     payload = Payload.decode(data)
                     body = jsonio.loads(payload.body)
                     if not backend.awaits_load(body["model"]):

@@ -1,16 +1,22 @@
-"""Fits a request to its backend, and again if that refuses something which the proxy, not the client, put into it."""
+"""Fits a request to its backend and its person's cache, and again if the backend refuses what the proxy put in."""
 
+import hmac
 import re
+import secrets
 
-from llm_server.backends import overflow
 from llm_server.backends.base import Adapter
 from llm_server.backends.reading import without
+from llm_server.backends.too_long import CODE, sizes_in, too_long
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME
 from llm_server.queue.messages import Payload
-from llm_server.workers.caches import kept_apart
+
+# A backend has one daemon at a time, so nobody else needs this. A new daemon begins new caches.
+_SECRET = secrets.token_bytes(32)
+_SHOW_THE_CACHE = ("timings_per_token", "return_progress", "verbose")  # llama.cpp's
+_TELL_NOTHING = ("prompt_tokens", "completion_tokens", "total_tokens", "completion_tokens_details", "reasoning_tokens")
 
 MOST_AMENDMENTS = 4
 # What the proxy adds and a reply can do without, with the words by which engines refuse each.
@@ -28,10 +34,25 @@ _TOO_MUCH_MEDIA = re.compile(
 _LONGEST_REPLY = re.compile(r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most|or equal to|<=) `?(\d+)")
 
 
+def kept_apart(body: Json, salt: str, can_salt: bool) -> Json:
+    """The engine's salt cannot be worked out, even by one who knows the person and can reach the engine."""
+    if can_salt:
+        return body | {"cache_salt": hmac.digest(_SECRET, salt.encode(), "sha256")[:16].hex()}
+    return without(body, *_SHOW_THE_CACHE)
+
+
+def without_cache_counts(reply: Json) -> Json:
+    """A reply or an event. Engines have many names for cached tokens, and a price or a time shows them too."""
+    shown = without(reply, "timings", "__verbose")
+    if isinstance(usage := shown.get("usage"), dict):
+        return shown | {"usage": {name: count for name, count in usage.items() if name in _TELL_NOTHING}}
+    return shown
+
+
 def fitted(payload: Payload, body: Json, adapter: Adapter, context: int) -> Json:
     """The request to send first. Raises ApiError. `context` is 0 if it is unknown."""
     if adapter.cuts_prompts and 0 < context < payload.fewest_tokens:
-        raise overflow.too_long(payload.fewest_tokens, context, "That is its lowest possible count. Shorten it.")
+        raise too_long(payload.fewest_tokens, context, "That is its lowest possible count. Shorten it.")
     if context and payload.kind == "completion" and "max_tokens" in payload.chosen and payload.max_tokens is None:
         body["max_tokens"] = context
     if LIMIT_NAME in payload.chosen and "max_completion_tokens" in body:  # which some servers ignore
@@ -46,7 +67,7 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
         return {**body, "messages": messages} if messages != body["messages"] else None
     if error.status not in (400, 422):
         return None
-    if error.code == overflow.CODE:
+    if error.code == CODE:
         return _within_context(error, payload, body, adapter, context) if "max_tokens" in payload.chosen else None
     if "max_tokens" in payload.chosen and (longest := _LONGEST_REPLY.search(error.message)):
         return _limited(body, int(longest[1]))
@@ -63,12 +84,12 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
 
 
 def _within_context(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:
-    stated = overflow.sizes_in(error.message)
+    stated = sizes_in(error.message)
     context = min(filter(None, (context, stated.context)), default=0)
     prompt = stated.prompt or _count(adapter, payload, body)
     if prompt and context:
         if prompt >= context and not stated.prompt:
-            raise overflow.too_long(prompt, context, "Shorten it.", error)
+            raise too_long(prompt, context, "Shorten it.", error)
         return _limited(body, context - prompt)
     limit = max((body[field] for field in LENGTH_FIELDS if field in body), default=0)
     return _limited(body, min(limit, context - payload.prompt_tokens if context else limit) // 2)

@@ -9,15 +9,15 @@ import gevent
 
 from llm_server.backends.hosted import without_identity
 from llm_server.backends.transport import BackendBroke
-from llm_server.pacing import HUGE_BYTES, Pacer
 from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, Failure, MessageKind, Payload, Piece
 from llm_server.queue.replies import ReplyChannel
+from llm_server.runtime.pacing import HUGE_BYTES, Pacer
 from llm_server.settings.model import Timeouts
 from llm_server.workers.call import BackendCall
 from llm_server.workers.faults import BACKEND_FAULTS, failure_for
@@ -115,14 +115,14 @@ class JobRunner:
             self._channel.charge(self._call.cost(self._call.usage_so_far()))
 
     def _read(self, data: bytes, pacer: Pacer) -> None:
-        pacer.wait_for_turn(len(data))
+        pacer.wait_for_slice(len(data))
         payload = Payload.decode(data)
         del data  # each copy of a large body goes as soon as the next is made
         self._call.body, self._call.payload = jsonio.loads(payload.body), payload._replace(body=b"")
         if self._backend.config.is_hosted:
             self._call.body = without_identity(self._call.body)
         if len(payload.body) > HUGE_BYTES:
-            pacer.wait_for_turn(len(payload.body))  # encoding it again is a turn's work too
+            pacer.wait_for_slice(len(payload.body))  # encoding it again is a slice's work too
 
     def run(self, link: Link, payload: bytes, pacer: Pacer) -> None:
         try:

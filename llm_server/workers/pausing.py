@@ -6,12 +6,12 @@ from typing import Protocol
 
 from gevent.event import Event
 
-from llm_server.loops import start_loop
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import Failure, MessageKind, Payload
+from llm_server.runtime.loops import start_loop
 
 LOOK_SECONDS = 0.05
 REVIEW_SECONDS = 0.5

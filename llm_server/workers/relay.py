@@ -8,7 +8,7 @@ from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
-from llm_server.workers.caches import without_cache_counts
+from llm_server.workers.fitting import without_cache_counts
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
 _NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')

@@ -11,18 +11,17 @@ from llm_server.backends.base import Adapter, Description
 from llm_server.backends.hosted import transport_for
 from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import BackendUnreachable
-from llm_server.loops import start_loop
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.queue import ownership
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing
+from llm_server.runtime.loops import start_loop
 from llm_server.scheduler.backends import LoadState
 from llm_server.settings.model import Backend
-from llm_server.workers.checker import Checker
 from llm_server.workers.faults import describe_fault
-from llm_server.workers.health import Health
+from llm_server.workers.health import Checker, Health
 from llm_server.workers.pausing import WasteBudget
 from llm_server.workers.reasoning import ReasoningForms
 from llm_server.workers.slots import Slots
@@ -110,7 +109,7 @@ class ServedBackend:
     def _is_stopped(self) -> bool:
         return self.loading.is_stopped if self.loading else bool(self.config.start)
 
-    def check_afresh(self) -> bool:
+    def check_now(self) -> bool:
         """Checks an engine that has just been started or has loaded a model. Returns whether it is healthy."""
         if self._is_stopped:
             self._checker.forget()
@@ -253,8 +252,8 @@ class ServedBackend:
             return
         guess = " (a guess; set concurrent_gens)" if self._slots.are_guessed else ""
         log.info("Backend %s is %s%s: %s", self.config.label, state, guess, ", ".join(self._contexts()))
-        for doubt in self._description.doubts_about(self.config) if self._description else ():
-            log.warning("%s", doubt)
+        for warning in self._description.warnings_about(self.config) if self._description else ():
+            log.warning("%s", warning)
 
     def job_succeeded(self, model: str, seconds: float, tokens: int) -> None:
         self.health.request_succeeded(model)

@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from llm_server.backends.fastchat.templates import Conversation
-from llm_server.queue import redis_keys, registry
+from llm_server.queue import ownership, redis_keys
 from tests.backends.engines import FastChat
 from tests.front.dialects.chat_scripts import OVERFLOWS
 from tests.support.clients import content_of
@@ -94,8 +94,8 @@ def test_registration_is_off_until_a_key_is_set(proxy, worker):
 def test_the_number_of_workers_is_bounded(rig, worker):
     stack = rig.stack(daemons=0, registration_key=JOINING)
     wait_until(lambda: join(stack, f"{worker.url}/0").ok and is_known(stack, f"{worker.url}/0"))
-    statuses = [join(stack, f"{worker.url}/{number}").status_code for number in range(registry.MAX_WORKERS + 1)]
-    assert statuses == [200] * registry.MAX_WORKERS + [429]
+    statuses = [join(stack, f"{worker.url}/{number}").status_code for number in range(ownership.MAX_WORKERS + 1)]
+    assert statuses == [200] * ownership.MAX_WORKERS + [429]
 
 
 def test_a_registration_outlasts_redis_without_a_beat(rig, worker):

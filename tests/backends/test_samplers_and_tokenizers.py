@@ -3,10 +3,10 @@
 import pytest
 import requests
 
+from llm_server.api.textgen.request import read_samplers
 from llm_server.backends.openai.adapter import OpenAIAdapter
 from llm_server.backends.openai.profiles import PROFILES, UNKNOWN
 from llm_server.backends.transport import Transport
-from llm_server.front.dialects.textgen.request import read_samplers
 from llm_server.protocol.errors import ApiError
 from llm_server.settings.model import Backend
 from tests.support.real_engines import MODEL, bundled_engine, llama_server

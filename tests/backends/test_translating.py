@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm_server.backends.fastchat.templates import Conversation
-from llm_server.backends.translating.cumulative import GrowingText
+from llm_server.backends.translating.streams import GrowingText
 from llm_server.protocol.chat_template import ChatTemplate
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.frames import MAX_EMPTY_FRAMES, MAX_FRAME_BYTES, read_frames

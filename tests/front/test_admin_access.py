@@ -8,7 +8,7 @@ from multiprocessing import get_context
 import pytest
 import requests
 
-from llm_server.records.admin_key import admin_key
+from llm_server.accounts.records.admin_key import admin_key
 from llm_server.settings.model import Settings
 from tests.records.helpers import coming_from, verdict
 from tests.support.waiting import wait_until

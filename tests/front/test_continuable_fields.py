@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.front.inference.pauses import is_pausable
+from llm_server.gateway.continuation import is_pausable
 from llm_server.protocol.request import check_request
 
 

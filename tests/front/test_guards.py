@@ -34,7 +34,7 @@ PUBLIC = {
 }
 LIST_ROUTES = """
 from gevent import monkey; monkey.patch_all()
-import json, llm_server.front.server.gunicorn_worker, server
+import json, llm_server.server.gunicorn_worker, server
 rules = server.app.url_map.iter_rules()
 print(json.dumps([[method, rule.rule] for rule in rules for method in rule.methods - {"HEAD", "OPTIONS"}]))
 """

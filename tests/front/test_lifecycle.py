@@ -7,11 +7,11 @@ import time
 import gevent
 import pytest
 
-from llm_server.front.auth.caller import Caller
-from llm_server.front.inference.keep_alive import KeepAlive
-from llm_server.front.inference.lifecycle import Inference
-from llm_server.front.inference.prepare import prepare
-from llm_server.front.live_catalog import LiveCatalog
+from llm_server.accounts.caller import Caller
+from llm_server.gateway.attempt import KeepAlive
+from llm_server.gateway.inference import Inference
+from llm_server.gateway.live_catalog import LiveCatalog
+from llm_server.gateway.prepare import prepare
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage

@@ -8,7 +8,7 @@ from tests.support.waiting import free_port
 FRONT_WITH_A_NEW_ROW = """
 from gevent import monkey; monkey.patch_all()
 from llm_server.cli import main
-from llm_server.front.accounts import limits
+from llm_server.accounts import limits
 
 amounts = lambda caller, principal, settings: [(principal.account, 15)]
 row = limits.Kind("tokens_per_minute", "tokens", "minute", amounts, "too_fast", "{amount} tokens a minute.")

@@ -2,8 +2,8 @@
 
 import pytest
 
+from llm_server.accounts.records import redis_keys as records_keys
 from llm_server.queue import redis_keys as queue_keys
-from llm_server.records import redis_keys as records_keys
 from tests.records.helpers import ADMIN_KEY, admin, new_key, run, wait_for_verdict
 from tests.support.clients import events
 from tests.support.processes import RedisServer

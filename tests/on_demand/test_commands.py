@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from llm_server.settings.commands import program_of
 from llm_server.settings.document import ConfigError
 from llm_server.settings.loading import Source
+from llm_server.settings.values import program_of
 
 
 def parse(lines):

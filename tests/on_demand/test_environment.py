@@ -3,7 +3,7 @@
 import pytest
 
 from llm_server.settings.model import Settings, key_digest
-from llm_server.workers.on_demand.environment import engine_environment
+from llm_server.workers.on_demand.process import engine_environment
 from tests.support.on_demand import Journal
 from tests.support.serve import Serve
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from llm_server.front.inference.prompt_size import prefix_hashes, read_prompt
+from llm_server.gateway.prompt_size import prefix_hashes, read_prompt
 from llm_server.protocol.request import check_request
 from llm_server.queue import redis_keys
 from tests.support.real_engines import llama_server

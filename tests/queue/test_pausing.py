@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from llm_server.front.inference.pauses import MAX_PAUSES
+from llm_server.gateway.continuation import MAX_PAUSES
 from llm_server.queue import cluster
 from tests.support.clients import content_of, events, read_until, send_raw, text_of
 from tests.support.real_engines import llama_server

@@ -5,9 +5,9 @@ import io
 
 import pytest
 
+from llm_server.accounts.records.class_list import read_class_list
+from llm_server.accounts.records.validation import changed_terms
 from llm_server.protocol.errors import ApiError
-from llm_server.records.class_list import read_class_list
-from llm_server.records.validation import changed_terms
 from tests.records.helpers import run, run_json
 from tests.support.waiting import free_port
 

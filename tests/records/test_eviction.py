@@ -2,8 +2,8 @@
 
 import threading
 
+from llm_server.accounts.records import redis_keys as names
 from llm_server.queue import redis_keys as queue_names
-from llm_server.records import redis_keys as names
 from tests.records.helpers import day, verdict
 from tests.support.waiting import wait_until
 

@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 import pytest
 
-from llm_server.records import redis_keys as names
-from llm_server.records.validation import KEY_TERMS
+from llm_server.accounts.records import redis_keys as names
+from llm_server.accounts.records.validation import KEY_TERMS
 from llm_server.settings.model import Key
 from tests.records.helpers import (
     ADMIN_KEY,

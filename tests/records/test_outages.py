@@ -4,9 +4,9 @@ import signal
 
 import pytest
 
-from llm_server.records import ledger
-from llm_server.records import redis_keys as names
-from llm_server.records.store import Store
+from llm_server.accounts.records import ledger
+from llm_server.accounts.records import redis_keys as names
+from llm_server.accounts.records.store import Store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict, wait_for_verdict
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -104,7 +104,7 @@ def test_a_frozen_redis_holds_up_no_request_and_usage_counts_once(rig, records):
 
 def test_a_batch_that_is_sent_again_counts_once(records):
     store, row = Store(records.url, 5), (day(), ledger.Source("ann", "m"))
-    batch = ledger.Batch({row: [1, 2**40, 3, 0, 0]}, {(day(), "key:ann"): 5})
+    batch = ledger.UsageBatch({row: [1, 2**40, 3, 0, 0]}, {(day(), "key:ann"): 5})
     for writer, number in [("a", 1), ("a", 1), ("b", 1), ("a", 2), ("a", 1)]:
         ledger.add_batch(store, writer, number, batch)
     assert dict(ledger.read_usage(store)) == {row: [3, 3 * 2**40, 9, 0, 0]}

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from llm_server.records import ledger, migration, reports
-from llm_server.records import redis_keys as names
-from llm_server.records.store import RecordsUnavailable, Store
+from llm_server.accounts.records import ledger, migration, reports
+from llm_server.accounts.records import redis_keys as names
+from llm_server.accounts.records.store import RecordsUnavailable, Store
 from tests.records.helpers import ADMIN_KEY, admin, run, run_json
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -81,7 +81,7 @@ def test_a_report_is_the_sum_of_its_rows(shared_redis, old, new, period, by, fil
 
     migration.migrate(store)
     check()
-    ledger.add_batch(store, "front", 1, ledger.Batch(new, users=USERS))
+    ledger.add_batch(store, "front", 1, ledger.UsageBatch(new, users=USERS))
     rows += new.items()
     check()
     ledger.raise_to(store, old, {})  # as restoring a backup from before the upgrade does

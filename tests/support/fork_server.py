@@ -97,8 +97,8 @@ def _import_as_the_roles_do():
 
     import gunicorn.app.base  # noqa: F401
 
-    import llm_server.front.app
-    import llm_server.front.server.gunicorn_worker
+    import llm_server.app
+    import llm_server.server.gunicorn_worker
     import llm_server.workers.daemon  # noqa: F401
 
     gc.freeze()

@@ -7,7 +7,7 @@ import pytest
 import requests
 import yaml
 
-from llm_server.records import redis_keys
+from llm_server.accounts.records import redis_keys
 from tests.records.helpers import run
 from tests.support.processes import LLM_SERVER, Process, RedisServer
 from tests.support.waiting import free_port, wait_until

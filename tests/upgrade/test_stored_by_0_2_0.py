@@ -11,7 +11,7 @@ import shutil
 import pytest
 import yaml
 
-from llm_server.records.batches import ENTRIES
+from llm_server.tasks.batches.records import ENTRIES
 from tests.records.helpers import coming_from, new_key, run, verdict
 from tests.support.batches import chat_line, ended, lines_of, text_in, upload
 from tests.support.installs import REPOSITORY

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from llm_server.backends.base import Load
-from llm_server.workers.slot_search import FIRST_SLOTS, READ_SECONDS, SlotSearch
+from llm_server.workers.slots import FIRST_SLOTS, READ_SECONDS, SlotSearch
 from tests.support.waiting import wait_until
 
 READINGS = int(20 / READ_SECONDS)

@@ -7,8 +7,6 @@ from llm_server.backends.base import Adapter, Description
 from llm_server.backends.fastchat.templates import Conversation
 from llm_server.backends.reading import positive
 from llm_server.backends.translating import options
-from llm_server.backends.translating.chunks import ChunkWriter
-from llm_server.backends.translating.cumulative import GrowingText
 from llm_server.backends.translating.native import (
     GUESSED_CONTEXT,
     configured_template,
@@ -16,6 +14,7 @@ from llm_server.backends.translating.native import (
     embedding_reply,
     post_if_served,
 )
+from llm_server.backends.translating.streams import ChunkWriter, GrowingText
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.fastchat_errors import raise_if_failed

@@ -8,12 +8,12 @@ from typing import Any
 from llm_server.backends import residency
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
-from llm_server.backends.ollama.forced_call import ForcedCall
+from llm_server.backends.ollama.translate import ForcedCall
 from llm_server.backends.openai.fields import low_to_high
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.translating import options
-from llm_server.backends.translating.chunks import ChunkWriter
 from llm_server.backends.translating.native import embedding_reply
+from llm_server.backends.translating.streams import ChunkWriter
 from llm_server.backends.transport import BackendBroke, Transport
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error

@@ -7,8 +7,8 @@ from dataclasses import replace
 from llm_server.backends.base import Adapter, Description, Load
 from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
-from llm_server.backends.openai.limits import Limits
-from llm_server.backends.openai.listing import Listing
+from llm_server.backends.openai.discovery import Listing
+from llm_server.backends.openai.limits import EngineLimits
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
@@ -32,7 +32,7 @@ class OpenAIAdapter(Adapter):
         self.profile = profiles.UNKNOWN
         self._listing = Listing(transport)
         self._found: Description | None = None
-        self._limits: Limits | None = None
+        self._limits: EngineLimits | None = None
         self._kinds: dict[str, ModelKind | None] = {}
 
     def describe(self) -> Description:

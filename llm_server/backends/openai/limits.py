@@ -9,7 +9,7 @@ from llm_server.backends.reading import positive
 from llm_server.backends.transport import Transport
 
 
-class Limits(NamedTuple):
+class EngineLimits(NamedTuple):
     slots: int | None
     prompt: int | None  # far below the model's context, if KV memory is short
 
@@ -20,7 +20,7 @@ class Limits(NamedTuple):
         return replace(found, slots=self.slots)
 
 
-def sglang(transport: Transport) -> Limits:
+def sglang(transport: Transport) -> EngineLimits:
     """The slots are the admin's, over all ranks. Its "effective" figure is only the size of a pool."""
     info = optional(transport, "/server_info") or optional(transport, "/get_server_info")
-    return Limits(positive(info.get("max_running_requests")), positive(info.get("max_req_input_len")))
+    return EngineLimits(positive(info.get("max_running_requests")), positive(info.get("max_req_input_len")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llm_server.backends import residency
 from llm_server.backends.base import Description, Load
-from llm_server.backends.openai import checks, fields, guards, kinds, limits, load, tgi_errors, tokenize
+from llm_server.backends.openai import checks, discovery, fields, guards, limits, load, tgi_errors, tokenize
 from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
 from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
@@ -24,9 +24,9 @@ class Profile:
     info_key: str | None = None  # or a key that only its /info has
     check: Callable[[Transport, list[Json], Description], Description] = checks.listed_only
     checked_at: str | None = None  # in place of its model list, which is then read only once
-    read_limits: Callable[[Transport], limits.Limits] | None = None
+    read_limits: Callable[[Transport], limits.EngineLimits] | None = None
     guessed_slots: int = 4
-    kind_of: Callable[[Transport, Json], ModelKind | None] = kinds.unknown
+    kind_of: Callable[[Transport, Json], ModelKind | None] = discovery.unknown
     read_load: Callable[[Transport], Load | None] | None = None
 
     # What it is sent
@@ -60,7 +60,7 @@ PROFILES = (
         "vllm",
         owners=("vllm",),
         check=checks.vllm,
-        kind_of=kinds.vllm,
+        kind_of=discovery.vllm,
         read_load=load.vllm,
         sleeper=residency.VllmSleep,
         guessed_slots=32,
@@ -78,7 +78,7 @@ PROFILES = (
         owners=("sglang",),
         check=checks.sglang,
         read_limits=limits.sglang,
-        kind_of=kinds.sglang,
+        kind_of=discovery.sglang,
         read_load=load.sglang,
         guessed_slots=32,
         guard=guards.sglang,
@@ -94,7 +94,7 @@ PROFILES = (
         "llama.cpp",
         owners=("llamacpp",),
         check=checks.llama_cpp,
-        kind_of=kinds.llama_cpp,
+        kind_of=discovery.llama_cpp,
         guard=guards.llama_cpp,
         swapper=residency.LlamaCppRouter,
         translate=fields.for_llama_cpp,
@@ -122,8 +122,10 @@ PROFILES = (
         stops_after_hang_up=True,
         read_error=tgi_errors.read,
     ),
-    Profile("tei", info_key="max_client_batch_size", check=checks.tei, kind_of=kinds.tei, rerank=("/rerank", "texts")),
-    Profile("infinity", owners=("infinity",), kind_of=kinds.infinity),
+    Profile(
+        "tei", info_key="max_client_batch_size", check=checks.tei, kind_of=discovery.tei, rerank=("/rerank", "texts")
+    ),
+    Profile("infinity", owners=("infinity",), kind_of=discovery.infinity),
     Profile(
         "ollama",
         owners=("library",),

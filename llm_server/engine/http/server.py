@@ -20,7 +20,7 @@ from llm_server.engine.http.conversations import load_conversation
 from llm_server.engine.http.registration import Registration
 from llm_server.engine.http.service import Service
 from llm_server.engine.options import EngineOptions
-from llm_server.settings.placeholders import refuse_placeholder
+from llm_server.settings.values import refuse_placeholder
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Starts and stops engines as requests want them, and has models take turns where there is no room for all."""
+"""Starts and stops engines, and loads and unloads their models, as the scheduler orders."""

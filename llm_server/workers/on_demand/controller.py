@@ -8,16 +8,16 @@ from collections.abc import Mapping
 import gevent
 from gevent.event import Event
 
-from llm_server.loops import start_loop
 from llm_server.queue import ownership
-from llm_server.queue.errors import QueueUnavailable
+from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import AdminOrder
+from llm_server.runtime.loops import start_loop
 from llm_server.scheduler.events import Order, Resident
 from llm_server.settings.live import LiveSettings
 from llm_server.workers.on_demand.engine import Engine
-from llm_server.workers.on_demand.environment import engine_environment
 from llm_server.workers.on_demand.managed import ManagedBackend
+from llm_server.workers.on_demand.process import engine_environment
 from llm_server.workers.on_demand.started import Host
 from llm_server.workers.served_backend import ServedBackend
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from gevent.event import Event
 
-from llm_server.loops import start_loop
 from llm_server.queue.messages import AdminOrder
+from llm_server.runtime.loops import start_loop
 from llm_server.scheduler.events import Resident
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS

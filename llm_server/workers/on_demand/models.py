@@ -23,7 +23,7 @@ class SwappedModel(Loadable):
     def _load(self, seconds: float) -> None:
         with gevent.Timeout(seconds, TimeoutError):
             _swapper(self._backend).load(self._own_name)
-        self._backend.check_afresh()  # only now does it tell this model's slots and context
+        self._backend.check_now()  # only now does it tell this model's slots and context
 
     def _unload(self, seconds: float) -> None:
         with gevent.Timeout(seconds, TimeoutError):

@@ -1,15 +1,23 @@
-"""The process of an engine that the daemon has started."""
+"""An engine's process: its environment, the lock files that keep it alone on its devices, and its start and stop."""
 
+import fcntl
+import hashlib
 import logging
 import os
+import re
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import gevent
 
-from llm_server.reaper import STOP_COMMAND_SECONDS, Reaper
-from llm_server.settings.model import Backend
+from llm_server.runtime.reaper import STOP_COMMAND_SECONDS, Reaper
+from llm_server.settings.model import Backend, Settings, key_digest
+
+_OWN_NAME = re.compile("_?LLM_SERVER_(?!ENGINE_)")  # the bundled engine's are for an engine
+_GENERATED_KEY = re.compile(r"sk-llm-[0-9a-f]{48}|admin-[\w-]{43}")  # these are in no setting
+SHORTEST_PIECE = 5  # a shorter value, such as a device's number, may be in a secret by chance
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +25,66 @@ GRACE_SECONDS = 10  # between SIGTERM and SIGKILL
 KEPT_BYTES = 2**14
 KEPT_LINES = 30
 LONGEST_LINE = 400
+
+
+class Locks:
+    """A set of locks. The engine and its reaper inherit them, so they outlast a daemon until both are gone."""
+
+    def __init__(self, folder: Path, names: Iterable[str]) -> None:
+        """Raises OSError."""
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        paths = (folder / f"{hashlib.sha256(name.encode()).hexdigest()[:16]}.lock" for name in sorted(set(names)))
+        self.files = [os.open(path, os.O_RDWR | os.O_CREAT, 0o600) for path in paths]
+
+    def take(self) -> bool:
+        """All of them or none. Does not block."""
+        try:
+            for file in self.files:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.release()
+            return False
+        return True
+
+    def release(self) -> None:
+        for file in self.files:
+            fcntl.flock(file, fcntl.LOCK_UN)
+
+    def close(self) -> None:
+        self.release()
+        while self.files:
+            os.close(self.files.pop())
+
+
+def engine_environment(variables: Mapping[str, str], settings: Settings, own: Backend) -> dict[str, str]:
+    """It goes by values, so it also finds a secret's copy under a name that the config never reads."""
+    urls = [url for url in (settings.redis_url, settings.records_url) if url]
+    urls += [backend.backend_url for backend in settings.cluster if backend.id != own.id]
+    logins = [login for url in urls for login in re.findall("://([^/]+@)", url)]
+    queries = [value for url in urls for name, value in parse_qsl(url.partition("?")[2]) if not name.startswith("ssl_")]
+    passwords = [login.removesuffix("@").split(":", 1)[-1] for login in logins]
+    secrets = [*filter(None, _keys(settings, own)), *passwords, *queries]
+    whole = {*secrets, settings.redis_url, settings.records_url}
+    marks = [*logins, *(f"?{url.partition('?')[2]}" for url in urls if "?" in url)]  # however the URL was spelled
+
+    def is_secret(value: str) -> bool:
+        return value != own.api_key and bool(
+            value in whole
+            or any(mark in value for mark in marks)
+            or (len(value) >= SHORTEST_PIECE and any(value in secret for secret in secrets))
+            or key_digest(value) in settings.keys_by_digest
+            or _GENERATED_KEY.fullmatch(value)
+        )
+
+    return {name: value for name, value in variables.items() if not (_OWN_NAME.match(name) or is_secret(value.strip()))}
+
+
+def _keys(settings: Settings, own: Backend) -> Iterator[str | None]:
+    yield from settings.service_keys.values()
+    yield from (key.key for key in settings.keys)
+    yield from (backend.api_key for backend in settings.cluster if backend.id != own.id)
+    if settings.sign_on and settings.sign_on.oidc:
+        yield settings.sign_on.oidc.client_secret
 
 
 def longest_stop(config: Backend) -> float:

@@ -17,8 +17,7 @@ from llm_server.settings.model import Backend
 from llm_server.workers.faults import BACKEND_FAULTS
 from llm_server.workers.on_demand.engine import Engine
 from llm_server.workers.on_demand.loadable import LoadFailed, too_slow
-from llm_server.workers.on_demand.locks import Locks
-from llm_server.workers.on_demand.process import GRACE_SECONDS, EngineProcess, run_stop_command
+from llm_server.workers.on_demand.process import GRACE_SECONDS, EngineProcess, Locks, run_stop_command
 from llm_server.workers.served_backend import ServedBackend
 
 log = logging.getLogger(__name__)
@@ -112,7 +111,7 @@ class StartedEngine(Engine):
     def _woke(self, deadline: float) -> bool:
         with contextlib.suppress(*BACKEND_FAULTS), gevent.Timeout(deadline - time.monotonic(), TimeoutError):
             self._wake()
-            if self._backend.check_afresh():
+            if self._backend.check_now():
                 return True
         log.warning("Could not wake %s, so it is started again", self.label)
         self._stop_process()
@@ -130,7 +129,7 @@ class StartedEngine(Engine):
 
     def _is_ready(self) -> bool:
         assert self._process is not None
-        is_healthy = self._backend.check_afresh()
+        is_healthy = self._backend.check_now()
         if problem := self._process.exit_problem():
             raise LoadFailed(problem)
         if is_healthy:

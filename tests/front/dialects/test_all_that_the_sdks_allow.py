@@ -8,8 +8,8 @@ from anthropic.types.beta import BetaMessage, BetaMessageParam, BetaRawMessageSt
 from anthropic.types.beta.beta_system_message_param import BetaSystemMessageParam
 from openai.types.responses import ResponseInputItemParam, ResponseStreamEvent, ToolParam
 
-from llm_server.front.dialects.anthropic import request as messages
-from llm_server.front.dialects.responses import request as responses
+from llm_server.api.anthropic import request as messages
+from llm_server.api.responses import request as responses
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.request import check_request
 from tests.front.dialects.chat_scripts import SCHEMA, streams

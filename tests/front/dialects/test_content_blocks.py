@@ -7,17 +7,16 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llm_server.front.dialects.content_blocks.fitting import fit_to_context
 
-from llm_server.front.dialects.anthropic import request as anthropic
-from llm_server.front.dialects.anthropic.reply import MessageWriter, Prompt
-from llm_server.front.dialects.content_blocks.call_ids import CallIds
-from llm_server.front.dialects.content_blocks.parts import PartReader
-from llm_server.front.dialects.ollama import generate_context
-from llm_server.front.dialects.ollama import request as ollama
-from llm_server.front.dialects.responses import request as responses
-from llm_server.front.dialects.responses.reply import ReplyPlan, ResponseWriter
-from llm_server.front.dialects.responses.tools import Toolbox
+from llm_server.api.anthropic import request as anthropic
+from llm_server.api.anthropic.reply import MessageWriter, Prompt
+from llm_server.api.content_blocks.blocks import PartReader
+from llm_server.api.content_blocks.call_ids import CallIds
+from llm_server.api.ollama import generate_context
+from llm_server.api.ollama import request as ollama
+from llm_server.api.responses import request as responses
+from llm_server.api.responses.reply import ReplyPlan, ResponseWriter
+from llm_server.api.responses.tools import Toolbox
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.request import check_request
@@ -133,7 +132,7 @@ def replaced(body, path, value):
 
 def refusal(translate, body):
     try:
-        jsonio.dumps(check_request("chat", fit_to_context(translate(body), 4096), None, False).body)
+        jsonio.dumps(check_request("chat", translate(body), None, False).body)
     except ApiError as error:
         assert error.status == 400
         return error

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from llm_server.backends.slices import embed_in_slices
 from llm_server.backends.translating.native import embedding_reply
 from llm_server.protocol.errors import MalformedOutput
-from llm_server.workers.embeddings import relay_embeddings
+from llm_server.workers.whole_replies import relay_embeddings
 
 USAGE = {"prompt_tokens": 5, "total_tokens": 5}
 

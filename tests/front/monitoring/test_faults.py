@@ -48,7 +48,7 @@ def test_a_repeated_batch_counts_once_and_what_is_stored_is_bounded(tmp_path):
         tokens = {f"ip:{number}": number for number in range(1500)}
         requests = dict.fromkeys(tokens, 1) | {"ip:0": 9000}
         models = {f"model {number}": {"ok": 1} for number in range(300)}
-        batch = stats.Batch(models, {"ok": 300}, {"wait:longest": 5}, {("model 0", False): 1}, requests, tokens)
+        batch = stats.StatsBatch(models, {"ok": 300}, {"wait:longest": 5}, {("model 0", False): 1}, requests, tokens)
         for number in (1, 1, 2):
             stats.add(link, "sender", number, batch)
 

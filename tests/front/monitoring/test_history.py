@@ -196,7 +196,7 @@ def test_a_flood_of_one_outcome_is_bounded_and_pushes_out_no_other(tmp_path):
         link = ReadOnlyClient(redis.url, 10)
         entries = [("error", "the one"), *[("refused", "")] * (history.KEPT["refused"] + 500)]
         for _ in range(2):  # as after a lost confirmation
-            stats.add(link, "front", 1, stats.Batch({}, {}, {}, {}, {}, {}, entries))
+            stats.add(link, "front", 1, stats.StatsBatch({}, {}, {}, {}, {}, {}, entries))
         kept = [entry.data for entry in history.newest_first(link, list(history.KEPT), None, 0)]
         assert kept == [b""] * history.KEPT["refused"] + [b"the one"]
     finally:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llm_server.front.monitoring.markdown import MOST_AT_ONCE_PER_CLIENT, MOST_CHARACTERS
+from llm_server.pages.markdown import MOST_AT_ONCE_PER_CLIENT, MOST_CHARACTERS
 
 SETTINGS = {"trusted_proxies": ["127.0.0.1"]}
 COSTLY = "![" * (MOST_CHARACTERS // 2)

@@ -87,7 +87,7 @@ def test_a_page_is_confined_to_its_own_files(stack, route):
 
 
 def test_no_script_turns_text_into_markup():
-    scripts = list(files("llm_server.front").rglob("*.js"))
+    scripts = list(files("llm_server").rglob("*.js"))
     sinks = re.compile(r"innerHTML|outerHTML|insertAdjacentHTML|document\.write")
     assert scripts and [path.name for path in scripts if sinks.search(path.read_text("utf-8"))] == []
 

@@ -7,9 +7,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from llm_server.front.auth.identity import GroupsWithheld, identity_in_claims
-from llm_server.records.keys_and_bans import change_keys_and_bans
-from llm_server.records.store import Store
+from llm_server.accounts.identity import GroupsWithheld, identity_in_claims
+from llm_server.accounts.records.keys_and_bans import change_keys_and_bans
+from llm_server.accounts.records.store import Store
 from llm_server.settings.model import SignOn
 from tests.front.sign_on.people import OWN_PAGE, Person, Provider
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, verdict, wait_for_verdict

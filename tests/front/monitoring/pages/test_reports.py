@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from llm_server.records import ledger
-from llm_server.records.store import Store
+from llm_server.accounts.records import ledger
+from llm_server.accounts.records.store import Store
 from tests.front.monitoring.figures import ADMIN_KEY
 from tests.records.helpers import day
 from tests.support.browser import MARKUP, button, expect

@@ -1,0 +1,1 @@
+"""Who is calling and on what terms: keys, groups, people, bans and limits."""

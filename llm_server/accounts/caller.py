@@ -1,0 +1,171 @@
+"""Who is calling, and on what terms."""
+
+import dataclasses
+import functools
+import hashlib
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from llm_server.accounts.access import Address
+from llm_server.accounts.records.grants import Account, account
+from llm_server.accounts.records.owners import NameHolders, Owner, opaque_id
+from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.principal import Principal
+from llm_server.scheduler.cluster import spellings
+from llm_server.settings.model import Key, KeyLimits, Settings
+
+Environ = dict[str, Any]
+_NO_LIMITS = KeyLimits()
+
+
+@dataclass(frozen=True)
+class Caller:
+    id: str  # "key:NAME" or "ip:ADDRESS", as logs and reports name it
+    address: Address
+    key: Key | None
+    priority: int
+    weight: float
+    models: tuple[str, ...] | None  # globs; None allows all
+    limits: Mapping[str, int | None]  # of its account, by the names in KeyLimits
+    max_output_tokens: int | None
+    user: str = ""  # a hash of the user behind a per_user key
+    digest: str = dataclasses.field(default="", repr=False)  # the SHA-256 of the key
+    holder: str = ""  # of the key; see `holder_id`
+    token: str = dataclasses.field(default="", repr=False)  # a hash of what a client without a key sent as one
+    user_id: str = ""  # that user, or the key's owner, as the admin knows them
+    user_name: str = ""
+    user_email: str = ""
+    group: str | None = None
+    shares_cache: bool = False  # with its group
+    accounts: tuple[Account, ...] = ()  # what its tokens count against, the narrowest first
+    roster: Roster | None = dataclasses.field(default=None, repr=False, compare=False)
+    name_holders: NameHolders | None = dataclasses.field(default=None, repr=False, compare=False)  # None without a key
+
+    @functools.cached_property
+    def principal(self) -> Principal:
+        account_id = self.user_id if self.user_id and not self.user else self.id
+        person = opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
+        return Principal(f"group:{self.group}" if self.group else account_id, account_id, self.user, person)
+
+    @property
+    def owner(self) -> Owner:
+        """The owner of what it stores."""
+        return Owner(self.principal.account, self.principal.person)
+
+    @property
+    def owner_by_name(self) -> Owner:
+        """The owner that 0.2.0 gave what it stored. Others may have had the name, so see `owns`."""
+        return Owner(self.id, self.user)
+
+    def owns(self, owner: Owner, created: float) -> bool:
+        """Whether a thing that was stored for `owner` is this person's. May raise RecordsUnavailable."""
+        if owner == self.owner_by_name:
+            return self.name_holders is None or created >= self.name_holders.since(self.id, self.holder)
+        return owner == self.owner
+
+    @property
+    def user_limits(self) -> KeyLimits:
+        """The limits of the user behind a per_user key, which hold inside the key's own."""
+        return self.key.each_user.limits if self.key and self.user else _NO_LIMITS
+
+    @property
+    def ban_ids(self) -> tuple[str, ...]:
+        """A ban on any of these holds. A user who counts among their key's others still has an id of their own."""
+        return (*(entry.id for entry in self.accounts), *([user_id(self.key.name, self.user)] if self.key else ()))
+
+    @property
+    def may_overflow(self) -> bool:
+        return self.key is None or self.key.overflow
+
+    @property
+    def is_system(self) -> bool:
+        return self.key is not None and self.key.system
+
+    @property
+    def is_one_person(self) -> bool:
+        """Whether one human is surely behind it. People share addresses, and a front end's users share its key."""
+        return self.key is not None and (not self.key.per_user or bool(self.user))
+
+    def may_use(self, model: str) -> bool:
+        if self.models is None:
+            return True
+        return any(name in spellings(model) or fnmatchcase(model, name) for name in self.models)
+
+    def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
+        """Acting for a user of its front end. The first that is named stands: a header's, else the body's."""
+        if not user or not isinstance(user, str) or self.user or self.key is None or not self.key.per_user:
+            return self
+        digest = user_digest(user)
+        return self.as_hashed_user(digest, shown(name) or shown(email) or shown(user) or digest, shown(email))
+
+    def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
+        if not user or self.key is None or not self.key.per_user:
+            return self
+        person, each_user = user_id(self.key.name, user), self.key.each_user
+        if self.roster and not self.roster.has_room_for(self.key, user):
+            person, name, email = user_id(self.key.name, OTHERS), OTHERS_NAME, ""
+        return dataclasses.replace(
+            self,
+            user=user,
+            user_id=person,
+            user_name=name,
+            user_email=email,
+            accounts=(account(person, each_user), *self.accounts),
+            max_output_tokens=min(
+                filter(None, (self.max_output_tokens, each_user.limits.max_output_tokens)), default=None
+            ),
+        )
+
+    def stored(self) -> Json:
+        """What `Identifier.restore` needs, for work that outlasts its request."""
+        return {
+            "digest": self.digest,
+            "token": self.token,
+            "address": str(self.address),
+            "user": [self.user, self.user_name, self.user_email],
+        }
+
+
+def user_digest(user: str) -> str:
+    return hashlib.sha256(user.encode("utf-8", "replace")).hexdigest()[:16]
+
+
+def bearer_token(authorization: str) -> str:
+    """Empty if the header has another scheme."""
+    scheme, _, token = authorization.partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
+def key_in_headers(environ: Environ) -> str | None:
+    return bearer_token(environ.get("HTTP_AUTHORIZATION", "")) or environ.get("HTTP_X_API_KEY") or None
+
+
+def header_text(environ: Environ, name: str) -> str:
+    """A header as text. WSGI hands over its bytes as Latin-1, and senders write UTF-8."""
+    value: str = environ.get("HTTP_" + name.upper().replace("-", "_"), "")
+    return value.encode("latin-1").decode("utf-8", "replace")
+
+
+def is_trusted(address: Address, settings: Settings) -> bool:
+    return any(address in network for network in settings.trusted_networks)
+
+
+@functools.lru_cache(maxsize=4096)
+def parse_address(text: str) -> Address | None:
+    """An IP address, without the port that some proxies add. None for anything else."""
+    host = text[1:].partition("]")[0] if text.startswith("[") else text.split(":")[0] if text.count(":") == 1 else text
+    try:
+        address = ipaddress.ip_address(host.partition("%")[0])
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+@functools.lru_cache(maxsize=4096)
+def address_id(address: Address) -> str:
+    """The id of a client that has no key. One IPv6 subscriber has a whole /64."""
+    return f"ip:{address if address.version == 4 else ipaddress.ip_network((address, 64), strict=False)}"

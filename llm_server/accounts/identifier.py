@@ -1,0 +1,138 @@
+"""Finds out who is calling, from a request's headers."""
+
+import dataclasses
+import ipaddress
+import logging
+from typing import Any
+from urllib.parse import unquote
+
+from llm_server.accounts.access import Access, Address
+from llm_server.accounts.caller import (
+    Caller,
+    Environ,
+    address_id,
+    header_text,
+    is_trusted,
+    key_in_headers,
+    parse_address,
+)
+from llm_server.accounts.records.grants import Account, Grant
+from llm_server.accounts.records.owners import NameHolders, holder_id, opaque_id
+from llm_server.accounts.roster import Roster
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.settings.model import LOWEST_PRIORITY, KeyLimits, Settings, key_digest
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
+
+
+class Identifier:
+    def __init__(self, access: Access, name_holders: NameHolders) -> None:
+        self.access = access
+        self._name_holders = name_holders
+        self._has_warned_of_forwarding = False
+
+    def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
+        """The caller that the headers name, or ApiError. `offered_key` is for protocols that carry it elsewhere."""
+        secret = offered_key or key_in_headers(environ)
+        caller = self._named_in(environ, settings, self.access.find_key(secret, settings))
+        self.access.confirm(caller, settings)
+        if secret and caller.key is None:
+            caller = dataclasses.replace(caller, token=opaque_id("token", secret))
+        if (asked := environ.get("HTTP_X_PRIORITY")) is not None:
+            caller = dataclasses.replace(caller, priority=min(caller.priority, _read_priority(asked)))
+        return caller
+
+    def presented(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
+        """Whom the headers name, even with a key that no longer works. It is for the log, and lets nobody in."""
+        return self._named_in(environ, settings, key_digest(offered_key or key_in_headers(environ) or ""))
+
+    def restore(self, stored: Json, settings: Settings) -> Caller:
+        """The caller that `Caller.stored` described, on today's terms. Raises ApiError if they are now refused."""
+        caller = self._holder_of(stored["digest"], parse_address(stored["address"]) or _LOOPBACK, settings)
+        if stored["digest"] and not caller.digest:
+            self.access.require_records(settings)
+            caller = dataclasses.replace(caller, digest=stored["digest"])
+        if token := stored.get("token"):
+            caller = dataclasses.replace(caller, token=token)
+        caller = caller.as_hashed_user(*stored["user"])
+        self.access.confirm(caller, settings)
+        return caller
+
+    def _named_in(self, environ: Environ, settings: Settings, digest: str) -> Caller:
+        caller = self._holder_of(digest, self.address_of(environ, settings), settings)
+        if not (user := environ.get("HTTP_X_OPENWEBUI_USER_ID")):
+            return caller
+        name = unquote(header_text(environ, "X-OpenWebUI-User-Name"))
+        return caller.as_user(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
+
+    def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
+        grant = self.access.grants(settings).of_key(digest) if digest else None
+        return (
+            _key_holder(grant, digest, address, settings, self.access.roster, self._name_holders)
+            if grant
+            else _anonymous(address, settings)
+        )
+
+    def requires_key(self, settings: Settings) -> bool:
+        return self.access.requires_key(settings)
+
+    def anonymous(self, environ: Environ, settings: Settings) -> Caller:
+        """Whoever this is, known by address alone and granted nothing."""
+        return _anonymous(self.address_of(environ, settings), settings)
+
+    def address_of(self, environ: Environ, settings: Settings) -> Address:
+        address = parse_address(environ.get("REMOTE_ADDR") or "") or _LOOPBACK
+        forwarded = environ.get("HTTP_X_FORWARDED_FOR")
+        if not forwarded:
+            return address
+        if not is_trusted(address, settings) and not self._has_warned_of_forwarding:
+            self._has_warned_of_forwarding = True
+            log.warning("Ignoring X-Forwarded-For from %s. If it is your proxy, add it to trusted_proxies.", address)
+        for hop in reversed(forwarded.split(",")):
+            if not is_trusted(address, settings) or (earlier := parse_address(hop.strip()[:64])) is None:
+                break
+            address = earlier
+        return address
+
+
+def _read_priority(text: str) -> int:
+    try:
+        return max(LOWEST_PRIORITY, int(text))
+    except ValueError:
+        raise ApiError(400, "The X-Priority header must be a whole number, such as -1.", "invalid_value") from None
+
+
+def _anonymous(address: Address, settings: Settings) -> Caller:
+    client, limits = address_id(address), _limits_per_ip(settings)
+    accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
+    return Caller(
+        client, address, None, 0, 1, settings.anonymous_models, limits, limits["max_output_tokens"], accounts=accounts
+    )
+
+
+def _key_holder(
+    grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster, name_holders: NameHolders
+) -> Caller:
+    key, owner = grant.key, grant.owner
+    limits = dict.fromkeys(KeyLimits.model_fields) if key.system else _limits_per_ip(settings)
+    limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
+    fields: dict[str, Any] = {"limits": limits, "max_output_tokens": limits["max_output_tokens"]}
+    if owner:
+        fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
+    fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}
+    fields |= {"holder": holder_id(digest, owner.id if owner else None), "name_holders": name_holders}
+    fields["shares_cache"] = grant.group is not None and grant.group.share_cache
+    return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
+
+
+def _limits_per_ip(settings: Settings) -> dict[str, Any]:
+    limits = settings.limits
+    return {
+        "simultaneous_requests": limits.simultaneous_requests_per_ip,
+        "queued_requests": limits.queued_requests_per_ip,
+        "requests_per_minute": limits.requests_per_minute,
+        "max_output_tokens": limits.max_output_tokens,
+    }

@@ -1,0 +1,1 @@
+"""The records: keys, groups, people, bans and usage, as Redis keeps them."""

@@ -1,0 +1,69 @@
+"""What an admin does with managed groups. Mistakes raise ApiError."""
+
+import dataclasses
+from collections.abc import Callable
+
+from llm_server.accounts.records import periods
+from llm_server.accounts.records.keys_and_bans import KeysAndBans, ManagedGroup, change_keys_and_bans
+from llm_server.accounts.records.listings import Listings
+from llm_server.accounts.records.store import Store
+from llm_server.accounts.records.validation import GROUP_TERMS, UnknownName, changed_terms, check_name
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.settings.model import Settings
+
+
+class Groups:
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self._store = store
+        self._settings = settings
+        self._configured = {group.name for group in settings.groups}
+
+    def add(self, name: object, asked: Json) -> Json:
+        made = ManagedGroup(check_name(name), periods.timestamp(), 1, changed_terms({}, asked, GROUP_TERMS))
+
+        def add_one(stored: KeysAndBans) -> KeysAndBans:
+            if made.name in self._configured or made.name in stored.groups:
+                raise ApiError(409, f"A group already has the name {made.name!r}.", "name_taken", param="name")
+            return stored.with_groups([made])
+
+        return self._change(made.name, add_one)
+
+    def update(self, name: str, changes: Json) -> Json:
+        def update_one(stored: KeysAndBans) -> KeysAndBans:
+            group = self._find(stored, name)
+            terms = changed_terms(group.terms, changes, GROUP_TERMS)
+            return stored.with_groups([dataclasses.replace(group, terms=terms, version=group.version + 1)])
+
+        return self._change(name, update_one)
+
+    def remove(self, name: str) -> Json:
+        def remove_one(stored: KeysAndBans) -> KeysAndBans:
+            self._find(stored, name)
+            keys = [key.name for key in self._settings.keys if key.group == name]
+            keys += [key.name for key in stored.keys.values() if not key.revoked and key.terms.get("group") == name]
+            if keys:
+                problem = f"The group {name!r} still has keys, such as {keys[0]!r}"
+                raise ApiError(409, f"{problem}. Revoke them, or move them to another group.", "in_use")
+            if self._settings.sign_on and name in self._settings.sign_on.groups.values():
+                raise ApiError(409, f"sign_on.groups in the config file names {name!r}. Remove it there.", "in_use")
+            return dataclasses.replace(stored, groups={n: group for n, group in stored.groups.items() if n != name})
+
+        return self._change(name, remove_one)
+
+    def _find(self, stored: KeysAndBans, name: str) -> ManagedGroup:
+        if name in self._configured:
+            raise ApiError(409, f"The group {name!r} is in the config file. Change or remove it there.", "in_config")
+        if name not in stored.groups:
+            raise no_such_group(name)
+        return stored.groups[name]
+
+    def _change(self, name: str, change: Callable[[KeysAndBans], KeysAndBans]) -> Json:
+        """Describes the group as it is now, or as it last was."""
+        before, after = change_keys_and_bans(self._store, change)
+        listed = Listings(self._store, self._settings, after if name in after.groups else before).describe_groups()
+        return next(entry for entry in listed if entry["name"] == name)
+
+
+def no_such_group(name: str) -> ApiError:
+    return UnknownName(f"No group is named {name[:200]!r}. Add it first, or correct the name.", "groups list", "group")

@@ -1,0 +1,50 @@
+"""The users behind per_user keys: their ids, their names, and the bound on how many one key can name."""
+
+import collections
+from collections.abc import Iterable
+
+from llm_server.accounts.records import periods
+from llm_server.settings.model import Key
+
+OTHERS = "others"  # in place of a hash: everyone beyond max_users
+OTHERS_NAME = "(further users)"
+LONGEST_NAME = 100
+
+
+def user_id(key_name: str, user: str) -> str:
+    return f"user:{key_name}/{user}"
+
+
+def shown(text: str) -> str:
+    """A name from outside, fit for one line of a page, a log or a table."""
+    printable = "".join(letter if letter.isprintable() else " " for letter in text[:LONGEST_NAME])
+    return " ".join(printable.split())
+
+
+class Roster:
+    """The users that each key has named this month, on this front or, a second later, on any."""
+
+    def __init__(self) -> None:
+        self._month = ""
+        self._users: dict[str, set[str]] = collections.defaultdict(set)  # key name -> hashes
+
+    def has_room_for(self, key: Key, user: str) -> bool:
+        """Takes a place for the user, if they have none and one is free."""
+        users = self._this_month()[key.name]
+        if len(users) < key.max_users:
+            users.add(user)
+        return user in users
+
+    def learn(self, accounts: Iterable[str]) -> None:
+        """Takes note of the users among accounts that the records have counted this month."""
+        users = self._this_month()
+        for account in accounts:
+            key, _, user = account.removeprefix("user:").rpartition("/")
+            if account.startswith("user:") and key and user != OTHERS:
+                users[key].add(user)
+
+    def _this_month(self) -> dict[str, set[str]]:
+        if (month := periods.current()[1]) != self._month:
+            self._month = month
+            self._users.clear()
+        return self._users

@@ -1,0 +1,198 @@
+"""The admin's routes for keys, groups, people, bans and usage, and the route that shows callers their own use."""
+
+import contextlib
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from flask import Blueprint, Response, request
+
+from llm_server.accounts.records import reports
+from llm_server.accounts.records.bans import Bans
+from llm_server.accounts.records.class_list import ClassList, read_class_list
+from llm_server.accounts.records.groups import Groups
+from llm_server.accounts.records.keyring import Keyring
+from llm_server.accounts.records.listings import Listings
+from llm_server.accounts.records.slices import in_slices
+from llm_server.accounts.records.store import RecordsUnavailable, Store
+from llm_server.accounts.records.validation import refuse_unknown
+from llm_server.accounts.records.warnings import warnings_about
+from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.gateway.records_sync import RecordsSync
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import bad_field
+from llm_server.protocol.fields import optional, parse_object, required
+from llm_server.protocol.jsonio import Json
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.server.context import current_context
+from llm_server.server.responses import forbid_caching, json_response
+from llm_server.settings.model import MEGABYTE, Settings
+from llm_server.telemetry.usage import allowance
+
+LARGEST_BODY = 4 * MEGABYTE
+T = TypeVar("T")
+
+own = Blueprint("own_usage", __name__)
+admin = admin_blueprint("accounts")
+own.after_request(forbid_caching)
+
+
+@own.get("/v1/usage")
+def own_usage() -> Response:
+    context, records = current_context(), _records()
+    caller = context.caller
+    if not records.has_read.is_set():
+        raise RecordsUnavailable
+    key = caller.key
+    body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
+    if caller.user_id or caller.group:
+        body |= {"user": caller.user_name or None, "group": caller.group}
+    body |= allowance(caller.accounts, records.usage)
+    return json_response(body)
+
+
+@admin.get("/keys")
+def list_keys() -> Response:
+    return _listing("keys", _open(Listings).describe_keys())
+
+
+@admin.post("/keys")
+def add_keys() -> Response:
+    body = _body()
+    name, names = optional(body, "name", str), optional(body, "names", list)
+    text = optional(body, "class_list", str)
+    if [name, names, text].count(None) != 2:
+        raise bad_field("name", "or 'names' or 'class_list' is required, and only one of them")
+    names = [name] if names is None else names
+    listed = ClassList([(each, {}) for each in names], []) if text is None else read_class_list(text)
+    terms = {field: value for field, value in body.items() if field not in ("name", "names", "class_list")}
+    made = _open(Keyring).add(listed.keys, terms)
+    return _applied({"keys": made, "warnings": listed.warnings + _warnings(made)}, 201)
+
+
+@admin.patch("/keys/<path:name>")
+def update_key(name: str) -> Response:
+    changed = _open(Keyring).update([name], _body(), exact=True)
+    return _applied(changed[0] | {"warnings": _warnings(changed)})
+
+
+@admin.delete("/keys/<path:name>")
+def revoke_key(name: str) -> Response:
+    return _applied(_open(Keyring).revoke([name], exact=True)[0])
+
+
+@admin.patch("/keys")
+def update_keys() -> Response:
+    names, group = _selection()
+    changed = _open(Keyring).update(names, _body(), group)
+    return _applied({"keys": changed, "warnings": _warnings(changed)})
+
+
+@admin.delete("/keys")
+def revoke_keys() -> Response:
+    return _applied({"keys": _open(Keyring).revoke(*_selection())})
+
+
+@admin.get("/groups")
+def list_groups() -> Response:
+    return _listing("groups", _open(Listings).describe_groups())
+
+
+@admin.post("/groups")
+def add_group() -> Response:
+    terms = _body()
+    made = _open(Groups).add(terms.pop("name", None), terms)
+    return _applied(made | {"warnings": _warnings([made])}, 201)
+
+
+@admin.patch("/groups/<path:name>")
+def update_group(name: str) -> Response:
+    changed = _open(Groups).update(name, _body())
+    return _applied(changed | {"warnings": _warnings([changed])})
+
+
+@admin.delete("/groups/<path:name>")
+def remove_group(name: str) -> Response:
+    return _applied(_open(Groups).remove(name))
+
+
+@admin.get("/users")
+def list_users() -> Response:
+    return _listing("users", _open(Listings).describe_users())
+
+
+@admin.get("/bans")
+def list_bans() -> Response:
+    return json_response({"bans": _open(Bans).listed()})
+
+
+@admin.post("/bans")
+def add_ban() -> Response:
+    body = _body()
+    refuse_unknown(body, "client", "reason")
+    ban = _open(Bans).add(required(body, "client", str), optional(body, "reason", str) or "")
+    with contextlib.suppress(QueueUnavailable):  # each front also ends them as it learns of the ban
+        current_context().gateway.cancel(None, "The admin has banned you.", client=ban["client"])
+    return _applied(ban, 201)
+
+
+@admin.delete("/bans")
+def lift_ban() -> Response:
+    return _applied(_open(Bans).lift(required(request.args.to_dict(), "client", str)))
+
+
+@admin.get("/usage")
+def usage() -> Response:
+    asked = request.args.to_dict()
+    refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "format")
+    by = asked["by"].split(",") if "by" in asked else reports.DEFAULT_COLUMNS
+    asked = {name: text for name, text in asked.items() if text}
+    if not re.fullmatch("[0-9]{1,9}", asked.get("limit", "1")):
+        raise bad_field("limit", "must be a whole number")
+    if asked.get("format") not in (None, "json", "csv"):
+        raise bad_field("format", "must be json or csv")
+    filters = {name: asked[name] for name in reports.FILTERS if name in asked}
+    limit = int(asked["limit"]) if "limit" in asked else None
+    records = _records()
+    records.sync()
+    report = reports.report(
+        records.store, asked.get("since"), asked.get("until"), by, filters, asked.get("sort"), limit
+    )
+    if asked.get("format") != "csv":
+        return json_response(report.as_json())
+    disposition = f'attachment; filename="usage-{report.since}-to-{report.until}.csv"'
+    return Response(report.as_csv(), mimetype="text/csv", headers={"Content-Disposition": disposition})
+
+
+def _records() -> RecordsSync:
+    return current_context().gateway.records
+
+
+def _open(part: Callable[[Store, Settings], T]) -> T:
+    return part(_records().store, current_context().settings)
+
+
+def _selection() -> tuple[list[str], str | None]:
+    refuse_unknown(request.args.to_dict(), "name", "group")
+    return request.args.getlist("name"), request.args.get("group")
+
+
+def _warnings(changed: list[Json]) -> list[str]:
+    context = current_context()
+    return warnings_about(changed, context.settings, context.gateway.catalog.models)
+
+
+def _listing(what: str, entries: list[Json]) -> Response:
+    """Answers with a list. It encodes an entry at a time, since 10,000 at once would hold up every stream."""
+    encoded = b",".join(map(jsonio.dumps, in_slices(entries)))
+    return Response(b'{"%s":[%s]}' % (what.encode(), encoded), mimetype="application/json")
+
+
+def _body() -> Json:
+    return parse_object(current_context().read_body(None, LARGEST_BODY))
+
+
+def _applied(result: Json, status: int = 200) -> Response:
+    """Answers a change, once it is in force on this front."""
+    _records().sync()
+    return json_response(result, status)

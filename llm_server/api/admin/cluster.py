@@ -1,0 +1,74 @@
+"""The admin's routes for live state: look at it, drain, load or unload a backend, cancel a request."""
+
+import contextlib
+import re
+
+from flask import Response
+
+from llm_server.accounts.records.keys_and_bans import change_keys_and_bans
+from llm_server.accounts.records.store import RecordsUnavailable
+from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.api.admin.overview import add_names, overview
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional, parse_object
+from llm_server.queue import cluster
+from llm_server.queue.messages import AdminAction, AdminOrder
+from llm_server.server.context import current_context
+from llm_server.server.responses import json_response
+
+LARGEST_ORDER_BYTES = 4096
+
+routes = admin_blueprint("cluster")
+
+
+@routes.get("/overview")
+def show_overview() -> Response:
+    gateway = current_context().gateway
+    return json_response(add_names(overview(gateway.link), gateway.records.names_of))
+
+
+@routes.post("/backends/<backend_id>/<any(drain, resume):action>")
+def switch_backend(backend_id: str, action: str) -> Response:
+    """Drains or resumes a backend. That outlasts a restart, unless the records are away, which `saved` shows."""
+    gateway, drained, saved = current_context().gateway, action == "drain", False
+    if not cluster.set_drained(gateway.link, backend_id, drained):
+        raise _no_such_backend(backend_id)
+    with contextlib.suppress(RecordsUnavailable):
+        change_keys_and_bans(gateway.records.store, lambda stored: stored.with_drained([backend_id], drained))
+        saved = True
+        gateway.records.sync()
+    return json_response({"id": backend_id, "drained": drained} | ({} if saved else {"saved": False}))
+
+
+@routes.post("/backends/<backend_id>/<any(load, unload):action>")
+def order_backend(backend_id: str, action: AdminAction) -> Response:
+    """Loads or unloads a backend. Its daemon does so once running replies allow it, so the answer is 202."""
+    link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
+    model = optional(parse_object(body or b"{}"), "model", str)
+    backend = next((each for each in cluster.snapshot(link).backends if each.id == backend_id), None)
+    if backend is None:
+        raise _no_such_backend(backend_id)
+    if model is not None and model not in backend.contexts:
+        raise ApiError(404, f"This backend has no model {model[:200]!r}.", "model_not_found", param="model")
+    if not backend.loads:
+        message = "This backend is not loaded on demand. Give it `start`, `devices` or `max_loaded_models`."
+        raise ApiError(409, message, "not_on_demand")
+    if model is None and action == "load" and backend.loads[0].model is not None:
+        raise ApiError(409, 'This backend swaps its models itself. Name one: {"model": NAME}.', "model_required")
+    if not backend.up or not cluster.send_order(link, AdminOrder(backend_id, action, model)):
+        raise ApiError(409, f"This backend is down: {backend.last_error}", "backend_down")
+    return json_response({"id": backend_id, "action": action}, 202)
+
+
+def _no_such_backend(backend_id: str) -> ApiError:
+    message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
+    return ApiError(404, message, "backend_not_found")
+
+
+@routes.post("/requests/<request_id>/cancel")
+def cancel_request(request_id: str) -> Response:
+    """Cancels a request. Only its own front knows whether it is still open, so the answer is 202 either way."""
+    if not re.fullmatch("[0-9a-f]{24}", request_id):
+        raise ApiError(400, "A request's id is 24 hex digits, as in its X-Request-Id header.", "invalid_value")
+    current_context().gateway.cancel(None, "The admin cancelled this request.", request=request_id)
+    return json_response({"id": request_id}, 202)

@@ -1,0 +1,68 @@
+"""Routes about the service itself: liveness, readiness, and a caller's place in line."""
+
+from flask import Blueprint, Response
+
+from llm_server.gateway import refusals
+from llm_server.gateway.catalog import Catalog
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.queue import cluster
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.wire import StoredJob
+from llm_server.server.context import current_context
+from llm_server.server.guards import public
+from llm_server.server.responses import json_response
+
+routes = Blueprint("health", __name__)
+
+
+@routes.get("/health")
+@public
+def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+@routes.get("/ready")
+@public
+def ready() -> Response:
+    gateway = current_context().gateway
+    if gateway.is_draining:
+        raise ApiError(503, "This front is shutting down.", "shutting_down", retry_after=1)
+    if not gateway.link.has_lease:
+        raise refusals.queue_unavailable(QueueUnavailable())
+    gateway.identifier.access.require_records(gateway.settings.current)
+    if not gateway.catalog.can_serve:
+        raise ApiError(503, "No backend is available.", "no_backend", retry_after=2)
+    return json_response({"status": "ready"})
+
+
+@routes.get("/v1/queue/epoch")
+def queue_epoch() -> Response:
+    """Lets a daemon see that one of its backends is a front of its own queue."""
+    return json_response({"object": "queue_epoch", "epoch": cluster.epoch(current_context().gateway.link)})
+
+
+@routes.get("/v1/queue")
+def own_requests() -> Response:
+    context = current_context()
+    caller, gateway = context.caller, context.gateway
+    context.count_poll()
+    principal = caller.principal
+    jobs = cluster.waiting_jobs(gateway.link, principal.user_scope)
+    own = [each for each in jobs if each.job.principal.person == principal.person]
+    waiting = [_place_of(job, position, gateway.catalog) for job, position in cluster.with_positions(gateway.link, own)]
+    return json_response({"object": "list", "data": waiting})
+
+
+def _place_of(stored: StoredJob, position: int, catalog: Catalog) -> Json:
+    model = stored.job.requirements.model
+    is_down = not any(backend.serves(model) for backend in catalog.listing(model))
+    state = "loading" if catalog.seconds_until_loaded(model) else "paused" if stored.job.paused_on else "queued"
+    return {
+        "id": stored.job.request,
+        "model": model,
+        "state": "down" if is_down else state,
+        "position": None if is_down else position,
+        "estimated_wait": None if is_down else round(catalog.estimated_wait(model, position), 1),
+        "waited": round(stored.seconds, 1),
+    }

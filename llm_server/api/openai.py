@@ -1,0 +1,98 @@
+"""OpenAI's API. It is the inside form, so events pass as bytes."""
+
+from flask import Blueprint, Response, request
+
+from llm_server.api.anthropic import models as anthropic
+from llm_server.api.textgen.request import read_completion
+from llm_server.gateway.attempt import KeepAlive
+from llm_server.gateway.catalog import unknown_model
+from llm_server.gateway.inference import Inference
+from llm_server.protocol import sse
+from llm_server.protocol.endpoints import ENDPOINTS
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.request import Kind
+from llm_server.server.context import RequestContext, current_context
+from llm_server.server.responses import json_response, parts_response, place_comment, stream_response
+
+routes = Blueprint("openai", __name__)
+
+
+class OpenAIStream:
+    def __init__(self, inference: Inference) -> None:
+        self._inference = inference
+
+    def events(self, events: bytes) -> bytes:
+        return events
+
+    def keep_alive(self, keep_alive: KeepAlive) -> bytes:
+        return place_comment(keep_alive)
+
+    def end(self) -> bytes:
+        wants_usage = self._inference.prepared.request.wants_usage
+        return sse.event(self._inference.usage_chunk()) + sse.DONE if wants_usage else sse.DONE
+
+    def error(self, error: ApiError) -> bytes:
+        return sse.event(error.openai_body())
+
+
+def generate(kind: Kind) -> Response:
+    context = current_context()
+    inference = _open(context, kind)
+    if not ENDPOINTS[kind].generates_text:
+        return parts_response(context, inference)
+    if inference.prepared.request.stream:
+        return stream_response(inference, OpenAIStream(inference))
+    return json_response(inference.reply())
+
+
+def _open(context: RequestContext, kind: Kind) -> Inference:
+    """Apart from the view, so that the parsed body is gone while the request waits."""
+    if ENDPOINTS[kind].is_multipart:
+        fields, uploads = context.form(ENDPOINTS[kind].input_field)
+        return context.open(kind, fields, uploads=uploads)
+    body = context.json()
+    if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
+        body = read_completion(body)
+    return context.open(kind, body)
+
+
+for _kind, _endpoint in ENDPOINTS.items():
+    for _path in (_endpoint.path, *_endpoint.other_paths):
+        routes.add_url_rule(_path, _path.replace("/", "_"), generate, methods=["POST"], defaults={"kind": _kind})
+
+
+@routes.get("/v1/models")
+@routes.get("/v1/model/list")  # TabbyAPI
+def list_models() -> Response:
+    context = current_context()
+    names = context.gateway.catalog.names_for(context.caller, context.settings)
+    entries = [_entry(context, *pair) for pair in names.items()]
+    if anthropic.VERSION_HEADER in request.headers:
+        return json_response(anthropic.page(entries, request.args))
+    return json_response({"object": "list", "data": entries})
+
+
+@routes.get("/v1/models/<path:name>")
+def get_model(name: str) -> Response:
+    context = current_context()
+    try:
+        model = context.gateway.find_model(name, context.caller)
+    except ApiError as error:
+        if error.code != "model_not_allowed":
+            raise
+        raise unknown_model(name, context.gateway.catalog.names_for(context.caller, context.settings)) from None
+    entry = _entry(context, name, model)
+    return json_response(anthropic.described(entry) if anthropic.VERSION_HEADER in request.headers else entry)
+
+
+def _entry(context: RequestContext, name: str, model: str) -> Json:
+    catalog = context.gateway.catalog
+    return {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": "llm-server",
+        "max_model_len": catalog.context_length(model),
+        "kind": catalog.kind_of(model),
+    }

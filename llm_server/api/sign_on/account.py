@@ -1,0 +1,118 @@
+"""A person's own page and its API. Every route finds the person by their cookie, and takes no name or id."""
+
+from flask import Blueprint, Response, redirect, request
+from werkzeug.wrappers import Response as AnyResponse
+
+from llm_server.accounts.records import members, reports
+from llm_server.accounts.records.grants import Role
+from llm_server.accounts.records.keys_and_bans import Member
+from llm_server.accounts.records.listings import Listings
+from llm_server.accounts.records.validation import refuse_unknown
+from llm_server.api.sign_on.signing_in import require_sign_on
+from llm_server.pages.routes import confine
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import parse_object, required
+from llm_server.protocol.jsonio import Json
+from llm_server.server import sessions
+from llm_server.server.context import RequestContext, current_context
+from llm_server.server.guards import guarded_by, public
+from llm_server.server.responses import forbid_caching, json_response
+from llm_server.telemetry.usage import allowance
+
+LARGEST_BODY = 4096
+SHOWN_OF_A_KEY = ("name", "status", "hint", "created", "expires", "models", "tokens_today", "tokens_this_month")
+_PERSON = "llm_server.person"
+
+
+def _require_person(context: RequestContext) -> None:
+    context.is_traffic = False
+    if (person := sessions.signed_in(context)) is None:
+        raise ApiError(401, "Sign in first, at /account.", "not_signed_in")
+    context.environ[_PERSON] = person
+
+
+page = public(Blueprint("account_page", __name__, static_folder="static", static_url_path="/account/static"))
+page.after_request(confine)
+api = guarded_by(_require_person)(Blueprint("account", __name__, url_prefix="/account/api"))
+api.after_request(forbid_caching)
+
+
+@page.get("/account")
+def show_page() -> Response:
+    context = current_context()
+    sign_on = require_sign_on(context)
+    if (destination := request.args.get("next")) in ("account", "admin"):
+        response = Response(status=302, headers={"Location": destination})
+        sessions.widen_cookie(context, response, sign_on.session_hours * 3600)
+        return forbid_caching(response)
+    return page.send_static_file("account.html")
+
+
+@page.get("/account/")
+def page_with_slash() -> AnyResponse:
+    return redirect("../account")  # the page's links are relative
+
+
+@api.get("/sign-on")
+@public
+def is_enabled() -> Response:
+    return json_response({"enabled": current_context().settings.sign_on is not None})
+
+
+@api.get("/me")
+def me() -> Response:
+    context, (member, role) = current_context(), _person()
+    records = context.gateway.records
+    grants = records.access.grants(context.settings)
+    digests = [key.sha256 for key in members.keys_of(grants.stored, member)]
+    keys = Listings(records.store, context.settings, grants.stored).describe_keys(digests)
+    return json_response(
+        {
+            "name": member.name,
+            "email": member.email,
+            "admin": role.is_admin,
+            "group": role.group,
+            "lapses_after": role.last_day,
+            "max_keys": require_sign_on(context).max_keys,
+            **allowance(grants.accounts_of(member), records.usage),
+            "keys": [_shown(key) for key in keys],
+            **reports.report(records.store, by=("day", "model"), only_user=member.id).as_json(),
+        }
+    )
+
+
+@api.post("/keys")
+def add_key() -> Response:
+    context, (member, _) = current_context(), _person()
+    body, records = parse_object(context.read_body(None, LARGEST_BODY)), context.gateway.records
+    refuse_unknown(body, "label")
+    label, most = required(body, "label", str), require_sign_on(context).max_keys
+    name, secret = members.add_own_key(records.store, context.settings, member, label, most)
+    records.sync()
+    return json_response({"name": name, "label": members.label_of(name), "key": secret}, 201)
+
+
+@api.delete("/keys")
+def revoke_key() -> Response:
+    records, label = current_context().gateway.records, required(request.args.to_dict(), "label", str)
+    members.revoke_own_key(records.store, _person()[0], label)
+    records.sync()
+    return json_response({"label": label, "status": "revoked"})
+
+
+@api.post("/sign-out")
+def sign_out() -> Response:
+    context = current_context()
+    members.end_session(context.gateway.records.store, _person()[0].id, sessions.read_cookie(context, sessions.SESSION))
+    response = json_response({"signed_in": False})
+    sessions.set_cookie(context, response, sessions.SESSION, "", 0)
+    return response
+
+
+def _person() -> tuple[Member, Role]:
+    person: tuple[Member, Role] = request.environ[_PERSON]
+    return person
+
+
+def _shown(key: Json) -> Json:
+    return {"label": members.label_of(key["name"]), **{field: key[field] for field in SHOWN_OF_A_KEY}}

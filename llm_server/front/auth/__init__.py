@@ -1,1 +1,0 @@
-"""Who is calling, and whether they are let in."""

@@ -1,1 +1,0 @@
-"""Responses that are kept, and those that run in the background."""

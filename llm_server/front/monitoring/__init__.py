@@ -1,1 +1,0 @@
-"""Pages, statistics and metrics."""

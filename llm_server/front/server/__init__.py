@@ -1,1 +1,0 @@
-"""The HTTP server under Flask: gunicorn's worker, client connections and websockets."""

@@ -1,0 +1,170 @@
+"""One trip of a request through the queue to a backend, and the signs of life that its client gets meanwhile."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import inf
+from typing import Literal
+
+from llm_server.accounts import limits
+from llm_server.gateway.continuation import Transcript
+from llm_server.gateway.live_catalog import LiveCatalog
+from llm_server.gateway.prepare import Plan
+from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.front_client import JobQueue
+from llm_server.queue.mailbox import Mailbox
+from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
+from llm_server.scheduler.events import Place
+from llm_server.scheduler.jobs import Reason, Waits
+
+UNLIMITED = 2**53
+_FOR_THE_CLIENT = (
+    MessageKind.DATA,
+    MessageKind.END,
+    MessageKind.KEEP_ALIVE,
+    MessageKind.PART,
+    MessageKind.MEDIA_TYPE,
+    MessageKind.PARTIAL_USAGE,
+)
+
+
+class AttemptFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def lost() -> Failure:
+    message = "The request was lost to a restart inside the proxy."
+    return Failure(ApiError(503, message, "request_lost", retry_after=1), "lost")
+
+
+class Attempt:
+    def __init__(self, queue: JobQueue, catalog: LiveCatalog, job_id: str, plan: Plan, on_behind: Callable[[], None]):
+        """`on_behind` is called if the client falls too far behind the reply."""
+        self.id = job_id
+        self.plan = plan
+        self.mailbox = Mailbox(on_behind)
+        self.submitted_at: float | None = None
+        self.started_at: float | None = None
+        self.backend = ""
+        self.place: Place | None = None  # as last heard
+        self.rate: limits.Rate | None = None
+        self.is_noted = False  # in its request's timeline
+        self._queue = queue
+        self._catalog = catalog
+        self._waits: Waits | None = None  # once the scheduler has given them all
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.submitted_at is not None and self.started_at is None
+
+    @property
+    def position(self) -> int:
+        """In line; 0 until it is known."""
+        return self.place.position if self.place else 0
+
+    def submit(self, transcript: Transcript, is_first: bool, has_started_before: bool) -> None:
+        """Queues the job. Raises ApiError if it is over a rate or a quota, or QueueUnavailable."""
+        prepared = self.plan.prepared
+        job = self.plan.job(self.id, is_first, has_started_before)
+        windowed = [limit for limit in job.limits if limit.window]
+        windows = [limits.window_of(limit, prepared.spent.get(limit.counter, 0)) for limit in windowed]
+        if has_started_before:  # a quota never ends a reply that has begun
+            windows = [window._replace(amount=UNLIMITED) for window in windows]
+        payload = self.plan.payload(transcript).encode()
+        verdict = self._queue.submit(job, windows, payload, self.mailbox, prepared.settings.timeouts.queue)
+        self.submitted_at, self.rate = time.monotonic(), limits.Rate.nearest(windowed, verdict)
+        if (used_up := verdict.used_up) is not None:
+            raise limits.refusal(windowed[used_up], prepared.caller, verdict.seconds_left[used_up])
+
+    def next_piece(self) -> Piece:
+        """Waits for a piece that is for the client. Raises AttemptFailed, or ApiError if the request is over."""
+        while True:
+            piece = self.mailbox.take()
+            if piece[0] in _FOR_THE_CLIENT:
+                return piece
+            kind, data = self._fetch(piece[1]) if piece[0] is MessageKind.LARGE else piece
+            if kind in _FOR_THE_CLIENT:
+                return kind, data
+            if kind is not MessageKind.STARTED:
+                raise self._failure(kind, data)
+            backend, waits = data.split(b" ", 1)
+            self.backend, self.started_at, self._waits = backend.decode(), time.monotonic(), jsonio.loads(waits)
+
+    def _fetch(self, blob: bytes) -> Piece:
+        try:
+            return self._queue.fetch(Blob.decode(blob))
+        except QueueUnavailable:
+            raise AttemptFailed(lost()) from None
+
+    def _failure(self, kind: MessageKind, data: bytes) -> Exception:
+        if self.mailbox.abort_reason:
+            return self.mailbox.abort_reason
+        if kind is not MessageKind.SHED:
+            return AttemptFailed(Failure.decode(data) if kind is MessageKind.ERROR else lost())
+        prepared, (waits, counter) = self.plan.prepared, data.decode().split("\n", 1)
+        self._waits = jsonio.loads(waits)
+        limit = next(limit for limit in prepared.limits if limit.counter == counter)
+        return limits.refusal(limit, prepared.caller, self.estimated_wait(1))
+
+    def estimated_wait(self, position: int) -> float:
+        return self._catalog.current.estimated_wait(self.plan.requirements.model, position)
+
+    def obstacle(self) -> Reason | None:
+        """What keeps it from every slot, as far as this front can see."""
+        catalog, requirements = self._catalog.current, self.plan.requirements
+        if not catalog.can_serve_request(requirements):
+            return "down"
+        return "loading" if catalog.seconds_until_loaded(requirements.model) else None
+
+    def waits(self, now: float) -> Waits:
+        """By reason. If it ends while it waits, the time since the scheduler's last word goes to the last reason."""
+        if self._waits is not None or self.submitted_at is None:
+            return self._waits or {}
+        waits = dict(self.place.waits) if self.place else {}
+        reason = self.obstacle() or (self.place.reason if self.place else "paused" if self.plan.paused_on else "slot")
+        waits[reason] = waits.get(reason, 0) + max(0, now - self.submitted_at - math.fsum(waits.values()))
+        return waits
+
+    def close(self) -> None:
+        self._queue.release(self.id, self.mailbox)
+
+
+@dataclass(frozen=True, slots=True)
+class KeepAlive:
+    """Nothing has arrived for a while: time for a keep-alive."""
+
+    position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
+    wait_seconds: float | None = None
+    state: Literal["queued", "down", "loading"] = "queued"  # down: no backend could take it, so it has no place
+
+
+def keep_alive_for(attempt: Attempt) -> KeepAlive:
+    if not attempt.is_waiting:
+        return KeepAlive()
+    if (obstacle := attempt.obstacle()) == "down":
+        return KeepAlive(state="down")
+    if obstacle == "loading":
+        position = attempt.position or 1
+        return KeepAlive(position, attempt.estimated_wait(position), "loading")
+    return KeepAlive(attempt.position, attempt.estimated_wait(attempt.position)) if attempt.position else KeepAlive()
+
+
+class KeepAliveClock:
+    """By default none is ever due."""
+
+    __slots__ = ("_due_at", "_seconds", "is_quiet")
+
+    def __init__(self, first_at: float = inf, seconds: float = inf) -> None:
+        self._due_at = first_at
+        self._seconds = seconds
+        self.is_quiet = True  # cleared by any output, which is cheaper than noting its time
+
+    def is_due(self, now: float) -> bool:
+        is_time = self.is_quiet and now >= self._due_at
+        if is_time or not self.is_quiet:
+            self.is_quiet, self._due_at = True, now + self._seconds
+        return is_time

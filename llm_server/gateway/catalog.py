@@ -1,0 +1,138 @@
+"""The cluster as this front last saw it, and the names by which a caller may ask for its models."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from llm_server.accounts.caller import Caller
+from llm_server.protocol.endpoints import ModelKind
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.queue.cluster import Snapshot
+from llm_server.scheduler.cluster import Cluster, Requirements, spellings
+from llm_server.settings.model import Backend, Settings
+
+
+class Catalog(Cluster):
+    def __init__(self, snapshot: Snapshot, configs: Sequence[Backend] = ()) -> None:
+        super().__init__(snapshot.backends, configs)
+        self.waiting = snapshot.waiting
+        self.estimates = snapshot.estimates
+        self.configured = {model for backend in configs for model in backend.models or ()}
+        self._can_serve: dict[Requirements, bool] = {}
+
+    @property
+    def can_serve(self) -> bool:
+        return any(backend.available and backend.contexts for backend in self.backends.values())
+
+    def can_serve_request(self, requirements: Requirements) -> bool:
+        """Every waiting request asks several times a second, so the answers are kept."""
+        key = requirements._replace(wanted_context=0)
+        if key not in self._can_serve:
+            self._can_serve[key] = bool(self.serving(key))
+        return self._can_serve[key]
+
+    def resolve(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
+        """The model behind a name. A real name wins over an alias, and an exact alias over a glob."""
+        name = name or settings.default_model
+        if not name:
+            awaited = sorted(model for models in self.unheard.values() for model in models)
+            usable = (model for model in (*self.models, *awaited) if caller.may_use(model))
+            return best if (best := min(usable, key=self._rank_as_default, default=None)) in self.models else None
+        if (alias := self._alias_for(name, settings)) is not None:
+            name = settings.aliases[alias].model
+        return next((model for model in spellings(name) if model in self.models), None)
+
+    def _rank_as_default(self, model: str) -> tuple[bool, ...]:
+        """The site's own models come first, even while they are down."""
+        backends = self.listing(model)
+        is_only_hosted = bool(backends) and all(backend.hosted for backend in backends)
+        available = [backend for backend in backends if backend.available]
+        return self.kind_of(model) != "chat", is_only_hosted, all(each.hosted for each in available), not available
+
+    def kind_of(self, model: str) -> ModelKind:
+        """A model of which no backend says otherwise is taken to chat."""
+        return next((b.kinds[model] for b in self.listing(model) if model in b.kinds), "chat")
+
+    def _alias_for(self, name: str, settings: Settings) -> str | None:
+        if name in self.models or name in self.configured:
+            return None
+        if name in settings.aliases:
+            return name
+        if any(model in self.models or model in self.configured for model in spellings(name)):
+            return None
+        if (bare := name.removesuffix(":latest")) in settings.aliases:
+            return bare
+        return next((pattern for pattern in settings.aliases if fnmatchcase(name, pattern)), None)
+
+    def glob_alias_for(self, name: str, settings: Settings) -> str | None:
+        alias = self._alias_for(name, settings)
+        return alias if alias is not None and _is_glob(alias) else None
+
+    def defaults_for(self, name: str | None, settings: Settings) -> Json:
+        """The request fields that go with a name, if it is an alias."""
+        name = name or settings.default_model
+        alias = self._alias_for(name, settings) if name else None
+        return {} if alias is None else settings.aliases[alias].defaults
+
+    def allows(self, caller: Caller, name: str | None, model: str, settings: Settings) -> bool:
+        """Whether the caller may use `model`, which it asked for as `name`. Its list may name the model or an alias."""
+        if caller.may_use(model):
+            return True
+        if not name:
+            return False
+        if (alias := self.glob_alias_for(name, settings)) is None:
+            return caller.may_use(name)
+        # The client makes up a name under a glob alias, so it could make one up that also fits an unrelated entry.
+        return alias in (caller.models or ())
+
+    def fallback(self, wanted: Requirements, caller: Caller, settings: Settings) -> str | None:
+        """The first of a model's `fallbacks` that the caller may use, and that has a backend for the request."""
+        for name in settings.fallbacks.get(wanted.model) or settings.fallbacks.get(
+            wanted.model.removesuffix(":latest"), ()
+        ):
+            model = self.resolve(name, caller, settings)
+            is_allowed = model is not None and self.allows(caller, name, model, settings)
+            if model and is_allowed and self.can_serve_request(wanted.moved_to(model)):
+                return model
+        return None
+
+    def target_of(self, name: str | None, settings: Settings) -> str:
+        """The model that a name stands for, whether or not any backend lists it."""
+        name = name or settings.default_model or ""
+        return settings.aliases[alias].model if name and (alias := self._alias_for(name, settings)) else name
+
+    def names_for(self, caller: Caller, settings: Settings, kind: ModelKind | None = None) -> dict[str, str]:
+        """Every name that the caller can ask for, globs aside, with the model behind it."""
+        names = (*self.models, *(alias for alias in settings.aliases if not _is_glob(alias)))
+        resolved = {name: self.resolve(name, caller, settings) for name in names}
+        return {
+            name: model
+            for name, model in resolved.items()
+            if model and self.allows(caller, name, model, settings) and kind in (None, self.kind_of(model))
+        }
+
+    def context_length(self, model: str) -> int | None:
+        """The largest that a backend reports."""
+        return max((backend.contexts[model] for backend in self.listing(model)), default=0) or None
+
+    def is_guess(self, name: str | None, model: str, settings: Settings) -> bool:
+        """Whether a glob alias or the default has led to a hosted model only because an engine is not heard from."""
+        if not self.unheard or not any(backend.hosted for backend in self.listing(model)):
+            return False
+        name = name or settings.default_model
+        if name and not self.glob_alias_for(name, settings):
+            return False
+        return not all(self.unheard.values())
+
+
+def _is_glob(name: str) -> bool:
+    return not set(name).isdisjoint("*?[")
+
+
+def unknown_model(name: str | None, known: Iterable[str], target: str = "") -> ApiError:
+    """`target` is the model that an alias or `default_model` has made of the name."""
+    choices = ", ".join(list(known)[:20]) or "none"
+    problem = f"The model {name[:200]!r} does not exist" if name else "No model was named, and there is no default"
+    if target and target != name:
+        problem = f"{repr(name[:200]) if name else 'The default'} stands for the model {target!r}, which does not exist"
+    return ApiError(404, f"{problem}. Available: {choices}.", "model_not_found", param="model")

@@ -1,0 +1,201 @@
+"""A request made ready for the queue: checked, given a model, and measured."""
+
+import copy
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from llm_server.accounts.caller import Caller
+from llm_server.accounts.limits import Spent, limits_of
+from llm_server.accounts.records.owners import opaque_id
+from llm_server.gateway.continuation import Transcript, is_pausable
+from llm_server.gateway.live_catalog import LiveCatalog
+from llm_server.gateway.model_choice import choose_model
+from llm_server.gateway.prompt_size import Prompt, prefix_hashes, read_prompt
+from llm_server.protocol.fields import optional
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.principal import Principal
+from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
+from llm_server.protocol.usage import usage_for_slot_time
+from llm_server.queue.messages import Payload
+from llm_server.scheduler.cluster import Requirements
+from llm_server.scheduler.jobs import RESTARTABLE, Job
+from llm_server.scheduler.limits import Limit
+from llm_server.settings.model import Settings
+
+UNBOUNDED_REPLY_TOKENS = 4096  # set aside for a reply that has no max_tokens
+ASSUMED_CONTEXT = 32_768  # caps a reply whose model's context is unknown
+SLOT_SECONDS = 60  # set aside for audio or images
+TEMPLATE_TOKENS = 64
+
+
+def with_defaults(body: Json, defaults: Json) -> Json:
+    """The request's own fields win, and null counts as not set. Template arguments are merged one by one."""
+    if not defaults:
+        return body
+    own = {field: value for field, value in body.items() if value is not None or field not in defaults}
+    has_length = any(own.get(field) is not None for field in LENGTH_FIELDS)  # under any of its names
+    added = {field: value for field, value in defaults.items() if not (has_length and field in LENGTH_FIELDS)}
+    merged = copy.deepcopy(added) | own
+    arguments = [fields.get("chat_template_kwargs") for fields in (added, own)]
+    if isinstance(arguments[0], dict) and isinstance(arguments[1], dict):
+        merged["chat_template_kwargs"] = arguments[0] | arguments[1]
+    return merged
+
+
+def take_cache_salt(request: Request, caller: Caller, settings: Settings) -> str:
+    """Empty where all share one cache. A client's own salt can divide its cache, but never lead into another's."""
+    if not settings.separate_caches or request.endpoint.reply == "opaque":
+        return ""
+    whose = caller.principal.group if caller.shares_cache else caller.principal.person
+    return opaque_id(whose, request.body.pop("cache_salt", None))
+
+
+class PreparedRequest(NamedTuple):
+    request: Request
+    caller: Caller
+    principal: Principal  # the caller's, or its batches'
+    settings: Settings
+    reply_id: str
+    shown_model: str  # the name that the client used
+    requirements: Requirements
+    limits: Sequence[Limit]
+    spent: Mapping[str, int]  # of each quota, by its counter, as far as this front knew
+    quota_tokens: int  # to set aside in each
+    prompt_tokens: int  # an estimate
+    prefixes: list[tuple[str, int]]
+    created: int
+    opening_bytes: int  # of the prompt's tools and system messages
+    pausable: bool
+    fewest_tokens: int
+    chosen: Sequence[str]  # the fields that the proxy, not the client, put into the body
+    cache_salt: str
+    largest_context: int  # of the model's backends; 0 if any is unknown
+
+
+class Plan(NamedTuple):
+    """What one attempt at a request asks for."""
+
+    prepared: PreparedRequest
+    requirements: Requirements  # the request's own, and what the last attempt has added
+    paused_on: str = ""  # the backend that the last attempt gave up
+
+    def job(self, job_id: str, is_first: bool, has_started_before: bool) -> Job:
+        """What the scheduler needs. The limits on being admitted hold for the first attempt alone."""
+        prepared, request, caller = self.prepared, self.prepared.request, self.prepared.caller
+        can_start_over = self.requirements.is_batch and not request.stream and request.endpoint.generates_text
+        return Job(
+            job_id,
+            prepared.principal,
+            self.requirements,
+            [limit for limit in prepared.limits if is_first or limit.meter in ("running", "tokens")],
+            priority=caller.priority,
+            weight=caller.weight,
+            prompt_cost=0 if self.paused_on else prepared.prompt_tokens * max(1, request.work // request.prompts),
+            quota_tokens=prepared.quota_tokens,
+            has_started_before=has_started_before,
+            rank=1 + bool(self.requirements.continues) if has_started_before and not self.paused_on else 0,
+            paused_on=self.paused_on,
+            pausable=RESTARTABLE if can_start_over else request.kind if prepared.pausable else "",
+            prefixes=prepared.prefixes,
+            opening_bytes=prepared.opening_bytes,
+        )
+
+    def payload(self, transcript: Transcript) -> Payload:
+        """What the daemon needs. A reply that has begun goes on as events."""
+        prepared, request, has_begun = self.prepared, self.prepared.request, not transcript.is_empty
+        return Payload(
+            kind=request.kind,
+            body=encode_body(transcript.continued(request) if has_begun else request.content),
+            stream=request.stream or has_begun,
+            reply_id=prepared.reply_id,
+            shown_model=prepared.shown_model,
+            sequences=request.sequences,
+            max_tokens=request.max_tokens,
+            prompt_tokens=prepared.prompt_tokens,
+            uploads=request.uploads,
+            pausable=prepared.pausable,
+            resumed=bool(self.paused_on),
+            is_batch=self.requirements.is_batch,
+            unseen=not request.stream,
+            fewest_tokens=prepared.fewest_tokens,
+            chosen=prepared.chosen,
+            cache_salt=prepared.cache_salt,
+            resumes_reasoning=has_begun and bool(transcript.prefill(request).reasoning),
+        )
+
+
+def prepare(
+    catalog: LiveCatalog,
+    settings: Settings,
+    spent: Spent,
+    request_id: str,
+    caller: Caller,
+    kind: Kind,
+    body: Json,
+    chosen: Sequence[str] = (),
+    is_batch: bool = False,
+) -> PreparedRequest:
+    """Checks a request, finds its model and measures it. Raises ApiError."""
+    if is_batch and settings.fallbacks:  # nobody waits for it, so it takes no other model's answer
+        settings = settings.model_copy(update={"fallbacks": {}})
+    body = with_defaults(body, catalog.current.defaults_for(optional(body, "model", str), settings))
+    request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls)
+    name = request.body.get("model")
+    model = request.body["model"] = choose_model(catalog, settings, caller, kind, name)
+    is_substitute = catalog.current.resolve(name, caller, settings) != model and bool(
+        name or request.endpoint.generates_text
+    )
+    prompt = read_prompt(request)
+    tokens_each = prompt.estimated_tokens // request.prompts
+    usable = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=caller.may_overflow))
+    contexts = [backend.contexts[model] for backend in usable]
+    # The floor costs a pass over the text, so it is worked out only when it could matter.
+    may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
+    fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
+    fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
+    largest_context = max(contexts, default=0) if all(contexts) else 0
+    principal = caller.principal.in_batch() if is_batch else caller.principal
+    limits = limits_of(caller, principal, settings)
+    quotas = {limit.counter: spent(limit.window, limit.scope) for limit in limits if limit.meter == "tokens"}
+    if request.max_tokens and (caller.max_output_tokens or quotas):
+        chosen = [*chosen, LIMIT_NAME, *(["max_tokens"] if request.max_tokens == caller.max_output_tokens else [])]
+    salt = take_cache_salt(request, caller, settings)
+    requirements = Requirements(
+        model,
+        least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
+        wanted_context=tokens_each + (request.max_tokens or 0),
+        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
+        may_use_hosted=caller.may_overflow,
+        is_batch=is_batch,
+        is_embedding=kind == "embedding",
+    )
+    return PreparedRequest(
+        request,
+        caller,
+        principal,
+        settings,
+        reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
+        shown_model=model if is_substitute else name or model,
+        requirements=requirements,
+        limits=limits,
+        spent=quotas,
+        quota_tokens=_likely_tokens(request, prompt, largest_context) if quotas else 0,
+        prompt_tokens=prompt.estimated_tokens,
+        prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
+        created=int(time.time()),
+        opening_bytes=prompt.opening_bytes,
+        pausable=settings.scheduler.pause and is_pausable(request),
+        fewest_tokens=fewest_tokens,
+        chosen=chosen,
+        cache_salt=salt,
+        largest_context=largest_context,
+    )
+
+
+def _likely_tokens(request: Request, prompt: Prompt, largest_context: int) -> int:
+    """What to set aside in a quota: a realistic count of the prompt, and the longest reply."""
+    if request.endpoint.reply == "opaque":
+        return usage_for_slot_time(SLOT_SECONDS).generated
+    longest = min(request.max_tokens or UNBOUNDED_REPLY_TOKENS, largest_context or ASSUMED_CONTEXT)
+    return prompt.likely_tokens() + TEMPLATE_TOKENS + (longest * request.work if request.endpoint.generates_text else 0)

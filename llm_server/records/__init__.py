@@ -1,1 +1,0 @@
-"""Keys and usage: the only durable data."""

@@ -1,0 +1,121 @@
+"""A front's client connections: each as gunicorn and the views see it, and which to close when there are too many."""
+
+import contextlib
+import select
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import gevent
+from gevent import monkey
+
+HEADROOM = 0.95
+
+UNSENT_BYTES = 2**16  # the kernel would take megabytes, and report no progress until a third of them had been read
+SECONDS_BETWEEN_LOOKS = 0.1
+_HUNG_UP = select.POLLHUP | select.POLLERR | getattr(select, "POLLRDHUP", 0)
+
+
+class Connections:
+    """A connection is busy from the moment its request is accepted until the reply ends. Any other may be closed."""
+
+    def __init__(self, capacity: int) -> None:
+        self._most = int(capacity * HEADROOM)
+        self._open: set[Any] = set()
+        self._idle: dict[Any, None] = {}  # longest idle first
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def opened(self, client: Any) -> None:
+        if len(self._open) >= self._most and self._idle:
+            self._shut(next(iter(self._idle)))
+        self._open.add(client)
+        self._idle[client] = None
+
+    def closed(self, client: Any) -> None:
+        self._open.discard(client)
+        self._idle.pop(client, None)
+
+    def mark_busy(self, client: Any) -> None:
+        self._idle.pop(client, None)
+
+    def mark_idle(self, client: Any) -> None:
+        self._idle.pop(client, None)
+        if client in self._open:
+            self._idle[client] = None
+
+    def close_idle(self, spare: set[Any]) -> None:
+        for client in self._idle.keys() - spare:
+            self._shut(client)
+
+    def _shut(self, client: Any) -> None:
+        self.closed(client)
+        # Its own greenlet reads the end, and closes it. `client.shutdown` would raise there, and gunicorn log that.
+        with contextlib.suppress(OSError, ValueError):
+            twin = socket.socket(fileno=client.fileno())
+            try:
+                twin.shutdown(socket.SHUT_RDWR)
+            finally:
+                twin.detach()
+
+
+class ClientSocket:
+    """Its timeout bounds a pause in a write, not the whole write, and it remembers a write that failed."""
+
+    __slots__ = ("_connections", "_socket", "recv", "write_error")
+
+    def __init__(self, opened: socket.socket, connections: Connections) -> None:
+        self._socket = opened
+        self._connections = connections
+        self.recv = opened.recv
+        self.write_error: OSError | None = None
+        with contextlib.suppress(OSError):  # not TCP
+            opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._socket, name)
+
+    def sendall(self, data: bytes) -> None:
+        try:
+            sent = self._socket.send(data if len(data) <= UNSENT_BYTES else memoryview(data)[:UNSENT_BYTES])
+            while sent < len(data):
+                sent += self._socket.send(memoryview(data)[sent : sent + UNSENT_BYTES])
+        except OSError as error:
+            self.write_error = error
+            raise
+
+    def mark_busy(self) -> None:
+        """Keeps it from being closed to make room for another."""
+        self._connections.mark_busy(self)
+
+    def mark_idle(self) -> None:
+        self._connections.mark_idle(self)
+
+
+def on_hang_up(descriptor: int, react: Callable[[], None]) -> Callable[[], None]:
+    """Calls `react` as soon as the peer closes the connection. Returns the way to stop watching.
+
+    A write would show that late, and a waiting request writes nothing. Unread bytes, such as a line break after the
+    body or the next request, keep the socket readable, so from then on it is looked at on a timer.
+    """
+    loop = gevent.get_hub().loop
+    readable, timer = loop.io(descriptor, 1), loop.timer(SECONDS_BETWEEN_LOOKS)
+
+    def look() -> None:
+        readable.stop()
+        timer.stop()
+        poller = monkey.get_original("select", "poll")()
+        poller.register(descriptor, _HUNG_UP)
+        if poller.poll(0):
+            react()
+        else:
+            timer.start(look)
+
+    def stop() -> None:
+        for watcher in (readable, timer):
+            watcher.stop()
+            watcher.close()
+
+    readable.start(look)
+    return stop

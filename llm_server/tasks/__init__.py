@@ -1,0 +1,1 @@
+"""Work that outlives a connection, with its routes: batches, and stored and background responses."""

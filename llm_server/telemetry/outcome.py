@@ -1,0 +1,135 @@
+"""What became of a request, and where its time went: the source of its log line, its usage and its metrics."""
+
+import logging
+import time
+from typing import Literal, NamedTuple
+
+from llm_server.accounts.caller import Caller
+from llm_server.protocol.errors import ApiError
+from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import Usage
+from llm_server.scheduler.jobs import Waits
+
+MOST_LISTED = 12
+
+log = logging.getLogger("llm_server.requests")
+
+LONGEST_NAME = 128  # of what a client may put in the log and the history
+
+Result = Literal["ok", "cancelled", "refused", "error"]  # refused: the client's fault or a limit, before any output
+
+
+class Ending(NamedTuple):
+    code: str = "ok"  # "paused", or an error's code
+    status: int | None = 200
+
+
+class AttemptRecord(NamedTuple):
+    backend: str | None  # None if it never got a slot
+    waited_seconds: float
+    ran_seconds: float
+    ending: str
+    status: int | None
+
+
+class Timeline:
+    """It lists the first attempts and the latest. Its totals cover them all."""
+
+    __slots__ = (
+        "_since",
+        "arrived",
+        "attempts",
+        "first_slot_seconds",
+        "first_token_seconds",
+        "waited_seconds",
+        "waits",
+    )
+
+    def __init__(self) -> None:
+        self.arrived = self._since = time.monotonic()
+        self.first_slot_seconds: float | None = None  # both from its arrival
+        self.first_token_seconds: float | None = None
+        self.attempts: tuple[AttemptRecord, ...] = ()
+        self.waited_seconds = 0.0
+        self.waits: Waits = {}
+
+    def add_waits(self, waits: Waits) -> None:
+        for reason, seconds in waits.items():
+            self.waits[reason] = self.waits.get(reason, 0) + seconds
+
+    def add_attempt(self, backend: str | None, started_at: float | None, ending: Ending) -> None:
+        """Notes that one has ended just now."""
+        now = time.monotonic()
+        waited, ran = (started_at or now) - self._since, now - (started_at or now)
+        record = AttemptRecord(backend, round(waited, 3), round(ran, 3), *ending)
+        self.attempts = (*self.attempts[: MOST_LISTED - 1], record)
+        self.waited_seconds += waited
+        self._since = now
+
+
+class Outcome(NamedTuple):
+    id: str
+    caller: Caller
+    model: str | None  # None unless it names a model that exists
+    backend: str | None  # its name, else its URL without credentials
+    result: Result
+    status: int
+    code: str | None
+    attempts: int
+    wait_seconds: float | None  # None if it never got a slot
+    first_token_seconds: float | None  # from its arrival; None for a plain reply
+    seconds: float
+    usage: Usage
+    client_request_id: str | None = None  # its own X-Request-Id
+    asked_model: str | None = None  # of a request that was refused before it had a model
+    timeline: Timeline | None = None
+    pauses: int = 0
+    batch: str | None = None  # the id of the batch whose line it is
+
+    @property
+    def had_slot(self) -> bool:
+        """A reply proves it too, since the notice of its start can be lost with a connection to Redis."""
+        return self.wait_seconds is not None or self.result == "ok"
+
+
+def names_in(body: Json) -> Json:
+    """The little of a body that a refusal's outcome needs."""
+    return {field: body[field] for field in ("model", "user") if isinstance(body.get(field), str)}
+
+
+def refused_outcome(
+    request_id: str, caller: Caller, error: ApiError, names: Json | None = None, client_request_id: str | None = None
+) -> Outcome:
+    """For a request that ended before it had an inference. `names` is from `names_in`, if its body was read."""
+    model, caller = (names or {}).get("model"), caller.as_user((names or {}).get("user"))
+    result: Result = "refused" if error.status < 500 else "error"
+    outcome = Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
+    asked_model = model and model[:LONGEST_NAME]
+    return outcome._replace(asked_model=asked_model, client_request_id=client_request_id)
+
+
+def log_outcome(outcome: Outcome) -> None:
+    fields = {
+        "id": outcome.id,
+        "client_request_id": outcome.client_request_id,
+        "client": outcome.caller.id,
+        "user": outcome.caller.user_name or None,
+        "model": outcome.model or outcome.asked_model,
+        "backend": outcome.backend,
+        "wait_ms": _milliseconds(outcome.wait_seconds),
+        "first_token_ms": _milliseconds(outcome.first_token_seconds),
+        "total_ms": _milliseconds(outcome.seconds),
+        "prompt_tokens": outcome.usage.prompt,
+        "tokens": outcome.usage.generated,
+        "attempts": outcome.attempts,
+        "pauses": outcome.pauses,
+        "outcome": outcome.result,
+        "status": outcome.status,
+        "code": outcome.code,
+    }
+    # Made by hand, since log.info() would walk the stack to find a line number that is never shown.
+    log.handle(log.makeRecord(log.name, logging.INFO, "", 0, "request", (), None, extra={"fields": fields}))
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else round(seconds * 1000)
