@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import NoReturn
 
+import gevent
 from redis.connection import AbstractConnection
 
 from llm_server.queue import redis_keys
@@ -41,3 +42,5 @@ def read_forever(connection: AbstractConnection, process: str, block_seconds: fl
                     untrimmed = READS_PER_TRIM
                 receive(kind, job, int(sequence), data)
         untrimmed += 1
+        for _ in range(2):  # whoever has been woken goes before the next read, and so does the outbox that they fill
+            gevent.sleep(0)

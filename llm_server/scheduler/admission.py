@@ -88,7 +88,7 @@ class Admission:
             scope.count_running(pool, job.priority, step)
             if scope.most_running is not None:
                 self._check_running(scope, now)
-            if pool not in scope.runs:
+            if step < 0 and pool not in scope.runs:
                 self._waiting.note_idle(scope, pool)
 
     def reserve(self, job: JobState, now: float) -> None:

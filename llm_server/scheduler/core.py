@@ -210,7 +210,6 @@ class Scheduler:
             return False
         if job.is_throttled or (found := self._choose(job, pool)) is None or found[0].hold_seconds:
             return False
-        job.timer.restart(self._now, "slot")
         self._start(job, found[0].backend, found[1])
         return True
 

@@ -76,7 +76,7 @@ class WaitTimer:
 
     def restart(self, now: float, reason: Reason, throttles: Sequence[tuple[Reason, Throttle]] = ()) -> None:
         """From now on the job waits for `reason`, except while one of the `throttles` is on."""
-        self.waits, self._since, self.reason = self.read(now), now, reason
+        self.waits, self._since, self.reason = self.read(now) if now > self._since else self.waits, now, reason
         self._marks = [(why, throttle, throttle.seconds(now)) for why, throttle in throttles]
 
     def read(self, now: float) -> Waits:
