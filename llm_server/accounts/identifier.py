@@ -16,7 +16,7 @@ from llm_server.accounts.caller import (
     key_in_headers,
     parse_address,
 )
-from llm_server.accounts.records.grants import Account, Grant
+from llm_server.accounts.records.grants import Account, Grant, Grants
 from llm_server.accounts.records.owners import NameHolders, holder_id, opaque_id
 from llm_server.accounts.roster import Roster
 from llm_server.protocol.errors import ApiError
@@ -25,6 +25,7 @@ from llm_server.settings.model import LOWEST_PRIORITY, KeyLimits, Settings, key_
 
 log = logging.getLogger(__name__)
 
+MOST_REMEMBERED = 4096
 _LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
 
 
@@ -33,6 +34,8 @@ class Identifier:
         self.access = access
         self._name_holders = name_holders
         self._has_warned_of_forwarding = False
+        self._grants: Grants | None = None
+        self._callers: dict[tuple[str, Address], Caller] = {}  # worked out from those grants
 
     def identify(self, environ: Environ, settings: Settings, offered_key: str | None = None) -> Caller:
         """The caller that the headers name, or ApiError. `offered_key` is for protocols that carry it elsewhere."""
@@ -69,12 +72,15 @@ class Identifier:
         return caller.as_user(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
 
     def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
-        grant = self.access.grants(settings).of_key(digest) if digest else None
-        return (
-            _key_holder(grant, digest, address, settings, self.access.roster, self._name_holders)
-            if grant
-            else _anonymous(address, settings)
-        )
+        grants = self.access.grants(settings)
+        if grants is not self._grants or len(self._callers) >= MOST_REMEMBERED:
+            self._grants, self._callers = grants, {}
+        if (grant := grants.of_key(digest) if digest else None) is None:
+            return _anonymous(address, settings)
+        if (caller := self._callers.get((digest, address))) is None:
+            caller = _key_holder(grant, digest, address, settings, self.access.roster, self._name_holders)
+            self._callers[digest, address] = caller
+        return caller
 
     def requires_key(self, settings: Settings) -> bool:
         return self.access.requires_key(settings)

@@ -28,7 +28,9 @@ def _of_account(setting: str) -> Amounts:
 
 
 def _of_user(setting: str) -> Amounts:
-    return lambda caller, principal, _: [(principal.user_scope, getattr(caller.user_limits, setting))]
+    return lambda caller, principal, _: (
+        [(principal.user_scope, getattr(caller.user_limits, setting))] if caller.user else ()
+    )
 
 
 def _of_each_account(amount: Callable[[Account], int | None]) -> Amounts:
@@ -85,11 +87,11 @@ KINDS = MappingProxyType(
 def limits_of(caller: Caller, principal: Principal, settings: Settings, meter: Meter | None = None) -> list[Limit]:
     """Those that hold for a request now, or those of one meter."""
     day, month = periods.current()
-    windows = {"day": day, "month": month}
+    windows, is_live = {"day": day, "month": month}, not principal.is_batch
     return [
         Limit(kind.setting, scope, kind.meter, windows.get(kind.window, kind.window), amount)
         for kind in KINDS.values()
-        if meter in (None, kind.meter) and (kind.holds_for_batches or not principal.is_batch)
+        if (meter is None or meter == kind.meter) and (is_live or kind.holds_for_batches)
         for scope, amount in kind.amounts(caller, principal, settings)
         if amount is not None
     ]
