@@ -19,6 +19,7 @@ from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
 from llm_server.scheduler.events import Place
 from llm_server.scheduler.jobs import Reason, Waits
+from llm_server.scheduler.limits import Limit
 
 UNLIMITED = 2**53
 _FOR_THE_CLIENT = (
@@ -105,10 +106,8 @@ class Attempt:
             return self.mailbox.abort_reason
         if kind is not MessageKind.SHED:
             return AttemptFailed(Failure.decode(data) if kind is MessageKind.ERROR else lost())
-        prepared, (waits, counter) = self.plan.prepared, data.decode().split("\n", 1)
-        self._waits = jsonio.loads(waits)
-        limit = next(limit for limit in prepared.limits if limit.counter == counter)
-        return limits.refusal(limit, prepared.caller, self.estimated_wait(1))
+        self._waits, limit = map(jsonio.loads, data.split(b"\n"))
+        return limits.refusal(Limit(*limit), self.plan.prepared.caller, self.estimated_wait(1))
 
     def estimated_wait(self, position: int) -> float:
         return self._catalog.current.estimated_wait(self.plan.requirements.model, position)

@@ -68,7 +68,7 @@ def decision_for(action: events.Action) -> Decision:
     if isinstance(action, events.Pause):
         return "pause", action.job, int(action.is_for_unload), ""
     if isinstance(action, events.Shed):
-        return "shed", action.job, action.counter, _encode_waits(action.waits)
+        return "shed", action.job, jsonio.dumps(action.limit), _encode_waits(action.waits)
     return "order", action.daemon, action.number, jsonio.dumps(action)
 
 

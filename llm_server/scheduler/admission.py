@@ -36,19 +36,24 @@ class Admission:
         return not (self._scopes or self._quotas or self._reservations)
 
     def enter(self, submitted: Submitted, seq: int, at: float, now: float) -> JobState:
-        """Begins to follow a job. Its limits take the place of any that earlier jobs brought for the same scopes."""
+        """Begins to follow a job.
+
+        A first attempt's limits take the place of any that earlier jobs brought for the same scopes. A later attempt's
+        are as old as its request, so they do not.
+        """
         given, principal = submitted.job, submitted.job.principal
         queue = BATCH_QUEUE if given.requirements.is_batch else QUEUE
         scopes = [self._scope(name) for name in (queue, principal.group, principal.account, principal.user_scope)]
         job = JobState(given, submitted.front, submitted.bytes, seq, at, scopes)
-        job.group.weight = given.weight
+        if given.is_first or job.group.is_unused:
+            job.group.weight = given.weight
         job.account.has_users |= bool(principal.user)
         most_running = {limit.scope: limit.amount for limit in given.limits if limit.meter == "running"}
         for scope in (job.account, job.user):
-            if scope.most_running != most_running.get(scope.id):
+            if scope.most_running != most_running.get(scope.id) and (given.is_first or scope.is_unused):
                 scope.most_running = most_running.get(scope.id)
                 self._check_running(scope, now)
-        if quotas := [self._quota(limit, submitted.used, now) for limit in given.limits if limit.meter == "tokens"]:
+        if quotas := [self._quota(limit, submitted, now) for limit in given.limits if limit.meter == "tokens"]:
             job.quotas = quotas
             for quota in quotas:
                 quota.waiting[job.id] = None
@@ -61,10 +66,11 @@ class Admission:
             scope = self._scopes[name] = Scope(name)
         return scope
 
-    def _quota(self, limit: Limit, used: Mapping[str, int], now: float) -> Quota:
+    def _quota(self, limit: Limit, submitted: Submitted, now: float) -> Quota:
         quota = self._quotas.get(limit.counter) or self._quotas.setdefault(limit.counter, Quota(limit))
-        if (quota.limit, quota.used) != (limit, used[limit.counter]):
-            quota.limit, quota.used = limit, used[limit.counter]
+        latest = limit if submitted.job.is_first else quota.limit, submitted.used[limit.counter]
+        if (quota.limit, quota.used) != latest:
+            quota.limit, quota.used = latest
             self._check_quota(quota, now)
         return quota
 
@@ -106,7 +112,7 @@ class Admission:
         """Stops following a job that neither waits nor runs any more."""
         self._leave_quotas(job.id, job.quotas)
         for scope in job.scopes:
-            if not scope.running + scope.waiting:
+            if scope.is_unused:
                 del self._scopes[scope.id]
 
     def _leave_quotas(self, job: str, quotas: Sequence[Quota]) -> None:

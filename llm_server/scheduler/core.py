@@ -151,6 +151,7 @@ class Scheduler:
 
     def _take_back(self, refused: events.Refused) -> None:
         if (job := self.jobs.get(refused.job)) and job.backend:
+            self._follow_backends()
             self._vacate(job)
             job.lane = self._lane_for(job)
             self._enqueue(job)
@@ -232,10 +233,8 @@ class Scheduler:
     def _note_reason(self, job: JobState) -> None:
         """Times the wait under its reason, and sees to it that something will end it."""
         prospect, now = self.router.prospect(job), self._now
-        if reason := "cache" if job.held_for else prospect.obstacle:
-            job.timer.restart(now, reason)
-        else:
-            job.timer.restart(now, "paused" if job.job.paused_on else "slot", job.throttles())
+        reason = "cache" if job.held_for else prospect.obstacle or ("paused" if job.job.paused_on else "slot")
+        job.timer.restart(now, reason, () if reason in ("cache", "down") else job.throttles())
         if prospect.obstacle == "loading":
             self._set_timer(("load", ""), now + TICK_SECONDS / 10)
         if prospect.overflow_thresholds:
@@ -288,7 +287,7 @@ class Scheduler:
 
     def _shed(self, refusals: list[Refusal]) -> None:
         for job, limit in refusals:
-            self._actions.append(Shed(job.id, limit.counter, job.timer.read(self._now)))
+            self._actions.append(Shed(job.id, limit, job.timer.read(self._now)))
             self._drop(job)
 
     # Matching
@@ -427,10 +426,15 @@ class Scheduler:
                     self._consider_overflow(job)
 
     def _consider_overflow(self, job: JobState) -> None:
-        """Opens an overflow backend to a job once its wait, so far and as expected, is long enough for that."""
+        """Opens an overflow backend to a job once its wait, so far and as expected, is long enough for that.
+
+        Time at its own limits is not the site's want of room, so it does not count.
+        """
         if thresholds := self.router.prospect(job).overflow_thresholds:
-            expected = self.router.cluster.estimated_wait(job.model, self.waiting.position(job))
-            wait = self._now - job.submitted + expected
+            waits = job.timer.read(self._now)
+            wait = sum(waits.values()) - waits.get("own_limit", 0) - waits.get("quota", 0)
+            if not job.is_throttled:
+                wait += self.router.cluster.estimated_wait(job.model, self.waiting.position(job))
             if wait >= thresholds[0]:
                 job.overflow_wait = max(seconds for seconds in thresholds if seconds <= wait)
                 self._end_hold(job)

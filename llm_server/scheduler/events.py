@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.jobs import Job, Reason, Waits
+from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Settings
 
 
@@ -137,7 +138,7 @@ class Shed(NamedTuple):
     """Refuses a waiting job."""
 
     job: str
-    counter: str  # of the limit that it has met
+    limit: Limit  # that it has met, which may be newer than its own
     waits: Waits
 
 

@@ -43,6 +43,10 @@ class Job(NamedTuple):
     def request(self) -> str:
         return self.id.partition(".")[0]
 
+    @property
+    def is_first(self) -> bool:
+        return self.id.endswith(".1")
+
 
 class LaneKey(NamedTuple):
     """What jobs must have in common for the same free slots to take them."""
@@ -55,7 +59,7 @@ class LaneKey(NamedTuple):
     continues: str = ""
     held_for: str = ""  # the backend whose cache they wait for
     pausable: str = ""
-    has_quota: bool = False  # these may wait for a paused request's tokens, so it must not wait behind them
+    quotas: tuple[str, ...] = ()  # see `JobState.quota_kinds`
 
     @property
     def precedence(self) -> int:
@@ -140,6 +144,19 @@ class JobState:
     def is_sheddable(self) -> bool:
         return not (self.is_batch or self.job.rank or self.job.paused_on)
 
+    @property
+    def quota_kinds(self) -> tuple[str, ...]:
+        """Jobs of one group, account or user that agree in these have the same quotas there, so none blocks another.
+
+        They name no scope that the principal implies, or every client would have a lane.
+        """
+        kinds = []
+        for quota in self.quotas:
+            scope = quota.limit.scope
+            is_one_of_several_keys = scope.startswith("key:") and not self.account.id.endswith(scope)
+            kinds.append(f"{quota.limit.window} {scope if is_one_of_several_keys else scope.partition(':')[0]}")
+        return tuple(kinds)
+
     def throttles(self) -> list[tuple[Reason, Throttle]]:
         """All that could keep it from a free slot."""
         throttles: list[tuple[Reason, Throttle]] = [("own_limit", self.account.at_limit)]
@@ -156,6 +173,6 @@ class JobState:
     @property
     def reason(self) -> Reason:
         """Why it waits just now."""
-        if self.timer.reason not in ("slot", "paused"):
+        if self.timer.reason in ("cache", "down"):
             return self.timer.reason
         return next((why for why, throttle in self.throttles() if throttle.is_on), self.timer.reason)

@@ -43,7 +43,7 @@ class Head(NamedTuple):
     """The next job of a lane."""
 
     job: JobState
-    served: float  # its group's counter
+    served: tuple[float, float, float]  # the counters of its group, its account and its user
 
     def goes_before(self, other: "Head | None") -> bool:
         if other is None:
@@ -51,15 +51,16 @@ class Head(NamedTuple):
         ours, theirs = self.job.lane, other.job.lane
         if ours.precedence != theirs.precedence:
             return ours.precedence < theirs.precedence
-        if ours.pool == theirs.pool and self.served != other.served:
-            return self.served < other.served
+        for level in range(USER) if ours.pool == theirs.pool else ():
+            if self.job.path[level] != other.job.path[level]:
+                return (self.served[level], self.job.order) < (other.served[level], other.job.order)
         return self.job.order < other.job.order
 
 
 class Branch(NamedTuple):
-    """A part of a tree that has been taken out."""
+    """A part of a tree that has been taken out. Its lane may be gone by the time that it is put back."""
 
-    lane: Lane
+    lane: LaneKey
     tree: int
     path: Path
 
@@ -217,13 +218,14 @@ class WaitingJobs:
         nodes = lane.trees[tree]
         while groups := nodes.get(()):
             group = groups.first()
-            account = nodes[group,].first()
-            job = self.jobs[lane.lines[group, account, nodes[group, account].first()].first()]
+            account = (accounts := nodes[group,]).first()
+            user = (users := nodes[group, account]).first()
+            job = self.jobs[lane.lines[group, account, user].first()]
             if (obstacle := self._obstacle(job, tree)) is None:
-                return Head(job, groups.scores[group])
+                return Head(job, (groups.scores[group], accounts.scores[account], users.scores[user]))
             level, throttled = obstacle
             self._detach(lane, tree, job.path[:level])
-            throttled[Branch(lane, tree, job.path[:level])] = None
+            throttled[Branch(lane.key, tree, job.path[:level])] = None
         return None
 
     def _obstacle(self, job: JobState, tree: int) -> tuple[int, dict[Hashable, None]] | None:
@@ -245,10 +247,11 @@ class WaitingJobs:
     def put_back(self, throttled: dict[Hashable, None]) -> set[str]:
         """Ends a throttle's hold on these. Returns the pools in which they wait."""
         pools = set()
-        for lane, tree, path in cast(dict[Branch, None], throttled):
-            if path in (lane.lines if len(path) == USER else lane.trees[tree]):
+        for key, tree, path in cast(dict[Branch, None], throttled):
+            lane = self.lanes.get(key.pool, {}).get(key)
+            if lane and path in (lane.lines if len(path) == USER else lane.trees[tree]):
                 self._attach(lane, tree, path)
-                pools.add(lane.key.pool)
+                pools.add(key.pool)
         throttled.clear()
         return pools
 

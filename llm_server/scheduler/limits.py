@@ -110,6 +110,10 @@ class Scope:
         self.at_limit = Throttle()
         self.crowd: Crowd | None = None  # of the queue's accounts, or of an account's users
 
+    @property
+    def is_unused(self) -> bool:
+        return not (self.running or self.waiting)
+
     def count_running(self, pool: str, priority: int, step: int) -> None:
         self.running += step
         for key in (pool, (pool, priority)):

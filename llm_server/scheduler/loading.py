@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llm_server.scheduler import swapping
 from llm_server.scheduler.events import Action, Configured, Order, Pause, ProcessLeft, Resident, ResidentsChanged, Verb
 from llm_server.scheduler.jobs import JobState
-from llm_server.scheduler.lanes import WaitingJobs
+from llm_server.scheduler.lanes import EVERYONE, WaitingJobs
 from llm_server.scheduler.pools import Slots
 from llm_server.scheduler.swapping import Contender, State
 from llm_server.settings.model import HIGHEST_PRIORITY
@@ -206,7 +206,9 @@ class Loader:
         available.sort(key=lambda backend: places.get(backend.id, len(places)))
         models = {model for each in self._residencies.values() for model in each.resident.models}
         for lane in (lane for lanes in self._waiting.lanes.values() for lane in lanes.values()):
-            for model in sorted(lane.models.keys() & models):
+            wanted = sorted(lane.models.keys() & models)
+            # A load for a throttled job could unload the very request whose end it waits for.
+            for model in wanted if wanted and self._waiting.head(lane, EVERYONE) else ():
                 fitting = [backend for backend in available if backend.fits(lane.key, model)]
                 yield Demand(model, lane.key.priority, lane.models[model], fitting)
         # Without these, a model that is slow to load would be sent away for ever, and never loaded.

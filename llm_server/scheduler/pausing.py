@@ -90,7 +90,7 @@ def _claimants(pool: Pool, waiting: WaitingJobs, lowest_priority: int) -> Iterat
         for lane in waiting.lanes_in_order(pool.name, tree)[:MOST_CLAIMANTS]:
             if lane.key.precedence <= -priority * RANKS and not lane.key.held_for:
                 heads += filter(None, [waiting.head(lane, tree)])
-    heads.sort(key=lambda head: (head.job.lane.precedence, head.served, head.job.order))
+    heads.sort(key=lambda head: (head.job.lane.precedence, head.served[0], head.job.order))
     yield from (head.job for head in heads)
 
     def runs(job: JobState) -> tuple[float, int]:

@@ -119,5 +119,5 @@ class Router:
             given.requirements.continues,
             job.held_for,
             given.pausable,
-            bool(job.quotas),
+            job.quota_kinds,
         )

@@ -105,3 +105,21 @@ def test_an_odd_mistake_does_not_stop_later_reloads(rig):
     wait_until(lambda: stack.logs.count("The last good settings stay in force") == 2)
     stack.save(aliases={"applied": "m"})
     wait_until(lambda: stack.chat(model="applied").ok, "the next change to apply")
+
+
+def test_a_request_that_is_shed_under_a_newer_limit_is_told_of_that_limit(rig, background):
+    def keys(most):
+        return [{"name": "portal", "key": "portal-key", "per_user": True, "limits": {"queued_requests": most}}]
+
+    gate, backend = threading.Event(), rig.backend()
+    backend.script = lambda call: (call.wait(gate), call.count())
+    stack = rig.stack(backend, slots=1, keys=keys(None), scheduler={"pause": False})
+    replies = [background(stack.chat, key="portal-key", user="hog") for _ in range(4)]
+    stack.wait_for_waiting(3)
+    stack.save(keys=[*keys(3), {"name": "new", "key": "new-key"}])
+    wait_until(lambda: stack.get("/v1/models", key="new-key").ok, "the reload")
+    background(stack.chat, key="portal-key", user="other")
+    shed = wait_until(lambda: [each.result() for each in replies if each.done()], "a refusal")[0]
+    gate.set()
+    assert shed.status_code == 429
+    assert "3 requests waiting (queued_requests)" in shed.text

@@ -52,7 +52,7 @@ class RealStore:
         if kind is MessageKind.STARTED:
             return events.Start(job, words[0], "", json.loads(words[1]))
         if kind is MessageKind.SHED:
-            return events.Shed(job, "", json.loads(data.split(b"\n")[0]))
+            return events.Shed(job, None, json.loads(data.split(b"\n")[0]))
         if kind is MessageKind.ORDER:
             return events.Order(*json.loads(data))
         plain = {

@@ -149,3 +149,10 @@ def test_a_ranking_agrees_with_a_sorted_list():
         expected = sorted(scores, key=lambda each: (scores[each], each))
         assert list(ranking) == expected
         assert ranking.rank(member) == (expected.index(member) if member in scores else None)
+
+
+def test_members_of_a_group_take_turns_though_their_jobs_wait_in_different_lanes(queue):
+    queue.backend("one")
+    queue.submit("a", group="lab", times=9, pausable="")
+    queue.submit("b", group="lab", times=3, pausable="completion")
+    assert queue.order("one", 7).count("b") == 3

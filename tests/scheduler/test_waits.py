@@ -1,5 +1,8 @@
 """Every wait has a reason, and quotas are one of them."""
 
+import gc
+from dataclasses import replace
+
 import pytest
 
 from llm_server.scheduler import events
@@ -88,7 +91,7 @@ def test_half_of_what_is_left_is_kept_for_members_who_hold_nothing(queue):
 def test_those_who_wait_are_refused_once_the_quota_is_used_up(queue):
     queue.backend("one", slots=4)
     first, *rest = [under_quota(queue, account, 1000) for account in "abc"]
-    assert [(shed.job, shed.counter) for shed in settle(queue, first, 1000)] == [(job, QUOTA.counter) for job in rest]
+    assert [(shed.job, shed.limit) for shed in settle(queue, first, 1000)] == [(job, QUOTA) for job in rest]
     assert queue.scheduler.admission.is_empty
 
 
@@ -107,3 +110,75 @@ def test_what_a_dead_front_had_set_aside_comes_free(queue):
     first, second = under_quota(queue, "a", 1000), under_quota(queue, "b", 1000)
     (start,) = queue.tell(events.Ended(first), events.ProcessLeft("front"))
     assert start.job == second
+
+
+def retry(queue, job_id):
+    job = queue.scheduler.jobs[job_id].job
+    again = job._replace(id=f"{job.request}.2", has_started_before=True, rank=1)
+    return queue.tell(events.Ended(job_id), events.Submitted(again, "front", 1, queue.used))
+
+
+def test_a_retry_does_not_bring_back_a_quota_that_has_been_raised(queue):
+    queue.backend("one")
+    old = under_quota(queue, "a", 100)
+    queue.used[QUOTA.counter] = 1500
+    queue.submit("a", group="class", times=3, limits=[QUOTA._replace(amount=10**6)], quota_tokens=100)
+    retry(queue, old)
+    settle(queue, queue.running()[0].id, 100)
+    assert (queue.count(events.Shed), queue.accounts()) == (0, ["a"])
+
+
+def test_a_retry_does_not_bring_back_a_limit_that_has_been_lowered(queue):
+    queue.backend("one", slots=8)
+    old = queue.submit("a", limits=[Limit("", "a", "running", "", 8)])
+    queue.submit("a", times=7, limits=[Limit("", "a", "running", "", 1)])
+    retry(queue, old)
+    assert queue.accounts() == ["a"]
+
+
+@pytest.mark.parametrize("other", [{"scope": "key:second"}, {"window": "tomorrow"}])
+def test_a_job_does_not_wait_behind_one_with_another_quota(queue, other):
+    queue.backend("one", slots=8)
+    quota = QUOTA._replace(scope="key:first")
+    queue.submit("member", times=2, limits=[quota], quota_tokens=2000)
+    job = queue.submit("member", limits=[quota._replace(**other)], quota_tokens=10)
+    assert queue.last(events.Start).job == job
+
+
+def test_time_at_a_quota_does_not_send_a_prompt_away(queue):
+    queue.backend("own", seconds_per_request=1)
+    queue.backend("api", hosted=True, overflow=30)
+    first = under_quota(queue, "a", 1000, pausable="")
+    under_quota(queue, "a", 10)
+    queue.wait(40)
+    queue.submit("b", priority=1, pausable="")
+    settle(queue, first, 10)
+    queue.wait(25)
+    assert not queue.running("api")
+    queue.wait(5)
+    assert queue.running("api")
+
+
+def test_a_job_whose_backend_was_removed_as_it_started_goes_to_another(queue):
+    queue.backend("one")
+    job = queue.submit("a")
+    queue.backend("two")
+    removed = replace(queue.scheduler.router.backends["one"].state, removed=True, up=False, contexts={})
+    (start,) = queue.tell(events.BackendChanged(removed), events.Refused(job))
+    assert start.backend == "two"
+
+
+def test_a_client_that_is_never_idle_leaves_nothing_behind(queue):
+    def objects_after_more_requests():
+        for _ in range(200):
+            queue.submit("a")
+            queue.wait(0.1)
+            queue.finish()
+        queue.actions.clear()
+        gc.collect()
+        return len(gc.get_objects())
+
+    queue.backend("one", slots=2)
+    queue.submit("a", times=2)
+    before = objects_after_more_requests()
+    assert objects_after_more_requests() < before + 100

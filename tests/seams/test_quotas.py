@@ -7,7 +7,9 @@ import pytest
 from llm_server.queue import redis_keys
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story
+from tests.support import batches
 from tests.support.clients import text_of
+from tests.support.on_demand import Journal
 from tests.support.waiting import wait_until
 
 
@@ -36,3 +38,15 @@ def test_one_that_waits_for_its_quota_ends_whole(cluster, background, trouble, k
     trouble(stack.redis, lines := waiting.iter_lines(chunk_size=None), gate)
     assert text_of(json.loads(line[6:]) for line in lines if line.startswith(b"data: {")) == second.text
     assert running.result().flaws(first) == {}
+
+
+def test_a_request_that_waits_for_a_quota_does_not_unload_the_model_that_it_waits_for(rig, tmp_path):
+    journal = Journal(tmp_path)
+    engines = [journal.entry(name, "--load", 0.1, idle_stop=None) for name in "ab"]
+    keys = [{"name": "ada", "key": "ada-key", "tokens_per_day": 3000}]
+    stack = rig.stack(*engines, keys=keys, scheduler={"swap_wait": 0.5}, timeouts={"queue": 15})
+    client = stack.openai("ada-key")
+    batch = batches.start(client, [batches.chat_line(1, "1", model="a")])  # with no length, it sets the quota aside
+    journal.wait_for("a request")
+    assert stack.chat("0", model="b", key="ada-key", max_tokens=3).status_code == 200
+    assert batches.ended(client, batch).request_counts.completed == 1

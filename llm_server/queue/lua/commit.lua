@@ -25,11 +25,11 @@ function verbs.start(id, place, waits)
   call('SADD', K.jobs_of .. daemon, id)
 end
 
-function verbs.shed(id, counter, waits)
+function verbs.shed(id, limit, waits)
   local job = get_job(id)
   if not job or job.daemon then return end
   end_job(job)
-  tell(job.front, M.shed, id, waits .. '\n' .. counter)
+  tell(job.front, M.shed, id, waits .. '\n' .. limit)
 end
 
 function verbs.pause(id, is_for_unload)
