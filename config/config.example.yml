@@ -21,6 +21,7 @@ cluster:
     # models: [llama-3]                # or {our-name: its-name}. Default: all that it lists
     # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}
     # context_length: 8192             # default: what it reports
+    # cache_tokens: 870000             # the size of its KV cache. Default: what it reports
     # continues_replies: true          # can it continue a partial reply? Default: by kind of engine
     # overflow_after: 20               # it takes a request only after this many seconds of waiting
     # hosted: true                     # a third party's. Default: true with overflow_after, or for public https

@@ -9,12 +9,13 @@ from statistics import median
 
 from bench.workloads.base import OURS, Bound, Check, Workload
 from llm_server.protocol.principal import Principal
+from llm_server.protocol.usage import Usage
 from llm_server.queue import leader, redis_keys, wire
 from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing, MessageKind
 from llm_server.queue.scripts import script
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.core import Scheduler
-from llm_server.scheduler.events import Configured
+from llm_server.scheduler.events import Configured, Ended
 from llm_server.scheduler.jobs import Job
 from llm_server.scheduler.limits import QUEUE, Limit
 from llm_server.settings.model import Settings
@@ -93,7 +94,8 @@ class StandingQueue:
         self._seconds = 0
         for _ in range(REQUESTS_PER_ROUND):
             job = next(iter(self._scheduler.router.pools["model-0"].running.values()))
-            self._call(self._redis, "finish", "daemon.1", job.id, 500)
+            used = wire.write_ended(Ended(job.id, Usage(100, 200), 0.1))
+            self._call(self._redis, "finish", "daemon.1", job.id, used)
             self._submit(self._redis, job.priority)
             self._lead()
         scripts = self._redis.info("commandstats")["cmdstat_evalsha"]["usec"]

@@ -9,6 +9,7 @@ from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.wire import StoredJob
+from llm_server.scheduler.events import Place
 from llm_server.server.context import current_context
 from llm_server.server.guards import public
 from llm_server.server.responses import json_response
@@ -50,19 +51,20 @@ def own_requests() -> Response:
     principal = caller.principal
     jobs = cluster.waiting_jobs(gateway.link, principal.user_scope)
     own = [each for each in jobs if each.job.principal.person == principal.person]
-    waiting = [_place_of(job, position, gateway.catalog) for job, position in cluster.with_positions(gateway.link, own)]
+    waiting = [_place_of(job, place, gateway.catalog) for job, place in cluster.with_places(gateway.link, own)]
     return json_response({"object": "list", "data": waiting})
 
 
-def _place_of(stored: StoredJob, position: int, catalog: Catalog) -> Json:
+def _place_of(stored: StoredJob, place: Place, catalog: Catalog) -> Json:
     model = stored.job.requirements.model
     is_down = not any(backend.serves(model) for backend in catalog.listing(model))
     state = "loading" if catalog.seconds_until_loaded(model) else "paused" if stored.job.paused_on else "queued"
+    seconds = place.seconds or catalog.estimated_wait(model, place.position)
     return {
         "id": stored.job.request,
         "model": model,
-        "state": "down" if is_down else state,
-        "position": None if is_down else position,
-        "estimated_wait": None if is_down else round(catalog.estimated_wait(model, position), 1),
+        "state": "down" if is_down else "cache" if place.reason == "cache" else state,
+        "position": None if is_down else place.position,
+        "estimated_wait": None if is_down else round(seconds, 1),
         "waited": round(stored.seconds, 1),
     }

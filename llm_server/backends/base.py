@@ -14,6 +14,7 @@ from llm_server.protocol.endpoints import ModelKind, not_served
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
+from llm_server.scheduler.backends import Cache, CacheCounts
 from llm_server.settings.model import Backend
 from llm_server.settings.warnings import is_known
 
@@ -32,6 +33,8 @@ class Description:
     max_loaded: int | None = None  # models that it holds at once, if it swaps them
     is_asleep: bool = False
     listed: tuple[str, ...] = ()  # its own names for its models
+    cache: Cache | None = None
+    cache_counts: CacheCounts | None = None
 
     def warnings_about(self, config: Backend) -> list[str]:
         """Warnings for the backend's `models` that the engine does not list. Some engines answer to any name."""

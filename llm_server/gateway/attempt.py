@@ -70,7 +70,7 @@ class Attempt:
     def submit(self, transcript: Transcript, is_first: bool, has_started_before: bool) -> None:
         """Queues the job. Raises ApiError if it is over a rate or a quota, or QueueUnavailable."""
         prepared = self.plan.prepared
-        job = self.plan.job(self.id, is_first, has_started_before)
+        job = self.plan.job(self.id, is_first, has_started_before, transcript.rough_tokens())
         windowed = [limit for limit in job.limits if limit.window]
         windows = [limits.window_of(limit, prepared.spent.get(limit.counter, 0)) for limit in windowed]
         if has_started_before:  # a quota never ends a reply that has begun
@@ -138,7 +138,7 @@ class KeepAlive:
 
     position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
     wait_seconds: float | None = None
-    state: Literal["queued", "down", "loading"] = "queued"  # down: no backend could take it, so it has no place
+    state: Literal["queued", "down", "loading", "cache"] = "queued"  # while it is down, it has no place
 
 
 def keep_alive_for(attempt: Attempt) -> KeepAlive:
@@ -149,7 +149,10 @@ def keep_alive_for(attempt: Attempt) -> KeepAlive:
     if obstacle == "loading":
         position = attempt.position or 1
         return KeepAlive(position, attempt.estimated_wait(position), "loading")
-    return KeepAlive(attempt.position, attempt.estimated_wait(attempt.position)) if attempt.position else KeepAlive()
+    if (place := attempt.place) is None:
+        return KeepAlive()
+    seconds = place.seconds or attempt.estimated_wait(place.position)
+    return KeepAlive(place.position, seconds, "cache" if place.reason == "cache" else "queued")
 
 
 class KeepAliveClock:

@@ -30,6 +30,7 @@ from llm_server.telemetry.outcome import Outcome, Timeline
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 SECONDS_TO_HEAR_OF_A_REFUSAL = 1
+HOPELESS_TIMEOUTS = 1.5  # times timeouts.queue: an expected wait is rough, so it must be well beyond that
 
 _PLAIN_IN_A_HEADER = " " + string.punctuation.replace("%", "")
 _DATA = MessageKind.DATA  # looked up once, since it is needed for every token
@@ -314,6 +315,9 @@ class Inference:
             return refusal
         if now > self._wait_deadline:
             return refusals.waited_too_long(settings, attempt.estimated_wait(attempt.position))
+        expected = attempt.place.seconds if attempt.place and self.transcript.is_empty else None
+        if expected and expected > HOPELESS_TIMEOUTS * settings.timeouts.queue:
+            return refusals.no_room_in_time(settings, expected)
         return None
 
     def abort(self, reason: ApiError) -> None:

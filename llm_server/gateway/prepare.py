@@ -18,6 +18,7 @@ from llm_server.protocol.principal import Principal
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
 from llm_server.protocol.usage import usage_for_slot_time
 from llm_server.queue.messages import Payload
+from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job
 from llm_server.scheduler.limits import Limit
@@ -63,6 +64,7 @@ class PreparedRequest(NamedTuple):
     spent: Mapping[str, int]  # of each quota, by its counter, as far as this front knew
     quota_tokens: int  # to set aside in each
     prompt_tokens: int  # an estimate
+    cache_tokens: int  # that the prompt takes in a KV cache; 0 if an engine will only refuse it
     prefixes: list[tuple[str, int]]
     created: int
     opening_bytes: int  # of the prompt's tools and system messages
@@ -80,8 +82,11 @@ class Plan(NamedTuple):
     requirements: Requirements  # the request's own, and what the last attempt has added
     paused_on: str = ""  # the backend that the last attempt gave up
 
-    def job(self, job_id: str, is_first: bool, has_started_before: bool) -> Job:
-        """What the scheduler needs. The limits on being admitted hold for the first attempt alone."""
+    def job(self, job_id: str, is_first: bool, has_started_before: bool, written: int) -> Job:
+        """What the scheduler needs. The limits on being admitted hold for the first attempt alone.
+
+        `written` are the tokens of its reply so far.
+        """
         prepared, request, caller = self.prepared, self.prepared.request, self.prepared.caller
         can_start_over = self.requirements.is_batch and not request.stream and request.endpoint.generates_text
         return Job(
@@ -99,6 +104,8 @@ class Plan(NamedTuple):
             pausable=RESTARTABLE if can_start_over else request.kind if prepared.pausable else "",
             prefixes=prepared.prefixes,
             opening_bytes=prepared.opening_bytes,
+            prompt_tokens=prepared.cache_tokens and prepared.cache_tokens + written,
+            most_reply_tokens=(request.max_tokens or ASSUMED_CONTEXT) * request.sequences,
         )
 
     def payload(self, transcript: Transcript) -> Payload:
@@ -182,6 +189,7 @@ def prepare(
         spent=quotas,
         quota_tokens=_likely_tokens(request, prompt, largest_context) if quotas else 0,
         prompt_tokens=prompt.estimated_tokens,
+        cache_tokens=_cache_tokens(request, prompt, usable) if fits_somewhere or not usable else 0,
         prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
         created=int(time.time()),
         opening_bytes=prompt.opening_bytes,
@@ -191,6 +199,14 @@ def prepare(
         cache_salt=salt,
         largest_context=largest_context,
     )
+
+
+def _cache_tokens(request: Request, prompt: Prompt, backends: Sequence[BackendState]) -> int:
+    """The closer count costs a pass over the text, which is worth it where too low a count would fail requests."""
+    if not request.endpoint.generates_text:
+        return 0
+    is_strict = any(backend.cache and backend.cache.is_strict for backend in backends)
+    return prompt.likely_tokens() + TEMPLATE_TOKENS if is_strict else prompt.estimated_tokens
 
 
 def _likely_tokens(request: Request, prompt: Prompt, largest_context: int) -> int:

@@ -114,7 +114,9 @@ def _message_ends(prompt: Prompt) -> set[int]:
         end += len(block)
         ends.append(end)
     own = ends[prompt.first_own_block :]
-    return {*own[:1], *own[-RECENT_MESSAGES:]}
+    step = 2 ** max(0, end.bit_length() - 8) if 2 * len(prompt.blocks[-1]) > end else 0  # a document and a question
+    before_question = ((end // step - back) * step for back in (0, 1, 2, 4) if step)
+    return {prompt.opening_bytes, *own[:1], *own[-RECENT_MESSAGES:], *before_question}
 
 
 def _aligned_ends(size: int) -> set[int]:

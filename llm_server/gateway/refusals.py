@@ -40,5 +40,15 @@ def waited_too_long(settings: Settings, retry_after: float) -> ApiError:
     return error
 
 
+def no_room_in_time(settings: Settings, expected: float) -> ApiError:
+    """`Retry-After` is when the line will be short enough, if nobody else joins it."""
+    longest = settings.timeouts.queue
+    message = (
+        f"The engines' caches are full of other sessions. This one would wait about {expected:.0f} s for room, and may "
+        f"wait {longest:g} s (timeouts.queue). Try again later, or run fewer agents at once."
+    )
+    return ApiError(503, message, "queue_timeout", retry_after=expected - longest)
+
+
 def client_left() -> ApiError:
     return ApiError(499, "The client closed the connection.", "client_left")

@@ -22,6 +22,7 @@ def shortened(prepared: PreparedRequest) -> PreparedRequest | None:
         request=request.packed(),
         requirements=prepared.requirements._replace(least_context=0),
         prompt_tokens=prompt.estimated_tokens,
+        cache_tokens=prepared.cache_tokens * prompt.estimated_tokens // prepared.prompt_tokens,
         fewest_tokens=prompt.fewest_tokens() // request.prompts,
         prefixes=prefix_hashes(request, prompt, model + prepared.cache_salt) if prepared.prefixes else [],
     )

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.messages import AdminOrder, MessageKind
 from llm_server.queue.reader import Reader, eval_off_link
 from llm_server.queue.wire import StoredJob, read_backend
 from llm_server.scheduler.backends import BackendState
-from llm_server.scheduler.events import Estimate, Place
+from llm_server.scheduler.events import CacheView, Estimate, Place, ShownSession
 
 MOST_PLACES = 256  # in one question
 ANSWER_POLLS, ANSWER_POLL_SECONDS = 4, 0.25  # each is shorter than any timeout on the connection
@@ -57,21 +58,32 @@ def cluster_counts(link: Reader) -> ClusterCounts:
 
 def places(link: Reader, jobs: Sequence[str]) -> dict[str, Place] | None:
     """Asks the scheduler where those of the jobs stand that wait. None if no leader answers."""
-    if not jobs:
-        return {}
+    answer = _ask(link, MessageKind.ASK, " ".join(jobs[:MOST_PLACES])) if jobs else {}
+    return None if answer is None else {job: Place(*place) for job, place in answer.items()}
+
+
+def caches(link: Reader, backends: Sequence[BackendState]) -> dict[str, CacheView]:
+    """Asks the scheduler what the backends' caches hold. Empty if no leader answers."""
+    answer = _ask(link, MessageKind.ASK_CACHES, "") if any(backend.cache for backend in backends) else None
+    views = {backend: CacheView(*view) for backend, view in (answer or {}).items()}
+    return {name: view._replace(sessions=list(map(ShownSession._make, view.sessions))) for name, view in views.items()}
+
+
+def _ask(link: Reader, kind: MessageKind, data: str) -> Json | None:
     question = secrets.token_hex(8)
-    has_leader = link.call("tell_leader", MessageKind.ASK.value, question, " ".join(jobs[:MOST_PLACES]))
+    has_leader = link.call("tell_leader", kind.value, question, data)
     for _ in range(ANSWER_POLLS if has_leader else 0):
         if answer := link.command("BLPOP", redis_keys.ANSWER + question, ANSWER_POLL_SECONDS):
-            return {job: Place(*place) for job, place in jsonio.loads(answer[1]).items()}
+            return dict(jsonio.loads(answer[1]))
     return None
 
 
-def with_positions(link: Reader, jobs: Sequence[StoredJob]) -> list[tuple[StoredJob, int]]:
+def with_places(link: Reader, jobs: Sequence[StoredJob]) -> list[tuple[StoredJob, Place]]:
     """Those that still wait, in order, each with its place in line. Without a leader, that is by arrival."""
     if (known := places(link, [job.id for job in jobs])) is None:
-        return [(job, position) for position, job in enumerate(sorted(jobs, key=lambda job: job.arrival), 1)]
-    return sorted(((job, known[job.id].position) for job in jobs if job.id in known), key=lambda pair: pair[1])
+        by_arrival = sorted(jobs, key=lambda job: job.arrival)
+        return [(job, Place(position, "down", {})) for position, job in enumerate(by_arrival, 1)]
+    return sorted(((job, known[job.id]) for job in jobs if job.id in known), key=lambda pair: pair[1].position)
 
 
 def sample_of_waiting(link: Reader, most: int) -> list[StoredJob]:

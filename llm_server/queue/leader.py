@@ -49,8 +49,8 @@ def _residents(daemon: str, data: bytes) -> events.ResidentsChanged:
 _EVENTS: MappingProxyType[MessageKind, Callable[[str, bytes], events.Event]] = MappingProxyType(
     {
         MessageKind.SUBMITTED: _submitted,
-        MessageKind.ENDED: lambda job, data: events.Ended(job, float(data) if data else None),
-        MessageKind.CHARGED: lambda _, data: events.Charged(jsonio.loads(data)),
+        MessageKind.ENDED: wire.read_ended,
+        MessageKind.CHARGED: lambda _, data: wire.read_charged(data),
         MessageKind.PAUSABILITY: lambda _, data: events.PausabilityChanged(jsonio.loads(data)),
         MessageKind.REFUSED: lambda job, _: events.Refused(job),
         MessageKind.SETTLED: lambda request, data: events.Settled(request, jsonio.loads(data)),
@@ -59,7 +59,9 @@ _EVENTS: MappingProxyType[MessageKind, Callable[[str, bytes], events.Event]] = M
         MessageKind.LEFT: lambda process, data: events.ProcessLeft(process, time.monotonic() - int(data) / 1000),
     }
 )
-FOR_THE_LEADER = frozenset({*_EVENTS, MessageKind.ASK, MessageKind.ELECTED, MessageKind.DEPOSED})
+FOR_THE_LEADER = frozenset(
+    {*_EVENTS, MessageKind.ASK, MessageKind.ASK_CACHES, MessageKind.ELECTED, MessageKind.DEPOSED}
+)
 
 
 def decision_for(action: events.Action) -> Decision:
@@ -114,7 +116,7 @@ class Term:
     def _decide(self) -> Iterator[Decision]:
         scheduler, now = self._scheduler, time.monotonic()
         messages, self._inbox = self._inbox, []
-        news = [event_in(*message) for message in messages if message[0] is not MessageKind.ASK]
+        news = [event_in(*message) for message in messages if message[0] in _EVENTS]
         if (config := self._config()) is not self._configured:
             self._configured = config
             news.insert(0, config)
@@ -123,6 +125,8 @@ class Term:
             if kind is MessageKind.ASK:
                 places = {job: place for job in jobs.decode().split() if (place := scheduler.place_of(job, now))}
                 yield "answer", question, jsonio.dumps(places), ""
+            elif kind is MessageKind.ASK_CACHES:
+                yield "answer", question, jsonio.dumps(scheduler.rooms.views(now)), ""
         are_loads_new = scheduler.loader.forecasts != self._forecast[1]
         if are_loads_new or now >= self._next_forecast:
             self._next_forecast, before = now + FORECAST_SECONDS, self._forecast

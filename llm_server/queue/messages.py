@@ -15,7 +15,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.usage import Usage
-from llm_server.scheduler.backends import LoadState
+from llm_server.scheduler.backends import Cache, CacheCounts, LoadState
 
 
 class MessageKind(bytes, Enum):
@@ -30,7 +30,7 @@ class MessageKind(bytes, Enum):
     ADMIN_ORDER = b"admin_order"  # AdminOrder
     ELECTED = b"elected"  # the token
     DEPOSED = b"deposed"
-    # To the leader. `leader.py` makes an event of each but the last
+    # To the leader. `leader.py` makes an event of each but the questions
     SUBMITTED = b"submitted"
     ENDED = b"ended"
     CHARGED = b"charged"
@@ -41,9 +41,10 @@ class MessageKind(bytes, Enum):
     RESIDENTS = b"residents"
     LEFT = b"left"
     ASK = b"ask"  # jobs, with spaces between them
+    ASK_CACHES = b"ask_caches"
     # From the scheduler to a front
     STARTED = b"started"  # the backend's id, a space and the job's waits
-    SHED = b"shed"  # its waits, and on a second line the counter of the limit
+    SHED = b"shed"  # its waits, and on a second line the Limit
     # From a daemon to a front, numbered from 1 for each job
     DATA = b"data"  # whole OpenAI events
     PART = b"part"  # any other reply's next bytes, cut anywhere
@@ -243,6 +244,8 @@ class BackendNotes(NamedTuple):
     last_error_at: float | None = None
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None
+    cache: Cache | None = None
+    cache_counts: CacheCounts | None = None
 
 
 class BackendReport(NamedTuple):

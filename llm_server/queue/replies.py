@@ -7,12 +7,14 @@ from typing import Any
 import gevent
 
 from llm_server.protocol import jsonio
-from llm_server.queue import redis_keys
+from llm_server.protocol.usage import Usage
+from llm_server.queue import redis_keys, wire
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import LARGE_BYTES, Link
 from llm_server.queue.messages import Blob, MessageKind, Piece, header
 from llm_server.queue.outbox import Call
 from llm_server.queue.scripts import Argument
+from llm_server.scheduler.events import Ended
 
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
@@ -32,7 +34,7 @@ class ReplyBatcher:
     def __init__(self, link: Link) -> None:
         self.link = link
         self._pieces: dict[bytes, list[Argument]] = {}
-        self._charges: dict[str, float] = {}
+        self._charges: dict[str, Usage] = {}
         self._ends: list[tuple[str, bytes, list[bytes]]] = []  # a daemon's name, a front, and last pieces yet to leave
         self._next_batch = self._next_charges = 0.0
         self._timer: Any = None
@@ -44,7 +46,7 @@ class ReplyBatcher:
         else:
             pieces += (head, data)
 
-    def add_charge(self, job: bytes, total: float) -> None:
+    def add_charge(self, job: bytes, total: Usage) -> None:
         """It leaves with the first batch after charges are due, which is ahead of any job's end."""
         self._charges[job.decode()] = total
         if time.monotonic() >= self._next_charges:
@@ -130,15 +132,15 @@ class ReplyChannel:
         self._part_bytes += len(data)
         self._batcher.add_piece(self._front, *self._piece(MessageKind.PART, data, self._part_bytes > 8 * LARGE_BYTES))
 
-    def charge(self, total: float) -> None:
+    def charge(self, total: Usage) -> None:
         self._batcher.add_charge(self._job, total)
 
-    def finish(self, total_cost: float | None, *last: Piece) -> None:
+    def finish(self, ended: Ended | None, *last: Piece) -> None:
         """Give the slot back, with the last pieces in the same step."""
         pieces = [part for kind, data in last for part in self._piece(kind, data)]
         if last and last[-1][0] is MessageKind.END:
             self._batcher.keep_end(self._daemon, self._front, pieces)
-        self._batcher.finish(self._daemon, self._job, "" if total_cost is None else total_cost, *pieces)
+        self._batcher.finish(self._daemon, self._job, wire.write_ended(ended) if ended else "", *pieces)
 
     def _next_blob_name(self) -> str:
         return f"{self._job.decode()}/{self._sequence + 1}"

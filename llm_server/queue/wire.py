@@ -9,9 +9,10 @@ from typing import NamedTuple, Self
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.principal import Principal
-from llm_server.scheduler.backends import BackendState, LoadState
+from llm_server.protocol.usage import Usage
+from llm_server.scheduler.backends import BackendState, Cache, CacheCounts, LoadState
 from llm_server.scheduler.cluster import Requirements
-from llm_server.scheduler.events import Resident, ResidentsChanged
+from llm_server.scheduler.events import Charged, Ended, Resident, ResidentsChanged
 from llm_server.scheduler.jobs import Job
 from llm_server.scheduler.limits import Limit
 
@@ -28,6 +29,21 @@ def read_job(data: bytes) -> tuple[Job, int]:
     return Job(
         job_id, Principal(*principal), Requirements(*requirements), [Limit(*each) for each in limits], *rest
     ), size
+
+
+def write_ended(ended: Ended) -> bytes:
+    return jsonio.dumps(ended[1:]) if ended.usage else b""
+
+
+def read_ended(job: str, data: bytes) -> Ended:
+    if not data:
+        return Ended(job)
+    usage, *rest = jsonio.loads(data)
+    return Ended(job, Usage(*usage), *rest)
+
+
+def read_charged(data: bytes) -> Charged:
+    return Charged({job: Usage(*usage) for job, usage in jsonio.loads(data).items()})
 
 
 class StoredJob(NamedTuple):
@@ -81,6 +97,8 @@ def read_backend(described: bytes, clock_offset: float) -> BackendState:
             "down_since": record["down_since"] / 1000 + clock_offset,
             "continues": frozenset(record.get("continues", "").split()),
             "loads": tuple(map(LoadState._make, notes.get("loads", ()))),
+            "cache": Cache(*notes["cache"]) if "cache" in notes else None,
+            "cache_counts": CacheCounts(*notes["cache_counts"]) if "cache_counts" in notes else None,
             "last_error": notes.get("last_error") if has_owner else NO_DAEMON,
         }
     )

@@ -30,6 +30,11 @@ class Known(NamedTuple):
 class Choice(NamedTuple):
     backend: Slots
     hold_seconds: float = 0  # for how long to wait for it, since it is full
+    room: str = ""  # set if the job must wait in a lane with this `room` instead
+
+    @property
+    def must_wait(self) -> bool:
+        return bool(self.hold_seconds or self.room)
 
 
 class Affinity:

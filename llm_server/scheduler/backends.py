@@ -22,6 +22,21 @@ class LoadState(NamedTuple):
     last_lines: Sequence[str] = ()
 
 
+class Cache(NamedTuple):
+    """An engine's KV cache."""
+
+    tokens: int
+    offloaded: int = 0  # what it can keep in the machine's memory
+    is_strict: bool = False  # all running requests fail if they overflow it together
+
+
+class CacheCounts(NamedTuple):
+    """Prompt tokens since an engine started."""
+
+    asked: int
+    found: int
+
+
 @dataclass(frozen=True)
 class BackendState:
     id: str
@@ -54,6 +69,8 @@ class BackendState:
     last_error_at: float | None = None  # Unix time
     seconds_per_request: float | None = None
     tokens_per_second: float | None = None  # of one request
+    cache: Cache | None = None
+    cache_counts: CacheCounts | None = None
 
     @cached_property
     def available(self) -> bool:
@@ -75,7 +92,7 @@ class BackendState:
         """All that decides which jobs it could take."""
         health = self.available, self.up, self.checked, self.silent, self.removed, bool(self.owner)
         models = self.contexts, self.ready_models, self.withheld, self.unloaded
-        return health, models, self.continues, self.devices, self.overflow, self.hosted
+        return health, models, self.continues, self.devices, self.overflow, self.hosted, self.cache
 
     @cached_property
     def _pending_loads(self) -> dict[str | None, LoadState]:

@@ -12,17 +12,20 @@ from llm_server.scheduler.admission import Admission, Refusal
 from llm_server.scheduler.affinity import Affinity, Choice, Known
 from llm_server.scheduler.cluster import Placement, Requirements
 from llm_server.scheduler.events import Action, Estimate, Event, Pause, Place, Shed, Start
-from llm_server.scheduler.jobs import Job, JobState, LaneKey
+from llm_server.scheduler.jobs import IN_LINE, Job, JobState, LaneKey
 from llm_server.scheduler.lanes import EVERYONE, IDLE, Head, WaitingJobs
 from llm_server.scheduler.limits import Scope
+from llm_server.scheduler.line import Line
 from llm_server.scheduler.loading import TICK_SECONDS, Loader
 from llm_server.scheduler.pools import Pool, Slots
+from llm_server.scheduler.rooms import Rooms
 from llm_server.scheduler.routing import Router
 
 PLACEMENTS_PER_STEP = 256  # after the backends have changed, so that a deep queue stalls no stream
+ROOM_HOLD_SECONDS = 1  # for a slot where a job has room, before it looks at the other backends again
 OVERFLOW_LOOK_SECONDS = 0.25, 1.0  # the least and the most time between looks at a job's expected wait
 
-Timer = tuple[Literal["hold", "overflow", "pause", "load"], str]  # and its job or pool
+Timer = tuple[Literal["hold", "overflow", "pause", "load", "room"], str]  # and its job or pool
 
 
 class Scheduler:
@@ -34,6 +37,8 @@ class Scheduler:
         self.router = Router()
         self.admission = Admission(self.waiting)
         self.affinity = Affinity(self.router.backends)
+        self.rooms = Rooms(self.router.backends)
+        self.line = Line(self.router.backends, self.waiting)
         self.loader = Loader(self.router.backends, self.waiting)
         self._now = 0.0
         self._seq = 0  # counts arrivals and new conversations
@@ -73,8 +78,10 @@ class Scheduler:
 
     def place_of(self, job_id: str, now: float) -> Place | None:
         """None unless the job waits."""
-        job = self.waiting.jobs.get(job_id)
-        return Place(self.waiting.position(job), job.reason, job.timer.read(now)) if job else None
+        if (job := self.waiting.jobs.get(job_id)) is None:
+            return None
+        position, seconds = self.line.expected_wait(job) if job.room == IN_LINE else (self.waiting.position(job), None)
+        return Place(position, job.reason, job.timer.read(now), seconds)
 
     def estimates(self, now: float) -> dict[str, Estimate]:
         """For each model whose pool is busy."""
@@ -135,9 +142,11 @@ class Scheduler:
             self._shed(self.admission.over_quota(job.quotas))
 
     def _charge(self, charged: events.Charged) -> None:
-        for job_id, total in charged.totals.items():
+        for job_id, usage in charged.totals.items():
             if (job := self.jobs.get(job_id)) and job.backend:
-                self.waiting.charge(job, total)
+                self.waiting.charge(job, job.cost(usage))
+                if self.rooms.note_progress(job, usage):
+                    self._set_timer(("room", job.lane.pool), self._now)
 
     def _change_pausability(self, changed: events.PausabilityChanged) -> None:
         for job_id, can_pause in changed.can_pause.items():
@@ -152,7 +161,7 @@ class Scheduler:
     def _take_back(self, refused: events.Refused) -> None:
         if (job := self.jobs.get(refused.job)) and job.backend:
             self._follow_backends()
-            self._vacate(job)
+            self._vacate(job, events.Ended(job.id))
             job.lane = self._lane_for(job)
             self._enqueue(job)
 
@@ -165,9 +174,9 @@ class Scheduler:
         backend, pool = self.router.backends[job.backend], self.router.pool(job.lane.pool)
         claimant = self.waiting.jobs.get(job.yields_to or "")
         self.loader.had_work(job, self._now)
-        self._vacate(job)
-        if ended.cost is not None:
-            self.waiting.charge(job, ended.cost)
+        self._vacate(job, ended)
+        if ended.usage is not None:
+            self.waiting.charge(job, job.cost(ended.usage))
         pool.note_visit(job, self._now)
         self._forget(job)
         if claimant:
@@ -209,7 +218,7 @@ class Scheduler:
             or self.waiting.has_candidates(pool.name)
         ):
             return False
-        if job.is_throttled or (found := self._choose(job, pool)) is None or found[0].hold_seconds:
+        if job.is_throttled or (found := self._choose(job, pool)) is None or found[0].must_wait:
             return False
         self._start(job, found[0].backend, found[1])
         return True
@@ -225,16 +234,28 @@ class Scheduler:
         if job.held_for and not ((warm := self.router.backends[job.held_for]).takes_jobs and warm.suits(lane)):
             self._end_hold(job)
             lane = self._lane_for(job)
+        if job.room and not self._can_wait_for_room(job, lane):
+            self.line.move(job, "", self._now)
+            lane = self._lane_for(job)
         if lane != job.lane:
             self.waiting.move(job, lane)
         self._note_reason(job)
         self._to_match.add(lane.pool)
 
+    def _can_wait_for_room(self, job: JobState, lane: LaneKey) -> bool:
+        if job.room == IN_LINE:
+            return self.router.prospect(job).obstacle is None
+        backend = self.router.backends.get(job.room)
+        return backend is not None and backend.takes_jobs and backend.suits(lane)
+
     def _note_reason(self, job: JobState) -> None:
         """Times the wait under its reason, and sees to it that something will end it."""
         prospect, now = self.router.prospect(job), self._now
-        reason = "cache" if job.held_for else prospect.obstacle or ("paused" if job.job.paused_on else "slot")
-        job.timer.restart(now, reason, () if reason in ("cache", "down") else job.throttles())
+        is_for_cache = job.held_for or job.room
+        reason = "cache" if is_for_cache else prospect.obstacle or ("paused" if job.job.paused_on else "slot")
+        job.timer.restart(now, reason, () if reason == "down" else job.throttles())
+        if job.room == IN_LINE:
+            self._set_timer(("room", job.lane.pool), now)
         if prospect.obstacle == "loading":
             self._set_timer(("load", ""), now + TICK_SECONDS / 10)
         if prospect.overflow_thresholds:
@@ -253,6 +274,8 @@ class Scheduler:
     def _occupy(self, job: JobState, backend: Slots, daemon: str, started: float) -> None:
         job.backend, job.daemon, job.started = backend.id, daemon, started
         job.pausable = backend.could_pause(job.lane)
+        self.line.move(job, "", self._now)
+        self.rooms.start(job, backend, self._now)
         backend.jobs[job.id] = job
         backend.rank_in_pools()
         if backend.state.overflow is None:
@@ -261,8 +284,11 @@ class Scheduler:
             self.admission.reserve(job, self._now)
         self.admission.count_running(job, 1, self._now)
 
-    def _vacate(self, job: JobState) -> None:
+    def _vacate(self, job: JobState, ended: events.Ended) -> None:
         backend, pool = self.router.backends[job.backend], self.router.pool(job.lane.pool)
+        if (ledger := backend.ledger) and ledger.claim and (job.session or job.is_batch or ledger.cache.is_strict):
+            self._set_timer(("room", pool.name), self._now)
+        self.rooms.end(job, ended, self._now)
         del backend.jobs[job.id]
         backend.rank_in_pools()
         pool.remove(job)
@@ -277,6 +303,7 @@ class Scheduler:
 
     def _drop(self, job: JobState) -> None:
         self._dequeue(job)
+        self.line.note_leaving(job, self._now)
         self._forget(job)
         if job.quotas:  # the next in its line may have others
             self.admission.review(job.quotas, self._now)
@@ -312,12 +339,7 @@ class Scheduler:
                 continue
             found = self._choose(job, self.router.pool(job.lane.pool))
             assert found is not None
-            (backend, hold_seconds), known = found
-            if hold_seconds:
-                self._hold(job, backend, hold_seconds)
-            else:
-                self._dequeue(job)
-                self._start(job, backend, known)
+            self._follow_choice(job, *found)
         self._to_match.difference_update(pool.name for pool in pools)
         self.admission.freed_pools.clear()
         for pool in pools:
@@ -325,6 +347,15 @@ class Scheduler:
                 self._set_timer(("pause", pool.name), self._now + pausing.LOOK_SECONDS)
         if self._to_match:
             self._match()
+
+    def _follow_choice(self, job: JobState, choice: Choice, known: list[Known]) -> None:
+        if choice.hold_seconds:
+            self._hold(job, choice.backend, choice.hold_seconds)
+        elif choice.room:
+            self._wait_for_room(job, choice.room)
+        else:
+            self._dequeue(job)
+            self._start(job, choice.backend, known)
 
     def _next_head(self, pools: list[Pool]) -> Head | None:
         best = None
@@ -355,10 +386,13 @@ class Scheduler:
         if (free := pool.find_room(job.lane, job.is_idle, self._now)) is None:
             return None
         known = self.affinity.known_prefixes(job, self._now) if self._has_affinity(job) else []
-        if job.held_for or free.state.overflow is not None:
-            return Choice(free), known
-        longest_hold = 0 if job.has_been_held else self._config.settings.scheduler.warm_wait
-        return self.affinity.choose(job, free, known, longest_hold, self._seq), known
+        choice = Choice(free)
+        if not (job.held_for or job.room or free.state.overflow is not None):
+            longest_hold = 0 if job.has_been_held else self._config.settings.scheduler.warm_wait
+            choice = self.affinity.choose(job, free, known, longest_hold, self._seq)
+        if choice.hold_seconds:
+            return choice, known
+        return self.rooms.place(job, choice.backend, bool(known) and not known[0].is_shared, pool, self._now), known
 
     def _hold(self, job: JobState, warm: Slots, seconds: float) -> None:
         job.held_for, job.has_been_held = warm.id, True
@@ -372,6 +406,28 @@ class Scheduler:
             self.router.backends[job.held_for].held -= 1
             job.held_for = ""
 
+    # Room in caches
+
+    def _wait_for_room(self, job: JobState, room: str) -> None:
+        self._end_hold(job)
+        self.line.move(job, room, self._now)
+        self.waiting.move(job, self._lane_for(job))
+        self._note_reason(job)
+        self._to_match.add(job.lane.pool)
+        if room not in ("", IN_LINE):
+            self._set_timer(("hold", job.id), self._now + ROOM_HOLD_SECONDS)
+
+    def _give_room(self, pool: Pool) -> None:
+        """Lets those in line compete for a slot once they have room, and pauses a reply where that alone makes room."""
+        self._match()
+        while found := self.line.next_in(pool, self._now):
+            self._wait_for_room(found[0], found[1].id)
+            self._match()
+        if pool.is_free_to_ask(self._now) and (victim := pausing.victim_for_room(pool, self.router.backends)):
+            self._ask_to_pause(pool, victim, "")
+        if seconds := self.line.seconds_between_looks(pool):
+            self._set_timer(("room", pool.name), self._now + seconds)
+
     # Pausing
 
     def _pause_if_owed(self, pool: Pool) -> None:
@@ -379,23 +435,26 @@ class Scheduler:
         if not (pool.pausable and pool.name in self.waiting.lanes):
             return
         now, look_again = self._now, self._now + pausing.LOOK_SECONDS
-        is_free_to_ask = not self._to_place and (pool.pausing is None or pool.pausing[1] <= now)
+        is_free_to_ask = not self._to_place and pool.is_free_to_ask(now)
         if is_free_to_ask and (claim := pausing.next_claim(pool, self.waiting, self.router.backends, now)):
             if claim.due > now:
                 look_again = min(look_again, claim.due)
             else:
-                del pool.pausable[claim.victim.id]
-                claim.victim.yields_to, pool.pausing = claim.job.id, (claim.victim.id, now + pausing.ANSWER_SECONDS)
-                self._actions.append(Pause(claim.victim.id))
+                self._ask_to_pause(pool, claim.victim, claim.job.id)
         self._set_timer(("pause", pool.name), look_again)
+
+    def _ask_to_pause(self, pool: Pool, victim: JobState, claimant: str) -> None:
+        del pool.pausable[victim.id]
+        victim.yields_to, pool.pausing = claimant, (victim.id, self._now + pausing.ANSWER_SECONDS)
+        self._actions.append(Pause(victim.id))
 
     def _hand_over(self, job: JobState, backend: Slots) -> None:
         """Gives a slot to the job that its last holder was asked to make way for."""
         self._follow_backends()
         self._place(job)
         if backend.could_take(job) and not job.is_throttled:
-            self._dequeue(job)
-            self._start(job, backend, self.affinity.known_prefixes(job, self._now))
+            choice = self.rooms.place(job, backend, True, self.router.pool(job.lane.pool), self._now)
+            self._follow_choice(job, choice, self.affinity.known_prefixes(job, self._now))
 
     # Timers
 
@@ -415,12 +474,16 @@ class Scheduler:
             if kind == "pause":
                 self._match()  # nobody is paused for a job that has a free slot to go to
                 self._pause_if_owed(self.router.pool(name))
+            elif kind == "room":
+                self._give_room(self.router.pool(name))
             elif kind == "load":
                 self._load_and_unload()
             elif job := self.waiting.jobs.get(name):
                 self._follow_backends()
                 if kind == "hold":
                     self._end_hold(job)
+                    if job.room not in ("", IN_LINE):
+                        self.line.move(job, "", self._now)
                     self._place(job)
                 else:
                     self._consider_overflow(job)

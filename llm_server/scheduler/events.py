@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from llm_server.protocol.usage import Usage
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.jobs import Job, Reason, Waits
 from llm_server.scheduler.limits import Limit
@@ -33,9 +34,9 @@ class Recovered(NamedTuple):
 
 
 class Charged(NamedTuple):
-    """What running jobs have cost so far. A total, unlike an increment, is safe to apply twice."""
+    """What running jobs have used so far. A total, unlike an increment, is safe to apply twice."""
 
-    totals: Mapping[str, float]
+    totals: Mapping[str, Usage]
 
 
 class PausabilityChanged(NamedTuple):
@@ -54,7 +55,9 @@ class Ended(NamedTuple):
     """A job has left Redis, whether it ran or waited."""
 
     job: str
-    cost: float | None = None
+    usage: Usage | None = None  # None if it is unknown, or the engine never began on it
+    first_token_seconds: float | None = None
+    calls_tool: bool = False
 
 
 class Settled(NamedTuple):
@@ -164,6 +167,25 @@ class Place(NamedTuple):
     position: int  # from 1
     reason: Reason
     waits: Waits
+    seconds: float | None = None  # that it is expected to wait for room in a cache
+
+
+class ShownSession(NamedTuple):
+    account: str
+    user: str
+    tokens: int
+    state: Literal["running", "held", "idle"]
+    seconds: float  # since it came into the cache
+
+
+class CacheView(NamedTuple):
+    """What an engine's cache holds, by the scheduler's ledger."""
+
+    tokens: int
+    reach: int  # what it is taken to keep, with offloading and by its hits
+    hit_rate: float | None  # lately, by the engine's counters
+    reread_seconds: float  # under this leader
+    sessions: Sequence[ShownSession]
 
 
 class Estimate(NamedTuple):

@@ -7,9 +7,11 @@ from llm_server.protocol.principal import Principal
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.cluster import Placement, Requirements
 from llm_server.scheduler.limits import Limit, Quota, Scope, Throttle
+from llm_server.scheduler.sessions import Session
 
 BATCH_PRIORITY = -101  # below any that a key can have
 RESTARTABLE = "restartable"
+IN_LINE = "in line"  # for room in any cache
 GENERATED_TOKEN_COST = 2
 CACHED_TOKEN_COST = 0.1
 RANKS = 4  # within a priority
@@ -38,10 +40,18 @@ class Job(NamedTuple):
     pausable: str = ""  # the kind of reply that its backend must be able to continue for that, or RESTARTABLE
     prefixes: Sequence[tuple[str, int]] = ()  # hashes of its prompt's prefixes and their bytes, shortest first
     opening_bytes: int = 0  # of the prompt's tools and system messages
+    prompt_tokens: int = 0  # an estimate; 0 if it takes no room in a KV cache
+    most_reply_tokens: int = 0
 
     @property
     def request(self) -> str:
         return self.id.partition(".")[0]
+
+    @property
+    def opening(self) -> tuple[str, int]:
+        """The longest of its prefixes that lies within `opening_bytes`."""
+        within = (prefix for prefix in reversed(self.prefixes) if prefix[1] <= self.opening_bytes)
+        return next(within, ("", 0)) if self.opening_bytes else ("", 0)
 
     @property
     def is_first(self) -> bool:
@@ -60,6 +70,7 @@ class LaneKey(NamedTuple):
     held_for: str = ""  # the backend whose cache they wait for
     pausable: str = ""
     quotas: tuple[str, ...] = ()  # see `JobState.quota_kinds`
+    room: str = ""  # IN_LINE, or the backend in whose cache they have room
 
     @property
     def precedence(self) -> int:
@@ -100,6 +111,7 @@ class JobState:
         *("account", "backend", "bytes", "charged", "daemon", "front", "group", "has_been_held", "held_for", "id"),
         *("is_batch", "job", "lane", "model", "overflow_wait", "path", "pausable", "placed_in", "priority", "queue"),
         *("quotas", "scopes", "seq", "started", "submitted", "timer", "user", "yields_to"),
+        *("cached_share", "in_line_since", "place_in_line", "room", "session", "tokens"),
     )
     lane: LaneKey
 
@@ -124,9 +136,14 @@ class JobState:
         self.overflow_wait: float = -1  # the largest overflow_after that it has passed
         self.held_for = ""
         self.has_been_held = False
+        self.room = ""  # as its lane has it
+        self.in_line_since, self.place_in_line = submitted, 0
+        self.session: Session | None = None  # if its prompt is long
         # While it runs
         self.backend = self.daemon = ""
         self.started = 0.0
+        self.tokens = 0.0  # in its backend's ledger
+        self.cached_share = 0.0  # of its prompt, by that ledger
         self.pausable = False
         self.yields_to: str | None = None  # it has been asked to pause for that job
 
@@ -157,6 +174,11 @@ class JobState:
             kinds.append(f"{quota.limit.window} {scope if is_one_of_several_keys else scope.partition(':')[0]}")
         return tuple(kinds)
 
+    def cost(self, usage: Usage) -> float:
+        """A paused reply has paid for its prompt. Most engines do not say what they had cached, unless asked to."""
+        prompt = 0 if self.job.paused_on else usage.prompt
+        return cost(Usage(prompt, usage.generated, min(prompt, usage.cached or int(prompt * self.cached_share))))
+
     def throttles(self) -> list[tuple[Reason, Throttle]]:
         """All that could keep it from a free slot."""
         throttles: list[tuple[Reason, Throttle]] = [("own_limit", self.account.at_limit)]
@@ -173,6 +195,6 @@ class JobState:
     @property
     def reason(self) -> Reason:
         """Why it waits just now."""
-        if self.timer.reason in ("cache", "down"):
+        if self.timer.reason == "down":
             return self.timer.reason
         return next((why for why, throttle in self.throttles() if throttle.is_on), self.timer.reason)

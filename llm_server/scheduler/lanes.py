@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple, cast
 
 from llm_server.protocol.principal import Path
+from llm_server.protocol.usage import Usage
 from llm_server.scheduler.jobs import JobState, LaneKey
 from llm_server.scheduler.limits import Crowd, Scope
 from llm_server.scheduler.ranking import Ranking
@@ -201,7 +202,7 @@ class WaitingJobs:
     def note_start(self, job: JobState) -> None:
         if shares := self._shares.get(job.lane[:2]):
             shares.raise_floors(job)
-        self.charge(job, job.job.prompt_cost)
+        self.charge(job, job.cost(Usage(job.job.prompt_cost)))
 
     def shares_to_save(self) -> SavedShares:
         return {key: shares.served for key, shares in self._shares.items()}

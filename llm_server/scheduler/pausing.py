@@ -69,6 +69,20 @@ def victim_for(
     return None
 
 
+def victim_for_room(pool: Pool, backends: Mapping[str, Slots]) -> JobState | None:
+    """A reply whose tokens are needed: by the first in line for a cache, or so that a strict one does not overflow.
+
+    Sessions of one priority make way between their turns instead, since a pause would cost them the whole context.
+    """
+    for victim in candidates_in(pool):
+        if ledger := backends[victim.backend].ledger:
+            is_outranked = ledger.claim and ledger.claim.is_owed and ledger.claim.job.priority > victim.priority
+            is_overflowing = ledger.strict_room() < 0 and len(backends[victim.backend].jobs) > 1
+            if is_overflowing or (is_outranked and (victim.session or ledger.cache.is_strict)):
+                return victim
+    return None
+
+
 def next_claim(pool: Pool, waiting: WaitingJobs, backends: Mapping[str, Slots], now: float) -> Claim | None:
     """The first claim that is due, or else the one that will be soonest."""
     candidates, early = candidates_in(pool), []

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from llm_server.scheduler.backends import BackendState
-from llm_server.scheduler.jobs import BATCH_PRIORITY, RESTARTABLE, JobState, LaneKey
+from llm_server.scheduler.jobs import BATCH_PRIORITY, IN_LINE, RESTARTABLE, JobState, LaneKey
+from llm_server.scheduler.ledger import Ledger
 from llm_server.scheduler.ranking import Ranking
 
 COMPANY_SECONDS = 900  # a pool counts as shared for this long after a second user's visit
@@ -61,7 +62,7 @@ def _link_models(backends: Collection[BackendState]) -> dict[str, object]:
 class Slots:
     """One backend's slots, and what is in them."""
 
-    __slots__ = ("held", "id", "jobs", "last_new", "pools", "state")
+    __slots__ = ("held", "id", "jobs", "last_new", "ledger", "pools", "state")
 
     def __init__(self, state: BackendState) -> None:
         self.id = state.id
@@ -70,6 +71,16 @@ class Slots:
         self.held = 0  # jobs that wait for its cache
         self.last_new = 0  # orders the backends by when each last began a new conversation
         self.pools: list[Pool] = []
+        self.ledger: Ledger | None = None  # if the size of its cache is known
+
+    def follow(self, state: BackendState) -> None:
+        """Its cache is lost with its engine, and with its daemon, which salts it."""
+        before, self.state = self.state, state
+        if state.cache is None or state.overflow is not None:
+            self.ledger = None
+            return
+        self.ledger = self.ledger or Ledger(state.cache)
+        self.ledger.follow(state, state.cache, not (state.up and state.ready_models) or state.owner != before.owner)
 
     @property
     def takes_jobs(self) -> bool:
@@ -94,7 +105,8 @@ class Slots:
         )
 
     def suits(self, lane: LaneKey) -> bool:
-        return lane.model in self.state.ready_models and self.fits(lane, lane.model)
+        has_room = lane.room in ("", self.id) or (lane.room == IN_LINE and self.ledger is None)
+        return has_room and lane.model in self.state.ready_models and self.fits(lane, lane.model)
 
     def has_room(self, lane: LaneKey, is_idle: bool, freed: int = 0) -> bool:
         """Whether a slot is open to the lane's jobs, once `freed` more are free."""
@@ -140,6 +152,10 @@ class Pool:
     @property
     def could_pause_a_batch(self) -> bool:
         return BATCH_PRIORITY in self.priorities and any(job.is_batch for job in self.pausable.values())
+
+    def is_free_to_ask(self, now: float) -> bool:
+        """It asks for one pause at a time."""
+        return self.pausing is None or self.pausing[1] <= now
 
     def add(self, job: JobState) -> None:
         self.running[job.id] = job

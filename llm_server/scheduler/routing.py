@@ -44,7 +44,8 @@ class Router:
             backend = self.backends[state.id] = Slots(state)
             self._has_changed = True
         self._has_changed |= state.shape != backend.state.shape
-        backend.state = self.cluster.backends[state.id] = state
+        backend.follow(state)
+        self.cluster.backends[state.id] = state
         backend.rank_in_pools()
         return backend
 
@@ -120,4 +121,5 @@ class Router:
             job.held_for,
             given.pausable,
             job.quota_kinds,
+            job.room,
         )

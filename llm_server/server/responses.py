@@ -83,7 +83,7 @@ def place_comment(keep_alive: KeepAlive) -> bytes:
     if keep_alive.position is None:
         return b": keep-alive\n\n"
     place = b": queue position=%d estimated_wait=%.1fs" % (keep_alive.position, keep_alive.wait_seconds or 0)
-    return place + (b" state=loading\n\n" if keep_alive.state == "loading" else b"\n\n")
+    return place + (b"\n\n" if keep_alive.state == "queued" else b" state=%b\n\n" % keep_alive.state.encode())
 
 
 def parts_response(context: RequestContext, inference: Inference) -> Response:

@@ -81,6 +81,8 @@ class Backend(Section):
     """What its models are for, or a mapping from model to kind. Default: what it reports, else chat."""
     context_length: Count | None = None
     """Tokens per request. Default: what it reports."""
+    cache_tokens: Count | None = None
+    """The size of its KV cache. Long sessions are admitted only while they fit in it. Default: what it reports."""
     chat_template: str | None = None
     """A Jinja template that turns messages into a prompt, for modes vllm-demo and fastchat."""
     continues_replies: bool | None = None

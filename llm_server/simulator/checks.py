@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from llm_server.scheduler import events
 from llm_server.scheduler.core import Scheduler
 from llm_server.scheduler.events import Action
-from llm_server.scheduler.jobs import JobState
+from llm_server.scheduler.jobs import IN_LINE, JobState
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.engine import Engine
 from llm_server.simulator.process import Process
@@ -49,6 +49,9 @@ class Checks:
         senders = (self._processes[each.daemon.partition(".")[0]] for each in engine.open.values())
         generating = sum(now > sender.frozen_until and not sender.is_cut_off and sender.has_lease for sender in senders)
         require(generating <= model.slots, f"{model.name} has {generating} requests in {model.slots} slots")
+        if model.stated_cache and model.stated_cache.is_strict and generating == len(engine.open) > 1:
+            tokens = sum(each.life.request.prompt_tokens for each in engine.open.values())
+            require(tokens <= model.stated_cache.tokens, f"{model.name} has prompts of {tokens} tokens at once")
         require(engine.state == "ready" or not engine.open, f"{model.name} is {engine.state} with requests open")
         present = [
             name
@@ -97,6 +100,7 @@ class Checks:
         reason = job.reason
         if reason == "own_limit":
             require(_is_over(job, running, 1), f"{job.id} waits for a limit that it is not at")
+        self.seen["in line for room"] += job.room == IN_LINE
         if reason in ("own_limit", "quota", "cache"):
             return
         is_idle = not any(other.path[1:] == job.path[1:] or other.account is job.user for other in running)

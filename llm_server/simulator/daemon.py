@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping
 from random import Random
 from typing import Protocol
 
-from llm_server.protocol.usage import Usage
 from llm_server.queue.leader import HEARTBEAT_SECONDS
 from llm_server.scheduler import events
 from llm_server.scheduler.core import Scheduler
 from llm_server.scheduler.events import Action, Event, ResidentState
-from llm_server.scheduler.jobs import cost
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.engine import Engine, Generation
 from llm_server.simulator.front import Life
@@ -62,7 +60,7 @@ class Daemon(Process):
         self._cautious_until = self._clock.now + self._store.lease
         self._token, self.scheduler = "", None
         for generation in self._running.values():
-            del generation.engine.open[generation.job]
+            generation.engine.hang_up(generation.job)
         self._running.clear()
 
     def kill(self) -> None:
@@ -93,7 +91,8 @@ class Daemon(Process):
     def _beat(self) -> None:
         self.call(self._store.heartbeat, self.name)
         if self._running:
-            self.call(self._store.tell_leader, events.Charged({job: self._cost(job) for job in self._running}))
+            totals = {job: generation.usage() for job, generation in self._running.items()}
+            self.call(self._store.tell_leader, events.Charged(totals))
 
     def _claim(self) -> None:
         wanted = self._owned_before if self._clock.now < self._cautious_until else self._engines
@@ -102,7 +101,7 @@ class Daemon(Process):
 
     def _own(self, owned: list[str]) -> None:
         newly_owned, self._owned = [name for name in owned if name not in self._owned], owned
-        for name in newly_owned:
+        for name in (name for name in owned if name in newly_owned or self._engines[name].model.stated_cache):
             self.report(self._engines[name])
 
     def report(self, engine: Engine) -> None:
@@ -118,25 +117,32 @@ class Daemon(Process):
     def _start(self, run: Run) -> None:
         engine = self._engines[run.backend]
         if not (self.has_lease and engine.is_up and engine.state == "ready"):
-            self.call(self._store.finish, self.name, Finished(run.job, "lost"), 0)
+            self.call(self._store.finish, self.name, Finished(run.job, "lost"), events.Ended(run.job))
             return
         life = self._lives[run.job.partition(".")[0]]
-        generation = self._running[run.job] = engine.generate(run.job, life, self.name, self._clock.now)
-        self._observer.engine_changed(engine)
-        self.later(generation.end, self._finish, Finished(run.job, "whole"))
+        name = self.name
 
-    def _cost(self, job: str) -> float:
-        generation = self._running[job]
-        prompt = 0 if generation.tokens_before else generation.life.request.prompt_tokens
-        return cost(Usage(prompt, generation.tokens(self._clock.now) - generation.tokens_before))
+        def on_end() -> None:
+            if name == self.name:
+                self.later(self._clock.now, self._finish, Finished(run.job, "whole"))
+
+        self._running[run.job] = engine.generate(run.job, life, name, on_end)
+        self._observer.engine_changed(engine)
 
     def _finish(self, ending: Finished) -> None:
-        if ending.job in self._running:
-            self.call(self._store.finish, self.name, ending, self._cost(ending.job))
-            generation = self._running.pop(ending.job)
-            del generation.engine.open[ending.job]
-            if generation.life.job == ending.job:
-                generation.life.generated = generation.tokens(self._clock.now)
+        if (generation := self._running.pop(ending.job, None)) is None:
+            return
+        usage, life, prompt = generation.usage(), generation.life, generation.prompt
+        if ending.how == "paused" and prompt.written >= prompt.reply_tokens:
+            ending = ending._replace(how="whole")
+        first_token = prompt.first_token and prompt.first_token - generation.started
+        ended = events.Ended(ending.job, usage, first_token, ending.how == "whole" and life.request.calls_tool)
+        self.call(self._store.finish, self.name, ending, ended)
+        generation.engine.hang_up(ending.job)
+        if life.job == ending.job:
+            life.generated = min(life.generated + usage.generated, life.request.tokens)
+            if life.first_token is None:
+                life.first_token, life.cached = prompt.first_token, prompt.cached
 
     def _obey(self, order: events.Order) -> None:
         engine, self._obeyed = self._engines[order.resident], order.number

@@ -1,18 +1,22 @@
 """A modelled front: it follows each of its requests through as many attempts as that takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from random import Random
 
 from llm_server.scheduler import events
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job, Waits
+from llm_server.simulator.batcher import BLOCK_TOKENS
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.process import Process
 from llm_server.simulator.scenario import Request
 from llm_server.simulator.store import Finished, Message, Store
 
 MAX_PAUSES = 8
-BYTES_PER_TOKEN = 40  # so that a short prompt is worth a cache
+MAX_TOKENS = 32_000
+BYTES_PER_TOKEN = 4
+RECENT_BLOCKS = 12
 
 
 @dataclass
@@ -28,9 +32,21 @@ class Life:
     generated: int = 0  # tokens that its client has
     backends: list[str] = field(default_factory=list)  # of each attempt that started
     started: float | None = None  # when it first had a slot
+    first_token: float | None = None
+    cached: int = 0  # of its prompt, in its first attempt
     waits: Waits = field(default_factory=dict)
     ending: str = ""  # "whole", "refused", "left" or "front died"
     ended: float = 0
+    then: Callable[[], object] = field(default=lambda: None, compare=False, repr=False)  # what its client does next
+
+
+def _prefixes(request: Request) -> list[tuple[str, int]]:
+    """About as many as a real front hashes."""
+    count, opening = len(request.blocks), request.opening_tokens // BLOCK_TOKENS
+    ends = {opening, *range(count - RECENT_BLOCKS, count + 1), *(int(2 ** (step / 4)) for step in range(48))}
+    return [
+        (str(request.blocks[end - 1]), end * BLOCK_TOKENS * BYTES_PER_TOKEN) for end in sorted(ends) if 0 < end <= count
+    ]
 
 
 class Front(Process):
@@ -77,7 +93,10 @@ class Front(Process):
             rank=int(life.started is not None and not paused_on),
             paused_on=paused_on,
             pausable=RESTARTABLE if request.is_batch else "chat" if is_pausable else "",
-            prefixes=[(request.conversation, request.prompt_tokens * BYTES_PER_TOKEN)] if request.conversation else (),
+            prefixes=_prefixes(request),
+            opening_bytes=request.opening_tokens * BYTES_PER_TOKEN,
+            prompt_tokens=request.prompt_tokens + life.generated,
+            most_reply_tokens=MAX_TOKENS,
         )
         self.call(
             self._store.submit, self.name, job, then=lambda is_queued: None if is_queued else self._end(life, "refused")
@@ -111,6 +130,7 @@ class Front(Process):
     def _end(self, life: Life, how: str) -> None:
         if self.open.pop(life.id, None):
             life.ending, life.ended = how, self._clock.now
+            life.then()
             used = life.request.prompt_tokens + life.generated if life.started else 0
             if counters := [limit.counter for limit in life.request.client.limits if limit.meter == "tokens"]:
                 self.call(self._store.settle, life.id, used, counters)

@@ -1,11 +1,14 @@
 """What a run consists of: engines, clients' requests and faults. Times are seconds from its start."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Literal, NamedTuple, get_args
 
 from llm_server.protocol.principal import Principal
+from llm_server.scheduler.backends import Cache
 from llm_server.scheduler.limits import QUEUE, Limit
+from llm_server.simulator.batcher import BLOCK_TOKENS, Costs
 
 FaultKind = Literal["kill", "freeze", "disconnect", "delay", "repeat", "lose_data", "engine_down"]
 
@@ -15,8 +18,10 @@ class EngineModel(NamedTuple):
     models: Sequence[str] = ("m",)
     slots: int = 2
     reserved: int = 0
-    prompt_tokens_per_second: float = 10_000
-    tokens_per_second: float = 200  # of each request
+    costs: Costs = Costs(step=0.005, read_token=1e-4)
+    cache_tokens: int = 10**9
+    offloaded_tokens: int = 0
+    stated_cache: Cache | None = None  # what it says of those two, which need not be true
     overflow_after: float | None = None
     device: str = ""  # with one, the first daemon starts it on demand
     load_seconds: float = 0
@@ -44,7 +49,9 @@ class Request(NamedTuple):
     priority: int = 0
     is_batch: bool = False
     is_pausable: bool = True
-    conversation: str = ""  # requests with the same one share their prompt's start
+    blocks: Sequence[int] = ()  # of its prompt. Equal ones stand for equal text, with all that comes before it
+    opening_tokens: int = 0  # of its tools and system messages
+    calls_tool: bool = False
     leaves_after: float | None = None
 
 
@@ -63,6 +70,8 @@ class Scenario(NamedTuple):
     fronts: int = 1
     daemons: int = 1
     lease: float = 10
+    agents: Sequence[Iterator[Request]] = ()  # each sends a request `at` seconds after its last has ended
+    agents_work_for: float = math.inf
 
 
 def random_scenario(seed: int) -> Scenario:
@@ -71,11 +80,15 @@ def random_scenario(seed: int) -> Scenario:
     engines = [EngineModel("a", slots=chance.randint(1, 3), reserved=chance.choice([0, 0, 1]))]
     engines[0] = engines[0]._replace(slots=engines[0].slots + engines[0].reserved)
     engines += chance.sample([EngineModel("b", ("m", "n")), EngineModel("api", slots=1, overflow_after=0.5)], 1)
+    if has_caches := chance.random() < 0.4:
+        cache = Cache(8000, is_strict=chance.random() < 0.5)
+        for index in chance.choice([[0], [0, 1], [0, 1]]):
+            engines[index] = engines[index]._replace(stated_cache=cache, costs=Costs(step=0.005, read_token=2e-5))
     if chance.random() < 0.2:
         engines += [EngineModel(name, (name,), device="gpu", load_seconds=0.3) for name in "xy"]
     models = [*"mmm", *(model for engine in engines for model in engine.models)]
     full = Limit("queue", QUEUE, "waiting", "", chance.choice([5, 100]))
-    quota = Limit("quota", "class", "tokens", "today", chance.choice([400, 1500]))
+    quota = Limit("quota", "class", "tokens", "today", chance.choice([1500, 8000]))
     clients = [
         Client.named("ann"),
         Client.named("bob", weight=3).limited(Limit("running", "bob", "running", "", 1)),
@@ -91,11 +104,15 @@ def random_scenario(seed: int) -> Scenario:
             priority=chance.choice([0, 0, 0, 0, 1, -1]),
             is_batch=chance.random() < 0.1,
             is_pausable=chance.random() < 0.7,
-            conversation=chance.choice(["", "", "one", "two"]),
+            calls_tool=chance.random() < 0.5,
             leaves_after=chance.random() if chance.random() < 0.1 else None,
         )
         for _ in range(chance.randint(8, 20))
     ]
+    for index, request in enumerate(requests):
+        if conversation := chance.choice([0, 0, 1, 2, 3]):
+            blocks = range(100 * conversation, 100 * conversation + (chance.randint(9, 20) if has_caches else 4))
+            requests[index] = request._replace(blocks=blocks, prompt_tokens=len(blocks) * BLOCK_TOKENS)
     targets = ["leader", "leader", "daemon0", "daemon1", "front0", "front1"]
     faults = []
     for kind in chance.choices(get_args(FaultKind), k=chance.randint(0, 3)):

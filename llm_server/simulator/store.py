@@ -200,15 +200,15 @@ class Store:
         self._tell(start.daemon, Run(start.job, start.backend))
         self._tell(job.submitted.front, start)
 
-    def _end(self, name: str, cost: float | None = None) -> None:
+    def _end(self, name: str, ended: events.Ended | None = None) -> None:
         if backend := self._jobs.pop(name).backend:
             self._busy[backend] -= 1
-        self.tell_leader(events.Ended(name, cost))
+        self.tell_leader(ended or events.Ended(name))
 
-    def finish(self, daemon: str, ending: Finished, cost: float) -> None:
+    def finish(self, daemon: str, ending: Finished, ended: events.Ended) -> None:
         if (job := self._jobs.get(ending.job)) and job.daemon == daemon:
             self._tell(job.submitted.front, ending)
-            self._end(ending.job, cost)
+            self._end(ending.job, ended)
 
     def cancel(self, front: str, name: str) -> None:
         if (job := self._jobs.get(name)) and job.submitted.front == front:

@@ -1,6 +1,6 @@
 """Runs a scenario."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
 
 from llm_server.scheduler.core import Scheduler
@@ -24,12 +24,13 @@ class World:
         self.clock = Clock()
         self.began = self.clock.now
         self.store = new_store(self.clock, scenario.lease, self._deliver)
-        self.engines = {model.name: Engine(model) for model in scenario.engines}
+        self.engines = {model.name: Engine(model, self.clock) for model in scenario.engines}
         self.lives: dict[str, Life] = {}
         self.processes: dict[str, Process] = {}  # by instance, dead ones too
         self.checks = Checks(self.clock, self.store, self.engines, self.processes)
         self._config = Configured(settings)
         self._chance = Random(scenario.seed)
+        self._unsent = 0
         self._seats: dict[str, Process] = {}  # the latest process in each
 
     def run(self, longest: float = 120) -> list[Life]:
@@ -38,8 +39,10 @@ class World:
         for role, count in (("daemon", scenario.daemons), ("front", scenario.fronts)):
             for number in range(count):
                 self._start(f"{role}{number}")
-        for number, request in enumerate(scenario.requests):
-            clock.at(self.began + request.at, self._arrive, f"r{number}", request)
+        for request in scenario.requests:
+            self._send(request)
+        for agent in scenario.agents:
+            self._take_turn(agent)
         for fault in scenario.faults:
             clock.at(self.began + fault.at, self._strike, fault)
         try:
@@ -51,7 +54,7 @@ class World:
         return list(self.lives.values())
 
     def _leftovers(self) -> object:
-        if len(self.lives) < len(self.scenario.requests):
+        if self._unsent:
             return "requests that have not arrived"
         if starved := [life for life in self.lives.values() if not life.ending]:
             return starved
@@ -77,9 +80,19 @@ class World:
         self.checks.delivered(message)
         self.processes[name.partition(".")[0]].deliver(name, message)
 
-    def _arrive(self, request_id: str, request: Request) -> None:
+    def _send(self, request: Request, then: Callable[[], object] = lambda: None) -> None:
+        self._unsent += 1
+        self.clock.at(self.clock.now + request.at, self._arrive, request, then)
+
+    def _take_turn(self, agent: Iterator[Request]) -> None:
+        request = next(agent, None)
+        if request and self.clock.now + request.at < self.began + self.scenario.agents_work_for:
+            self._send(request, lambda: self._take_turn(agent))
+
+    def _arrive(self, request: Request, then: Callable[[], object]) -> None:
         fronts = [each for each in self._seats.values() if isinstance(each, Front) and not each.is_dead]
-        life = self.lives[request_id] = Life(request_id, request, self.clock.now)
+        life = Life(f"r{len(self.lives)}", request, self.clock.now, then=then)
+        self.lives[life.id], self._unsent = life, self._unsent - 1
         if fronts:
             self._chance.choice(fronts).accept(life)
         else:

@@ -6,6 +6,7 @@ import time
 import gevent
 
 from llm_server.backends.base import Adapter
+from llm_server.backends.reading import dig
 from llm_server.backends.running_usage import CONTINUOUS_USAGE
 from llm_server.backends.transport import BackendBroke
 from llm_server.protocol import sse
@@ -17,7 +18,7 @@ from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage, tokens_generated_in
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, Payload
 from llm_server.queue.replies import ReplyChannel
-from llm_server.scheduler.jobs import cost
+from llm_server.scheduler.events import Ended
 from llm_server.settings.model import Timeouts
 from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
 from llm_server.workers.pausing import is_worth_keeping
@@ -43,6 +44,8 @@ class BackendCall:
         self._deadline = self.started + timeouts.first_token
         self._overdue = "first_token"
         self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
+        self._first_token_seconds: float | None = None
+        self._calls_tool = False
         self._uncounted = 0  # by how much the engine's count was last above one token an event
 
     def timeout_at(self, now: float) -> TimeoutError | None:
@@ -113,7 +116,8 @@ class BackendCall:
         self.awaits_whole_reply = True
         reply = adapter.reply(kind, body)
         self._backend.last_output = time.monotonic()
-        read_choices(reply)
+        self._calls_tool = any(dig(choice, "message", "tool_calls") for choice in read_choices(reply))
+        self._backend.count_cache_hits(Usage.reported_in(reply))
         if not isinstance(reply.get("choices"), list):
             raise MalformedOutput("the reply has no results")
         reply["id"] = self.payload.reply_id
@@ -128,7 +132,6 @@ class BackendCall:
             payload.reply_id, payload.shown_model, payload.sequences, running, keep_usage, self._hides_cache(adapter)
         )
         next_charge, silence = 2 if running else TOKENS_PER_CHARGE, self._timeouts.between_tokens
-        is_rereading = payload.resumed
         with contextlib.closing(adapter.stream(payload.kind, body)) as stream:
             try:
                 for received in stream:
@@ -136,9 +139,10 @@ class BackendCall:
                     events = relay.feed(received)
                     if relay.events > 1:  # the first may be a role chunk that is sent before the prompt is read
                         self._deadline, self._overdue = now + silence, "between_tokens"
-                        if is_rereading:
-                            is_rereading = False
-                            self.note_waste()
+                        if self._first_token_seconds is None:
+                            self._first_token_seconds = now - self.started
+                            if payload.resumed:
+                                self.note_waste()
                     if assembler is not None:
                         if payload.pausable:
                             self._held.append(events)
@@ -160,6 +164,7 @@ class BackendCall:
                     raise
         if not (relay.has_finished if adapter.always_finishes else relay.is_whole) or not relay.events:
             raise BackendBroke("the stream ended before the reply did")
+        backend.count_cache_hits(relay.true_usage)
         return relay
 
     def _account(self, relay: Relay) -> int:
@@ -169,7 +174,7 @@ class BackendCall:
         if self.payload.stream and (uncounted != self._uncounted or relay.events < TOKENS_PER_CHARGE):
             self.send_partial_usage()
         if relay.events >= TOKENS_PER_CHARGE or self._uncounted:
-            self._channel.charge(self.cost(usage))
+            self._channel.charge(usage)
         return TOKENS_PER_CHARGE if uncounted == self._uncounted else 1
 
     def send_partial_usage(self) -> None:
@@ -195,8 +200,11 @@ class BackendCall:
             generated = tokens_generated_in(seconds, pace, self.payload.max_tokens) * self.payload.sequences
         return Usage(self.payload.prompt_tokens, generated, estimated=True)
 
-    def cost(self, usage: Usage) -> float:
-        return cost(Usage(0, usage.generated) if self.payload.resumed else usage)
+    def ended(self, usage: Usage) -> Ended:
+        """What the scheduler learns from it."""
+        return Ended(
+            "", usage, self._first_token_seconds, self._calls_tool or bool(self.relay and self.relay.calls_tool)
+        )
 
     def note_waste(self) -> None:
         if not self.payload.is_batch:

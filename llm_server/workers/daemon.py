@@ -24,7 +24,7 @@ from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.runtime.loops import start_loop
 from llm_server.runtime.memory import keep_memory_flat
 from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
-from llm_server.scheduler.events import Configured, Order
+from llm_server.scheduler.events import Configured, Ended, Order
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
@@ -166,7 +166,7 @@ class Daemon:
         channel = ReplyChannel(self._batcher, assignment.front, job)
         if (backend := self._backends.get(assignment.backend)) is None:
             moved = Failure(ApiError(503, "The backend was removed while the request was on its way."), "moved")
-            channel.finish(0, (MessageKind.ERROR, moved.encode()))
+            channel.finish(Ended("", Usage()), (MessageKind.ERROR, moved.encode()))
             return
         self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
         gevent.spawn_raw(self._run, job, assignment.payload)

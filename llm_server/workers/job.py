@@ -18,6 +18,7 @@ from llm_server.queue.link import Link
 from llm_server.queue.messages import REASONING_NOT_RESUMED, End, Failure, MessageKind, Payload, Piece
 from llm_server.queue.replies import ReplyChannel
 from llm_server.runtime.pacing import HUGE_BYTES, Pacer
+from llm_server.scheduler.events import Ended
 from llm_server.settings.model import Timeouts
 from llm_server.workers.call import BackendCall
 from llm_server.workers.faults import BACKEND_FAULTS, failure_for
@@ -104,7 +105,7 @@ class JobRunner:
         elif self.payload.stream:
             self._call.send_partial_usage()
         usage = self._call.usage_so_far() if is_kept else Usage(self.payload.prompt_tokens)
-        self._channel.finish(self._call.cost(usage), (MessageKind.ERROR, PAUSED.encode()))
+        self._channel.finish(self._call.ended(usage), (MessageKind.ERROR, PAUSED.encode()))
 
     def watch(self, now: float) -> None:
         if timeout := self._call.timeout_at(now):
@@ -112,7 +113,7 @@ class JobRunner:
         elif self._backend.is_gone(now):
             self.interrupt(BackendBroke("it went silent, and fails its health checks"))
         elif self._call.awaits_whole_reply and now - self._call.started > SECONDS_BEFORE_ESTIMATING:
-            self._channel.charge(self._call.cost(self._call.usage_so_far()))
+            self._channel.charge(self._call.usage_so_far())
 
     def _read(self, data: bytes, pacer: Pacer) -> None:
         pacer.wait_for_slice(len(data))
@@ -141,7 +142,7 @@ class JobRunner:
         except Paused:
             self._give_way()
         except Cancelled:
-            self._channel.finish(self._call.cost(self._call.usage_so_far()))
+            self._channel.finish(self._call.ended(self._call.usage_so_far()))
         except QueueUnavailable:
             self._channel.finish(None, (MessageKind.LOST, b""))
         except BACKEND_FAULTS as error:
@@ -154,19 +155,19 @@ class JobRunner:
             seconds = time.monotonic() - self._call.started
             self._backend.job_succeeded(self._call.body["model"], seconds, 0 if self._call.parts else usage.generated)
             end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
-            self._finish(self._call.cost(usage), (MessageKind.END, end.encode()))
+            self._finish(self._call.ended(usage), (MessageKind.END, end.encode()))
 
-    def _finish(self, total_cost: float, ending: Piece) -> None:
+    def _finish(self, ended: Ended, ending: Piece) -> None:
         has_reasoned = self._call.relay and self._call.relay.has_reasoned
         is_test_due = has_reasoned and self._backend.should_test_reasoning(self._call.body["model"])
         if not (is_test_due and self._channel.holds_slot):
-            self._channel.finish(total_cost, ending)
+            self._channel.finish(ended, ending)
             return
         self._channel.send(*ending)
         try:
             self._backend.test_reasoning(self._call.body, LONGEST_TRIAL_SECONDS)
         finally:
-            self._channel.finish(total_cost)
+            self._channel.finish(ended)
 
     def _fail(self, fault: Exception) -> None:
         has_output = self._call.has_output
@@ -174,14 +175,16 @@ class JobRunner:
             self._call.send_partial_usage()
         failure = failure_for(fault, has_output, self._backend.has_died)
         piece = (MessageKind.ERROR, failure.encode())
-        total = self._call.cost(self._call.usage_so_far()) if has_output or isinstance(fault, TimeoutError) else 0
+        ended = self._call.ended(
+            self._call.usage_so_far() if has_output or isinstance(fault, TimeoutError) else Usage()
+        )
         self._call.awaits_whole_reply = False
         if failure.cause == "broken":
             self._call.send_held()
         if failure.error.status == 404:
             self._backend.recognise_again()
         if failure.error.status < 500 or failure.error.code == REASONING_NOT_RESUMED:
-            self._channel.finish(total, piece)
+            self._channel.finish(ended, piece)
             return
         self._channel.send(*piece)  # first, so that the client's next attempt does not wait for a trial
         model, trial_seconds = self._call.body["model"], min(self._timeouts.first_token, LONGEST_TRIAL_SECONDS)
@@ -189,4 +192,4 @@ class JobRunner:
             if self._backend.job_failed(fault, model) and self._channel.holds_slot:
                 self._backend.test_model(self.payload.kind, model, trial_seconds)
         finally:
-            self._channel.finish(total)
+            self._channel.finish(ended)

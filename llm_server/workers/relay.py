@@ -47,7 +47,8 @@ class Relay:
         self.usage_chunk: Json | None = None
         self.error: ApiError | BackendBroke | MalformedOutput | None = None
         self.saw_end_marker = False
-        self.has_reasoned = False
+        self.true_usage: Usage | None = None  # with the cached tokens, even where the client is not shown them
+        self.has_reasoned = self.calls_tool = False
         self.is_only_text = True  # an answer, and perhaps reasoning before it
         self._next_stage = _ANY_OUTPUT
 
@@ -93,6 +94,7 @@ class Relay:
                 self._next_stage, self.has_reasoned = _NOT_REASONING, True
             else:
                 self.is_only_text = False
+                self.calls_tool |= field == b"tool_calls"
 
     def _parse(self, data: bytes) -> bytes:
         if self.error or self.saw_end_marker:
@@ -109,6 +111,8 @@ class Relay:
         if not self.events:
             self._learn_swaps(data, chunk)
         chunk.update(self._names)
+        self.true_usage = Usage.reported_in(chunk) or self.true_usage
+        self.calls_tool |= any(choice.get("finish_reason") == "tool_calls" for choice in choices)
         if self._hides_cache:
             chunk = without_cache_counts(chunk)
         self._finished.update(str(choice.get("index")) for choice in choices if choice.get("finish_reason"))

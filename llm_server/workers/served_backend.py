@@ -13,12 +13,13 @@ from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import BackendUnreachable
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
+from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing
 from llm_server.runtime.loops import start_loop
-from llm_server.scheduler.backends import LoadState
+from llm_server.scheduler.backends import Cache, CacheCounts, LoadState
 from llm_server.settings.model import Backend
 from llm_server.workers.faults import describe_fault
 from llm_server.workers.health import Checker, Health
@@ -58,6 +59,7 @@ class ServedBackend:
         )
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
         self._trials = Trials()
+        self._cache_counts = CacheCounts(0, 0)  # from replies, for an engine that has no counters
         self._reported: BackendReport | None = None
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
@@ -169,10 +171,12 @@ class ServedBackend:
         report = BackendReport(self._facts(), self._listing(), self._notes())
         is_news, self._reported, self.facts = report != self._reported, report, report.facts
         self._log_change(report.facts)
+        counted = self._cache_counts if self._cache_counts.found else None
         notes = report.notes._replace(
             last_error_at=self.health.last_error_at,
             seconds_per_request=self.seconds_per_request,
             tokens_per_second=self.tokens_per_second,
+            cache_counts=(self._description and self._description.cache_counts) or counted,
         )
         with contextlib.suppress(QueueUnavailable):
             ownership.report(self._link, self.config.id, report._replace(notes=notes), is_news)
@@ -239,7 +243,19 @@ class ServedBackend:
             last_error=None if self._is_stopped else self.health.last_error,
             keeps_jobs=self.waste.is_spent,
             loads=self.loading.loads if self.loading else (),
+            cache=self._cache(),
         )
+
+    def _cache(self) -> Cache | None:
+        reported = self._description.cache if self._description else None
+        if tokens := self.config.cache_tokens:
+            return reported._replace(tokens=tokens) if reported else Cache(tokens)
+        return reported
+
+    def count_cache_hits(self, usage: Usage | None) -> None:
+        if usage:
+            asked, found = self._cache_counts
+            self._cache_counts = CacheCounts(asked + usage.prompt, found + usage.cached)
 
     def _log_change(self, facts: BackendFacts) -> None:
         slots = "self-adjusting" if self._slots.adjust_themselves else facts.slots

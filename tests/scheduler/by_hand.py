@@ -3,6 +3,7 @@
 import itertools
 
 from llm_server.protocol.principal import Principal
+from llm_server.protocol.usage import Usage
 from llm_server.scheduler import events
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Requirements
@@ -58,7 +59,7 @@ class ByHand:
     def finish(self, backend=None, cost=100, account=None):
         """Ends the oldest job there, or the account's, and returns it."""
         job = next(job for job in self.running(backend) if account in (None, job.account.id))
-        self.tell(events.Ended(job.id, cost))
+        self.tell(events.Ended(job.id, Usage(cost)))
         return job
 
     def order(self, backend, count):

@@ -102,6 +102,7 @@ class RealStore:
         facts = BackendFacts(state.up, state.hosted, state.slots, "chat")
         listing = Listing(state.contexts, state.reserved, [], [], state.devices, state.overflow)
         notes = BackendNotes("", "", "", False, False, {}, {}, state.loads, None, None, state.seconds_per_request)
+        notes = notes._replace(cache=state.cache, cache_counts=state.cache_counts)
         self.call("report_backend", daemon, state.id, *BackendReport(facts, listing, notes).encode(), 0)
 
     def report_residents(self, report):
@@ -119,8 +120,8 @@ class RealStore:
     def commit(self, token, actions):
         return bool(self.call("commit", token, *(part for each in actions for part in leader.decision_for(each))))
 
-    def finish(self, daemon, ending, cost):
-        self.call("finish", daemon, ending.job, cost, f"end {ending.job} 1", ending.how)
+    def finish(self, daemon, ending, ended):
+        self.call("finish", daemon, ending.job, wire.write_ended(ended), f"end {ending.job} 1", ending.how)
 
     def cancel(self, front, job):
         self.call("cancel", front, job)

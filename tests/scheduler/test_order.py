@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from llm_server.protocol.usage import Usage
 from llm_server.scheduler import events
 from llm_server.scheduler.limits import BATCH_QUEUE, QUEUE, Limit
 from llm_server.scheduler.ranking import Ranking
@@ -48,7 +49,7 @@ def test_an_account_with_work_running_keeps_its_credit_up_to_a_bound(queue, cost
     started = []
     for _ in range(4):
         newest = queue.scheduler.jobs[queue.last(events.Start).job]
-        queue.tell(events.Ended(newest.id, cost if newest.account.id == "a" else 0))
+        queue.tell(events.Ended(newest.id, Usage(cost if newest.account.id == "a" else 0)))
         started.append(queue.scheduler.jobs[queue.last(events.Start).job].account.id)
     assert started == ["a"] * in_a_row + ["b"] * (4 - in_a_row)
 

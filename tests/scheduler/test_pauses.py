@@ -4,6 +4,7 @@ import collections
 
 import pytest
 
+from llm_server.protocol.usage import Usage
 from llm_server.scheduler import events
 
 
@@ -57,7 +58,7 @@ def test_a_slot_that_was_won_in_line_is_not_taken_away(queue):
     queue.submit("ann", times=3, pausable="")
     queue.submit("ann", times=9)
     queue.submit("bob")
-    queue.tell(events.Charged({queue.running()[0].id: 100_000}))
+    queue.tell(events.Charged({queue.running()[0].id: Usage(100_000)}))
     for _ in range(3):
         queue.wait(1)
         queue.finish(account="ann")

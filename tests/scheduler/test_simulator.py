@@ -7,7 +7,7 @@ import time
 import pytest
 
 from llm_server.queue import recovery, redis_keys
-from llm_server.scheduler import admission, lanes, limits, loading, pausing, pools, shares
+from llm_server.scheduler import admission, lanes, ledger, limits, loading, pausing, pools, shares
 from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Settings
 from llm_server.simulator.checks import Violation
@@ -32,7 +32,10 @@ def play(seeds, run=lambda scenario: World(scenario, SETTINGS)):
 def test_the_invariants_hold_in_thousands_of_runs():
     seen = play(range(2000))
     reached = {"whole", "refused", "left", "front died", "stale commit", "Refused", "Pause", "Order", "overflowed"}
-    assert reached | {"slot", "cache", "loading", "own_limit", "quota", "paused", "down"} <= seen.keys()
+    assert (
+        reached | {"slot", "cache", "loading", "own_limit", "quota", "paused", "down", "in line for room"}
+        <= seen.keys()
+    )
 
 
 def test_a_run_is_the_same_every_time():
@@ -127,6 +130,7 @@ PLANTED_IN_THE_POLICY = {
     ),
     "anyone is owed a slot": (pausing, "is_owed", lambda job, victim: True),
     "an engine is unloaded under its jobs": (loading.Residency, "needs", lambda self, job: False),
+    "a strict cache is overfilled": (ledger.Ledger, "size", lambda self, job: 1),
 }
 
 

@@ -38,7 +38,7 @@ class Server:
 
 @contextmanager
 def llama_server(slots=2, context=4096, extra_args=(), model=None):
-    """llama.cpp's server. Its slots share `context` equally."""
+    """llama.cpp's server. Its slots share `context` equally. With None it has its default four, on one pool."""
     port = free_port()
     command = llama_command(port, slots, context, "-m", model or gguf_model(), "--alias", MODEL, "--metrics")
     with _running([*command, *extra_args], port, "GET /health") as server:
@@ -47,7 +47,9 @@ def llama_server(slots=2, context=4096, extra_args=(), model=None):
 
 def llama_command(port, slots, context, *more):
     program = conda_env("llama.cpp", "llama.cpp * cpu*") / "bin/llama-server"
-    return [str(word) for word in (program, "-t", 1, "-np", slots, "-c", context, "--offline", *_address(port), *more)]
+    return [
+        str(word) for word in (program, "-t", 1, "-np", slots or -1, "-c", context, "--offline", *_address(port), *more)
+    ]
 
 
 @contextmanager

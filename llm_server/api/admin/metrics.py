@@ -14,6 +14,7 @@ from llm_server.api.admin.overview import RESULTS, estimated_wait, is_full
 from llm_server.gateway.catalog import Catalog
 from llm_server.queue import cluster, stats
 from llm_server.queue.reader import Reader
+from llm_server.scheduler.events import CacheView
 from llm_server.server.context import current_context
 from llm_server.server.guards import guarded_by, require_admin
 from llm_server.telemetry.counters import BUCKET_SECONDS, DURATION, FIRST_TOKEN, MICROSECONDS, WAIT
@@ -57,6 +58,7 @@ class _ClusterCollector(Collector):
         yield from _processes(cluster_counts, stats.read_now(self._link))
         yield from _queue(catalog, cluster_counts)
         yield from _backends(catalog)
+        yield from _caches(catalog, cluster.caches(self._link, list(catalog.backends.values())))
         yield from _outcomes(totals)
         yield from _work({model: counts for model, counts in totals.items() if model})
 
@@ -94,6 +96,27 @@ def _backends(catalog: Catalog) -> Iterator[Metric]:
         for backend in catalog.backends.values():
             gauge.add_metric([backend.name or backend.id], getattr(backend, attribute))
         yield gauge
+
+
+def _caches(catalog: Catalog, views: dict[str, CacheView]) -> Iterator[Metric]:
+    prefix, by_backend, by_state = "llm_server_backend_cache_", ["backend"], ["backend", "state"]
+    size = GaugeMetricFamily(f"{prefix}size_tokens", "The size of the engine's KV cache.", labels=by_backend)
+    sessions = GaugeMetricFamily(f"{prefix}sessions", "Sessions in it: running, held or idle.", labels=by_state)
+    tokens = GaugeMetricFamily(f"{prefix}session_tokens", "What those sessions take of it.", labels=by_state)
+    hit_rate = GaugeMetricFamily(f"{prefix}hit_ratio", "Of recent prompt tokens, by its counters.", labels=by_backend)
+    reread = CounterMetricFamily(f"{prefix}reread_seconds", "Spent on reading histories again.", labels=by_backend)
+    for backend in catalog.backends.values():
+        if view := views.get(backend.id):
+            name = backend.name or backend.id
+            size.add_metric([name], view.tokens)
+            reread.add_metric([name], view.reread_seconds)
+            if view.hit_rate is not None:
+                hit_rate.add_metric([name], view.hit_rate)
+            for state in ("running", "held", "idle"):
+                sizes = [session.tokens for session in view.sessions if session.state == state]
+                sessions.add_metric([name, state], len(sizes))
+                tokens.add_metric([name, state], sum(sizes))
+    yield from (size, sessions, tokens, hit_rate, reread)
 
 
 def _outcomes(totals: Totals) -> Iterator[Metric]:

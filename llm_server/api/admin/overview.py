@@ -10,7 +10,7 @@ from llm_server.queue import cluster, stats
 from llm_server.queue.reader import Reader
 from llm_server.queue.wire import StoredJob
 from llm_server.scheduler.backends import BackendState, LoadState
-from llm_server.scheduler.events import Estimate
+from llm_server.scheduler.events import CacheView, Estimate
 from llm_server.scheduler.jobs import BATCH_PRIORITY
 from llm_server.telemetry.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
 
@@ -30,7 +30,9 @@ def overview(link: Reader) -> Json:
     running_on = defaultdict(list)
     for job in sorted(running, key=lambda job: -job.seconds):
         running_on[job.backend].append(_request(job))
-    in_line = [_request(job) | {"position": at} for job, at in cluster.with_positions(link, waiting)]
+    places = cluster.with_places(link, waiting)
+    in_line = [_request(job) | {"position": place.position, "reason": place.reason} for job, place in places]
+    caches = {backend: _cache(view) for backend, view in cluster.caches(link, snapshot.backends).items()}
     return {
         "time": hour.now,
         "config_problems": now.config_problems,
@@ -38,7 +40,10 @@ def overview(link: Reader) -> Json:
         "fronts": cluster_counts.fronts,
         "daemons": cluster_counts.daemons,
         "tokens_per_second": round(sum(now.tokens_per_second.values()), 1),
-        "backends": [_backend(backend) | {"requests": running_on[backend.id]} for backend in snapshot.backends],
+        "backends": [
+            _backend(backend) | {"requests": running_on[backend.id], "cache": caches.get(backend.id)}
+            for backend in snapshot.backends
+        ],
         "models": [_model(catalog, model, cluster_counts.waiting.get(model, 0)) for model in sorted(catalog.models)],
         "queue": {
             "waiting": snapshot.waiting,
@@ -106,13 +111,24 @@ def _load(load: LoadState) -> Json:
     return load._asdict() | {"ready_in": load.ready_in or None}
 
 
+def _cache(view: CacheView) -> Json:
+    sessions = [
+        _person(each.account, each.user) | {"tokens": each.tokens, "state": each.state, "seconds": each.seconds}
+        for each in view.sessions
+    ]
+    return view._asdict() | {"sessions": sessions}
+
+
+def _person(account: str, user: str) -> Json:
+    client = account.removeprefix("batch:")
+    return {"client": client, "user_id": user_id(client.removeprefix("key:"), user) if user else _if_person(client)}
+
+
 def _request(stored: StoredJob) -> Json:
-    job, user = stored.job, stored.job.principal.user
-    client = job.principal.account.removeprefix("batch:")
+    job = stored.job
     return {
         "id": job.request,
-        "client": client,
-        "user_id": user_id(client.removeprefix("key:"), user) if user else _if_person(client),
+        **_person(job.principal.account, job.principal.user),
         "model": job.requirements.model,
         "priority": BATCH_PRIORITY if job.requirements.is_batch else job.priority,
         "paused": bool(job.paused_on) and not stored.backend,
@@ -165,6 +181,7 @@ def add_names(state: Json, names_of: Callable[[list[str]], dict[str, str]]) -> J
     """Gives each client and request in an overview the `name` of its person, which the queue does not know."""
     entries = [*state["top_clients"], *state["queue"]["requests"]]
     entries += [request for backend in state["backends"] for request in backend["requests"]]
+    entries += [each for backend in state["backends"] if backend["cache"] for each in backend["cache"]["sessions"]]
     ids = [entry["user_id"] for entry in entries if entry["user_id"]]
     names = names_of(ids) if ids else {}
     for entry in entries:

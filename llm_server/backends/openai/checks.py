@@ -7,10 +7,14 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from llm_server.backends.base import Description
+from llm_server.backends.openai import load
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
+from llm_server.scheduler.backends import Cache
+
+LLAMA_CPP_DEFAULT_SLOTS = 4
 
 
 def optional(transport: Transport, path: str) -> Json:
@@ -46,17 +50,17 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
             return replace(found, is_asleep=True)
         elif "timed out" not in error.message:  # which it does in the middle of a long step
             raise
-    return found
+    return load.with_vllm_cache(transport, found)
 
 
 def sglang(transport: Transport, entries: list[Json], found: Description) -> Description:
     optional(transport, "/ready")  # its /health generates a token
-    return found
+    return load.with_sglang_cache(transport, found)
 
 
 def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> Description:
     """Reads each model's context and slots. A router has a server for each, and only a loaded one can be asked."""
-    contexts, slots, unloaded, lacks = {}, [], [], {}
+    contexts, slots, unloaded, lacks, caches = {}, [], [], {}, []
     for entry in entries:
         name, status = entry["id"], dig(entry, "status", "value")
         props: Json = {}
@@ -69,12 +73,15 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
         contexts[name] = positive(context) or found.contexts[name]
         slots.append(positive(props.get("total_slots")))
+        if (count := slots[-1]) and contexts[name]:
+            # Its default slots share one pool, and each states the whole size. Nothing tells them from `-np 4`.
+            caches.append(Cache(contexts[name] * (1 if count == LLAMA_CPP_DEFAULT_SLOTS else count), is_strict=True))
         can = {
             "tools": dig(props, "chat_template_caps", "supports_tools"),
             "vision": dig(props, "modalities", "vision"),
         }
         lacks[name] = [ability for ability, stated in can.items() if stated is False]
-    found = replace(found, lacks=lacks)
+    found = replace(found, lacks=lacks, cache=caches[0] if len(caches) == 1 else None)
     if dig(entries, 0, "status"):  # a max_instances of 0 is no limit
         found = replace(found, max_loaded=positive(optional(transport, "/props").get("max_instances")))
     return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))

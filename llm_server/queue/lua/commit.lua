@@ -43,8 +43,8 @@ function verbs.order(daemon, number, order)
   tell(daemon, M.order, '-', order)
 end
 
-function verbs.answer(question, places)
-  call('RPUSH', K.answer .. question, places)
+function verbs.answer(question, answer)
+  call('RPUSH', K.answer .. question, answer)
   call('EXPIRE', K.answer .. question, ANSWER_SECONDS)
 end
 

@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Ends a running job, and tells its front.
--- ARGV: the daemon, the job, its total cost (empty: as charged so far), then headers and data for the front.
+-- ARGV: the daemon, the job, what it used (empty: as charged so far), then headers and data for the front.
 --include jobs
 
 local job = get_job(ARGV[2])

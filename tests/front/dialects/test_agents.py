@@ -1,9 +1,10 @@
-"""The real Claude Code and Codex, with the settings of docs/clients.md, each use tools through the proxy."""
+"""The real Claude Code, Codex and opencode, with the settings of docs/clients.md, work through the proxy."""
 
 import base64
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, answers, fragment,
 from tests.front.dialects.manual import documented, exported, loopback_only
 from tests.front.dialects.pdfs import page, pdf
 from tests.support.installs import node_modules, path_with_node
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -46,7 +48,7 @@ def run(command, work, **settings):
     """In a home of its own."""
     environment = {"PATH": path_with_node(), "HOME": str(work.parent), **loopback_only(), **settings}
     result = subprocess.run(
-        command, cwd=work, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120
+        command, cwd=work, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=500
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout.strip()
@@ -95,6 +97,44 @@ def codex(stack, work, *options):
     home.mkdir(exist_ok=True)
     (home / "config.toml").write_text(CODEX_OFFLINE + documented("Codex", stack, KEY))
     return run(["node", launcher, "exec", "--skip-git-repo-check", *options, "Look."], work, LLM_SERVER_KEY=KEY)
+
+
+def opencode(stack, work):
+    (program,) = node_modules("opencode", "opencode-ai").glob("opencode-*-*64/bin/opencode")
+    (work / "opencode.json").write_text(documented("opencode", stack, KEY))
+    offline = (f"OPENCODE_DISABLE_{name}" for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "SHARE"))
+    return run([program, "run", "--title", "Looking", "Look."], work, PWD=str(work), **dict.fromkeys(offline, "1"))
+
+
+def test_agents_that_wait_five_minutes_for_room_neither_leave_nor_ask_again(rig, tmp_path, background):
+    backend, has_room = rig.backend(**BACKEND), threading.Event()
+
+    def script(call):
+        while str(call.text).startswith("another") and not has_room.is_set():
+            call.send(".")
+            call.wait(has_room, 1)
+        streams(*ANSWER)(call)
+
+    backend.script = script
+    entry = {"backend_url": backend.url, "concurrent_gens": 8, "cache_tokens": 40_000}
+    stack = rig.stack(entry, keys=[*SETTINGS["keys"], {"name": "other", "key": "other"}], timeouts={"lease": 10})
+    other = background(lambda: stack.chat("another " * 18_000, key="other", stream=True, seed=1).text)
+    wait_until(lambda: backend.calls, "the other session")
+    replies = []
+    for agent in (claude_code, codex, opencode):
+        (folder := tmp_path / agent.__name__ / "work").mkdir(parents=True)
+        replies.append(background(agent, stack, folder))
+
+    def waiting():
+        return {each["id"]: each for each in stack.get("/v1/queue", key=KEY).json()["data"] if each["state"] == "cache"}
+
+    first = wait_until(lambda: len(found := waiting()) == 3 and found, "all three to be in line", 200)
+    while min(each["waited"] for each in waiting().values()) < 310:
+        assert waiting().keys() == first.keys()
+        assert not has_room.wait(5)
+    has_room.set()
+    assert [reply.result() for reply in replies] == [ANSWER] * 3
+    assert other.result()
 
 
 def test_claude_code_uses_tools(stack, backend, work):

@@ -3,6 +3,7 @@
 import { el } from "../dom.js";
 import { moment, plural, roughly, whole } from "../format.js";
 import { button, toast } from "./actions.js";
+import { cacheView } from "./cache.js";
 import { clientCell, clientName, statePill } from "./cells.js";
 import { confirm } from "./dialogs.js";
 import { change } from "./session.js";
@@ -56,6 +57,7 @@ function backendView(backend, seated, now) {
     ),
     lastError(backend, now),
     backend.on_demand.map((part) => onDemandView(backend, part)),
+    backend.cache && cacheView(backend.cache),
     el(
       "ul",
       { class: "slots", "aria-label": "Slots" },

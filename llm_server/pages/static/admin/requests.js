@@ -79,7 +79,7 @@ function show({ requests, next }, params) {
 const WAITED_FOR = {
   slot: "a slot",
   paused: "a slot after a pause",
-  cache: "the backend that had its prompt cached",
+  cache: "room in a cache",
   loading: "its model to load",
   own_limit: "its client's other requests",
   quota: "open requests under its quota",

@@ -24,12 +24,12 @@ local function dequeue(job)
   call('HDEL', K.payloads, job.id)
 end
 
--- Gives back all that the job holds. `cost` is its total, if that is known.
-local function end_job(job, cost)
+-- Gives back all that the job holds. `used` is for the leader, if it is known.
+local function end_job(job, used)
   call('HDEL', K.jobs, job.id)
   call('SREM', K.jobs_of .. job.front, job.id)
   if job.has_blob then call('UNLINK', K.blob .. job.id) end
-  tell_leader(M.ended, job.id, cost)
+  tell_leader(M.ended, job.id, used)
   if not job.daemon then return dequeue(job) end
   call('HDEL', K.running, job.id)
   call('SREM', K.jobs_of .. job.daemon, job.id)

@@ -99,3 +99,18 @@ def test_an_admin_who_has_signed_in_needs_no_key(page, change_settings):
     page.get_by_role("dialog").get_by_label("Name").fill("made by ada")
     button(page, "Create key").click()
     expect(page.get_by_role("heading", name="The key for made by ada")).to_be_visible()
+
+
+def test_a_cache_is_shown_by_person_and_session(admin, stack, rig, add_backends, background):
+    engine, gate = rig.backend(models=("coder",)), threading.Event()
+    engine.script = lambda call: (call.wait(gate), call.count())
+    add_backends({"backend_url": engine.url, "name": "gpu", "concurrent_gens": 4, "cache_tokens": 100_000})
+    replies = [background(stack.chat, letter * 80_000, key="a-key", model="coder", max_tokens=1) for letter in "ab"]
+    cache = admin.locator(".backend", has_text="gpu").locator(".cache")
+    expect(cache.locator("summary")).to_have_text("Cache: 2 sessions in 40K of 100K tokens")
+    cache.locator("summary").click()
+    expect(cache.locator("tbody td")).to_have_text([f"{MARKUP} key", "40K", "20K running, 20K running"])
+    gate.set()
+    assert all(reply.result().ok for reply in replies)
+    expect(cache.locator("summary")).to_contain_text("0 sessions")
+    expect(cache.locator("table")).to_be_visible()
