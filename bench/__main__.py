@@ -37,6 +37,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--trace", type=FILE, help="For the workload `trace`: Mooncake's .jsonl or Azure's .csv.")
 @click.option("--trace-start", default=6000, type=click.IntRange(min=0), help="Its first request. Default: 6000.")
 @click.option("--azure", type=FILE, nargs=2, metavar="CONV CODE", help="For `mixed-day`: Azure's two .csv files.")
+@click.option("--sessions", type=FILE, help="For the workloads `agents*`: recorded sessions, as .csv.")
 def main(workloads, targets, repeats, write, **options):
     """Measure llm-server beside its peers, on loopback. Exits with 1 if it misses a figure that it must reach."""
     if sys.platform != "linux":

@@ -19,12 +19,22 @@ START_SECONDS = 180
 
 
 @dataclass(frozen=True)
+class Batching:
+    """Engines with a finite cache, on which reading a prompt slows the other replies."""
+
+    speed: int  # times faster than life
+    cache_tokens: int
+    offloaded_tokens: int = 0
+
+
+@dataclass(frozen=True)
 class Cluster:
     engines: int
     slots: int  # of each engine
     replicas: int = 1
     outside_redis: bool = False  # a Redis that the benchmark can query; replicas always get one
     separate: bool = False  # a process for each engine
+    batching: Batching | None = None
     swapping: Callable | None = None  # a context manager for engines that take turns, in place of the simulated ones
 
 
@@ -52,14 +62,18 @@ async def deploy(target, cluster, log_name):
             groups, (backend_ports, model, settings, count_loads) = [], stack.enter_context(cluster.swapping())
         else:
             sizes = [1] * cluster.engines if cluster.separate else [cluster.engines]
-            groups = [await stack.enter_async_context(simulated_engines(size, cluster.slots)) for size in sizes]
+            groups = [
+                await stack.enter_async_context(simulated_engines(size, cluster.slots, cluster.batching))
+                for size in sizes
+            ]
             backend_ports, model = [port for group in groups for port in group.ports], MODEL
         spare, *ports = _free_ports(1 + cluster.replicas)
         redis_port = spare if cluster.outside_redis or cluster.replicas > 1 else None
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"bench-{target.name}-")))
         processes = Processes(folder, _empty_log(log_name))
         stack.push_async_callback(processes.stop)
-        ports = await target.start(Plan(backend_ports, cluster.slots, model, ports, redis_port, settings), processes)
+        plan = Plan(backend_ports, cluster.slots, model, ports, redis_port, settings, cluster.batching)
+        ports = await target.start(plan, processes)
 
         async def ready():
             processes.require_alive()

@@ -34,6 +34,7 @@ class Behaviour:
     crowding_seconds: float = 0.0  # added to a token's time by each request that runs
     prefill_token_seconds: float = 0.0  # for each prompt token that is not in the cache
     cache_blocks: int = 0
+    states_cache: bool = False  # its size, in its metrics
     held: bool = False  # replies stop after their first token until this is lifted
 
 
@@ -50,7 +51,102 @@ class Counts:
     last_hang_up: float = 0.0  # on time.monotonic(), which all processes share
 
 
+class Generation:
+    """One chat request. Like vLLM, it continues a final assistant message only when asked to."""
+
+    def __init__(self, engine, transport, request):
+        self.engine, self.transport = engine, transport
+        messages = request["messages"]
+        self.prompt = prompt_of(messages)
+        self.first_position, self.seed = 0, crc32(self.prompt)
+        if request.get("continue_final_message"):
+            self.seed = crc32(prompt_of(messages[:-1]))
+            self.first_position = len(messages[-1]["content"]) // TOKEN_LENGTH
+        self.tokens = int(request.get("max_tokens") or request.get("max_completion_tokens") or 16)
+        self.streamed = request.get("stream", False)
+        self.wants_usage = (request.get("stream_options") or {}).get("include_usage", False)
+        self.wants_running_usage = (request.get("stream_options") or {}).get("continuous_usage_stats", False)
+        self.envelope = b'{"id":"chatcmpl-%08x","object":"chat.completion%s","created":%d,"model":"%s","choices":' % (
+            (self.seed, b".chunk" if self.streamed else b"", time.time(), MODEL.encode())
+        )
+        self.salt = request.get("cache_salt")
+        self.made = self.cached = 0
+        self.rereads_until = 0.0
+        self.over = False
+
+    def start(self):
+        self.cached = self.engine.cached_tokens(self.prompt)
+        uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
+        if seconds := uncached * self.engine.behaviour.prefill_token_seconds:
+            if self.seed in self.engine.begun:
+                self.engine.counts.reread_seconds += seconds
+                self.rereads_until = time.monotonic() + seconds
+            self.engine.begun.add(self.seed)
+        self.schedule(seconds + self.engine.step_seconds)
+
+    def schedule(self, delay, since=None):
+        self.due = (since or time.monotonic()) + delay
+        asyncio.get_running_loop().call_at(self.due, self._step)
+
+    def abandon(self):
+        if not self.over:
+            self.over = True
+            self.engine.counts.last_hang_up = time.monotonic()
+            self.engine.counts.reread_seconds -= max(0, self.rereads_until - time.monotonic())  # it never got that far
+            self.engine.release(self)
+
+    def fail(self):
+        self.over = True
+        self.engine.release(self)
+        if self.streamed and self.made:
+            self.transport.write(chunk(b"data: %s\n\n" % CORE_DIED) + END_OF_STREAM)
+        else:
+            self.transport.write(response(CORE_DIED, b"500 Internal Server Error"))
+
+    def _step(self):
+        if self.over or self.transport.is_closing():
+            return
+        if self.made and self.engine.behaviour.held:
+            self.engine.paused.append(self)
+            return
+        output = self._next_event() if self.streamed else b""
+        self.made += 1
+        if self.made < self.tokens:
+            self.transport.write(output)
+            self.schedule(self.engine.step_seconds, since=self.due)
+            return
+        self.over = True
+        self.engine.release(self)
+        self.transport.write(output + self._last_events() if self.streamed else self._plain_reply())
+
+    def _event(self, delta, finish_reason=b"null", more=b""):
+        choice = b'[{"index":0,"delta":%s,"logprobs":null,"finish_reason":%s}]' % (delta, finish_reason)
+        return chunk(b"data: %s%s%s}\n\n" % (self.envelope, choice, more))
+
+    def _next_event(self):
+        event = self._event(b'{"content":"%s"}' % token_at(self.seed, self.first_position + self.made))
+        return event if self.made else STREAM_HEAD + self._event(b'{"role":"assistant","content":""}') + event
+
+    def _last_events(self, finish_reason=b'"length"'):
+        usage = chunk(b"data: %s[],%s}\n\n" % (self.envelope, self._usage())) if self.wants_usage else b""
+        return self._event(b"{}", finish_reason) + usage + END_OF_STREAM
+
+    def _plain_reply(self):
+        text = b"".join(token_at(self.seed, self.first_position + index) for index in range(self.tokens))
+        choice = b'[{"index":0,"message":{"role":"assistant","content":"%s"},"finish_reason":"length"}]' % text
+        return response(b"%s%s,%s}" % (self.envelope, choice, self._usage()))
+
+    def _usage(self):
+        prompt_tokens = len(self.prompt) // TOKEN_LENGTH
+        return (
+            b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
+            b'"prompt_tokens_details":{"cached_tokens":%d}}'
+        ) % (prompt_tokens, self.tokens, prompt_tokens + self.tokens, self.cached)
+
+
 class Engine:
+    generation_class = Generation
+
     def __init__(self, slots):
         self.slots = slots
         self.behaviour = Behaviour()
@@ -101,6 +197,11 @@ class Engine:
             for generation in paused:
                 generation.schedule(0)
         return asdict(self.counts)
+
+    def metrics(self):
+        load = b"vllm:num_requests_running %d\nvllm:num_requests_waiting %d\n" % (len(self.running), len(self.waiting))
+        tokens = self.behaviour.cache_blocks * BLOCK_BYTES // TOKEN_LENGTH
+        return load + b'vllm:cache_config_info{kv_cache_size_tokens="%d"} 1\n' % tokens * self.behaviour.states_cache
 
     def admit(self, generation):
         if self.has_core:
@@ -156,97 +257,6 @@ class Engine:
         self._counted_until = now
 
 
-class Generation:
-    """One chat request. Like vLLM, it continues a final assistant message only when asked to."""
-
-    def __init__(self, engine, transport, request):
-        self.engine, self.transport = engine, transport
-        messages = request["messages"]
-        self.prompt = prompt_of(messages)
-        self.first_position, self.seed = 0, crc32(self.prompt)
-        if request.get("continue_final_message"):
-            self.seed = crc32(prompt_of(messages[:-1]))
-            self.first_position = len(messages[-1]["content"]) // TOKEN_LENGTH
-        self.tokens = int(request.get("max_tokens") or request.get("max_completion_tokens") or 16)
-        self.streamed = request.get("stream", False)
-        self.wants_usage = (request.get("stream_options") or {}).get("include_usage", False)
-        self.envelope = b'{"id":"chatcmpl-%08x","object":"chat.completion%s","created":%d,"model":"%s","choices":' % (
-            (self.seed, b".chunk" if self.streamed else b"", time.time(), MODEL.encode())
-        )
-        self.made = self.cached = 0
-        self.rereads_until = 0.0
-        self.over = False
-
-    def start(self):
-        self.cached = self.engine.cached_tokens(self.prompt)
-        uncached = len(self.prompt) // TOKEN_LENGTH - self.cached
-        if seconds := uncached * self.engine.behaviour.prefill_token_seconds:
-            if self.seed in self.engine.begun:
-                self.engine.counts.reread_seconds += seconds
-                self.rereads_until = time.monotonic() + seconds
-            self.engine.begun.add(self.seed)
-        self.schedule(seconds + self.engine.step_seconds)
-
-    def schedule(self, delay, since=None):
-        self.due = (since or time.monotonic()) + delay
-        asyncio.get_running_loop().call_at(self.due, self._step)
-
-    def abandon(self):
-        if not self.over:
-            self.over = True
-            self.engine.counts.last_hang_up = time.monotonic()
-            self.engine.counts.reread_seconds -= max(0, self.rereads_until - time.monotonic())  # it never got that far
-            self.engine.release(self)
-
-    def fail(self):
-        self.over = True
-        self.engine.release(self)
-        if self.streamed and self.made:
-            self.transport.write(chunk(b"data: %s\n\n" % CORE_DIED) + END_OF_STREAM)
-        else:
-            self.transport.write(response(CORE_DIED, b"500 Internal Server Error"))
-
-    def _step(self):
-        if self.over or self.transport.is_closing():
-            return
-        if self.made and self.engine.behaviour.held:
-            self.engine.paused.append(self)
-            return
-        output = self._next_event() if self.streamed else b""
-        self.made += 1
-        if self.made < self.tokens:
-            self.transport.write(output)
-            self.schedule(self.engine.step_seconds, since=self.due)
-            return
-        self.over = True
-        self.engine.release(self)
-        self.transport.write(output + self._last_events() if self.streamed else self._plain_reply())
-
-    def _event(self, delta, finish_reason=b"null"):
-        choice = b'[{"index":0,"delta":%s,"logprobs":null,"finish_reason":%s}]' % (delta, finish_reason)
-        return chunk(b"data: %s%s}\n\n" % (self.envelope, choice))
-
-    def _next_event(self):
-        event = self._event(b'{"content":"%s"}' % token_at(self.seed, self.first_position + self.made))
-        return event if self.made else STREAM_HEAD + self._event(b'{"role":"assistant","content":""}') + event
-
-    def _last_events(self):
-        usage = chunk(b"data: %s[],%s}\n\n" % (self.envelope, self._usage())) if self.wants_usage else b""
-        return self._event(b"{}", b'"length"') + usage + END_OF_STREAM
-
-    def _plain_reply(self):
-        text = b"".join(token_at(self.seed, self.first_position + index) for index in range(self.tokens))
-        choice = b'[{"index":0,"message":{"role":"assistant","content":"%s"},"finish_reason":"length"}]' % text
-        return response(b"%s%s,%s}" % (self.envelope, choice, self._usage()))
-
-    def _usage(self):
-        prompt_tokens = len(self.prompt) // TOKEN_LENGTH
-        return (
-            b'"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d,'
-            b'"prompt_tokens_details":{"cached_tokens":%d}}'
-        ) % (prompt_tokens, self.tokens, prompt_tokens + self.tokens, self.cached)
-
-
 class Connection(MessageReader):
     def __init__(self, engine):
         super().__init__()
@@ -278,7 +288,7 @@ class Connection(MessageReader):
         body, self.pieces = b"".join(self.pieces), []
         match self.route:
             case "POST /v1/chat/completions":
-                self.generation = Generation(self.engine, self.transport, json.loads(body))
+                self.generation = self.engine.generation_class(self.engine, self.transport, json.loads(body))
                 self.engine.admit(self.generation)
             case "POST /v1/embeddings":
                 self.engine.counts.embedding_calls += 1
@@ -291,8 +301,7 @@ class Connection(MessageReader):
             case "GET /v1/models":
                 self._answer(MODEL_LIST)
             case "GET /metrics":
-                load = len(self.engine.running), len(self.engine.waiting)
-                self.transport.write(response(b"vllm:num_requests_running %d\nvllm:num_requests_waiting %d\n" % load))
+                self.transport.write(response(self.engine.metrics()))
             case "GET /health":
                 self._answer({}, b"200 OK" if self.engine.has_core else b"503 Service Unavailable")
             case _:
@@ -307,8 +316,8 @@ class Connection(MessageReader):
         self.transport.write(response(json.dumps(value).encode(), status))
 
 
-async def main(slots, count):
-    engines, loop = [Engine(slots) for _ in range(count)], asyncio.get_running_loop()
+async def serve(engines):
+    loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lambda: [engine.terminate() for engine in engines])
     loop.add_signal_handler(signal.SIGUSR1, lambda: [engine.lose_core() for engine in engines])
     print(*[await engine.listen() for engine in engines], flush=True)
@@ -316,4 +325,5 @@ async def main(slots, count):
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*map(int, sys.argv[1:])))
+    slots, count = map(int, sys.argv[1:])
+    asyncio.run(serve([Engine(slots) for _ in range(count)]))

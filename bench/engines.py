@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from bench.client import fetch
 from bench.engine import Counts
@@ -28,9 +28,10 @@ class Engines:
 
 
 @asynccontextmanager
-async def simulated_engines(count, slots):
+async def simulated_engines(count, slots, batching=None):
     pipe = asyncio.subprocess.PIPE
-    command = [sys.executable, "-m", "bench.engine", str(slots), str(count)]
+    arguments = ("bench.batching_engine", count, *astuple(batching)) if batching else ("bench.engine", slots, count)
+    command = [sys.executable, "-m", *map(str, arguments)]
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, cwd=REPOSITORY)
     try:
         yield Engines(process, [int(port) for port in (await process.stdout.readline()).split()])

@@ -19,6 +19,8 @@ class Caller:
     priority: int = 0
     weight: int = 1
     address: str | None = None  # an anonymous caller has this instead of a key
+    agent: int = 0  # these two are for the targets that must be told
+    session: str | None = None
 
 
 ANN, BOB = Caller("ann"), Caller("bob")
@@ -118,7 +120,7 @@ class Client:
     def awaits_first_token(self):
         return self._asking and self._connection.usable and not self._connection.reply.tokens
 
-    async def ask(self, tokens, stream=True, messages=None, simulated=True, **fields):
+    async def ask(self, tokens, stream=True, messages=None, simulated=True, ending="length", **fields):
         """Return the reply if it is whole; otherwise count its fault and return None."""
         load, target = self.load, self.load.deployment.target
         messages = messages or [random_message(2)]
@@ -137,7 +139,7 @@ class Client:
         self._earlier_tokens += reply.tokens if stream else 0
         if not simulated:
             self.hang_up()  # llama-server closes a connection after a stream without saying so
-        if fault := fault_of(reply, stream, expected_text(messages, tokens) if simulated else None):
+        if fault := fault_of(reply, stream, expected_text(messages, tokens) if simulated else None, ending):
             load.faults[fault] += 1
             return None
         load.whole += 1

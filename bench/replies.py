@@ -3,7 +3,7 @@
 import json
 
 
-def fault_of(reply, streamed, expected=None):
+def fault_of(reply, streamed, expected=None, ending="length"):
     """What is wrong with a reply that should run to its `max_tokens`, or None. Without `expected`, any text will do."""
     if reply.status != 200:
         return f"status {reply.status}: {reply.body[:160].decode(errors='replace')}" if reply.status else "no response"
@@ -25,6 +25,6 @@ def fault_of(reply, streamed, expected=None):
         return "no end marker"
     if not text or (expected is not None and text != expected):
         return "wrong text"
-    if [choice["finish_reason"] for choice in choices if choice.get("finish_reason")] != ["length"]:
+    if [choice["finish_reason"] for choice in choices if choice.get("finish_reason")] != [ending]:
         return "wrong finish reason"
     return None

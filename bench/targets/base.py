@@ -20,6 +20,7 @@ class Plan:
     ports: list[int]  # one for each replica
     redis_port: int | None  # of a Redis to start for the replicas to share
     settings: dict = field(default_factory=dict)  # for llm-server, in place of those that the rest implies
+    batching: object = None  # of engines that batch, and so have no fixed number of slots
 
     @property
     def backend_urls(self):
@@ -50,6 +51,9 @@ class Target:
     def fields(self, caller):
         """The same, where it goes in the request's body."""
         return {}
+
+    async def end_session(self, port, session):
+        """For a target that wants to be told."""
 
 
 def key_of(caller):

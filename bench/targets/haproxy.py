@@ -37,13 +37,15 @@ class HAProxy(Target):
     name = "haproxy"
     title = "HAProxy"
     rules = ("balance leastconn",)
+    most_requests = None  # on each engine, in place of its slots
 
     def install(self):
         banner = subprocess.run([self._program(), "-v"], capture_output=True, text=True, check=True).stdout
         return f"HAProxy {banner.split()[2].partition('-')[0]}"
 
     async def start(self, plan, processes):
-        servers = [f"server e{port} 127.0.0.1:{port} maxconn {plan.slots} check" for port in plan.backend_ports]
+        slots = self.most_requests or plan.slots
+        servers = [f"server e{port} 127.0.0.1:{port} maxconn {slots} check" for port in plan.backend_ports]
         for port in plan.ports:
             config = processes.folder / f"haproxy-{port}.cfg"
             sections = {"rules": _indented(self.rules), "servers": _indented(servers)}
@@ -79,6 +81,18 @@ class HashingHAProxy(HAProxy):
     name = "haproxy-hash"
     title = "HAProxy, by hash"
     rules = ("option http-buffer-request", "balance hash req.body,bytes(0,4096)", "hash-type consistent")
+
+
+class StickyHAProxy(HAProxy):
+    """Keeps each agent on one engine by a header, and divides the agents evenly."""
+
+    name = "haproxy-session"
+    title = "HAProxy, by session"
+    rules = ("balance hash req.hdr(x-agent)", "hash-type map-based sdbm")
+    most_requests = 12  # the best of 2, 4, 8, 12, 16 and no cap, for 48 agents in the simulator
+
+    def headers(self, caller):
+        return super().headers(caller) | {"X-Agent": str(caller.agent)}
 
 
 def _indented(lines):

@@ -53,7 +53,10 @@ class LlmServer(Target):
             "listen": f"127.0.0.1:{port}",
             "data_dir": str(folder / "data"),
             **({"redis_url": f"redis://127.0.0.1:{plan.redis_port}"} if plan.redis_port else {}),
-            "cluster": [{"backend_url": url, "concurrent_gens": plan.slots} for url in plan.backend_urls],
+            "cluster": [
+                {"backend_url": url, "concurrent_gens": None if plan.batching else plan.slots}
+                for url in plan.backend_urls
+            ],
             "limits": limits,
             "queue": {"max_requests": LONG_QUEUE},
             "timeouts": {"queue": LONG_WAIT_SECONDS},

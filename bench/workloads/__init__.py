@@ -1,6 +1,7 @@
 """The workloads, in the order in which they run. Neighbours with the same cluster share their deployments."""
 
 from bench.workloads import (
+    agents,
     batches,
     decisions,
     isolation,
@@ -18,6 +19,7 @@ from bench.workloads import (
 
 WORKLOADS = (
     *overhead.WORKLOADS,
+    *agents.WORKLOADS,
     *scheduling.WORKLOADS,
     *pausing.WORKLOADS,
     *mixed_day.WORKLOADS,

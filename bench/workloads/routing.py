@@ -2,20 +2,22 @@
 
 import asyncio
 import random
+from functools import partial
 from itertools import islice
 from statistics import median
 
 from bench.deployment import Cluster
 from bench.engine import BLOCK_BYTES, Engine
 from bench.load import anonymous, random_message, user_message
-from bench.text import expected_text, prompt_of
+from bench.text import TOKEN_LENGTH, expected_text, prompt_of
 from bench.traces import read_trace, replay, timed_from
 from bench.workloads.base import OURS, PROXIES, Bound, Check, Workload, first_check, ratio
 from bench.workloads.measures import TOKEN_SECONDS
 
 SIXTEEN_SLOTS = Cluster(engines=4, slots=4)
 TRACE_REQUESTS, TRACE_SPEED = 1500, 10
-ALL_BLOCKS = 10**9
+ALL_BLOCKS, FINITE_BLOCKS = 10**9, 870_000 * TOKEN_LENGTH // BLOCK_BYTES
+HEALTH_CHECK_SECONDS = 2.5  # within which a target reads what an engine says of itself
 HITS = "Prompt blocks found in the cache, %"
 FIRST_TOKEN, POSSIBLE = "Median time to first token, ms", "Found by a single engine that forgets nothing, %"
 BUSIEST = "The busiest engine's requests over the mean"
@@ -87,9 +89,12 @@ def prepare_trace(options):
     return {"arrivals": timed_from(arrivals[0].seconds, arrivals), "possible": possible}
 
 
-async def trace(load, arrivals, possible):
+async def trace(load, arrivals, possible, cache_blocks=ALL_BLOCKS):
     engines = load.deployment.engines
-    await engines.control(token_seconds=0.02, prefill_token_seconds=0.0001 / TRACE_SPEED, cache_blocks=ALL_BLOCKS)
+    await engines.control(token_seconds=0.02, prefill_token_seconds=0.0001 / TRACE_SPEED, cache_blocks=cache_blocks)
+    if cache_blocks < ALL_BLOCKS:
+        await engines.control(states_cache=True)
+        await asyncio.sleep(HEALTH_CHECK_SECONDS)
     return await routing_figures(engines, await replay(load, arrivals, anonymous, TRACE_SPEED)) | {POSSIBLE: possible}
 
 
@@ -151,6 +156,21 @@ WORKLOADS = (
         on_request=("litellm",),
         at_once=True,
         charted=HITS,
+        needs="trace",
+        prepare=prepare_trace,
+    ),
+    Workload(
+        "trace-finite",
+        "The same trace, on finite caches",
+        "Each engine now keeps 870,000 tokens, and says so.",
+        Cluster(engines=8, slots=6),
+        partial(trace, cache_blocks=FINITE_BLOCKS),
+        lambda results: [
+            *hit_checks(results),
+            Check("First token, times sooner than SMG's", lambda: results.times_less(FIRST_TOKEN, "smg"), Bound(1)),
+        ],
+        ("smg", OURS),
+        at_once=True,
         needs="trace",
         prepare=prepare_trace,
     ),
