@@ -21,7 +21,7 @@ from llm_server.queue.replies import ReplyChannel
 from llm_server.scheduler.events import Ended
 from llm_server.settings.model import Timeouts
 from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
-from llm_server.workers.pausing import is_worth_keeping
+from llm_server.workers.pausing import SHORT_REPLY_TOKENS, is_worth_keeping
 from llm_server.workers.relay import Relay, read_choices
 from llm_server.workers.served_backend import ServedBackend
 from llm_server.workers.whole_replies import PartRelay
@@ -117,7 +117,9 @@ class BackendCall:
         reply = adapter.reply(kind, body)
         self._backend.last_output = time.monotonic()
         self._calls_tool = any(dig(choice, "message", "tool_calls") for choice in read_choices(reply))
-        self._backend.count_cache_hits(Usage.reported_in(reply))
+        self._backend.count_cache_hits(usage := Usage.reported_in(reply))
+        if usage and usage.generated <= SHORT_REPLY_TOKENS:  # nearly all of its time went on the prompt
+            self._first_token_seconds = time.monotonic() - self.started
         if not isinstance(reply.get("choices"), list):
             raise MalformedOutput("the reply has no results")
         reply["id"] = self.payload.reply_id

@@ -154,3 +154,16 @@ def test_a_prompt_that_fits_no_context_is_not_kept_in_line_for_its_error(rig, ba
     assert stack.chat("word " * 100_000).status_code == 400
     gate.set()
     assert first.result().ok
+
+
+def test_a_slow_engine_is_measured_by_short_plain_replies_too(rig):
+    def script(call):
+        call.wait(seconds=1)
+        choice = {"index": 0, "message": {"role": "assistant", "tool_calls": TOOL_CALL}, "finish_reason": "tool_calls"}
+        call.json({"choices": [choice], "usage": {"prompt_tokens": 200, "completion_tokens": 9}})
+
+    backend = rig.backend()
+    backend.script = script
+    stack = rig.stack({"backend_url": backend.url, "concurrent_gens": 8, "cache_tokens": 300})
+    assert stack.chat("ann " * 200, max_tokens=9).ok
+    assert int(stack.chat("bob " * 200, max_tokens=9).headers["X-Queue-Wait-Ms"]) > 500
