@@ -93,7 +93,7 @@ def test_a_persons_requests_are_found_from_the_list_of_people(admin):
     expect(admin.locator("main img, main b")).to_have_count(0)
 
 
-def test_a_failed_request_shows_each_attempt_and_the_engines_message(admin, stack, backend):
+def test_a_failed_request_shows_each_attempt_but_not_the_engines_message(admin, stack, backend):
     def script(call):
         call.json({"error": {"message": "Out of <b>memory</b>"}}, 503 if len(backend.calls) == 1 else 500)
 
@@ -105,7 +105,8 @@ def test_a_failed_request_shows_each_attempt_and_the_engines_message(admin, stac
     admin.get_by_role("searchbox").fill(request_id)
     button(admin, f"Details of request {request_id}").click()
     steps = admin.get_by_role("dialog").get_by_role("listitem")
-    expect(steps).to_contain_text(["(503)Out of <b>memory</b>", "(500)Out of <b>memory</b>"])
+    expect(steps).to_contain_text(["(503)", "(500)"])
+    expect(admin.get_by_role("dialog")).not_to_contain_text("Out of")
     expect(steps.first).to_contain_text(backend.url)
 
 
