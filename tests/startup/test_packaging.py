@@ -76,7 +76,9 @@ class TestInstalled:
     def test_every_file_that_the_code_names_is_shipped(self, installed):
         code = "".join(path.read_text() for path in (ROOT / "llm_server").rglob("*.py"))
         named = {*re.findall(r"docs/[\w/-]+\.md", code), *re.findall(r'shipped\("([^"]+)"', code)}
-        folder = Path(output(installed, "python", "-c", "from llm_server.runtime.shipped import shipped; print(shipped(''))"))
+        folder = Path(
+            output(installed, "python", "-c", "from llm_server.runtime.shipped import shipped; print(shipped(''))")
+        )
         assert folder.is_relative_to(installed)
         assert [name for name in (*named, "config/config.example.yml") if not (folder / name).is_file()] == []
 
