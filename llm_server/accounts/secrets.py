@@ -9,6 +9,7 @@ import gevent
 
 from llm_server.accounts.records.admin_key import admin_key, admin_key_path
 from llm_server.protocol.errors import ApiError
+from llm_server.runtime.recent import put_latest
 from llm_server.settings.model import Settings, key_digest
 
 log = logging.getLogger(__name__)
@@ -45,10 +46,7 @@ class Guesses:
         if wait > LONGEST_WAIT_SECONDS:
             message = f"Too many wrong {what}s came from your address. Wait a moment."
             raise ApiError(429, message, "too_many_guesses", retry_after=wait)
-        self._paid_off_at.pop((client, what), None)
-        self._paid_off_at[client, what] = paid_off_at
-        if len(self._paid_off_at) > MOST_ADDRESSES:
-            del self._paid_off_at[next(iter(self._paid_off_at))]
+        put_latest(self._paid_off_at, (client, what), paid_off_at, MOST_ADDRESSES)
         if wait > 0:
             gevent.sleep(wait)
 

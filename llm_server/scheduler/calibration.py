@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from llm_server.runtime.recent import put_latest
 from llm_server.scheduler.backends import CacheCounts
 
 GUESSED_SECONDS_PER_TOKEN = 1e-4
@@ -28,10 +29,9 @@ class Calibration:
 
     def note_size(self, account: str, tokens: int, estimate: int) -> float:
         """Returns this prompt's own correction."""
-        own, usual = min(max(tokens / estimate, 0.25), 4), self._corrections.pop(account, 1)
-        self._corrections[account] = usual + (own - usual) * 0.3 * min(1, tokens / TELLING_TOKENS)
-        if len(self._corrections) > MOST_ACCOUNTS:
-            del self._corrections[next(iter(self._corrections))]
+        own, usual = min(max(tokens / estimate, 0.25), 4), self.correction(account)
+        blended = usual + (own - usual) * 0.3 * min(1, tokens / TELLING_TOKENS)
+        put_latest(self._corrections, account, blended, MOST_ACCOUNTS)
         return own
 
     def note_reading(self, tokens: float, seconds: float) -> None:

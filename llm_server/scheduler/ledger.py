@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from llm_server.protocol.usage import Usage
+from llm_server.runtime.recent import put_latest
 from llm_server.scheduler.backends import BackendState, Cache
 from llm_server.scheduler.calibration import Calibration
 from llm_server.scheduler.events import CacheView, Ended, ShownSession
@@ -184,25 +185,18 @@ class Ledger:
         if session is None:
             self.short.add(job)
             self.short_tokens += job.tokens
-            self._note_opening(job.job.opening[0])
+            if opening := job.job.opening[0]:
+                put_latest(self._openings, opening, None, MOST_OPENINGS)
         else:
-            cached *= min(1, session.bytes / FEWEST_BYTES_PER_TOKEN / prompt_tokens)
             previous = session.previous
-            stays = previous in self.idle and self.cached_share(job) >= WARM_SHARE
+            stays = previous in self.idle and cached >= WARM_SHARE
             session.tokens, session.admitted = job.tokens, previous.admitted if previous and stays else now
-            lost_share = max(0, session.share_of(session.kept_bytes) - self.cached_share(job))
-            self._reread_seconds += lost_share * self.reread_seconds(session)
+            self._reread_seconds += max(0, session.share_of(session.kept_bytes) - cached) * self.reread_seconds(session)
+            cached *= min(1, session.bytes / FEWEST_BYTES_PER_TOKEN / prompt_tokens)
             job.cached_share, self.running[job] = cached, None
             if previous:
                 self.idle.pop(previous, None)
         self.calibration.expect(prompt_tokens, cached)
-
-    def _note_opening(self, digest: str) -> None:
-        if digest:
-            self._openings.pop(digest, None)
-            self._openings[digest] = None
-        if len(self._openings) > MOST_OPENINGS:
-            del self._openings[next(iter(self._openings))]
 
     def note_progress(self, job: JobState, usage: Usage) -> None:
         """The engine's count replaces the estimate, and a reply that outgrows what was set aside for it gets more."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from llm_server.protocol.principal import Path
+from llm_server.runtime.recent import put_latest
 from llm_server.scheduler import rooms
 from llm_server.scheduler.jobs import IN_LINE, JobState
 from llm_server.scheduler.lanes import WaitingJobs
@@ -123,9 +124,8 @@ class Line:
         if job.session and job.session.previous and job.session.previous.awaits_slot:
             job.session.previous.let_go()
         if job.room and job.job.prefixes:
-            self._places[job.path, job.job.prefixes[-1][0]] = job.seq, job.in_line_since, now
-            if len(self._places) > MOST_PLACES_KEPT:
-                del self._places[next(iter(self._places))]
+            place = job.seq, job.in_line_since, now
+            put_latest(self._places, (job.path, job.job.prefixes[-1][0]), place, MOST_PLACES_KEPT)
         self._release_claims(job)
 
     def _release_claims(self, job: JobState) -> None:

@@ -1,6 +1,5 @@
 """A sorted set, as Redis has them."""
 
-import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
@@ -50,9 +49,6 @@ class Ranking(Generic[Member]):
 
     def last(self) -> Member:
         return self._entries[-1][1]
-
-    def firsts(self, count: int) -> list[Member]:
-        return list(itertools.islice(self, count))
 
     def rank(self, member: Member) -> int | None:
         """How many come before it."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from llm_server.protocol.principal import Path
+from llm_server.runtime.recent import put_latest
 
 MOST_SESSIONS = 1024  # that are remembered, the latest to have had a turn
 MOST_UNANSWERED = 4  # beyond that, a client uses tool calls only to get structured output
@@ -80,9 +81,8 @@ class Sessions:
         """Whether a session's next turn should come soon. Call it once, when a turn has ended."""
         if session.kept_bytes or not session.calls_tool:
             return session.calls_tool or session.skips_tools
-        count = self._unanswered[session.path] = self._unanswered.pop(session.path, 0) + 1
-        if len(self._unanswered) > MOST_SESSIONS:
-            del self._unanswered[next(iter(self._unanswered))]
+        count = self._unanswered.get(session.path, 0) + 1
+        put_latest(self._unanswered, session.path, count, MOST_SESSIONS)
         return count <= MOST_UNANSWERED
 
     def remember(self, session: Session) -> None:
