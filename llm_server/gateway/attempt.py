@@ -20,6 +20,7 @@ from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
 from llm_server.scheduler.events import Place
 from llm_server.scheduler.jobs import Reason, Waits
 from llm_server.scheduler.limits import Limit
+from llm_server.scheduler.overlaps import Overlap
 
 UNLIMITED = 2**53
 _FOR_THE_CLIENT = (
@@ -51,6 +52,7 @@ class Attempt:
         self.submitted_at: float | None = None
         self.started_at: float | None = None
         self.backend = ""
+        self.overlap: Overlap | None = None
         self.place: Place | None = None  # as last heard
         self.rate: limits.Rate | None = None
         self.is_noted = False  # in its request's timeline
@@ -92,7 +94,9 @@ class Attempt:
                 return kind, data
             if kind is not MessageKind.STARTED:
                 raise self._failure(kind, data)
-            backend, waits = data.split(b" ", 1)
+            started, _, overlap = data.partition(b"\n")
+            backend, waits = started.split(b" ", 1)
+            self.overlap = Overlap(*jsonio.loads(overlap)) if overlap else None
             self.backend, self.started_at, self._waits = backend.decode(), time.monotonic(), jsonio.loads(waits)
 
     def _fetch(self, blob: bytes) -> Piece:

@@ -26,7 +26,8 @@ from llm_server.protocol.usage import Usage
 from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import End, Failure, MessageKind
-from llm_server.telemetry.outcome import Outcome, Timeline
+from llm_server.scheduler.overlaps import Overlap
+from llm_server.telemetry.outcome import Outcome, Timeline, Traits
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 SECONDS_TO_HEAR_OF_A_REFUSAL = 1
@@ -74,6 +75,7 @@ class Inference:
         self._draft: list[bytes] = []  # the events of a plain reply that is being continued
         self._wait_deadline = self.timeline.arrived + prepared.settings.timeouts.queue
         self._keep_alives = KeepAliveClock()
+        self._overlap, self._calls_tool = Overlap(), False
 
     @property
     def prepared(self) -> PreparedRequest:
@@ -249,7 +251,7 @@ class Inference:
                 elif kind is MessageKind.MEDIA_TYPE:
                     self.parts.media_type = data.decode()
                 else:
-                    usage, self._ending = End.decode(data)
+                    usage, self._ending, self._calls_tool = End.decode(data)
                     self.usage = splice.whole_usage(usage) if splice else usage
                     return None
         except AttemptFailed as failed:
@@ -291,6 +293,7 @@ class Inference:
             return
         attempt.is_noted, backend = True, self._catalog.current.backends.get(attempt.backend)
         self.timeline.add_waits(attempt.waits(time.monotonic()))
+        self._overlap = attempt.overlap or self._overlap
         if cause != "moved":  # it has only waited, and waits on
             ending = ending_of(error, cause)
             self.timeline.add_attempt(backend.name if backend else None, attempt.started_at, ending)
@@ -375,4 +378,22 @@ class Inference:
             client_request_id=self.client_request_id,
             timeline=timeline,
             batch=self.tag if prepared.requirements.is_batch else None,
+            traits=self._traits(),
+        )
+
+    def _traits(self) -> Traits:
+        prepared, caller = self.prepared, self.prepared.caller
+        size = prepared.prefixes[-1][1] if prepared.prefixes else 0
+        return Traits(
+            account=caller.principal.account,
+            weight=caller.weight,
+            most_running=(caller.limits.get("simultaneous_requests"), caller.user_limits.simultaneous_requests),
+            cache="site" if not prepared.cache_salt else "group" if caller.shares_cache else "person",
+            cache_tokens=prepared.cache_tokens,
+            prompt_bytes=size,
+            opening_bytes=min(size, prepared.opening_bytes),
+            shares_with=self._overlap.request,
+            shared_bytes=self._overlap.bytes,
+            is_pausable=prepared.pausable,
+            calls_tool=self._calls_tool,
         )

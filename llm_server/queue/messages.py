@@ -43,7 +43,7 @@ class MessageKind(bytes, Enum):
     ASK = b"ask"  # jobs, with spaces between them
     ASK_CACHES = b"ask_caches"
     # From the scheduler to a front
-    STARTED = b"started"  # the backend's id, a space and the job's waits
+    STARTED = b"started"  # the backend's id, a space and the job's waits, and on a second line any Overlap
     SHED = b"shed"  # its waits, and on a second line the Limit
     # From a daemon to a front, numbered from 1 for each job
     DATA = b"data"  # whole OpenAI events
@@ -168,14 +168,16 @@ class End(NamedTuple):
 
     usage: Usage
     reply: bytes  # JSON: the whole reply or the end of its parts, a stream's usage chunk or a token count. May be empty
+    calls_tool: bool = False
 
     def encode(self) -> bytes:
-        return b"%d %d %d %d %d %b" % (*self.usage, self.reply)
+        return b"%d %d %d %d %d %d %b" % (*self.usage, self.calls_tool, self.reply)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        prompt, generated, cached, estimated, reasoning, reply = data.split(b" ", 5)
-        return cls(Usage(int(prompt), int(generated), int(cached), estimated == b"1", int(reasoning)), reply)
+        prompt, generated, cached, estimated, reasoning, calls_tool, reply = data.split(b" ", 6)
+        usage = Usage(int(prompt), int(generated), int(cached), estimated == b"1", int(reasoning))
+        return cls(usage, reply, calls_tool == b"1")
 
 
 class Failure(NamedTuple):

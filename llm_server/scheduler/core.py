@@ -17,6 +17,7 @@ from llm_server.scheduler.lanes import EVERYONE, IDLE, Head, WaitingJobs
 from llm_server.scheduler.limits import Scope
 from llm_server.scheduler.line import Line
 from llm_server.scheduler.loading import TICK_SECONDS, Loader
+from llm_server.scheduler.overlaps import Overlaps
 from llm_server.scheduler.pools import Pool, Slots
 from llm_server.scheduler.rooms import Rooms
 from llm_server.scheduler.routing import Router
@@ -40,6 +41,7 @@ class Scheduler:
         self.rooms = Rooms(self.router.backends)
         self.line = Line(self.router.backends, self.waiting)
         self.loader = Loader(self.router.backends, self.waiting)
+        self._overlaps = Overlaps()
         self._now = 0.0
         self._seq = 0  # counts arrivals and new conversations
         self._actions: list[Action] = []
@@ -269,7 +271,7 @@ class Scheduler:
         job.timer.restart(self._now, "down")  # in case Redis refuses it
         self._occupy(job, backend, backend.state.owner, self._now)
         self.waiting.note_start(job)
-        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits))
+        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits, self._overlaps.note_start(job.job)))
 
     def _occupy(self, job: JobState, backend: Slots, daemon: str, started: float) -> None:
         job.backend, job.daemon, job.started = backend.id, daemon, started

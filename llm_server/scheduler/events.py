@@ -7,6 +7,7 @@ from llm_server.protocol.usage import Usage
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.jobs import Job, Reason, Waits
 from llm_server.scheduler.limits import Limit
+from llm_server.scheduler.overlaps import Overlap
 from llm_server.settings.model import Settings
 
 
@@ -130,6 +131,7 @@ class Start(NamedTuple):
     backend: str
     daemon: str
     waits: Waits
+    overlap: Overlap = Overlap()
 
 
 class Pause(NamedTuple):

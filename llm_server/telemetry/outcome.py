@@ -67,6 +67,22 @@ class Timeline:
         self._since = now
 
 
+class Traits(NamedTuple):
+    """What the planner needs to replay a request, beyond its times and tokens. It has no text and no hash."""
+
+    account: str
+    weight: float
+    most_running: tuple[int | None, int | None]  # of its account, and of its user
+    cache: Literal["person", "group", "site"]  # whose prompts an engine may reuse for it
+    cache_tokens: int  # the front's estimate; 0 if it takes no room in a KV cache
+    prompt_bytes: int  # 0 if it is too short to be followed
+    opening_bytes: int  # its tools and system messages
+    shares_with: str  # an earlier request of the same person that began alike, or ""
+    shared_bytes: int
+    is_pausable: bool
+    calls_tool: bool
+
+
 class Outcome(NamedTuple):
     id: str
     caller: Caller
@@ -85,6 +101,7 @@ class Outcome(NamedTuple):
     timeline: Timeline | None = None
     pauses: int = 0
     batch: str | None = None  # the id of the batch whose line it is
+    traits: Traits | None = None  # None if it was refused before it was prepared
 
     @property
     def had_slot(self) -> bool:

@@ -154,8 +154,9 @@ class JobRunner:
         else:
             seconds = time.monotonic() - self._call.started
             self._backend.job_succeeded(self._call.body["model"], seconds, 0 if self._call.parts else usage.generated)
-            end = End(usage, reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b"")
-            self._finish(self._call.ended(usage), (MessageKind.END, end.encode()))
+            ended = self._call.ended(usage)
+            encoded = reply if isinstance(reply, bytes) else jsonio.dumps(reply) if reply else b""
+            self._finish(ended, (MessageKind.END, End(usage, encoded, ended.calls_tool).encode()))
 
     def _finish(self, ended: Ended, ending: Piece) -> None:
         has_reasoned = self._call.relay and self._call.relay.has_reasoned

@@ -50,7 +50,7 @@ class RealStore:
     def _message(self, name, subject, data):
         kind, job, words = MessageKind(name), subject.decode(), data.decode().split(" ", 1)
         if kind is MessageKind.STARTED:
-            return events.Start(job, words[0], "", json.loads(words[1]))
+            return events.Start(job, words[0], "", json.loads(words[1].partition("\n")[0]))
         if kind is MessageKind.SHED:
             return events.Shed(job, None, json.loads(data.split(b"\n")[0]))
         if kind is MessageKind.ORDER:
