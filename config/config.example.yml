@@ -75,6 +75,10 @@ responses:                             # stored and background Responses, in the
   max_mb_per_client: 64                # beyond this, a client's oldest are dropped
   max_mb: 256                          # and never over a quarter of Redis's maxmemory
 
+history:                               # ended requests, in the records' Redis: names and addresses, but no text
+  keep_days: 14
+  max_mb: 100                          # and never over a quarter of Redis's maxmemory
+
 failover: true                         # continue a broken stream on another backend
 
 timeouts:                              # seconds

@@ -1,4 +1,4 @@
-"""Sends this front's counts to Redis once a second, with the tokens of the streams that are still running."""
+"""Sends this front's counts and history to Redis once a second, with the tokens of the streams that still run."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from gevent.lock import Semaphore
 
+from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.inference import Inference
 from llm_server.queue import stats
@@ -62,16 +63,22 @@ class Reporter:
         self._number = 0
         self._unconfirmed: stats.StatsBatch | None = None
         self._has_stored_status = False
-        self._flushing = Semaphore()
+        self._flushing, self._saving = Semaphore(), Semaphore()
 
     def attach(self) -> None:
         self._gateway.on_start.append(self._start)
         self._gateway.on_outcome += [self.metrics.add, self._history.add, self._live_tokens.settle]
-        self._gateway.on_stop.append(self.flush)
+        self._gateway.on_stop += [self.flush, self._save_history]
 
     def _start(self) -> None:
         self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own
         start_loop("Reporting statistics", self._report, FLUSH_SECONDS, expected=(QueueUnavailable,))
+        start_loop("Saving the history", self._save_history, FLUSH_SECONDS)
+
+    def _save_history(self) -> None:
+        with self._saving, contextlib.suppress(RecordsUnavailable):  # RecordsSync tells the admin of an outage
+            if self._gateway.records.has_read.is_set():  # or they may be a newer release's, which stay untouched
+                self._history.send(self._gateway.records.store, self._gateway.settings.current.history)
 
     def _report(self) -> None:
         self.flush()
@@ -81,12 +88,9 @@ class Reporter:
         """Sends the counts. A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
         with self._flushing, contextlib.suppress(QueueUnavailable):
             self._send_unconfirmed()
-            self._number, self._unconfirmed = self._number + 1, self._take()
+            self._number += 1
+            self._unconfirmed = self._live_tokens.add_to(self.metrics.take(), self._gateway.requests)
             self._send_unconfirmed()
-
-    def _take(self) -> stats.StatsBatch | None:
-        batch = self._live_tokens.add_to(self.metrics.take(), self._gateway.requests)
-        return batch and dataclasses.replace(batch, history=self._history.take())
 
     def _send_unconfirmed(self) -> None:
         if self._unconfirmed is not None:

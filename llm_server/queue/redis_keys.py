@@ -57,8 +57,6 @@ STATS_RECENT = PREFIX + "stats-recent:"  # + period. Hash: model, or model|syste
 STATS_CLIENTS = PREFIX + "stats-clients:"  # + measure:period. Sorted set: client -> requests or tokens. Capped. Expires
 STATS_BATCH = PREFIX + "stats-batch:"  # + sender. The number of the last batch that was counted. Expires
 STATS_FRONT = PREFIX + "stats-front:"  # + process. JSON: its public requests, and its config's problem. Expires
-HISTORY = PREFIX + "history:"  # + kind. Stream of ended requests, as JSON. Capped. Expires
-HISTORY_LAST = PREFIX + "history-last"  # the id of the latest entry in any of them. Expires
 
 TASK_LEASE = PREFIX + "task-lease:"  # + batch or background response. The front that runs it. Expires
 

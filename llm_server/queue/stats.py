@@ -1,12 +1,12 @@
 """Statistics that all fronts add to. They live in the queue's Redis, and start from zero if that loses its data."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from llm_server.protocol import jsonio
-from llm_server.queue import history, redis_keys
+from llm_server.queue import redis_keys
 from llm_server.queue.reader import Reader, eval_off_link
 
 if TYPE_CHECKING:  # `status` reads these figures, and has no use for gevent
@@ -26,7 +26,6 @@ class StatsBatch:
     generated: dict[tuple[str, bool], int]  # by model, and whether the key was a system key
     requests_by_client: Counts
     tokens_by_client: Counts
-    history: list[tuple[str, str]] = field(default_factory=list)  # each ended request's kind and JSON
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +73,6 @@ def add(link: "Link", sender: str, number: int, batch: StatsBatch) -> None:
             "requests": _safely_named(batch.requests_by_client),
             "tokens": _safely_named(batch.tokens_by_client),
         },
-        "history": [batch.history, dict(history.KEPT), history.KEPT_SECONDS],
     }
     eval_off_link(link, "stats_add", sender, number, jsonio.dumps(encoded))
 

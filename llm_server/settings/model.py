@@ -373,6 +373,14 @@ class Responses(Section):
     """Beyond this, or a quarter of Redis's maxmemory, the client with most loses its oldest."""
 
 
+class History(Section):
+    """Of ended requests, in the records' Redis. It holds names and addresses, and no prompt or reply."""
+
+    keep_days: Annotated[float, Field(gt=0, le=3650)] = 14
+    max_mb: Positive = 100
+    """Beyond this, or a quarter of Redis's maxmemory, the oldest are dropped."""
+
+
 class Settings(Section):
     listen: Annotated[str, AfterValidator(values.listen_address)] = "127.0.0.1:8400"
     web_processes: Annotated[int, Field(ge=1, le=256)] = 1
@@ -395,6 +403,7 @@ class Settings(Section):
     scheduler: Scheduler = Scheduler()
     batches: Batches = Batches()
     responses: Responses = Responses()
+    history: History = History()
     failover: bool = True
     """Continue a broken stream on another backend."""
     auth_required: bool | None = None

@@ -11,6 +11,9 @@ import psutil
 import pytest
 import requests
 
+from llm_server.accounts.records import history
+from llm_server.accounts.records.store import Store
+from llm_server.cli.private_redis import RECORDS, socket_url
 from tests.records.helpers import ADMIN_KEY
 from tests.support.serve import Serve
 from tests.support.waiting import wait_until
@@ -158,3 +161,15 @@ def test_serve_makes_its_sockets_again_if_a_cleaner_removes_them(serve):
     wait_until(lambda: len(list((server.data_dir / "sockets").glob("*.sock"))) == 2, "both sockets to be back")
     assert_commands_work(server)
     wait_until(lambda: server.chat(key=key).ok, "the proxy to serve again", 60)
+
+
+def test_the_history_outlasts_a_restart_and_keeps_no_text(serve):
+    server, prompt = serve(admin_key=ADMIN_KEY), "my diagnosis is a secret " * 50
+    response = server.chat(messages=[{"role": "user", "content": prompt}])
+    assert response.json()["choices"]
+    server.terminate()  # at once, so that the entry has yet to be sent
+    server.start()
+    (entry,) = requests.get(f"{server.url}/admin/api/requests", headers=ADMIN, timeout=10).json()["requests"]
+    assert entry["id"] == response.headers["X-Request-Id"]
+    stored = history.newest_first(Store(socket_url(server.data_dir, RECORDS), 10), ["ok"], (2**53, 0), 0)
+    assert [b"secret" in each.data for each in stored] == [False]

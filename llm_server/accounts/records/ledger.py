@@ -1,14 +1,13 @@
 """Usage by day, its sums by month, and the running totals that quotas are checked against."""
 
 import collections
-import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llm_server.accounts.records import periods, redis_keys
-from llm_server.accounts.records.store import Meta, RecordsUnavailable, Store
+from llm_server.accounts.records.store import Meta, Store
 from llm_server.protocol.jsonio import Json
 
 COUNTS = ("requests", "prompt_tokens", "generated_tokens", "errors", "estimated")  # in their stored order
@@ -159,9 +158,7 @@ def forget_past_totals(store: Store, meta: Meta) -> None:
             store.call("UNLINK", redis_keys.SPENT + period, redis_keys.TOUCHED + period)
             store.call("HDEL", redis_keys.META, redis_keys.SPENT_FIELD + period)
             if store.call("HDEL", redis_keys.META, redis_keys.ADDRESSES_FIELD + period):
-                with contextlib.suppress(RecordsUnavailable):  # a hosted Redis may not allow it
-                    if store.call("INFO", "persistence").get("aof_enabled"):
-                        store.call("BGREWRITEAOF")
+                store.compact()
 
 
 def read_users(store: Store, ids: Sequence[str] | None = None) -> dict[str, User]:

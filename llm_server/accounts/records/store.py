@@ -56,9 +56,15 @@ class Store:
         self._redis = connect(url, timeout)
         self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "migrate")}
 
-    def call(self, *command: str | int) -> Any:
+    def call(self, *command: str | int | bytes) -> Any:
         with self._translating_errors():
             return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+
+    def compact(self) -> None:
+        """Has the append-only file rewritten, which until then keeps all that has been removed."""
+        with contextlib.suppress(RecordsUnavailable):  # a hosted Redis may not allow it
+            if self.call("INFO", "persistence").get("aof_enabled"):
+                self.call("BGREWRITEAOF")
 
     def read_meta(self) -> Meta:
         return self._parse_meta(self.call("HGETALL", redis_keys.META))

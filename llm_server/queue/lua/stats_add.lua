@@ -2,15 +2,12 @@
 -- Adds one front's batch of counts. A batch that is sent again is counted once.
 -- ARGV: the sender, the batch's number, the batch as JSON (see Batch in stats.py).
 --include periods
---include history
 
 local TOTALS_SECONDS = 30 * 86400
 local MOST_MODELS, MOST_CLIENTS = 200, 1000
 
 local sender, number, batch = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
 if call('SET', K.stats_batch .. sender, number, 'EX', 3600, 'GET') == number then return end
-
-add_to_history(unpack(batch.history))
 
 local function keep(key, period)
   call('EXPIRE', key, period.seconds * (period.kept + 1))

@@ -1,12 +1,17 @@
 """The request history and the log line: why a request was slow, or failed."""
 
+import random
 import threading
+import time
+from datetime import datetime
 
 import pytest
 import requests
 
-from llm_server.queue import history, redis_keys, stats
-from llm_server.queue.reader import ReadOnlyClient
+from llm_server.accounts.records import history
+from llm_server.accounts.records.store import Store
+from llm_server.api.admin.requests import read_search
+from llm_server.settings.model import MEGABYTE, History
 from tests.front.monitoring.figures import ADMIN_KEY, once, overview
 from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
@@ -38,6 +43,10 @@ def find(stack, query=""):
     return response.json()
 
 
+def stored(store):
+    return [entry.data for entry in history.newest_first(store, history.SHARES, (2**53, 0), 0)]
+
+
 def entry_of(stack, response):
     return wait_until(lambda: find(stack, f"id={response.headers['X-Request-Id']}")["requests"], "its entry")[0]
 
@@ -58,9 +67,16 @@ def test_a_request_on_any_front_is_found_by_each_of_its_names(stack, backend):
         "key=b*",
         "model=other&outcome=ok,error",
         "search=BOB",
+        "search=other  bob ok",
+        f"search=about {time.strftime('%H:%M', time.gmtime(time.time() + 5.5 * 3600))} bob&utc_offset=330",
+        f"key=bob&since={entry['time'] - 1}&until={entry['time'] + 1}",
         f"search={response.json()['id']}",
     ):
         assert find(stack, query)["requests"] == [entry], query
+    assert find(stack, "search=bob ann")["requests"] == []
+    assert find(stack, f"search=bob {time.strftime('%H:%M', time.gmtime())}&utc_offset=60")["requests"] == []
+    assert find(stack, f"key=bob&until={entry['time'] - 1}")["requests"] == []
+    assert find(stack, f"key=bob&since={time.time() + 1}")["requests"] == []
     assert find(stack, "key=bob&outcome=cancelled")["requests"] == []
     assert find(stack, "key=bob&address=127.0.0.0/8")["requests"] == [entry]
     assert find(stack, "key=bob&address=::1")["requests"] == []
@@ -97,7 +113,7 @@ def test_an_engines_status_is_kept_but_not_its_message_which_may_quote_the_promp
     backend.script = lambda call: call.json({"error": {"message": f"CUDA out of memory on {call.text} again"}}, 500)
     entry = entry_of(stack, stack.chat(PROMPT, key="key-of-ann"))
     assert entry["timeline"][0]["status"] == 500
-    assert "secret" not in str(stack.redis.client.xrange(redis_keys.HISTORY + "error")) + stack.logs
+    assert "secret" not in str(stored(Store(stack.redis.url, 10))) + stack.logs
 
 
 @pytest.mark.parametrize(
@@ -167,7 +183,21 @@ def test_pages_follow_each_other_through_every_outcome(stack):
 
 
 @pytest.mark.parametrize(
-    "query", ["outcome=fine", "limit=0", "limit=x", "before=0-0", "slower_than=nan", "colour=red", "address=home"]
+    "query",
+    [
+        "outcome=fine",
+        "limit=0",
+        "limit=x",
+        "before=0-0",
+        "slower_than=nan",
+        "colour=red",
+        "address=home",
+        "search=25:00",
+        "search=2027-02-30",
+        "search=9:00+10:00",
+        "since=noon",
+        "utc_offset=1e3",
+    ],
 )
 def test_a_bad_query_names_its_field(stack, query):
     response = stack.get(f"/admin/api/requests?{query}", key=ADMIN_KEY)
@@ -190,14 +220,50 @@ def test_throughput_shows_while_a_stream_runs_and_its_tokens_count_once(stack, b
     assert counted() - before == pytest.approx(600, abs=2)
 
 
-def test_a_flood_of_one_outcome_is_bounded_and_pushes_out_no_other(tmp_path):
-    redis = RedisServer(tmp_path)
-    try:
-        link = ReadOnlyClient(redis.url, 10)
-        entries = [("error", "the one"), *[("refused", "")] * (history.KEPT["refused"] + 500)]
-        for _ in range(2):  # as after a lost confirmation
-            stats.add(link, "front", 1, stats.StatsBatch({}, {}, {}, {}, {}, {}, entries))
-        kept = [entry.data for entry in history.newest_first(link, list(history.KEPT), None, 0)]
-        assert kept == [b""] * history.KEPT["refused"] + [b"the one"]
-    finally:
-        redis.kill()
+@pytest.mark.parametrize(
+    ("text", "words", "middle"),
+    [
+        ("Ann about 14:05", ["ann"], "2027-01-14T14:05"),
+        ("at about 9:32 qwen3:14b", ["qwen3:14b"], "2027-01-15T09:32"),
+        ("today 2:05 pm", [], "2027-01-15T14:05"),
+        ("12am", [], "2027-01-15T00:00"),
+        ("on Tuesday, around 14:05:30", [], "2027-01-12T14:05"),
+        ("2027-01-02 8:00", [], "2027-01-02T08:00"),
+        ("yesterday loading", ["loading"], "2027-01-14T12:00"),
+        ("gpu1:80 10.0.0.1 2001:db8::10:20 7", ["gpu1:80", "10.0.0.1", "2001:db8::10:20", "7"], None),
+    ],
+)
+def test_a_search_may_name_a_time(text, words, middle):
+    found, period = read_search(text, datetime.fromisoformat("2027-01-15T09:30+05:30"))
+    assert found == words
+    assert (period and sum(period) / 2) == (middle and datetime.fromisoformat(f"{middle}+05:30").timestamp())
+
+
+@pytest.fixture
+def store(tmp_path):
+    redis = RedisServer(tmp_path, "--appendonly", "yes")
+    yield Store(redis.url, 10)
+    redis.kill()
+
+
+@pytest.mark.parametrize("by_maxmemory", [False, True])
+def test_a_flood_of_one_outcome_is_bounded_and_pushes_out_no_other(store, by_maxmemory):
+    bounds, chance = History(max_mb=100 if by_maxmemory else 1), random.Random(1)
+    if by_maxmemory:
+        store.call("CONFIG SET", "maxmemory", 4 * MEGABYTE)
+    for _ in range(2):  # as after a lost confirmation
+        history.add(store, "front", 1, [("error", b"the one")], bounds)
+    flood = [chance.randbytes(300).hex().encode() for _ in range(400)]
+    for number, data in enumerate(flood, 2):
+        history.add(store, "front", number, [("refused", data)], bounds)
+    *kept, oldest = stored(store)
+    assert oldest == b"the one"
+    assert kept == flood[: -len(kept) - 1 : -1]
+    assert 0.7 < store.call("MEMORY USAGE", history.BLOCKS + "refused", "SAMPLES", 0) / (0.05 * MEGABYTE) < 1.1
+
+
+def test_what_is_too_old_leaves_the_disk_even_if_nothing_is_added(store):
+    history.add(store, "front", 1, [("ok", b"old")], History())
+    numbers = iter(range(2, 10**6))
+    wait_until(lambda: history.add(store, "front", next(numbers), [], History(keep_days=1e-6)) or not stored(store))
+    wait_until(lambda: store.call("INFO", "persistence")["aof_rewrites"] == 1, "the file to be rewritten")
