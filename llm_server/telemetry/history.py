@@ -17,7 +17,7 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
 from llm_server.scheduler.jobs import Waits
 from llm_server.settings.model import History
-from llm_server.telemetry.outcome import AttemptRecord, Outcome
+from llm_server.telemetry.outcome import AttemptRecord, Outcome, rounded
 
 MOST_BUFFERED = 10_000  # of each kind, while the records are away
 MOST_PER_WRITE = 500
@@ -138,9 +138,7 @@ def _request(outcome: Outcome) -> Request:
         code=outcome.code and outcome.code[:40],
         seconds=round(outcome.seconds, 3),
         waited_seconds=round(timeline.waited_seconds, 3) if timeline else 0,
-        waits={why: round(seconds, 3) for why, seconds in timeline.waits.items() if seconds >= 0.001}
-        if timeline
-        else {},
+        waits=rounded(timeline.waits) if timeline else {},
         first_token_seconds=first_token and round(first_token, 3),
         prompt_tokens=usage.prompt,
         cached_tokens=usage.cached,
@@ -149,6 +147,7 @@ def _request(outcome: Outcome) -> Request:
         attempts=outcome.attempts,
         pauses=outcome.pauses,
         timeline=list(timeline.attempts) if timeline else [],
+        traits=list(outcome.traits) if outcome.traits else None,
     )
 
 

@@ -30,6 +30,11 @@ class AttemptRecord(NamedTuple):
     ran_seconds: float
     ending: str
     status: int | None
+    waits: Waits
+
+
+def rounded(waits: Waits) -> Waits:
+    return {reason: round(seconds, 3) for reason, seconds in waits.items() if seconds >= 0.001}
 
 
 class Timeline:
@@ -37,6 +42,7 @@ class Timeline:
 
     __slots__ = (
         "_since",
+        "_waits_since",
         "arrived",
         "attempts",
         "first_slot_seconds",
@@ -52,19 +58,21 @@ class Timeline:
         self.attempts: tuple[AttemptRecord, ...] = ()
         self.waited_seconds = 0.0
         self.waits: Waits = {}
+        self._waits_since: Waits = {}  # the last attempt ended
 
     def add_waits(self, waits: Waits) -> None:
         for reason, seconds in waits.items():
             self.waits[reason] = self.waits.get(reason, 0) + seconds
+            self._waits_since[reason] = self._waits_since.get(reason, 0) + seconds
 
     def add_attempt(self, backend: str | None, started_at: float | None, ending: Ending) -> None:
         """Notes that one has ended just now."""
         now = time.monotonic()
         waited, ran = (started_at or now) - self._since, now - (started_at or now)
-        record = AttemptRecord(backend, round(waited, 3), round(ran, 3), *ending)
+        record = AttemptRecord(backend, round(waited, 3), round(ran, 3), *ending, rounded(self._waits_since))
         self.attempts = (*self.attempts[: MOST_LISTED - 1], record)
         self.waited_seconds += waited
-        self._since = now
+        self._since, self._waits_since = now, {}
 
 
 class Traits(NamedTuple):
@@ -126,6 +134,7 @@ def refused_outcome(
 
 
 def log_outcome(outcome: Outcome) -> None:
+    waits = outcome.timeline.waits if outcome.timeline else {}
     fields = {
         "id": outcome.id,
         "client_request_id": outcome.client_request_id,
@@ -134,6 +143,7 @@ def log_outcome(outcome: Outcome) -> None:
         "model": outcome.model or outcome.asked_model,
         "backend": outcome.backend,
         "wait_ms": _milliseconds(outcome.wait_seconds),
+        **{f"wait_{reason}_ms": _milliseconds(seconds) for reason, seconds in waits.items() if seconds >= 0.001},
         "first_token_ms": _milliseconds(outcome.first_token_seconds),
         "total_ms": _milliseconds(outcome.seconds),
         "prompt_tokens": outcome.usage.prompt,

@@ -136,6 +136,8 @@ def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, rea
     assert first.result().ok
     assert max(entry["waits"], key=entry["waits"].get) == reason
     assert sum(entry["waits"].values()) == pytest.approx(entry["waited_seconds"], abs=0.25)
+    assert entry["timeline"][0]["waits"] == entry["waits"]
+    assert f" wait_{reason}_ms=" in next(line for line in stack.logs.splitlines() if trace in line)
 
 
 def test_a_refused_model_is_named(stack):
