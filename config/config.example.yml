@@ -40,11 +40,14 @@ aliases:
   # precise: {model: llama-3, defaults: {temperature: 0}}
 fallbacks:                             # for while none of a model's backends is up
   # llama-3: [llama-3-small]
+prices:                                # for a million tokens, in any one currency. A model without one is free
+  # "llama-*": {input: 0.20, cached: 0.02, output: 0.80}
 
 limits:                                # null lifts one
   simultaneous_requests_per_ip: 32     # running; further requests wait
   queued_requests_per_ip: 2048         # waiting; further requests get 429
   requests_per_minute: 3000
+  tokens_per_minute: null              # further requests wait. A cached token counts as a tenth, here and in quotas
   max_output_tokens: null              # clamps max_tokens, and fills it in where it is missing
   tokens_per_day_per_ip: null          # for clients without a key
   sockets_per_ip: 32                   # open websockets, in each front process
@@ -96,7 +99,7 @@ timeouts:                              # seconds
 # auth_required: false                 # default: true beyond loopback, with sign_on, and once there has been a key
 groups:
   # - name: cs101                      # takes every term of a key; its keys inherit those that they do not set
-  #   tokens_per_month: 50000000       # quotas and weight are shared by the whole group
+  #   tokens_per_month: 50000000       # quotas, budgets, per_model and weight are shared by the whole group
   #   share_cache: false               # true lets its members share one prefix cache
 keys:
   # - name: alice
@@ -109,9 +112,14 @@ keys:
   #     simultaneous_requests: 4
   #     queued_requests: 16
   #     requests_per_minute: 60
+  #     tokens_per_minute: 50000
   #     max_output_tokens: 2048
   #   tokens_per_day: 1000000
   #   tokens_per_month: 20000000
+  #   budget_per_day: 2.50             # in the currency of `prices`
+  #   budget_per_month: 20
+  #   per_model:                       # those four, requests_per_minute and tokens_per_minute, for some models
+  #     "llama-*": {tokens_per_day: 100000}
   #   expires: 2030-12-31
   #   per_user: false                  # true for a front end that sends all its users under this key
   #   each_user: {tokens_per_day: 200000}  # quotas and limits for each of those users, or each member of a group

@@ -140,5 +140,6 @@ def _limits_per_ip(settings: Settings) -> dict[str, Any]:
         "simultaneous_requests": limits.simultaneous_requests_per_ip,
         "queued_requests": limits.queued_requests_per_ip,
         "requests_per_minute": limits.requests_per_minute,
+        "tokens_per_minute": limits.tokens_per_minute,
         "max_output_tokens": limits.max_output_tokens,
     }

@@ -22,7 +22,9 @@ from pydantic import (
     model_validator,
 )
 
+from llm_server.protocol import money
 from llm_server.protocol.endpoints import ModelKind
+from llm_server.protocol.usage import Usage
 from llm_server.settings import values
 from llm_server.settings.values import command, is_local
 
@@ -35,6 +37,7 @@ Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
 CountOrZero = Annotated[int, Field(ge=0, le=10**12)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=10**6)]
+Money = Annotated[float, Field(ge=0, le=10**9), AfterValidator(values.money)]
 Folder = Annotated[Path, AfterValidator(values.folder)]
 Name = Annotated[str, AfterValidator(values.name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
@@ -163,12 +166,32 @@ class Alias(Section):
     """Fields in OpenAI's form, for a request that does not set them itself."""
 
 
+class Price(Section):
+    """For a million tokens, in any one currency."""
+
+    input: Money = 0
+    cached: Money | None = None
+    """For a prompt token that was cached. Default: the same as `input`."""
+    output: Money = 0
+
+    @property
+    def is_free(self) -> bool:
+        return not (self.input or self.cached or self.output)
+
+    def of(self, usage: Usage) -> int:
+        cached = self.input if self.cached is None else self.cached
+        parts = ((usage.prompt - usage.cached, self.input), (usage.cached, cached), (usage.generated, self.output))
+        return sum(tokens * money.per_token(price) for tokens, price in parts)
+
+
 class Limits(Section):
     simultaneous_requests_per_ip: Count | None = 32
     """Running requests; further ones wait."""
     queued_requests_per_ip: CountOrZero | None = 2048
     """Waiting requests; further ones get 429."""
     requests_per_minute: Count | None = 3000
+    tokens_per_minute: Count | None = None
+    """Beyond it, requests wait. A cached token counts as a tenth."""
     max_output_tokens: Count | None = None
     """Clamps max_tokens, and fills it in where it is missing."""
     tokens_per_day_per_ip: Count | None = None
@@ -185,18 +208,40 @@ class KeyLimits(Section):
     simultaneous_requests: Count | None = None
     queued_requests: CountOrZero | None = None
     requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
     max_output_tokens: Count | None = None
 
 
-class EachUser(Section):
+class Quotas(Section):
+    tokens_per_day: Count | None = None
+    """Prompt and generated tokens per UTC day. A cached token counts as a tenth."""
+    tokens_per_month: Count | None = None
+    budget_per_day: Money | None = None
+    """In the currency of `prices`. Once it is spent, only models without a price can be used."""
+    budget_per_month: Money | None = None
+
+
+class ModelLimits(Quotas):
+    """For all the models that one name or glob matches, together."""
+
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+
+
+class Allowance(Quotas):
+    """What one key, group or person may use."""
+
+    per_model: Annotated[dict[Name, ModelLimits], Field(max_length=32)] = {}
+    """A model's name, or a glob -> further limits for it."""
+
+
+class EachUser(Allowance):
     """One person's quotas and limits."""
 
-    tokens_per_day: Count | None = None
-    tokens_per_month: Count | None = None
     limits: KeyLimits = KeyLimits()
 
 
-class Terms(Section):
+class Terms(Allowance):
     """What a key or a group is granted."""
 
     name: Name
@@ -219,8 +264,6 @@ class Terms(Section):
     """Users that a per_user key may name in a month. Further ones count as one."""
     expires: Annotated[date, WrapValidator(values.day)] | None = None
     """The last day, in UTC, on which it works."""
-    tokens_per_day: Count | None = None
-    tokens_per_month: Count | None = None
 
 
 class Group(Terms):
@@ -397,6 +440,8 @@ class Settings(Section):
     """Model -> the models to try, in order, while none of its backends is up."""
     default_model: Name | None = None
     """For a request that names none. Default: the first model that the caller may use."""
+    prices: dict[Name, Price] = {}
+    """A model's name, or a glob -> its price. Its own name counts first, and then the first glob that matches."""
     limits: Limits = Limits()
     queue: Queue = Queue()
     timeouts: Timeouts = Timeouts()

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from llm_server.protocol.money import DECIMALS
+
 _LOCAL_SUFFIXES = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
 
 # A real secret may begin with $ or %, so a bare name counts only if it reads like a variable's.
@@ -39,6 +41,12 @@ _NAMED_SECRET = re.compile(r"(?<!\S)([\w-]*(?:key|secret|password))[ =](\S+)", r
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "fish", "ssh", "su")
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+def money(amount: float) -> float:
+    if round(amount, DECIMALS) != amount:
+        raise ValueError(f"have at most {DECIMALS} decimals; a price is for a million tokens")
+    return amount
 
 
 def is_local(host: str) -> bool:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from llm_server.settings.document import Place
-from llm_server.settings.model import Settings
+from llm_server.settings.model import Allowance, Settings
 
 MOST_WARNINGS = 20
+NO_PRICES = "A budget has no effect until the config file has `prices`."
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -20,6 +21,8 @@ class ConfigWarning(NamedTuple):
 def warnings_about_settings(settings: Settings, live_models: Collection[str] = ()) -> list[ConfigWarning]:
     """`live_models` are what the backends list, if all of them have been asked."""
     found = list(_own_address(settings))
+    if not settings.prices:
+        found += [ConfigWarning(place, NO_PRICES) for place, terms in _allowances(settings) if _has_budget(terms)][:1]
     if not settings.registration_key and (models := known_models(settings, live_models)):
         found += _unknown_names(settings, models)
     return found[:MOST_WARNINGS]
@@ -61,6 +64,19 @@ def groups_from_elsewhere(settings: Settings) -> dict[Place, str]:
     return {place: name for place, name in named.items() if name and name not in defined}
 
 
+def _allowances(settings: Settings) -> Iterator[tuple[Place, Allowance]]:
+    for section, entries in (("groups", settings.groups), ("keys", settings.keys)):
+        for index, terms in enumerate(entries):
+            yield (section, index), terms
+            yield (section, index, "each_user"), terms.each_user
+    if settings.sign_on:
+        yield ("sign_on", "each_user"), settings.sign_on.each_user
+
+
+def _has_budget(terms: Allowance) -> bool:
+    return any(each.budget_per_day or each.budget_per_month for each in (terms, *terms.per_model.values()))
+
+
 def _own_address(settings: Settings) -> Iterator[ConfigWarning]:
     listen = urlsplit(f"//{settings.listen}")
     hosts = (listen.hostname, *(_LOOPBACK if listen.hostname in ("0.0.0.0", "::", *_LOOPBACK) else ()))
@@ -77,6 +93,8 @@ def _unknown_names(settings: Settings, models: list[str]) -> Iterator[ConfigWarn
     real_names: list[tuple[Place, str]] = [
         *((("aliases", name), alias.model) for name, alias in settings.aliases.items()),
         *((("fallbacks", name), name) for name in settings.fallbacks),
+        *((("prices", name), name) for name in settings.prices),
+        *(((*place, "per_model", name), name) for place, terms in _allowances(settings) for name in terms.per_model),
     ]
     for place, name in real_names:
         if not is_known(name, models):

@@ -9,6 +9,8 @@ from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import KeyLimits
 
+_THOUSANDS = "[1-9][0-9]{0,2}(,[0-9]{3}|[.][0-9]{2}0)"  # or a fraction, which nobody can tell
+
 # Heading -> where its value goes among the terms.
 TERM_COLUMNS: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {
@@ -30,12 +32,12 @@ def read_terms(cells: Mapping[str, str], delimiter: str) -> Json:
             for section in sections:
                 place = place.setdefault(section, {})
             is_limit = "limits" in sections
-            place[name] = DEFAULT if is_limit and text.lower() == DEFAULT else _value(heading, text, delimiter)
+            place[name] = DEFAULT if is_limit and text.lower() == DEFAULT else read_value(heading, text, delimiter)
     return terms
 
 
-def _value(heading: str, text: str, delimiter: str) -> object:
-    kind, word = KEY_TERMS.get(heading, int), text.lower()
+def read_value(heading: str, text: str, delimiter: str) -> object:
+    kind, word = KEY_TERMS.get(heading.removeprefix("each_user."), int), text.lower()
     if kind is list and word == NONE:
         raise bad_field(heading, f"cannot be `{NONE}`; leave the cell empty to allow all")
     if word in (NONE, DEFAULT):
@@ -47,7 +49,7 @@ def _value(heading: str, text: str, delimiter: str) -> object:
             raise bad_field(heading, f"must be true or false, not {text[:40]!r}")
         return word in ("true", "yes", "1")
     if kind is float:
-        if not re.fullmatch(r"[0-9]{0,9}[.,]?[0-9]{1,20}", text) or re.fullmatch("[1-9][.,]000", text):
+        if not re.fullmatch(r"[0-9]{0,9}[.,]?[0-9]{1,20}", text) or re.fullmatch(_THOUSANDS, text):
             raise bad_field(heading, f"must be a number such as 2 or 0.5, not {text[:40]!r}")
         return float(text.replace(",", "."))
     return _whole_number(heading, text, delimiter) if kind is int else text

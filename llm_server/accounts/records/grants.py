@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple, TypeVar
 
 from llm_server.accounts.records.keys_and_bans import KeysAndBans, Member
-from llm_server.settings.model import EachUser, Group, Key, Section, Settings
+from llm_server.settings.model import Allowance, EachUser, Group, Key, Section, Settings
 
-SHARED_TERMS = frozenset({"name", "tokens_per_day", "tokens_per_month", "share_cache"})  # no key inherits these
+SHARED_TERMS = frozenset({"name", *Allowance.model_fields, "share_cache"})  # no key inherits these
 S = TypeVar("S", bound=Section)
 
 

@@ -14,6 +14,10 @@ from llm_server.protocol.jsonio import Json
 from llm_server.settings import values
 from llm_server.settings.model import Key, KeyLimits
 
+QUOTAS = MappingProxyType(
+    {"tokens_per_day": int, "tokens_per_month": int, "budget_per_day": float, "budget_per_month": float}
+)
+MODEL_LIMITS = MappingProxyType({**QUOTAS, "requests_per_minute": int, "tokens_per_minute": int})
 TERMS = MappingProxyType(
     {
         "priority": int,
@@ -26,13 +30,13 @@ TERMS = MappingProxyType(
         "each_user": dict,
         "max_users": int,
         "expires": str,
-        "tokens_per_day": int,
-        "tokens_per_month": int,
+        **QUOTAS,
+        "per_model": dict,
     }
 )
 KEY_TERMS = MappingProxyType({**TERMS, "group": str})
 GROUP_TERMS = MappingProxyType({**TERMS, "share_cache": bool})
-EACH_USER = MappingProxyType({"tokens_per_day": int, "tokens_per_month": int, "limits": dict})
+EACH_USER = MappingProxyType({**QUOTAS, "per_model": dict, "limits": dict})
 NONE = "none"  # how a flag or a cell spells null
 DEFAULT = "default"  # takes one limit back to the per-IP value, since null lifts it
 
@@ -62,6 +66,13 @@ def _merged(terms: Json, changes: Json, known: Mapping[str, type], where: str) -
         refuse_unknown(limits, *KeyLimits.model_fields)
         kept = (name for name, value in limits.items() if value != DEFAULT)
         changed["limits"] = {name: optional(limits, name, int, f"{where}limits.") for name in kept} or None
+    if changes.get("per_model") is not None:
+        per_model, inside = dict(terms.get("per_model", {})), f"{where}per_model."
+        for glob in changes["per_model"]:
+            asked = optional(changes["per_model"], glob, dict, inside)
+            own = {} if asked is None else _merged(per_model.get(glob, {}), asked, MODEL_LIMITS, f"{inside}{glob}.")
+            per_model[glob] = own
+        changed["per_model"] = {glob: own for glob, own in per_model.items() if own} or None
     if changes.get("each_user") is not None:
         changed["each_user"] = (
             _merged(terms.get("each_user", {}), changes["each_user"], EACH_USER, "each_user.") or None
