@@ -10,6 +10,7 @@ from llm_server.accounts.caller import Caller
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prompt_size import read_prompt
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_COUNTED_BYTES
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, check_request
 from llm_server.queue.front_client import FrontClient
@@ -39,13 +40,15 @@ def count_tokens(
     """Counts a chat or completion request in the OpenAI form, or estimates it where no backend can count."""
     request = check_request(kind, body, None, settings.allow_media_urls)
     model = request.body["model"] = catalog.find_model(request.body.get("model"), caller, settings)
-    counted = None
+    counted, prompt = None, read_prompt(request)
+    estimate, is_small = prompt.estimated_tokens, sum(map(len, prompt.blocks)) <= MAX_COUNTED_BYTES
+    del prompt  # a copy of the text
     allowed = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=False))  # a count is no reason to leave
-    if available := [backend for backend in allowed if backend.serves(model)]:
+    if is_small and (available := [backend for backend in allowed if backend.serves(model)]):
         least_busy = min(available, key=lambda backend: (backend.overflow is not None, backend.busy / backend.slots))
         counted = _ask_owner(queue, least_busy.id, Payload(kind, jsonio.dumps(request.body)))
     if counted is None:
-        return TokenCount(read_prompt(request).estimated_tokens, [], estimated=True)
+        return TokenCount(estimate, [], estimated=True)
     return TokenCount(counted["count"], counted.get("tokens") or [], estimated=False)
 
 

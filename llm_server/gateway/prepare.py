@@ -12,6 +12,7 @@ from llm_server.gateway.continuation import Transcript, is_pausable
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.model_choice import choose_model
 from llm_server.gateway.prompt_size import Prompt, prefix_hashes, read_prompt
+from llm_server.protocol.bounds import MAX_PROMPT_LOGPROBS, check_count
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
@@ -154,6 +155,7 @@ def prepare(
         name or request.endpoint.generates_text
     )
     prompt = read_prompt(request)
+    _check_prompt_logprobs(request, prompt)
     tokens_each = prompt.estimated_tokens // request.prompts
     usable = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=caller.may_overflow))
     contexts = [backend.contexts[model] for backend in usable]
@@ -199,6 +201,15 @@ def prepare(
         cache_salt=salt,
         largest_context=largest_context,
     )
+
+
+def _check_prompt_logprobs(request: Request, prompt: Prompt) -> None:
+    """Each token of the prompt comes back with its alternatives, at some 50 bytes for each."""
+    body = request.body
+    field = "logprobs" if body.get("echo") and body.get("prompt_logprobs") is None else "prompt_logprobs"
+    if (alternatives := body.get(field)) is not None:
+        entries = prompt.estimated_tokens * (alternatives + 1) * (request.sequences // request.prompts)
+        check_count(field, entries, MAX_PROMPT_LOGPROBS, "entries over all tokens of the prompt")
 
 
 def _cache_tokens(request: Request, prompt: Prompt, backends: Sequence[BackendState]) -> int:

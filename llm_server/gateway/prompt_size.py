@@ -49,7 +49,7 @@ class Prompt(NamedTuple):
     def fewest_tokens(self) -> int:
         """A floor that any real tokenizer reaches: a token per word, and per ten bytes that are not spaces."""
         blocks = self.blocks[self.has_tools :]
-        words = sum(len(block[:MOST_BYTES_TO_SPLIT].split()) for block in blocks)
+        words = len(b" ".join(blocks)[:MOST_BYTES_TO_SPLIT].split())
         letters = sum(len(block.translate(None, b" \t\r\n\v\f")) for block in blocks)
         return max(words, letters // 10) + self.known_tokens
 

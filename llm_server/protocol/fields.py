@@ -4,28 +4,35 @@ import json
 from typing import Any, TypeVar
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_DEPTH, MAX_FIELDS, check_escapes, check_values
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
 
-MAX_DEPTH = 100
-MAX_CONTAINERS, MAX_VALUES = 500_000, 2_000_000  # parsing more would stall every stream for seconds
+_BYTES_PER_CONTAINER, _BYTES_PER_ENTRY = 150, 40  # roughly, as Python objects
 _CONTAINERS = frozenset({dict, list})
 T = TypeVar("T")
 
 
 def parse_object(data: bytes) -> Json:
-    if len(data) > MAX_CONTAINERS and (
-        data.count(b"[") + data.count(b"{") > MAX_CONTAINERS or data.count(b",") > MAX_VALUES
-    ):
-        raise ApiError(413, "The request holds too many JSON values. Split it into several.", "too_large")
+    return parse_and_weigh(data)[0]
+
+
+def parse_and_weigh(data: bytes) -> tuple[Json, int]:
+    """The object, and the bytes of memory that it takes beyond its text."""
+    check_escapes(data)
+    check_values([data], "The request")
     try:
         value = jsonio.loads(data)
     except ValueError:
         value = _parse_with_care(data)
     if not isinstance(value, dict):
         raise ApiError(400, "The request body must be a JSON object.", "invalid_json")
+    if len(value) > MAX_FIELDS:
+        raise ApiError(413, f"The request may have at most {MAX_FIELDS:,} fields.", "too_large")
     level: list[Any] = [value]
+    weight = 0
     for _ in range(MAX_DEPTH):
+        weight += _BYTES_PER_CONTAINER * len(level) + _BYTES_PER_ENTRY * sum(map(len, level))
         level = [
             child
             for parent in level
@@ -34,7 +41,7 @@ def parse_object(data: bytes) -> Json:
             if isinstance(child, dict | list)
         ]
         if not level:
-            return value
+            return value, weight
     raise _too_deep()
 
 

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import check_values
 from llm_server.protocol.jsonio import Json
 
 
@@ -12,18 +13,27 @@ def notice(text: str) -> str:
     return f"[{text}.]"
 
 
-def with_whole_arguments(message: Json) -> Json:
+def with_whole_arguments(messages: list[Json]) -> list[Json]:
     """Engines parse the arguments of earlier calls. Those that are no JSON object, as when cut short, are wrapped."""
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": [_mended(call) for call in calls]} if isinstance(calls, list) else message
+    with_calls = [index for index, message in enumerate(messages) if isinstance(message.get("tool_calls"), list)]
+    texts = [_arguments(call) or "" for index in with_calls for call in messages[index]["tool_calls"]]
+    check_values([text.encode(errors="replace") for text in texts], "The text of the tool calls' arguments")
+    mended = list(messages)
+    for index in with_calls:
+        mended[index] = messages[index] | {"tool_calls": list(map(_mended, messages[index]["tool_calls"]))}
+    return mended
+
+
+def _arguments(call: Any) -> str | None:
+    function = call.get("function") if isinstance(call, dict) else None
+    return text if isinstance(function, dict) and isinstance(text := function.get("arguments"), str) else None
 
 
 def _mended(call: Any) -> Any:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(text := function.get("arguments"), str) or _is_object(text):
+    if (text := _arguments(call)) is None or _is_object(text):
         return call
     arguments = jsonio.dumps({"invalid_json": text} if text.strip() else {}).decode()
-    return call | {"function": function | {"arguments": arguments}}
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _is_object(text: str) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple, Self
 
-from llm_server.protocol import jsonio
+from llm_server.protocol import bounds, jsonio
+from llm_server.protocol.bounds import MAX_SEQUENCES, check_count
 from llm_server.protocol.endpoints import ENDPOINTS, Endpoint
 from llm_server.protocol.endpoints import Kind as Kind
 from llm_server.protocol.errors import ApiError, bad_field
@@ -11,10 +12,6 @@ from llm_server.protocol.harmful_fields import made_safe
 from llm_server.protocol.history import with_whole_arguments
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request_fields import check_fields
-
-MAX_SEQUENCES = 16
-MAX_MODEL_NAME = 256
-MAX_EMBEDDING_INPUTS = 2048
 
 # Among the fields chosen for a client: the reply's limit must hold, under whichever name the engine obeys.
 LIMIT_NAME = "limit_name"
@@ -54,6 +51,11 @@ class Request(NamedTuple):
         """Of a packed request, a copy that is parsed anew each time."""
         return jsonio.loads(self.content) if isinstance(self.content, bytes) else self.content
 
+    @property
+    def size(self) -> int:
+        """The bytes of a packed request."""
+        return len(self.content) + sum(len(upload.data) for upload in self.uploads)
+
     def packed(self, uploads: tuple[Upload, ...] = ()) -> Self:
         """With the body as bytes, which take up to a tenth of the memory of its objects. Raises ApiError."""
         return self._replace(content=encode_body(self.content), uploads=uploads)
@@ -72,8 +74,8 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
         if field in body and (expected is str or not ENDPOINTS[kind].is_multipart):  # a form holds only text
             optional(body, field, expected)
     optional(body, "response_format", dict if ENDPOINTS[kind].generates_text else str)
-    if len(body.get("model") or "") > MAX_MODEL_NAME:  # it is repeated in every event
-        raise bad_field("model", f"may have at most {MAX_MODEL_NAME} characters")
+    check_count("model", body.get("model") or "", bounds.MAX_NAME, "characters")
+    check_count("tools", body.get("tools") or (), bounds.MAX_TOOLS, "tools")
     if not ENDPOINTS[kind].generates_text and kind != "embedding":
         body.pop("messages", None)
         inputs = check_fields(kind, body, allow_media_urls)
@@ -84,11 +86,12 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
         body["chat_template_kwargs"] = {k: v for k, v in template_arguments.items() if k != "chat_template"}
     if kind == "chat" or body.get("messages") is not None:
         _check_messages(required(body, "messages", list), allow_media_urls)
-        body["messages"] = [with_whole_arguments(message) for message in body["messages"]]
+        body["messages"] = with_whole_arguments(body["messages"])
     if kind == "embedding":
-        inputs = 1 if body.get("messages") else _count_prompts(body, "input", MAX_EMBEDDING_INPUTS)
+        inputs = 1 if body.get("messages") else _count_prompts(body, "input", bounds.MAX_INPUTS)
         return Request(kind, body, inputs, inputs, 1, None)
-    stop = body.get("stop")
+    if isinstance(stop := body.get("stop"), list):
+        check_count("stop", stop, bounds.MAX_STOPS)
     if stop is not None and not all(isinstance(text, str) for text in (stop if isinstance(stop, list) else [stop])):
         raise bad_field("stop", "must be a string or a list of strings")
     prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
@@ -102,6 +105,8 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
 def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:
     if not messages:
         raise bad_field("messages", "must hold at least one message")
+    check_count("messages", messages, bounds.MAX_MESSAGES, "messages")
+    parts = 0
     for index, message in enumerate(messages):
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise bad_field(f"messages[{index}]", "must be an object with a 'role'")
@@ -110,6 +115,7 @@ def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:
             continue
         if not isinstance(content, list) or not all(isinstance(part, dict | str) for part in content):
             raise bad_field(f"messages[{index}].content", "must be a string or a list of parts")
+        check_count("messages", parts := parts + len(content), bounds.MAX_PARTS, "parts in all")
         if not allow_media_urls and _links_to_media(content):
             raise bad_field(
                 f"messages[{index}].content",

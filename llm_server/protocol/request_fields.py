@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
+from llm_server.protocol.bounds import MAX_INPUTS, MAX_QUERY_CHARACTERS, check_count
 from llm_server.protocol.endpoints import ENDPOINTS, Kind
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 
-MAX_DOCUMENTS = 2048
 MAX_SPEECH_CHARACTERS = 4096
 MAX_IMAGE_PROMPT_CHARACTERS = 32_000
 _IMAGE_BOUNDS = (("n", 10), ("width", 4096), ("height", 4096), ("num_inference_steps", 200), ("steps", 200))
@@ -40,10 +40,11 @@ def document_texts(body: Json) -> list[str]:
 
 
 def _check_rerank(body: Json) -> int:
-    required(body, "query", str)
+    query = required(body, "query", str)
     documents = required(body, "documents", list)
-    if not 1 <= len(documents) <= MAX_DOCUMENTS:
-        raise bad_field("documents", f"must hold from 1 to {MAX_DOCUMENTS} entries")
+    if not 1 <= len(documents) <= MAX_INPUTS:
+        raise bad_field("documents", f"must hold from 1 to {MAX_INPUTS} entries")
+    check_count("query", len(query) * len(documents), MAX_QUERY_CHARACTERS, "characters, counted for each document")
     if not all(isinstance(each.get("text") if isinstance(each, dict) else each, str) for each in documents):
         raise bad_field("documents", "must hold strings, or objects with a 'text'")
     if (optional(body, "top_n", int) or 0) < 0:

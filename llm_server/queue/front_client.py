@@ -58,15 +58,18 @@ class FrontClient:
         link, front, is_large = self.link, self.link.process, len(payload) > LARGE_BYTES
         if is_large:
             link.put_blob(job.id, payload, seconds + link.lease_seconds)
-        if front != link.process:
-            raise QueueUnavailable  # submitting under a name that has been given up would break the new link
-        self._mailboxes[job.id.encode()] = mailbox
         names = job.id, front, redis_keys.safe(job.principal.user_scope), redis_keys.safe(job.requirements.model)
         contents = wire.write_job(job, len(payload)), b"" if is_large else payload
         try:
+            if front != link.process:
+                raise QueueUnavailable  # submitting under a name that has been given up would break the new link
+            self._mailboxes[job.id.encode()] = mailbox
             verdict = Verdict.decode(link.call("submit", *names, *contents, *_flat(windows)))
-        except QueueOutOfMemory:
-            self._mailboxes.pop(job.id.encode(), None)  # there is nothing to cancel
+        except QueueUnavailable as error:
+            if isinstance(error, QueueOutOfMemory):
+                self._mailboxes.pop(job.id.encode(), None)  # there is nothing to cancel
+            if is_large:
+                link.drop_blob(job.id)  # no job will, and it may be what has filled Redis
             raise
         mailbox.is_over |= verdict.used_up is not None
         return verdict

@@ -10,6 +10,7 @@ from gevent.lock import BoundedSemaphore
 
 REQUESTS_PER_SLICE = 64
 BYTES_PER_SLICE = 2**19  # of JSON; as token ids, that takes some 20 ms to parse, check and encode
+READING_MICROSECONDS_PER_SLICE = 5000
 HUGE_BYTES = 4 * 2**20  # each step of the work on such a body gets a slice of its own
 SECONDS_BETWEEN_SLICES = 0.001
 
@@ -45,8 +46,10 @@ class Pacer:
             gevent.sleep(0)  # those just released do their work first, so that the pause is free time
             gevent.sleep(SECONDS_BETWEEN_SLICES)
             left = self._per_slice
-            while self._lines and left > 0:
+            while self._lines:
                 client = next(iter(self._lines))
+                if self._lines[client][0][0] > left < self._per_slice:
+                    break  # it has the next slice to itself
                 line = self._lines.pop(client)
                 cost, released = line.popleft()
                 if line:

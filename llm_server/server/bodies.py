@@ -24,6 +24,8 @@ MAX_FIELD_BYTES = 2**19
 
 
 class BodyBudget:
+    """The bytes that each account's open requests hold in this front."""
+
     def __init__(self) -> None:
         self._by_account: dict[str, int] = {}
         self._total = 0
@@ -36,13 +38,39 @@ class BodyBudget:
         if not has_room_for_bytes(self._total + size, held, queue.max_mb * MEGABYTE):
             message = f"The server's {queue.max_mb:g} MB for requests are taken (queue.max_mb). Try again shortly."
             raise ApiError(429, message, "queue_full", retry_after=1)
-        self._by_account[caller.principal.account] = held
-        self._total += size
+        self.add(caller, size)
 
-    def release(self, caller: Caller, size: int) -> None:
-        self._total -= size
-        if left := self._by_account.pop(caller.principal.account, 0) - size:
+    def add(self, caller: Caller, size: int) -> None:
+        self._total += size
+        if left := self._by_account.pop(caller.principal.account, 0) + size:
             self._by_account[caller.principal.account] = left
+
+
+class Held:
+    """One request's part of the budget. It follows what the request becomes: bytes, objects, and then bytes again."""
+
+    __slots__ = ("_budget", "_caller", "_settings", "size")
+
+    def __init__(self, budget: BodyBudget, caller: Caller, settings: Settings) -> None:
+        self._budget, self._caller, self._settings = budget, caller, settings
+        self.size = 0
+
+    def grow(self, more: int) -> None:
+        """Raises ApiError if there is no room. A negative amount gives room back."""
+        if more > 0:
+            self._budget.hold(self._caller, more, self._settings)
+        else:
+            self._budget.add(self._caller, more)
+        self.size += more
+
+    def overdraw(self, more: int) -> None:
+        """For memory that is taken already. One request may pass the budget so, and then the next is refused."""
+        self._budget.hold(self._caller, 0, self._settings)
+        self._budget.add(self._caller, more)
+        self.size += more
+
+    def release(self) -> None:
+        self.grow(-self.size)
 
 
 def read_coding(header: str, accepted: tuple[str, ...] = ("gzip", "zstd")) -> str:

@@ -3,13 +3,17 @@
 import contextlib
 import select
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 import gevent
 from gevent import monkey
 
+from llm_server.runtime.pacing import READING_MICROSECONDS_PER_SLICE, Pacer
+
 HEADROOM = 0.95
+READ_BYTES = 2**16  # gunicorn would read a megabyte ahead on each connection, which no budget counts
 
 UNSENT_BYTES = 2**16  # the kernel would take megabytes, and report no progress until a third of them had been read
 SECONDS_BETWEEN_LOOKS = 0.1
@@ -20,6 +24,7 @@ class Connections:
     """A connection is busy from the moment its request is accepted until the reply ends. Any other may be closed."""
 
     def __init__(self, capacity: int) -> None:
+        self.reading = Pacer(READING_MICROSECONDS_PER_SLICE)
         self._most = int(capacity * HEADROOM)
         self._open: set[Any] = set()
         self._idle: dict[Any, None] = {}  # longest idle first
@@ -63,18 +68,34 @@ class Connections:
 class ClientSocket:
     """Its timeout bounds a pause in a write, not the whole write, and it remembers a write that failed."""
 
-    __slots__ = ("_connections", "_socket", "recv", "write_error")
+    __slots__ = ("_connections", "_read_at", "_socket", "account", "write_error")
 
     def __init__(self, opened: socket.socket, connections: Connections) -> None:
         self._socket = opened
         self._connections = connections
-        self.recv = opened.recv
+        self._read_at = 0.0
+        self.account = ""  # that sends on it, once that is known
         self.write_error: OSError | None = None
         with contextlib.suppress(OSError):  # not TCP
             opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._socket, name)
+
+    def recv(self, size: int) -> bytes:
+        """Waits for a slice, at the cost of the work since the last read. While bytes are there, nothing else would.
+
+        That also holds for a refused body, which gunicorn reads to its end.
+        """
+        if self._read_at:
+            self._connections.reading.wait_for_slice(int((time.monotonic() - self._read_at) * 1e6) + 1, self.account)
+        data = self._socket.recv(min(size, READ_BYTES))
+        self._read_at = time.monotonic() if len(data) >= min(size, READ_BYTES) else 0.0
+        return data
+
+    def forget_reads(self) -> None:
+        """Call it when a request ends, since the time since its last read was not spent on reading."""
+        self._read_at = 0.0
 
     def sendall(self, data: bytes) -> None:
         try:

@@ -16,18 +16,18 @@ from llm_server.gateway import refusals
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.inference import Inference
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.fields import parse_object
+from llm_server.protocol.fields import parse_and_weigh
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
 from llm_server.runtime.pacing import HUGE_BYTES, SECONDS_BETWEEN_SLICES
-from llm_server.server.bodies import BodyBudget, expand, read_coding, read_uploads
-from llm_server.server.connections import ClientSocket, on_hang_up
+from llm_server.server.bodies import BodyBudget, Held, expand, read_coding, read_uploads
+from llm_server.server.connections import READ_BYTES, ClientSocket, on_hang_up
 from llm_server.settings.model import MEGABYTE
 from llm_server.telemetry.outcome import LONGEST_NAME, names_in, refused_outcome
 
 ENVIRON_KEY = "llm_server.context"
-_READ_BYTES = 2**16
 _SMALL_BODY_BYTES = 2**16
+_SMALL_GROWTH_BYTES = 2**10  # such as the model's name, which must not cost a body that just fits its place
 
 
 def new_request_id() -> str:
@@ -54,6 +54,8 @@ class RequestContext:
         self._caller: Caller | None = None
         self._is_rated = False  # a refusal counts towards the caller's rate
         self._is_poll = False
+        self._held: Held | None = None
+        self._body_bytes = self._object_bytes = 0  # of what is held
         self._undo: list[Callable[[], Any]] = []
 
     @property
@@ -87,7 +89,8 @@ class RequestContext:
     def json(self, allow_empty: bool = False) -> Json:
         """The body, whatever its Content-Type. The caller is identified before any of it is read."""
         data = self._read_within_rate()
-        body = {} if allow_empty and not data.strip() else parse_object(data)
+        body, self._object_bytes = ({}, 0) if allow_empty and not data.strip() else parse_and_weigh(data)
+        self._held_by(self.caller).overdraw(self._object_bytes)
         if len(data) > HUGE_BYTES:
             del data
             gevent.sleep(SECONDS_BETWEEN_SLICES)  # parsing it was a slice's work by itself
@@ -97,6 +100,20 @@ class RequestContext:
     def form(self, file_field: str) -> tuple[Json, tuple[Upload, ...]]:
         """The fields and files of a multipart body."""
         return read_uploads(self._read_within_rate(), self.environ.get("CONTENT_TYPE", ""), file_field)
+
+    def grow(self, size: int) -> None:
+        """Counts bytes that the request is about to gain, as from a stored conversation, and waits for their slice.
+
+        Raises ApiError if the caller has no room for them.
+        """
+        self._held_by(self.caller).grow(size)
+        self.gateway.body_pacer.wait_for_slice(size, self.caller.principal.account)
+
+    def _held_by(self, caller: Caller) -> Held:
+        if self._held is None:
+            self._held = Held(self.body_budget, caller, self.settings)
+            self._undo.append(self._held.release)
+        return self._held
 
     def count_poll(self) -> None:
         """Bounds the calls that ask about requests. They have a count of their own, so that waiting uses up no rate."""
@@ -128,30 +145,30 @@ class RequestContext:
             raise ApiError(
                 413, f"The request expands to over {most_bytes / MEGABYTE:g} MB (limits.body_mb).", "too_large"
             )
-        if caller and (growth := len(expanded) - len(data)) > 0:
-            self.body_budget.hold(caller, growth, self.settings)
-            self._undo.append(lambda: self.body_budget.release(caller, growth))
+        if caller:
+            self._held_by(caller).grow(len(expanded) - len(data))
+        self._body_bytes = len(expanded)
         return expanded
 
     def _receive(self, caller: Caller | None, most_bytes: float) -> bytes:
         declared = int(self.environ.get("CONTENT_LENGTH") or 0)
         received, size, seconds = io.BytesIO(), 0, self.settings.timeouts.client
         slow = ApiError(408, f"The request body took over {seconds:g} s to arrive (timeouts.client).", "slow_client")
+        if caller and self._socket is not None:
+            self._socket.account = caller.principal.account
         try:
             with gevent.Timeout(seconds, slow):
-                while max(size, declared) <= most_bytes and (piece := self.environ["wsgi.input"].read(_READ_BYTES)):
+                while max(size, declared) <= most_bytes and (piece := self.environ["wsgi.input"].read(READ_BYTES)):
                     if caller:
-                        self.body_budget.hold(caller, len(piece), self.settings)
+                        self._held_by(caller).grow(len(piece))
                     size += received.write(piece)
         except (OSError, ValueError, ParseException):  # the last quotes the body, so it must not be logged
             raise ApiError(400, "The request body was cut short or is badly framed.", "invalid_body") from None
-        finally:
-            if caller and size:
-                self._undo.append(lambda: self.body_budget.release(caller, size))
         if max(size, declared) > most_bytes:
             raise ApiError(413, f"The request is over {most_bytes / MEGABYTE:g} MB (limits.body_mb).", "too_large")
         if size < declared:
             raise ApiError(400, "The request body is shorter than its Content-Length.", "invalid_body")
+        self._body_bytes = size
         return received.getvalue()
 
     def open(
@@ -162,6 +179,9 @@ class RequestContext:
         inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads, chosen)
         inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
+        growth = inference.prepared.request.size - self._body_bytes  # its objects are dropped now, and its bytes stay
+        self._held_by(self.caller).grow(-self._object_bytes)
+        self._held_by(self.caller).grow(growth if growth > _SMALL_GROWTH_BYTES else 0)
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
             self._undo.append(on_hang_up(client.fileno(), lambda: inference.abort(refusals.client_left())))

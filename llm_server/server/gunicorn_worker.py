@@ -115,4 +115,5 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
 
     def _end_request(self, client: Any) -> None:
         self._in_request.discard(client)
+        client.forget_reads()
         self._connections.mark_idle(client)

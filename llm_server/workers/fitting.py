@@ -7,6 +7,7 @@ import secrets
 from llm_server.backends.base import Adapter
 from llm_server.backends.reading import without
 from llm_server.backends.too_long import CODE, sizes_in, too_long
+from llm_server.protocol.bounds import MAX_COUNTED_BYTES
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
@@ -96,6 +97,8 @@ def _within_context(error: ApiError, payload: Payload, body: Json, adapter: Adap
 
 
 def _count(adapter: Adapter, payload: Payload, body: Json) -> int | None:
+    if payload.prompt_tokens > MAX_COUNTED_BYTES // 4:  # its token ids would take long to parse
+        return None
     try:
         counted = adapter.count_tokens(payload.kind, body)
     except (ApiError, MalformedOutput):

@@ -3,6 +3,7 @@
 from llm_server.api.content_blocks.call_ids import for_engine
 from llm_server.api.content_blocks.reading import whole_characters, whole_characters_in_json
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_MESSAGES, check_count
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.history import notice
 from llm_server.protocol.jsonio import Json
@@ -43,6 +44,7 @@ class Conversation:
         choices = (for_engine(call_id), call_id, f"call_{len(self._engine_ids):04}_{len(self._turns)}")
         engine_id = next((choice for choice in choices if choice and choice not in self._engine_ids), choices[-1])
         self._engine_ids.add(engine_id)
+        check_count("messages", self._engine_ids, MAX_MESSAGES, "tool calls")  # each gets a message as its result
         function = {"name": name, "arguments": whole_characters_in_json(text)}
         turn = self._turn("assistant")
         turn.setdefault("tool_calls", []).append({"id": engine_id, "type": "function", "function": function})
@@ -84,6 +86,7 @@ class Conversation:
     def _turn(self, role: str) -> Json:
         if not self._turns or self._turns[-1]["role"] != role or "results" in self._turns[-1]:
             self._turns.append({"role": role, "content": []})
+            check_count("messages", self._turns, MAX_MESSAGES, "messages")
         return self._turns[-1]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from llm_server.protocol.bounds import MAX_MESSAGES, check_count
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional
 from llm_server.protocol.history import notice
@@ -13,13 +14,16 @@ from llm_server.protocol.jsonio import Json
 _SEVERAL_CHOICES = frozenset({"n", "n_cmpl", "best_of"})
 
 _HALF = re.compile("[\ud800-\udfff]")
-# An escaped backslash and a whole pair are matched only to be stepped over.
-_ESCAPED_HALF = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+_ESCAPED_HALF = re.compile(
+    r"\\ud(?:[89ab][0-9a-f]{2}(?!\\ud[c-f])|(?<!\\ud[89ab]..\\ud)[c-f][0-9a-f]{2})", re.IGNORECASE
+)
+_STAND_IN = "\ud800"  # for an escaped backslash, in a text that has no such half of its own
 
 
 def objects(parent: Json, field: str, where: str = "") -> Iterator[tuple[Json, str]]:
     """Each object in an optional list, with the `where` that names its fields in errors."""
-    for index, item in enumerate(optional(parent, field, list, where) or ()):
+    check_count(where + field, items := optional(parent, field, list, where) or (), MAX_MESSAGES)
+    for index, item in enumerate(items):
         if not isinstance(item, dict):
             raise bad_field(f"{where}{field}[{index}]", "must be an object")
         yield item, f"{where}{field}[{index}]."
@@ -54,9 +58,10 @@ def whole_characters(text: str) -> str:
 
 def whole_characters_in_json(text: str) -> str:
     """For a call's arguments, which the engine parses, and where the half may be written as an escape."""
-    if "\\u" in text:
-        text = _ESCAPED_HALF.sub(lambda found: "\ufffd" if found[1] else found[0], text)
-    return whole_characters(text)
+    text = whole_characters(text)
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    return _ESCAPED_HALF.sub("\ufffd", text.replace("\\\\", _STAND_IN)).replace(_STAND_IN, "\\\\")
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ read back into messages, so that each backend applies its model's own template.
 import re
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_MESSAGES, check_count
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -40,7 +41,8 @@ def read_prompt(given: Json) -> tuple[Kind, Json]:
     prompt = required(given, "prompt", str)
     if not _TURN.match(prompt):
         return "completion", {"prompt": prompt}
-    parts = _TURN.split(prompt)
+    parts = _TURN.split(prompt, MAX_MESSAGES + 1)
+    check_count("prompt", len(parts) // 2, MAX_MESSAGES, "messages")
     turns = zip(parts[1::2], parts[2::2], strict=True)
     messages = [{"role": role, "content": text} for role, text in turns if text or role != "system"]
     if not messages or messages[-1]["role"] != "assistant":

@@ -1,9 +1,12 @@
 """Ollama's requests in the inside form. What would load, unload or resize a model is dropped."""
 
+from collections import OrderedDict
+
 from llm_server.api.content_blocks.conversation import Content, Conversation
 from llm_server.api.content_blocks.reading import function_tool, not_one_of, objects, tool_fields, without_nulls
 from llm_server.api.ollama import generate_context
 from llm_server.api.textgen.request import read_samplers
+from llm_server.protocol.bounds import MAX_PARTS, check_count
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -18,9 +21,10 @@ def read_model(body: Json) -> str | None:
 
 
 def read_chat(body: Json) -> Json:
-    conversation, calls = Conversation(), _Calls()
+    conversation, calls, parts = Conversation(), _Calls(), 0
     for message, where in objects(body, "messages"):
         role, content = required(message, "role", str, where).lower(), _content(message, "content", where)
+        check_count("messages", parts := parts + len(content), MAX_PARTS, "parts in all")
         if role == "assistant":
             conversation.add_reasoning(optional(message, "thinking", str, where) or "")
             conversation.add_assistant(content)
@@ -74,7 +78,8 @@ class _Calls:
 
     def __init__(self) -> None:
         self._count = 0
-        self._unanswered: dict[str, str] = {}  # id -> name
+        self._unanswered: OrderedDict[str, str] = OrderedDict()  # id -> name
+        self._by_name: dict[str | None, list[str]] = {}  # their ids, last first. Some may have been answered since
 
     def read(self, message: Json, where: str) -> list[tuple[str, str, object]]:
         """A message's calls, each as its id, name and arguments."""
@@ -85,21 +90,27 @@ class _Calls:
             call_id = optional(call, "id", str, inner) or f"call{self._count:05}"  # Mistral's template needs 9 long
             calls.append((call_id, required(function, "name", str, inner + "function."), function.get("arguments")))
         if calls:
-            self._unanswered = {call_id: name for call_id, name, _ in calls}
+            self._unanswered, self._by_name = OrderedDict((call_id, name) for call_id, name, _ in calls), {}
+            for call_id, name in reversed(self._unanswered.items()):
+                self._by_name.setdefault(name, []).append(call_id)
         return calls
 
     def answered_by(self, message: Json, where: str) -> str:
         call_id, waiting = optional(message, "tool_call_id", str, where) or "", self._unanswered
         name = optional(message, "tool_name", str, where) or optional(message, "name", str, where)
         if call_id not in waiting:
-            call_id = next((each for each in waiting if waiting[each] == name), next(iter(waiting), call_id))
+            named = self._by_name.get(name, [])
+            while named and named[-1] not in waiting:
+                named.pop()
+            call_id = named[-1] if named else next(iter(waiting), call_id)
         waiting.pop(call_id, None)
         return call_id
 
 
 def _content(parent: Json, field: str, where: str) -> Content:
     content: Content = []
-    for index, data in enumerate(optional(parent, "images", list, where) or ()):
+    check_count(where + "images", images := optional(parent, "images", list, where) or (), MAX_PARTS)
+    for index, data in enumerate(images):
         if not isinstance(data, str) or "://" in data[:16]:
             raise bad_field(f"{where}images[{index}]", "must be an image in base64")
         url = data if data.startswith("data:") else f"data:image/{_IMAGE_TYPES.get(data[:4], 'png')};base64,{data}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llm_server.api.content_blocks.reading import function_tool, named_choice, not_one_of, objects, tool_fields
 from llm_server.api.responses.client_tools import CLIENT_TOOLS, ClientTool, is_run_by_client
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_NAME, MAX_TOOLS, check_count
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -42,9 +43,10 @@ class Toolbox:
     def __init__(self) -> None:
         self._tools: dict[str, Tool] = {}
         self._functions: dict[str, Json] = {}
+        self._count = 0  # with those that are given twice, or that the model is not told of
 
     def add_from(self, body: Json) -> None:
-        for tool, function, where in _read_tools(body, ""):
+        for tool, function, where in self._read(body, ""):
             if self._tools.setdefault(tool.flat_name, tool) != tool:
                 raise bad_field(where + "name", "is also another tool's, once namespaces are joined on. Rename one")
             self._functions[tool.flat_name] = function
@@ -52,7 +54,7 @@ class Toolbox:
     def add_found(self, item: Json, where: str) -> list[str]:
         """Adds the tools in an item of the history, but for any whose name is taken, and gives their names."""
         names = []
-        for tool, function, _ in _read_tools(item, where):
+        for tool, function, _ in self._read(item, where):
             if self._tools.setdefault(tool.flat_name, tool) == tool:
                 self._functions[tool.flat_name] = function
                 names.append(tool.flat_name)
@@ -81,20 +83,24 @@ class Toolbox:
             raise not_one_of("tool_choice", *_MODES, "an object")
         return tool_fields(functions, choice, optional(body, "parallel_tool_calls", bool))
 
-
-def _read_tools(parent: Json, where: str, namespace: str | None = None) -> Iterator[tuple[Tool, Json, str]]:
-    """Each tool with its function. The model is not told of those that OpenAI runs, such as `web_search`."""
-    for given, inner in objects(parent, "tools", where):
-        kind = required(given, "type", str, inner)
-        if kind == "namespace":
-            yield from _read_tools(given, inner, required(given, "name", str, inner))
-        elif kind in ("function", "custom") or is_run_by_client(given):
-            tool = Tool(kind if kind in CLIENT_TOOLS else required(given, "name", str, inner), namespace, kind)
-            schema = _free_text_schema(given, inner) if kind == "custom" else optional(given, "parameters", dict, inner)
-            description, strict = optional(given, "description", str, inner), optional(given, "strict", bool, inner)
-            if tool.built_in:
-                description, schema = description or tool.built_in.description, schema or tool.built_in.parameters
-            yield tool, function_tool(tool.flat_name, description, schema, strict), inner
+    def _read(self, parent: Json, where: str, namespace: str | None = None) -> Iterator[tuple[Tool, Json, str]]:
+        """Each tool with its function. The model is not told of those that OpenAI runs, such as `web_search`."""
+        for given, inner in objects(parent, "tools", where):
+            self._count += 1
+            check_count("tools", self._count, MAX_TOOLS, "tools")
+            kind = required(given, "type", str, inner)
+            if kind == "namespace":
+                check_count(inner + "name", name := required(given, "name", str, inner), MAX_NAME, "characters")
+                yield from self._read(given, inner, name)
+            elif kind in ("function", "custom") or is_run_by_client(given):
+                tool = Tool(kind if kind in CLIENT_TOOLS else required(given, "name", str, inner), namespace, kind)
+                schema = (
+                    _free_text_schema(given, inner) if kind == "custom" else optional(given, "parameters", dict, inner)
+                )
+                description, strict = optional(given, "description", str, inner), optional(given, "strict", bool, inner)
+                if tool.built_in:
+                    description, schema = description or tool.built_in.description, schema or tool.built_in.parameters
+                yield tool, function_tool(tool.flat_name, description, schema, strict), inner
 
 
 def _chosen_name(choice: Json, where: str) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_BANS, MAX_STOPS, check_count
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -123,6 +124,7 @@ def _texts(value: Any, field: str) -> list[str] | None:
 
 def _texts_or_their_json(value: Any, field: str) -> list[str] | None:
     if isinstance(value, str):
+        check_count(field, value.count(",") + value.count("["), MAX_STOPS)
         try:
             value = jsonio.loads(value if value.lstrip().startswith("[") else f"[{value}]")
         except ValueError:
@@ -132,6 +134,8 @@ def _texts_or_their_json(value: Any, field: str) -> list[str] | None:
 
 def _biases(value: Any, field: str) -> Json:
     """An object, or llama.cpp's pairs, where `false` is a ban."""
+    if isinstance(value, dict | list):
+        check_count(field, value, MAX_BANS)
     pairs = [*map(list, value.items())] if isinstance(value, dict) else value
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         raise bad_field(field, "must map token ids to biases")
@@ -139,10 +143,11 @@ def _biases(value: Any, field: str) -> Json:
 
 
 def _token_bans(value: Any) -> Json:
-    tokens = [token for token in value.split(",") if token.strip()] if isinstance(value, str) else value or []
+    tokens = value.split(",", MAX_BANS) if isinstance(value, str) else value or []
     if not isinstance(tokens, list):
         raise bad_field("custom_token_bans", "must be token ids with commas between them")
-    return {str(_integer(token, "custom_token_bans")): -100 for token in tokens}
+    check_count("custom_token_bans", tokens, MAX_BANS)
+    return {str(_integer(token, "custom_token_bans")): -100 for token in tokens if str(token).strip()}
 
 
 # The inside name, its reader, and its other names. The first name that is given wins.

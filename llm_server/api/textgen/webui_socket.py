@@ -19,6 +19,7 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional, parse_object
 from llm_server.protocol.jsonio import Json
+from llm_server.server.bodies import Held
 from llm_server.server.context import RequestContext, current_context, new_request_id
 from llm_server.server.errors import answer_errors_with
 from llm_server.server.guards import public
@@ -66,7 +67,6 @@ class Session:
     def __init__(self, context: RequestContext) -> None:
         self._gateway = context.gateway
         self._context = context
-        self._held = 0
         self._text_frames = 0
         self._details: Json | None = None  # for `stream_end`, if the request asks for status_updates
         self._inference: Inference | None = None
@@ -76,6 +76,7 @@ class Session:
             if error.status != 401:
                 raise
             self.payer, self._is_known = context.gateway.identifier.anonymous(context.environ, context.settings), False
+        self._held = Held(context.body_budget, self.payer, context.settings)
 
     def run(self) -> None:
         self._socket = WebSocket(self, self._gateway.settings.current.timeouts)
@@ -85,28 +86,23 @@ class Session:
             frame = self._socket.receive(DRAIN_CHECK_SECONDS)  # a first request in transit is served even in a drain
             while frame is not None or (frame := self._next_frame()) is not None:
                 has_explained = self._serve(frame)
-                self._release(len(frame))
+                self._held.grow(-len(frame))
                 frame = None
             if (end := self._socket.end) and not has_explained and end.code != "client_left":
                 self._text_frames = 0
                 self._send_end(end)
         finally:
-            self._release(self._held)
+            self._held.release()
             self._socket.close(CloseReason.GOING_AWAY if self._gateway.is_draining else None)
 
     def take(self, more: int, message_size: int) -> None:
         settings = self._gateway.settings.current
         if message_size > settings.limits.body_mb * MEGABYTE:
             raise ApiError(413, f"The request is over {settings.limits.body_mb:g} MB (limits.body_mb).", "too_large")
-        if not self._is_known and self._held + more > MB_BEFORE_A_KEY * MEGABYTE:
+        if not self._is_known and self._held.size + more > MB_BEFORE_A_KEY * MEGABYTE:
             message = f"A socket's first request may have {MB_BEFORE_A_KEY} MB, unless the handshake has the key."
             raise ApiError(413, message, "too_large")
-        self._context.body_budget.hold(self.payer, more, settings)
-        self._held += more
-
-    def _release(self, size: int) -> None:
-        self._context.body_budget.release(self.payer, size)
-        self._held -= size
+        self._held.grow(more)
 
     def _next_frame(self) -> bytes | None:
         """The next request. None once the socket has ended, has idled too long, or is idle in a drain."""
