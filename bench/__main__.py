@@ -38,6 +38,10 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--trace-start", default=6000, type=click.IntRange(min=0), help="Its first request. Default: 6000.")
 @click.option("--azure", type=FILE, nargs=2, metavar="CONV CODE", help="For `mixed-day`: Azure's two .csv files.")
 @click.option("--sessions", type=FILE, help="For the workloads `agents*`: recorded sessions, as .csv.")
+@click.option(
+    "--scale", default=1.0, type=click.FloatRange(0.01, 1), help="For `bounds`: smaller requests and records."
+)
+@click.option("--minutes", type=click.FloatRange(min=1), help="For `soak`: how long it runs, such as 60.")
 def main(workloads, targets, repeats, write, **options):
     """Measure llm-server beside its peers, on loopback. Exits with 1 if it misses a figure that it must reach."""
     if sys.platform != "linux":
@@ -61,7 +65,7 @@ def plan(workload_names, target_names, repeats, options):
     runs = []
     for workload in (each for each in WORKLOADS if each.name in workload_names or not workload_names):
         if workload.needs and not options[workload.needs]:
-            lack = f"The workload `{workload.name}` needs --{workload.needs}. docs/performance.md names the files."
+            lack = f"The workload `{workload.name}` needs --{workload.needs}. docs/performance.md says more."
             if workload_names:
                 raise click.UsageError(lack)
             click.echo(f"{lack} It is left out.", err=True)

@@ -47,11 +47,11 @@ class Connection(MessageReader):
     def usable(self):
         return self._reusable and not self.transport.is_closing()
 
-    async def exchange(self, path, body=None, headers=None):
+    async def exchange(self, path, body=None, headers=None, method=None):
         """POST the body as JSON, or GET if there is none. A broken connection gives an incomplete reply."""
         content = b"" if body is None else json.dumps(body).encode()
         lines = [
-            f"{'POST' if content else 'GET'} {path} HTTP/1.1",
+            f"{method or ('POST' if content else 'GET')} {path} HTTP/1.1",
             f"Host: 127.0.0.1:{self.transport.get_extra_info('peername')[1]}",
             "Content-Type: application/json",
             f"Content-Length: {len(content)}",
@@ -96,9 +96,9 @@ class Connection(MessageReader):
             self._ended.set_result(None)
 
 
-async def fetch(port, path, body=None, headers=None):
+async def fetch(port, path, body=None, headers=None, method=None):
     connection = await Connection.open(port)
     try:
-        return await connection.exchange(path, body, headers)
+        return await connection.exchange(path, body, headers, method)
     finally:
         connection.close()

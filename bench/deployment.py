@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.client import fetch
@@ -36,6 +36,7 @@ class Cluster:
     separate: bool = False  # a process for each engine
     batching: Batching | None = None
     swapping: Callable | None = None  # a context manager for engines that take turns, in place of the simulated ones
+    settings: dict = field(default_factory=dict)  # for llm-server, in place of the benchmark's usual ones
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Deployment:
 @asynccontextmanager
 async def deploy(target, cluster, log_name):
     async with AsyncExitStack() as stack:
-        settings, count_loads = {}, None
+        settings, count_loads = cluster.settings, None
         if cluster.swapping:
             groups, (backend_ports, model, settings, count_loads) = [], stack.enter_context(cluster.swapping())
         else:

@@ -93,12 +93,15 @@ class Processes:
 
     def peak_megabytes(self, role=None):
         """The largest resident size that any one process has had. With a role, any that runs that subcommand."""
+        return self.largest_megabytes(role, "VmHWM")
+
+    def largest_megabytes(self, role, field="VmRSS"):
         peaks = [0.0]
         for process in self._tree():
             with suppress(OSError, TypeError, psutil.NoSuchProcess):
                 if role is None or role in process.cmdline():
                     status = Path(f"/proc/{process.pid}/status").read_text()
-                    peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6)
+                    peaks.append(int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6)
         return max(peaks)
 
     def resident_megabytes(self):

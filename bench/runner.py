@@ -16,7 +16,6 @@ from bench.load import Load
 from bench.targets.base import Target
 from bench.workloads.base import Results, Workload
 
-MEASUREMENT_SECONDS = 360
 STAGGER_SECONDS = 0.37  # between targets that are measured at once, so that their bursts do not coincide
 
 
@@ -116,7 +115,7 @@ async def _warm_deployment(target, cluster, run):
 async def _noting_errors(run, target):
     """One target's failure is reported, and the others go on."""
     try:
-        async with asyncio.timeout(MEASUREMENT_SECONDS):
+        async with asyncio.timeout(run.workload.most_seconds):
             yield
     except Exception as error:
         run.results.errors[target.name] = f"{type(error).__name__}: {error}"

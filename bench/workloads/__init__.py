@@ -3,6 +3,7 @@
 from bench.workloads import (
     agents,
     batches,
+    bounds,
     decisions,
     isolation,
     mixed_day,
@@ -29,6 +30,7 @@ WORKLOADS = (
     *batches.WORKLOADS,
     *on_demand.WORKLOADS,
     *isolation.WORKLOADS,
+    *bounds.WORKLOADS,
     *scale.WORKLOADS,
     *decisions.WORKLOADS,
     *usage_report.WORKLOADS,

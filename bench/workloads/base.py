@@ -32,6 +32,7 @@ class Workload:
     needs: str | None = None  # an option of the command line, without which it cannot run
     # Reads or installs things before anything is measured. It gets the options, and returns `measure`'s keywords.
     prepare: Callable = lambda options: {}
+    most_seconds: float | None = 360  # for one measurement
 
     @property
     def possible_targets(self):

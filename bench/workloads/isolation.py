@@ -83,9 +83,13 @@ async def heavy_client(port, row, scale, headers):
         await process.wait()
 
 
+def admin_headers(deployment):
+    return {"Authorization": f"Bearer {(deployment.processes.folder / 'data/admin_key').read_text().strip()}"}
+
+
 async def add_keys(deployment, count):
     """Returns the admin's headers."""
-    headers = {"Authorization": f"Bearer {(deployment.processes.folder / 'data/admin_key').read_text().strip()}"}
+    headers = admin_headers(deployment)
     for start in range(0, count, 1000):
         names = [f"student-{number}" for number in range(start, start + 1000)]
         if (reply := await fetch(deployment.ports[0], "/admin/api/keys", {"names": names}, headers)).status != 201:
