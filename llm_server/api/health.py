@@ -3,6 +3,7 @@
 from flask import Blueprint, Response
 
 from llm_server.gateway import refusals
+from llm_server.gateway.attempt import describe_wait
 from llm_server.gateway.catalog import Catalog
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
@@ -13,6 +14,7 @@ from llm_server.scheduler.events import Place
 from llm_server.server.context import current_context
 from llm_server.server.guards import public
 from llm_server.server.responses import json_response
+from llm_server.telemetry.outcome import rounded
 
 routes = Blueprint("health", __name__)
 
@@ -56,15 +58,14 @@ def own_requests() -> Response:
 
 
 def _place_of(stored: StoredJob, place: Place, catalog: Catalog) -> Json:
-    model = stored.job.requirements.model
-    is_down = not any(backend.serves(model) for backend in catalog.listing(model))
-    state = "loading" if catalog.seconds_until_loaded(model) else "paused" if stored.job.paused_on else "queued"
-    seconds = place.seconds or catalog.estimated_wait(model, place.position)
+    job = stored.job
+    wait = describe_wait(catalog, job.requirements, job.paused_on, place)
     return {
-        "id": stored.job.request,
-        "model": model,
-        "state": "down" if is_down else "cache" if place.reason == "cache" else state,
-        "position": None if is_down else place.position,
-        "estimated_wait": None if is_down else round(seconds, 1),
+        "id": job.request,
+        "model": job.requirements.model,
+        "state": wait.state,
+        "position": wait.position,
+        "estimated_wait": wait.seconds and round(wait.seconds, 1),
         "waited": round(stored.seconds, 1),
+        "waits": rounded(place.waits),
     }

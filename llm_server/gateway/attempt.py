@@ -3,11 +3,11 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from math import inf
-from typing import Literal
+from typing import NamedTuple
 
 from llm_server.accounts import limits
+from llm_server.gateway.catalog import Catalog
 from llm_server.gateway.continuation import Transcript
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prepare import Plan
@@ -17,6 +17,7 @@ from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
+from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.events import Place
 from llm_server.scheduler.jobs import Reason, Waits
 from llm_server.scheduler.limits import Limit
@@ -116,19 +117,20 @@ class Attempt:
     def estimated_wait(self, position: int) -> float:
         return self._catalog.current.estimated_wait(self.plan.requirements.model, position)
 
-    def obstacle(self) -> Reason | None:
-        """What keeps it from every slot, as far as this front can see."""
-        catalog, requirements = self._catalog.current, self.plan.requirements
-        if not catalog.can_serve_request(requirements):
-            return "down"
-        return "loading" if catalog.seconds_until_loaded(requirements.model) else None
+    def wait(self) -> "Wait":
+        """Only while it waits."""
+        return describe_wait(self._catalog.current, self.plan.requirements, self.plan.paused_on, self.place)
+
+    @property
+    def reason(self) -> Reason:
+        return _reason(self._catalog.current, self.plan.requirements, self.plan.paused_on, self.place)
 
     def waits(self, now: float) -> Waits:
         """By reason. If it ends while it waits, the time since the scheduler's last word goes to the last reason."""
         if self._waits is not None or self.submitted_at is None:
             return self._waits or {}
         waits = dict(self.place.waits) if self.place else {}
-        reason = self.obstacle() or (self.place.reason if self.place else "paused" if self.plan.paused_on else "slot")
+        reason = self.reason
         waits[reason] = waits.get(reason, 0) + max(0, now - self.submitted_at - math.fsum(waits.values()))
         return waits
 
@@ -136,27 +138,41 @@ class Attempt:
         self._queue.release(self.id, self.mailbox)
 
 
-@dataclass(frozen=True, slots=True)
-class KeepAlive:
+class Wait(NamedTuple):
+    """What a waiting request's client is told."""
+
+    reason: Reason
+    position: int | None = None  # in line, from 1. None until it is known, and while no backend works
+    seconds: float | None = None  # still to go
+
+    @property
+    def state(self) -> str:
+        return "queued" if self.reason == "slot" else self.reason
+
+
+def describe_wait(catalog: Catalog, requirements: Requirements, paused_on: str, place: Place | None) -> Wait:
+    reason = _reason(catalog, requirements, paused_on, place)
+    if reason == "down" or not (place or reason == "loading"):
+        return Wait(reason)
+    position = place.position if place else 1
+    return Wait(reason, position, (place and place.seconds) or catalog.estimated_wait(requirements.model, position))
+
+
+def _reason(catalog: Catalog, requirements: Requirements, paused_on: str, place: Place | None) -> Reason:
+    """The scheduler's word may be a second old, so it counts only for what the catalog does not show."""
+    if not catalog.can_serve_request(requirements):
+        return "down"
+    if place and place.reason in ("own_limit", "quota"):
+        return place.reason
+    if catalog.seconds_until_loaded(requirements.model):
+        return "loading"
+    return "cache" if place and place.reason == "cache" else "paused" if paused_on else "slot"
+
+
+class KeepAlive(NamedTuple):
     """Nothing has arrived for a while: time for a keep-alive."""
 
-    position: int | None = None  # in line, from 1; None unless the request is waiting and its place is known
-    wait_seconds: float | None = None
-    state: Literal["queued", "down", "loading", "cache"] = "queued"  # while it is down, it has no place
-
-
-def keep_alive_for(attempt: Attempt) -> KeepAlive:
-    if not attempt.is_waiting:
-        return KeepAlive()
-    if (obstacle := attempt.obstacle()) == "down":
-        return KeepAlive(state="down")
-    if obstacle == "loading":
-        position = attempt.position or 1
-        return KeepAlive(position, attempt.estimated_wait(position), "loading")
-    if (place := attempt.place) is None:
-        return KeepAlive()
-    seconds = place.seconds or attempt.estimated_wait(place.position)
-    return KeepAlive(place.position, seconds, "cache" if place.reason == "cache" else "queued")
+    wait: Wait | None = None  # None unless the request waits
 
 
 class KeepAliveClock:

@@ -2,6 +2,7 @@
 
 import string
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from typing import Literal
 from urllib.parse import quote
@@ -10,7 +11,7 @@ import gevent
 
 from llm_server.accounts.limits import Rate
 from llm_server.gateway import fallback, refusals
-from llm_server.gateway.attempt import Attempt, AttemptFailed, KeepAlive, KeepAliveClock, keep_alive_for, lost
+from llm_server.gateway.attempt import Attempt, AttemptFailed, KeepAlive, KeepAliveClock, Wait, lost
 from llm_server.gateway.continuation import Transcript
 from llm_server.gateway.endings import ending_of, estimated_usage, result_of
 from llm_server.gateway.held_parts import Parts
@@ -31,6 +32,7 @@ from llm_server.telemetry.outcome import Outcome, Timeline, Traits
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 SECONDS_TO_HEAR_OF_A_REFUSAL = 1
+SECONDS_WORTH_EXPLAINING = 0.1
 HOPELESS_TIMEOUTS = 1.5  # times timeouts.queue: an expected wait is rough, so it must be well beyond that
 
 _PLAIN_IN_A_HEADER = " " + string.punctuation.replace("%", "")
@@ -221,7 +223,7 @@ class Inference:
             if time.monotonic() > began + after_seconds + timeouts.outage:
                 raise refusals.queue_unavailable(problem)
             if self._keep_alives.is_due(time.monotonic()):
-                yield KeepAlive()
+                yield KeepAlive(Wait("down"))
         raise self._error
 
     def _follow(self, attempt: Attempt) -> Generator[bytes | KeepAlive, None, Failure | None]:
@@ -244,7 +246,7 @@ class Inference:
                     (splice or transcript).count(End.decode(data).usage)
                 elif kind is MessageKind.KEEP_ALIVE:
                     self._note_start(attempt)
-                    yield keep_alive_for(attempt)
+                    yield KeepAlive(attempt.wait() if attempt.is_waiting else None)
                 elif kind is MessageKind.PART:
                     self._note_start(attempt)
                     yield from self.parts.add(data)
@@ -287,6 +289,9 @@ class Inference:
         if self.timeline.first_slot_seconds is None and attempt.started_at is not None:
             seconds = self.timeline.first_slot_seconds = attempt.started_at - self.timeline.arrived
             self.headers["X-Queue-Wait-Ms"] = str(round(seconds * 1000))
+            if seconds >= SECONDS_WORTH_EXPLAINING:
+                waits = Counter(self.timeline.waits) + Counter(attempt.waits(attempt.started_at))
+                self.headers["X-Queue-Waits"] = ", ".join(f"{why}={each:.3f}" for why, each in waits.most_common())
 
     def _note_ending(self, attempt: Attempt, error: ApiError | None, cause: str = "") -> None:
         if attempt.is_noted:
@@ -317,7 +322,7 @@ class Inference:
         if refusal := self._catalog.outage_refusal(self._plan.requirements, settings, now):
             return refusal
         if now > self._wait_deadline:
-            return refusals.waited_too_long(settings, attempt.estimated_wait(attempt.position))
+            return refusals.waited_too_long(settings, attempt.reason, attempt.estimated_wait(attempt.position))
         expected = attempt.place.seconds if attempt.place and self.transcript.is_empty else None
         if expected and expected > HOPELESS_TIMEOUTS * settings.timeouts.queue:
             return refusals.no_room_in_time(settings, expected)

@@ -4,8 +4,7 @@ import time
 from collections.abc import Iterator
 
 from llm_server.gateway.inference import Inference
-from llm_server.gateway.refusals import StoppedByCaller
-from llm_server.protocol.errors import ApiError
+from llm_server.gateway.refusals import StoppedByAdmin, StoppedByCaller
 from llm_server.queue.cluster import MOST_PLACES
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import Cancellation
@@ -45,7 +44,7 @@ class OpenRequests:
 
     def cancel(self, cancellation: Cancellation, announced: float) -> None:
         """Ends what a cancellation names. News can come late, so a client's later requests are spared."""
-        error_class = StoppedByCaller if cancellation.by_caller else ApiError
+        error_class = StoppedByCaller if cancellation.by_caller else StoppedByAdmin
         for inference in self.matching(cancellation.match):
             if inference.timeline.arrived <= announced or "request" in cancellation.match:
                 inference.abort(error_class(409, cancellation.message, "cancelled"))

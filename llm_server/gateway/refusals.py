@@ -1,8 +1,11 @@
 """The errors for outages and waits that are too long. Each names its setting."""
 
+from types import MappingProxyType
+
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable
 from llm_server.scheduler.backends import LoadState
+from llm_server.scheduler.jobs import Reason
 from llm_server.settings.model import Settings
 
 KEY_STAYS_HOME = "A hosted API has it, but your key's prompts stay on this site (overflow: false)."
@@ -11,6 +14,20 @@ ENGINE_UNHEARD = (
     "Ask the admin to start it, to list its `models`, or to correct its `runs_on`."
 )
 OTHER_VECTORS = "A backend that knows it by another name is not used for embeddings, since its vectors may differ."
+
+_AWAITED = MappingProxyType(
+    {
+        "cache": "No room came free in an engine's cache",
+        "loading": "The model was not loaded",
+        "own_limit": "You are at your limit of simultaneous requests, and this one's turn did not come",
+        "quota": "Your quota or token rate left no room for this request",
+        "down": "No backend came back",
+    }
+)
+
+
+class StoppedByAdmin(ApiError):
+    """The admin has cancelled this very request, so nothing sends it again."""
 
 
 class StoppedByCaller(ApiError):
@@ -33,8 +50,9 @@ def load_failed(model: str, load: LoadState) -> ApiError:
     return ApiError(503, message, "model_load_failed", retry_after=load.retry_in)
 
 
-def waited_too_long(settings: Settings, retry_after: float) -> ApiError:
-    message = f"No slot came free within {settings.timeouts.queue:g} s (timeouts.queue). Try again later."
+def waited_too_long(settings: Settings, reason: Reason, retry_after: float) -> ApiError:
+    awaited = _AWAITED.get(reason, "No slot came free")
+    message = f"{awaited} within {settings.timeouts.queue:g} s (timeouts.queue). Try again later."
     error = ApiError(503, message, "queue_timeout", retry_after=retry_after)
     error.headers["x-should-retry"] = "false"  # an SDK would only queue it again
     return error

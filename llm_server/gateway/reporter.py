@@ -67,8 +67,14 @@ class Reporter:
 
     def attach(self) -> None:
         self._gateway.on_start.append(self._start)
-        self._gateway.on_outcome += [self.metrics.add, self._history.add, self._live_tokens.settle]
+        self._gateway.on_outcome.append(self._add)
         self._gateway.on_stop += [self.flush, self._save_history]
+
+    def _add(self, outcome: Outcome) -> None:
+        if not outcome.is_deferred:
+            self.metrics.add(outcome)
+            self._history.add(outcome)
+            self._live_tokens.settle(outcome)
 
     def _start(self) -> None:
         self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own
@@ -100,12 +106,17 @@ class Reporter:
     def _update_status(self) -> None:
         waiting: Counter[str] = Counter()
         running: Counter[str] = Counter()
+        reasons: Counter[str] = Counter()
         for inference in self._gateway.requests:
+            if inference.attempt and inference.status == "waiting":
+                reasons[inference.attempt.reason] += 1
             if inference.status in ("waiting", "running") and not inference.prepared.caller.is_system:
                 counts = waiting if inference.status == "waiting" else running
                 counts[inference.prepared.requirements.model] += 1
-        status = stats.FrontStatus(waiting, running, self._gateway.settings.problem, self._gateway.records.problem)
-        has_news = bool(waiting or running or status.config_problem or status.records_problem)
+        status = stats.FrontStatus(
+            waiting, running, self._gateway.settings.problem, self._gateway.records.problem, reasons
+        )
+        has_news = bool(reasons or running or status.config_problem or status.records_problem)
         if has_news or self._has_stored_status:
             stats.store_status(self._gateway.link, status if has_news else None)
             self._has_stored_status = has_news

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from llm_server.protocol import jsonio
@@ -28,14 +28,14 @@ class StatsBatch:
     tokens_by_client: Counts
 
 
-@dataclass(frozen=True, slots=True)
-class FrontStatus:
+class FrontStatus(NamedTuple):
     """What only a front knows. The counts are by model, and leave out system keys."""
 
     waiting: Counts
     running: Counts
     config_problem: str | None
     records_problem: str | None
+    reasons: Counts  # why requests wait, those of system keys too
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +46,7 @@ class Now:
     tokens_per_second: dict[str, float]
     config_problems: list[str]
     records_problems: list[str]
+    reasons: Counter[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +82,7 @@ def store_status(link: "Link", status: FrontStatus | None) -> None:
     if status is None:
         link.command("DEL", redis_keys.STATS_FRONT + link.process)
     else:
-        encoded = jsonio.dumps([status.waiting, status.running, status.config_problem, status.records_problem])
+        encoded = jsonio.dumps(status)
         link.command("SET", redis_keys.STATS_FRONT + link.process, encoded, "EX", STATUS_SECONDS)
 
 
@@ -101,6 +102,7 @@ def read_now(link: Reader) -> Now:
         tokens_per_second={model: tokens * 1000 / span_ms for model, tokens in everyone.items()},
         config_problems=sorted({status.config_problem for status in statuses if status.config_problem}),
         records_problems=sorted({status.records_problem for status in statuses if status.records_problem}),
+        reasons=sum((Counter(status.reasons) for status in statuses), Counter()),
     )
 
 

@@ -83,7 +83,7 @@ class Scheduler:
         if (job := self.waiting.jobs.get(job_id)) is None:
             return None
         position, seconds = self.line.expected_wait(job) if job.room == IN_LINE else (self.waiting.position(job), None)
-        return Place(position, job.reason, job.timer.read(now), seconds)
+        return Place(position, job.reason, job.timer.read(now), seconds, job.lane.pool)
 
     def estimates(self, now: float) -> dict[str, Estimate]:
         """For each model whose pool is busy."""

@@ -170,6 +170,7 @@ class Place(NamedTuple):
     reason: Reason
     waits: Waits
     seconds: float | None = None  # that it is expected to wait for room in a cache
+    pool: str = ""  # each has a line of its own
 
 
 class ShownSession(NamedTuple):

@@ -1,7 +1,7 @@
 """A job, which is one attempt at a request: as its front describes it, and as the scheduler follows it."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from llm_server.protocol.principal import Principal
 from llm_server.protocol.usage import Usage
@@ -17,6 +17,7 @@ CACHED_TOKEN_COST = 0.1
 RANKS = 4  # within a priority
 
 Reason = Literal["slot", "cache", "loading", "own_limit", "quota", "paused", "down"]
+REASONS: tuple[Reason, ...] = get_args(Reason)
 Waits = dict[Reason, float]  # in seconds
 
 

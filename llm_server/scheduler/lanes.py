@@ -269,9 +269,10 @@ class WaitingJobs:
                 yield self.jobs[line.first()]
 
     def position(self, job: JobState) -> int:
-        """An estimate: behind every higher priority, and in its lane as if users, accounts and groups alternated."""
+        """An estimate: behind every higher priority, and as if lanes, groups, accounts and users alternated."""
         lanes = self.lanes[job.lane.pool]
         lane, path = lanes[job.lane], job.path
+        first = self.head(lane, EVERYONE)
         ahead, own = lane.lines[path].rank(job.id) or 0, lane.sizes[path[0]]
         for level in (USER, ACCOUNT, GROUP):
             rivals = lane.trees[EVERYONE].get(path[: level - 1]) or Ranking()
@@ -279,9 +280,14 @@ class WaitingJobs:
             others = len(rivals) - (rank is not None)
             most = lane.size - own if level == GROUP else own - 1 - ahead
             ahead += min((others if rank is None else rank) + ahead * others, most)
+        position = ahead + 1
         for other in lanes.values():
             if other.key.precedence < lane.key.precedence:
-                ahead += other.size
-            elif other.key.precedence == lane.key.precedence and (line := other.lines.get(path)):
-                ahead += len(line) * (line.scores[line.last()] < job.order)  # such as its user's paused reply
-        return ahead + 1
+                position += other.size
+            elif other.key.precedence == lane.key.precedence and other is not lane:
+                line = other.lines.get(path) or Ranking()
+                if line and line.scores[line.last()] < job.order:  # such as its user's paused reply
+                    position += len(line)
+                if rival := self.head(other, EVERYONE):
+                    position += min(other.size - len(line), ahead + rival.goes_before(first))
+        return position

@@ -260,9 +260,10 @@ class Loader:
         if must_leave:
             backend = self._backends.get(residency.resident.backend)
             jobs = list(filter(residency.needs, backend.jobs.values())) if backend else []
+            is_coming_back = backend and not (backend.state.drained or backend.state.removed)  # to continue a reply
             if not jobs:
                 yield self._order(residency, "unload", now)
-            elif residency.resident.may_pause and now - residency.since >= SECONDS_TO_FINISH:
+            elif is_coming_back and residency.resident.may_pause and now - residency.since >= SECONDS_TO_FINISH:
                 yield from (Pause(job.id, is_for_unload=True) for job in jobs if job.job.pausable)
 
     def _order(self, residency: Residency, verb: Verb, now: float) -> Order:

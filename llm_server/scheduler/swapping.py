@@ -70,7 +70,7 @@ def plan(contenders: Sequence[Contender], room: int, swap_wait: float) -> Plan:
 def seconds_until_ready(contender: Contender, contenders: Sequence[Contender], room: int, swap_wait: float) -> float:
     """An estimate for a request that wants this contender now."""
     if contender.state == "loading":
-        return max(1, contender.load_seconds - contender.seconds)
+        return max(1, abs(contender.load_seconds - contender.seconds))  # the later it is, the longer it may yet take
     rivals = _in_the_way(contender, (each for each in contenders if each.state != "stopped"))
     stays = sorted(_rest_of_stay(rival, contender, swap_wait) for rival in rivals)
     wait = stays[len(stays) - room] if len(stays) >= room else 0

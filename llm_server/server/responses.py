@@ -77,13 +77,12 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 def place_comment(keep_alive: KeepAlive) -> bytes:
-    """A keep-alive that SSE clients skip, with the place in line if there is one."""
-    if keep_alive.state == "down":
-        return b": queue state=down\n\n"
-    if keep_alive.position is None:
+    """A keep-alive that SSE clients skip, with the place in line and the reason if the request waits."""
+    if (wait := keep_alive.wait) is None:
         return b": keep-alive\n\n"
-    place = b": queue position=%d estimated_wait=%.1fs" % (keep_alive.position, keep_alive.wait_seconds or 0)
-    return place + (b"\n\n" if keep_alive.state == "queued" else b" state=%b\n\n" % keep_alive.state.encode())
+    place = "" if wait.position is None else f" position={wait.position} estimated_wait={wait.seconds:.1f}s"
+    state = "" if wait.reason == "slot" else f" state={wait.state}"
+    return f": queue{place}{state}\n\n".encode() if place or state else b": keep-alive\n\n"
 
 
 def parts_response(context: RequestContext, inference: Inference) -> Response:

@@ -96,7 +96,11 @@ class Document:
             earlier = self._lines.get((*place, key))
             self._lines[(*place, key)] = key_node.start_mark.line + 1
             if key in own:
-                raise ConfigError(self.problem((*place, key), f"already set on line {earlier}; keep one of the two"))
+                fix = "make one of the two, with what you need from both"
+                if place:
+                    lines = syntax.outline(self._text, self._lines[place] - 1, key_node.start_mark.line)
+                    fix = f"if these lines are meant as several entries of a list, each needs its dash:{lines}"
+                raise ConfigError(self.problem((*place, key), f"already set on line {earlier}; {fix}"))
             own[key] = self._convert(value_node, (*place, key))
         return merged | own
 

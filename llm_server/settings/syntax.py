@@ -9,6 +9,8 @@ import yaml
 
 NO_COLON = "this line needs a colon and a space after its key, as in `key: value`"
 _KEY_WITHOUT_COLON = re.compile(r"[\s-]*[a-z][\w-]*(:\S|\s*=|\s+[^:\s]|$)")
+MOST_SHOWN_LINES = 24
+_KEY = re.compile(r"[\s-]*([\w.-]+):(?=\s|$)")
 _BRACKETS = ("[", "]"), ("{", "}")
 
 
@@ -19,13 +21,41 @@ def explain(error: Exception, text: str) -> str:
     line = lines[min(number, len(lines) - 1)]
     if "\t" in line:
         fix = "this line has a tab; use spaces"
-    elif fix is None and "${" in line:
+    elif fix is None and "${" in line and "flow" in (getattr(error, "context", None) or ""):
         fix = 'inside { } or [ ], put quotes around a variable: "${NAME}"'
+    elif fix is None and (first := _start_of_block(error, text)) is not None:
+        fix = f"this does not fit what begins on line {first + 1}. In these lines, look for a missing dash or colon, "
+        return f"line {number + 1}: {fix}and check the indentation:{outline(text, first, number)}"
     elif fix is None:
         problem = getattr(error, "problem", None) or "a character that YAML does not allow"
         fix = f"{problem}; check the indentation, and put quotes around a value with * [ ] {{ }} or ': ' in it"
-    key = re.match(r"[\s-]*([\w.-]+):(\s|$)", line)  # only the key is quoted back: the value may be a secret
+    key = _KEY.match(line)  # only the key is quoted back: the value may be a secret
     return f"line {number + 1}: {key[1] + ': ' if key else ''}{fix}"
+
+
+def outline(text: str, first: int, last: int) -> str:
+    """Some lines, counted from 0, with their dashes and keys. Values are left out, since they may be secrets."""
+    shown = []
+    for number, line in enumerate(text.split("\n")[first : last + 1], first + 1):
+        if line.strip()[:1] not in ("", "#"):
+            kept = key[0] if (key := _KEY.match(line)) else line[: len(line) - len(line.lstrip(" -"))]
+            shown.append(f"\n{number:6} | {kept}{' ' * bool(key) + '...' if line != kept else ''}")
+    if len(shown) > MOST_SHOWN_LINES:
+        shown[MOST_SHOWN_LINES // 2 : -MOST_SHOWN_LINES // 2] = ["\n   ... |"]
+    return "".join(shown)
+
+
+def _start_of_block(error: Exception, text: str) -> int | None:
+    """The line of the list or mapping that the parser was reading. For the whole file, that of its latest setting."""
+    if not isinstance(error, yaml.MarkedYAMLError) or (stopped := error.problem_mark) is None:
+        return None
+    tokens = _tokens(text)
+    if (begun := error.context_mark) is None:  # a value may have run on into this line
+        running_on = (each for each in tokens if each.start_mark.line < stopped.line == each.end_mark.line)
+        return next((each.start_mark.line for each in running_on), None)
+    keys = (token.start_mark for token in tokens if isinstance(token, yaml.KeyToken) and not begun.column)
+    first = max([begun.line, *(key.line for key in keys if not key.column and key.line < stopped.line)])
+    return first if first < stopped.line else None
 
 
 def _locate(error: Exception, text: str) -> tuple[int, str | None]:

@@ -2,8 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from types import MappingProxyType
 
 from llm_server.queue.stats import StatsBatch
+from llm_server.scheduler.jobs import REASONS
 from llm_server.telemetry.outcome import Outcome
 
 MICROSECONDS = 10**6
@@ -20,6 +22,7 @@ class Timing:
 
 
 WAIT, FIRST_TOKEN, DURATION = Timing("wait"), Timing("first_token"), Timing("duration")
+WAITED = MappingProxyType({reason: f"waited:{reason}" for reason in REASONS})  # the names of those counters
 _CHARTED = ("ok", "cancelled", "refused", "error", "generated", WAIT.sum, FIRST_TOKEN.sum)
 
 
@@ -49,6 +52,9 @@ class MetricsBuffer:
             self._time(counts, WAIT, outcome.wait_seconds)
         if outcome.first_token_seconds is not None:
             self._time(counts, FIRST_TOKEN, outcome.first_token_seconds)
+        if outcome.timeline and not outcome.batch:  # a batch's lines wait by design, and would drown the rest
+            for reason, seconds in outcome.timeline.waits.items():
+                counts[WAITED[reason]] += int(seconds * MICROSECONDS)
         client = caller.user_id or caller.id
         if len(self._requests) < MOST_CLIENTS or client in self._requests:
             self._requests[client] += 1
@@ -71,6 +77,7 @@ class MetricsBuffer:
         overall = sum(totals.values(), Counter[str]())
         sums = {name: overall[name] for name in _CHARTED}
         sums |= {timing.count: sum(overall[name] for name in timing.buckets) for timing in (WAIT, FIRST_TOKEN)}
+        sums |= {name: overall[name] for name in WAITED.values() if overall[name]}
         generated = {source: counts["generated"] for source, counts in self._counts.items()}
         batch = StatsBatch(dict(totals), sums, dict(self._maxima), generated, dict(self._requests), dict(self._tokens))
         for counted in (self._counts, self._maxima, self._requests, self._tokens):

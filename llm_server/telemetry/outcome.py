@@ -116,6 +116,11 @@ class Outcome(NamedTuple):
         """A reply proves it too, since the notice of its start can be lost with a connection to Redis."""
         return self.wait_seconds is not None or self.result == "ok"
 
+    @property
+    def is_deferred(self) -> bool:
+        """A batch's line that was turned away has not ended, since it is tried again."""
+        return bool(self.batch) and not self.had_slot and self.result != "cancelled"
+
 
 def names_in(body: Json) -> Json:
     """The little of a body that a refusal's outcome needs."""

@@ -4,10 +4,12 @@ import psutil
 import pytest
 import requests
 
+from llm_server.scheduler.loading import SECONDS_TO_FINISH
 from tests.support.clients import content_of, events, text_of
 from tests.support.installs import gguf_model
 from tests.support.on_demand import ADMIN_KEY, order, shown
 from tests.support.real_engines import llama_command, llama_router, ollama
+from tests.support.request_log import logged
 from tests.support.waiting import free_port, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -80,3 +82,29 @@ def test_models_on_ollama_take_turns(rig, background):
 
     with ollama(context=256, names="ab") as server:
         swaps_without_harm(behind_us(rig, server, max_loaded_models=1), loaded, background)
+
+
+@pytest.mark.parametrize("is_drained", [False, True], ids=["unload", "drain, then unload"])
+def test_a_reply_finishes_undisturbed_before_an_unload(rig, is_drained):
+    port = free_port()
+    start = llama_command(port, 1, 2048, "-m", gguf_model())
+    entry = {"name": "a", "backend_url": f"127.0.0.1:{port}", "models": "a", "start": start}
+    stack = rig.stack(entry, admin_key=ADMIN_KEY, timeouts={"lease": 60})
+    stream = events(stack.chat(STORY, stream=True, temperature=0, max_tokens=200, logit_bias={"2": -100}))
+    chunks = [next(stream), next(stream)]
+    (engine,) = (each for each in psutil.Process(stack.daemons[0].popen.pid).children() if "llama" in each.name())
+    engine.suspend()  # so that the reply outlasts the time that a swap would give it
+    try:
+        assert not is_drained or order(stack, "a", "drain").ok
+        assert order(stack, "a", "unload").ok
+        wait_until(lambda: shown(stack, "a")["on_demand"][0]["state"] == "stopping")
+        (running,) = shown(stack, "a")["requests"]
+        late = running["seconds"] + SECONDS_TO_FINISH + 0.5
+        wait_until(lambda: all(each["seconds"] > late for each in shown(stack, "a")["requests"]))
+    finally:
+        engine.resume()
+    chunks += stream
+    assert chunks[-2]["choices"][0]["finish_reason"] == "length"
+    assert logged(stack, running["id"])["pauses"] == "0"
+    wait_until(lambda: shown(stack, "a")["on_demand"][0]["state"] == "stopped")
+    assert stack.logs.count("Loading backend a") == 1

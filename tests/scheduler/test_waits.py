@@ -182,3 +182,12 @@ def test_a_client_that_is_never_idle_leaves_nothing_behind(queue):
     queue.submit("a", times=2)
     before = objects_after_more_requests()
     assert objects_after_more_requests() < before + 100
+
+
+def test_jobs_in_different_lanes_have_different_places(queue):
+    queue.backend("one")
+    queue.submit("running", pausable="")
+    jobs = [
+        queue.submit(account, pausable=kind) for account, kind in zip("abcd", ["", "chat", "", "chat"], strict=True)
+    ]
+    assert [queue.scheduler.place_of(job, queue.now).position for job in jobs] == [1, 2, 3, 4]

@@ -185,3 +185,31 @@ def test_a_chat_template_keeps_every_character(value):
     text = f"failover: true \t\ncluster:\n- backend_url: a\n  chat_template: {value}"
     expected = yaml.safe_load(text.replace(" \t\ncluster", "\ncluster"))["cluster"][0]["chat_template"]
     assert parse(text).cluster[0].chat_template == expected
+
+
+LISTS = """\
+listen: 1
+cluster:
+{0}- backend_url: http://u:secret@a
+{0}  name: one
+{0}  # a comment on a secret
+{0}  concurrent_gens: 2
+{0}- backend_url: ${{PATH}}
+{0}  name: two
+{0}- name: three
+{0}  backend_url: c
+"""
+
+
+@pytest.mark.parametrize("indent", ["", "  "])
+@pytest.mark.parametrize("instead", ["  ", ""])
+@pytest.mark.parametrize("number", [3, 7, 9])
+def test_a_missing_dash_is_among_the_lines_that_are_shown(indent, instead, number):
+    lines = LISTS.format(indent).split("\n")
+    lines[number - 1] = lines[number - 1].replace("- ", instead)
+    with pytest.raises(ConfigError) as raised:
+        parse("\n".join(lines))
+    message = str(raised.value)
+    assert f"{number} | {lines[number - 1].partition(':')[0]}: ..." in message
+    assert "dash" in message
+    assert not re.search("secret|listen|keep one|block|<", message)

@@ -17,7 +17,7 @@ from llm_server.queue.reader import Reader
 from llm_server.scheduler.events import CacheView
 from llm_server.server.context import current_context
 from llm_server.server.guards import guarded_by, require_admin
-from llm_server.telemetry.counters import BUCKET_SECONDS, DURATION, FIRST_TOKEN, MICROSECONDS, WAIT
+from llm_server.telemetry.counters import BUCKET_SECONDS, DURATION, FIRST_TOKEN, MICROSECONDS, WAIT, WAITED
 
 Totals = dict[str, Counter[str]]
 
@@ -55,7 +55,9 @@ class _ClusterCollector(Collector):
         catalog, cluster_counts = Catalog(cluster.snapshot(self._link)), cluster.cluster_counts(self._link)
         # Zeros for what has not happened yet, so that rate() sees the first time that it does.
         totals = {model: Counter[str]() for model in ("", *catalog.models)} | stats.read_totals(self._link)
-        yield from _processes(cluster_counts, stats.read_now(self._link))
+        now = stats.read_now(self._link)
+        yield from _processes(cluster_counts, now)
+        yield from _waits(now, totals)
         yield from _queue(catalog, cluster_counts)
         yield from _backends(catalog)
         yield from _caches(catalog, cluster.caches(self._link, list(catalog.backends.values())))
@@ -88,6 +90,18 @@ def _queue(catalog: Catalog, cluster_counts: cluster.ClusterCounts) -> Iterator[
             if seconds is not None:
                 wait.add_metric([model], seconds)
     yield from (depth, wait)
+
+
+def _waits(now: stats.Now, totals: Totals) -> Iterator[Metric]:
+    waiting = GaugeMetricFamily("llm_server_waiting_requests", "Requests that wait, by reason.", labels=["reason"])
+    waited = CounterMetricFamily(
+        "llm_server_wait_seconds", "What ended requests waited, batches aside.", labels=["model", "reason"]
+    )
+    for reason, counter in WAITED.items():
+        waiting.add_metric([reason], now.reasons[reason])
+        for model in sorted(filter(None, totals)):
+            waited.add_metric([model, reason], totals[model][counter] / MICROSECONDS)
+    yield from (waiting, waited)
 
 
 def _backends(catalog: Catalog) -> Iterator[Metric]:

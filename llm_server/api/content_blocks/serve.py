@@ -53,7 +53,7 @@ class _Stream:
         return self._writer.events(events)
 
     def keep_alive(self, keep_alive: KeepAlive) -> bytes:
-        return self._writer.keep_alive() + (place_comment(keep_alive) if keep_alive != KeepAlive() else b"")
+        return self._writer.keep_alive() + (place_comment(keep_alive) if keep_alive.wait else b"")
 
     def end(self) -> bytes:
         assert self._inference.usage is not None

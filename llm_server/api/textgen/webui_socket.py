@@ -12,8 +12,7 @@ from wsproto.frame_protocol import CloseReason
 from llm_server.accounts.caller import address_id, bearer_token
 from llm_server.api.textgen import common
 from llm_server.api.textgen.output import read_output
-from llm_server.gateway.attempt import KeepAlive
-from llm_server.gateway.catalog import Catalog
+from llm_server.gateway.attempt import KeepAlive, Wait
 from llm_server.gateway.inference import Inference
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
@@ -148,9 +147,10 @@ class Session:
         for item in inference.events(keep_alive_seconds, keep_alive_seconds):
             if isinstance(item, KeepAlive):
                 if self._details:
-                    self._send(event="status", **_status(inference, item, self._gateway.catalog))
-                elif item.position:
-                    self._send(event="queue", position=item.position, estimated_wait=round(item.wait_seconds or 0, 1))
+                    self._send(event="status", **_status(inference, item.wait))
+                elif item.wait and item.wait.position:
+                    seconds = round(item.wait.seconds or 0, 1)
+                    self._send(event="queue", position=item.wait.position, estimated_wait=seconds)
                 continue
             output = read_output(item)
             if output.finish_reason and self._details:
@@ -175,15 +175,14 @@ class Session:
             self._inference.abort(reason)
 
 
-def _status(inference: Inference, keep_alive: KeepAlive, catalog: Catalog) -> Json:
+def _status(inference: Inference, wait: Wait | None) -> Json:
     """Why nothing has come for a moment."""
-    if inference.status == "running":
-        return {"state": "running"}
-    if not catalog.can_serve_request(inference.prepared.requirements):
+    if wait is None:
+        return {"state": "running" if inference.status == "running" else "waiting"}
+    if wait.reason == "down":
         return {"state": "down"}
-    wait = keep_alive.wait_seconds and round(keep_alive.wait_seconds, 1)
-    state = "loading" if keep_alive.state == "loading" else "waiting"
-    return {"state": state, "position": keep_alive.position, "estimated_wait": wait}
+    state, seconds = "loading" if wait.reason == "loading" else "waiting", wait.seconds and round(wait.seconds, 1)
+    return {"state": state, "reason": wait.reason, "position": wait.position, "estimated_wait": seconds}
 
 
 def _key_in(frame: Json) -> str | None:

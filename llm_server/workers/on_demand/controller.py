@@ -93,7 +93,7 @@ class OnDemand:
             managed.publish()
         residents = (resident for managed in self._managed.values() for resident in managed.residents())
         # While it drains, there may be no other daemon to continue a paused reply.
-        self._report([resident._replace(may_pause=not self._is_draining) for resident in residents])
+        self._report([each._replace(may_pause=each.may_pause and not self._is_draining) for each in residents])
 
     def _report(self, residents: list[Resident]) -> None:
         process = self._link.process

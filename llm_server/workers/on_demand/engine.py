@@ -19,7 +19,6 @@ class Engine(Loadable):
     def __init__(self, backend: ServedBackend, on_change: Callable[[], None]) -> None:
         self.config = config = backend.config  # as it was when this began
         super().__init__(config.id, f"backend {config.label}", config.own_devices, on_change)
-        self.is_retired = False  # it has left the config, or is another daemon's now
         self.is_asleep = False
         self.rivals: Sequence[Backend] = ()  # the others with a `start` on its devices
         self.running: Sequence[str] = ()  # those that some daemon had a process for, when this one was told to load
@@ -105,7 +104,7 @@ class RunningEngine(Engine):
             self.enter(state)
 
     def _load(self, seconds: float) -> None:
-        with gevent.Timeout(seconds, TimeoutError):
+        with self._awaiting_engine(seconds):
             self._wake()
 
     def _unload(self, seconds: float) -> None:

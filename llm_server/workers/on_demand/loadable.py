@@ -1,10 +1,11 @@
 """The life of anything that is loaded on demand: its state, the admin's wishes, and its failures."""
 
+import contextlib
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gevent
@@ -20,6 +21,7 @@ GUESSED_LOAD_SECONDS = 15
 FIRST_BACK_OFF_SECONDS = 3
 LONGEST_BACK_OFF_SECONDS = 120
 OBSERVE_SECONDS = 5
+STOPPED = "the admin stopped it"
 
 
 class LoadFailed(Exception):
@@ -39,12 +41,14 @@ class Loadable(ABC):
         self.order: AdminAction | None = None  # the admin's, until it has been carried out
         self.changes = 0  # so that an answer to a question from before a change can be dropped
         self.is_stuck = False
+        self.is_retired = False  # it has left the config, or is another daemon's now
         self._on_change = on_change
         self._since = self._last_work = time.monotonic()
         self._load_seconds: float | None = None
         self._failure: LoadFailed | None = None
         self._back_off = self._retry_at = 0.0
         self._task: gevent.Greenlet[..., Any] | None = None
+        self._is_awaiting_engine = False
 
     @abstractmethod
     def _load(self, seconds: float) -> None:
@@ -56,6 +60,20 @@ class Loadable(ABC):
 
     def _expected_load_seconds(self) -> float | None:
         return self._load_seconds
+
+    def _output(self) -> tuple[str, ...]:
+        """The last lines that it has printed while it loads."""
+        return ()
+
+    @contextlib.contextmanager
+    def _awaiting_engine(self, seconds: float) -> Iterator[None]:
+        """For a step of a load that the admin may cut short, which raises LoadFailed."""
+        self._is_awaiting_engine = True
+        try:
+            with gevent.Timeout(seconds, TimeoutError):
+                yield
+        finally:
+            self._is_awaiting_engine = False
 
     def _must_go(self) -> bool:
         return self.order == "unload"
@@ -95,6 +113,9 @@ class Loadable(ABC):
             self._last_work = time.monotonic()
         else:
             self.order = None if self.state == "stopped" else action
+            if self._is_awaiting_engine and self._task:
+                self._is_awaiting_engine = False
+                self._task.kill(LoadFailed(STOPPED), block=False)
 
     def obey_scheduler(self, verb: Verb, seconds: float) -> None:
         """An order that no longer fits its state is dropped. The next report puts the scheduler right."""
@@ -118,11 +139,13 @@ class Loadable(ABC):
             is_ordered=self.order == "load",
             may_load=not self.is_backing_off,
             must_go=self.state == "ready" and self._must_go(),
+            may_pause=self.order != "unload",  # a paused reply would only have it loaded again
             is_stuck=self.is_stuck,
         )
 
     def load_state(self, model: str | None) -> LoadState:
-        failure, measured = self._failure, self._load_seconds
+        is_loading, measured = self.state == "loading", self._load_seconds
+        failure = None if is_loading else self._failure
         return LoadState(
             model,
             self._shown_state(),
@@ -130,7 +153,7 @@ class Loadable(ABC):
             load_seconds=None if measured is None else round(measured, 1),
             error=str(failure) if failure else None,
             retry_in=math.ceil(self._retry_at - time.monotonic()) if self.is_backing_off else None,
-            last_lines=failure.lines if failure else (),
+            last_lines=self._output() if is_loading else failure.lines if failure else (),
         )
 
     def begin_loading(self, seconds: float) -> None:
@@ -146,8 +169,9 @@ class Loadable(ABC):
         try:
             self._load(seconds)
         except Exception as error:
-            if self.order != "unload":
-                self.fail(self._as_failure(error, seconds))
+            failure = self._as_failure(error, seconds)
+            if not self.is_retired:  # a stop counts as a failure, or whoever waits would have it started again at once
+                self.fail(LoadFailed(STOPPED, failure.lines) if self.order == "unload" else failure)
             self.enter("stopped")
         else:
             self._load_seconds, self._failure, self._back_off = self.seconds, None, 0
@@ -183,7 +207,9 @@ class Loadable(ABC):
         self._failure, self._retry_at = failure, time.monotonic() + self._back_off
         self.order = None
         output = f". Its last lines: {' | '.join(failure.lines)}" if failure.lines else ""
-        log.error("Could not load %s: %s. It is left alone for %g s%s", self.label, failure, self._back_off, output)
+        log.error(
+            "Could not load %s: %s. Its requests are refused for %g s%s", self.label, failure, self._back_off, output
+        )
 
 
 def too_slow(seconds: float) -> str:

@@ -1,11 +1,13 @@
 """The models inside an engine that swaps them itself."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 import gevent
 
 from llm_server.backends.residency import Swapper
-from llm_server.workers.on_demand.loadable import OBSERVE_SECONDS, Loadable
+from llm_server.workers.faults import BACKEND_FAULTS
+from llm_server.workers.on_demand.loadable import OBSERVE_SECONDS, Loadable, LoadFailed
 from llm_server.workers.served_backend import ServedBackend
 
 
@@ -21,8 +23,13 @@ class SwappedModel(Loadable):
         self._backend = backend
 
     def _load(self, seconds: float) -> None:
-        with gevent.Timeout(seconds, TimeoutError):
-            _swapper(self._backend).load(self._own_name)
+        try:
+            with self._awaiting_engine(seconds):
+                _swapper(self._backend).load(self._own_name)
+        except LoadFailed:  # the engine would go on loading it
+            with contextlib.suppress(*BACKEND_FAULTS):
+                self._unload(OBSERVE_SECONDS)
+            raise
         self._backend.check_now()  # only now does it tell this model's slots and context
 
     def _unload(self, seconds: float) -> None:

@@ -17,6 +17,7 @@ from llm_server.settings.model import Backend, Settings, key_digest
 
 _OWN_NAME = re.compile("_?LLM_SERVER_(?!ENGINE_)")  # the bundled engine's are for an engine
 _GENERATED_KEY = re.compile(r"sk-llm-[0-9a-f]{48}|admin-[\w-]{43}")  # these are in no setting
+_FOR_A_TERMINAL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(\a|\x1b\\)|\x1b\(B|[\0-\b\v\f\x0e-\x1f]")
 SHORTEST_PIECE = 5  # a shorter value, such as a device's number, may be in a secret by chance
 
 log = logging.getLogger(__name__)
@@ -137,11 +138,16 @@ class EngineProcess:
         self._output = None
 
     def last_lines(self) -> tuple[str, ...]:
+        """Waits a moment for those that are still in the pipe."""
         self._reader.join(0.2)
-        text = (self._output or b"").decode(errors="replace")
+        return self.lines_so_far()
+
+    def lines_so_far(self) -> tuple[str, ...]:
+        text = _FOR_A_TERMINAL.sub("", (self._output or b"").decode(errors="replace"))
         if self._config.api_key:
             text = text.replace(self._config.api_key, "***")
-        return tuple(line[:LONGEST_LINE] for line in text.splitlines() if line.strip())[-KEPT_LINES:]
+        lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))  # a progress bar redraws itself
+        return tuple(line[:LONGEST_LINE] for line in lines if line.strip())[-KEPT_LINES:]
 
     def exit_problem(self) -> str | None:
         """How it ended, if it has. With a `stop` command, `start` may be one that launches the engine and returns."""

@@ -41,6 +41,7 @@ class StartedEngine(Engine):
         self._process: EngineProcess | None = None
         self._own_lock: Locks | None = None
         self._device_locks: Locks | None = None
+        self._shown: tuple[int, tuple[str, ...]] = 0, ()  # its output, and the second in which that was read
 
     @property
     def has_process(self) -> bool:
@@ -71,6 +72,12 @@ class StartedEngine(Engine):
     def _is_in_the_way_asleep(self) -> bool:
         return any(rival.address == self.config.address for rival in self.rivals)
 
+    def _output(self) -> tuple[str, ...]:
+        """It changes once a second at most, since each change is reported."""
+        if self._shown[0] != (second := int(self.seconds)):
+            self._shown = second, self._process.lines_so_far() if self._process else ()
+        return self._shown[1]
+
     def _must_go(self) -> bool:
         return super()._must_go() or (self._backend.is_owned and not self._backend.health.is_up)
 
@@ -87,8 +94,6 @@ class StartedEngine(Engine):
             if isinstance(error, LoadFailed) and self._process is not None:
                 error.lines = error.lines or self._process.last_lines()
             self._stop()
-            if self.is_retired:
-                self.order = "unload"
             raise
 
     def _take_locks(self) -> bool:
@@ -109,7 +114,7 @@ class StartedEngine(Engine):
                 raise LoadFailed("another program holds its device or its address", (advice,))
 
     def _woke(self, deadline: float) -> bool:
-        with contextlib.suppress(*BACKEND_FAULTS), gevent.Timeout(deadline - time.monotonic(), TimeoutError):
+        with contextlib.suppress(*BACKEND_FAULTS), self._awaiting_engine(deadline - time.monotonic()):
             self._wake()
             if self._backend.check_now():
                 return True

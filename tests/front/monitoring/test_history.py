@@ -12,7 +12,7 @@ from llm_server.accounts.records import history
 from llm_server.accounts.records.store import Store
 from llm_server.api.admin.requests import read_search
 from llm_server.settings.model import MEGABYTE, History
-from tests.front.monitoring.figures import ADMIN_KEY, once, overview
+from tests.front.monitoring.figures import ADMIN_KEY, once, overview, samples
 from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
@@ -103,6 +103,7 @@ def test_it_shows_the_wait_and_each_attempt_with_the_engines_message(stack, back
     entry = entry_of(stack, waiting.result())
     failed, served = entry["timeline"]
     assert entry["attempts"] == 2
+    assert waiting.result().headers["X-Queue-Waits"].startswith(f"slot={failed['waits']['slot']:.3f}")
     assert failed["waited_seconds"] >= 0.4
     assert failed["status"] == 503
     assert (served["ending"], served["backend"]) == ("ok", backend.url)
@@ -127,7 +128,12 @@ def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, rea
     wait_until(lambda: backend.calls)
     body = {"messages": [{"role": "user", "content": "hi"}], "stream": True}
     with send_raw(stack.url, "/v1/chat/completions", body, {"X-API-Key": key, "X-Request-Id": trace}) as second:
-        read_until(second, b": queue position=1")
+        told = read_until(second, b": queue position=1" if reason == "slot" else b" state=%b" % reason.encode())
+        (own,) = stack.get("/v1/queue", key=key).json()["data"]
+        assert (own["state"], b"state=" in told) == (("queued", False) if reason == "slot" else (reason, True))
+        assert reason in own["waits"]
+        once(lambda: samples(stack), lambda found: found["waiting_requests", reason] == 1)
+        waited = samples(stack)["wait_seconds_total", "m", reason]
         if is_served:
             go_on.set()
             read_until(second, b"[DONE]")
@@ -136,6 +142,8 @@ def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, rea
     assert first.result().ok
     assert max(entry["waits"], key=entry["waits"].get) == reason
     assert sum(entry["waits"].values()) == pytest.approx(entry["waited_seconds"], abs=0.25)
+    once(lambda: samples(stack), lambda found: found["wait_seconds_total", "m", reason] > waited + 0.3)
+    assert entry in find(stack, f"search={reason} {key.removeprefix('key-of-')}")["requests"]
     assert entry["timeline"][0]["waits"] == entry["waits"]
     assert f" wait_{reason}_ms=" in next(line for line in stack.logs.splitlines() if trace in line)
 

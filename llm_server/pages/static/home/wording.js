@@ -42,12 +42,15 @@ export function explain(error, hasKey) {
 }
 
 // The text for a `status` frame, and whether it means waiting.
-export function describeStatus({ state, position, estimated_wait }, hasBegun) {
+export function describeStatus({ state, reason, position, estimated_wait }, hasBegun) {
   const about = estimated_wait ? ` About ${roughly(estimated_wait)} to go.` : "";
   if (state === "down") return ["The model is down. Waiting for it to come back…", true];
   if (state === "loading") return [`The model is loading.${about}`, true];
   if (state === "running") return [hasBegun ? "Generating…" : "The model is reading your message…", false];
   if (hasBegun) return ["Paused. The reply goes on as soon as there is room.", true];
+  if (reason === "own_limit") return ["Waiting for one of your other requests to finish…", true];
+  if (reason === "quota") return ["Waiting, because your other requests have taken what your allowance permits just now…", true];
+  if (reason === "cache") return [`Waiting for room in the model's memory.${about}`, true];
   return [position ? `You are number ${position} in line.${about}` : "Waiting in line…", true];
 }
 
