@@ -101,6 +101,7 @@ groups:
   # - name: cs101                      # takes every term of a key; its keys inherit those that they do not set
   #   tokens_per_month: 50000000       # quotas, budgets, per_model and weight are shared by the whole group
   #   share_cache: false               # true lets its members share one prefix cache
+  #   admins: ["email:lecturer@uni.example"]  # sign-on rules or key:NAME; they manage its keys and see its usage
 keys:
   # - name: alice
   #   key: ${ALICE_KEY}                # or key_sha256: its SHA-256 in hex

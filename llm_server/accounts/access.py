@@ -1,6 +1,7 @@
 """Who is let in, by the settings and the last reading of the records. It does no I/O."""
 
 import ipaddress
+import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from llm_server.accounts.records.keys_and_bans import KeysAndBans
 from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.accounts.roster import Roster
 from llm_server.protocol.errors import ApiError
-from llm_server.settings.model import Settings, key_digest
+from llm_server.settings.model import Group, Settings, key_digest
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NOTHING_STORED = KeysAndBans()
@@ -30,6 +31,10 @@ class Client(Protocol):
     def digest(self) -> str: ...
     @property
     def ban_ids(self) -> tuple[str, ...]: ...
+    @property
+    def is_restored(self) -> bool: ...
+    @property
+    def linked_group(self) -> Group | None: ...
 
 
 class Networks:
@@ -56,11 +61,13 @@ class Access:
         self.roster = Roster()
         self._grants: Grants | None = None
         self._wait_for_news = wait_for_news
-        self._banned = Networks()
+        self._banned: tuple[object, Networks] = (None, Networks())
         self._configured_bans: tuple[tuple[str, ...], Networks] = ((), Networks())
 
     def apply(self, keys_and_bans: KeysAndBans) -> None:
-        self._banned = Networks(client.removeprefix("ip:") for client in keys_and_bans.bans if client.startswith("ip:"))
+        if self._banned[0] != (state := (keys_and_bans, keys_and_bans.changes_to_bans)):
+            addresses = (client.removeprefix("ip:") for client in keys_and_bans.bans if client.startswith("ip:"))
+            self._banned = (state, Networks(addresses))
         self.keys_and_bans = keys_and_bans
         self.has_had_keys |= bool(keys_and_bans.keys)
 
@@ -81,7 +88,12 @@ class Access:
 
     def grants(self, settings: Settings) -> Grants:
         grants, stored = self._grants, self.keys_and_bans or _NOTHING_STORED
-        if grants is None or grants.settings is not settings or grants.stored is not stored:
+        if (
+            grants is None
+            or grants.settings is not settings
+            or grants.stored is not stored
+            or grants.revision != stored.revision
+        ):
             grants = self._grants = Grants(settings, stored)
         return grants
 
@@ -112,20 +124,30 @@ class Access:
             raise self._unauthorized("This API key is no longer valid", settings)
         elif obstacle := grant.obstacle(periods.current()[0]):
             raise self._refusal(obstacle, grant)
+        elif not client.is_restored and self._is_past_its_grace(client.digest):
+            raise ApiError(
+                401, "This API key has been replaced. Use the new one, or ask the admin for it.", "revoked_key"
+            )
+        elif (group := client.linked_group) and group.expires and group.expires.isoformat() < periods.current()[0]:
+            raise ApiError(403, f"Your group {group.name!r} ended on {group.expires}. Ask the admin.", "expired_group")
 
     def ban_or_revocation(self, client: Client, settings: Settings) -> ApiError | None:
         """The error for a client that the admin has put out, by a revocation or a ban."""
         stored = self.keys_and_bans or _NOTHING_STORED
-        if (managed := stored.keys.get(client.digest)) and managed.revoked:
+        if (managed := stored.current(client.digest)) and managed.revoked:
             fix = "Sign in at /account to make a new one" if managed.owner else "Ask the admin for a new one"
             return ApiError(401, f"This API key has been revoked. {fix}.", "revoked_key")
         return banned() if self.is_banned(client.ban_ids, client.address, settings) else None
 
     def is_banned(self, ids: Iterable[str], address: Address, settings: Settings) -> bool:
-        bans = (self.keys_and_bans or _NOTHING_STORED).bans
-        if bans and (not bans.keys().isdisjoint(ids) or address in self._banned):
+        stored = self.keys_and_bans or _NOTHING_STORED
+        if stored.bans and (stored.bans_any(ids) or address in self._banned[1]):
             return True
         return bool(settings.banned) and address in self._networks_in(settings.banned)
+
+    def _is_past_its_grace(self, digest: str) -> bool:
+        managed = (self.keys_and_bans or _NOTHING_STORED).keys.get(digest)
+        return managed is not None and managed.grace_ends is not None and managed.grace_ends <= time.time()
 
     def _unauthorized(self, problem: str, settings: Settings) -> ApiError:
         fix = _NO_KEYS if self.lets_nobody_in(settings) else "Send yours as `Authorization: Bearer KEY`."

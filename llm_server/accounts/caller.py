@@ -4,19 +4,19 @@ import dataclasses
 import functools
 import hashlib
 import ipaddress
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 from llm_server.accounts.access import Address
-from llm_server.accounts.records.grants import Account, account
+from llm_server.accounts.records.grants import Account, Grants, Person, account
 from llm_server.accounts.records.owners import NameHolders, Owner, opaque_id
 from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.scheduler.cluster import spellings
-from llm_server.settings.model import Key, KeyLimits, Settings
+from llm_server.settings.model import Group, Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
 _NO_LIMITS = KeyLimits()
@@ -42,12 +42,17 @@ class Caller:
     group: str | None = None
     shares_cache: bool = False  # with its group
     accounts: tuple[Account, ...] = ()  # what its tokens count against, the narrowest first
+    is_restored: bool = False  # for work that outlasts its request, and so outlasts the secret that began it
+    linked: Person | None = None  # whom the user behind a per_user key is linked to
+    linked_group: Group | None = None  # theirs, if the key is not in it. Its terms hold as well as the key's
+    grants: Grants | None = dataclasses.field(default=None, repr=False, compare=False)
     roster: Roster | None = dataclasses.field(default=None, repr=False, compare=False)
     name_holders: NameHolders | None = dataclasses.field(default=None, repr=False, compare=False)  # None without a key
 
     @functools.cached_property
     def principal(self) -> Principal:
-        account_id = self.user_id if self.user_id and not self.user else self.id
+        """No link changes its account or its person, so a link never opens what is stored."""
+        account_id = self.holder if self.holder.startswith("user:") else self.id
         person = opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
         return Principal(f"group:{self.group}" if self.group else account_id, account_id, self.user, person)
 
@@ -70,16 +75,17 @@ class Caller:
     @property
     def user_limits(self) -> KeyLimits:
         """The limits of the user behind a per_user key, which hold inside the key's own."""
-        return self.key.each_user.limits if self.key and self.user else _NO_LIMITS
+        return (self.linked or self.key).each_user.limits if self.key and self.user else _NO_LIMITS
 
     @property
     def ban_ids(self) -> tuple[str, ...]:
         """A ban on any of these holds. A user who counts among their key's others still has an id of their own."""
-        return (*(entry.id for entry in self.accounts), *([user_id(self.key.name, self.user)] if self.key else ()))
+        of_key = (user_id(self.key.name, self.user), f"group:{self.key.group or ''}") if self.key else ()
+        return (*(entry.id for entry in self.accounts), *of_key)
 
     @property
     def may_overflow(self) -> bool:
-        return self.key is None or self.key.overflow
+        return all(terms.overflow for terms in (self.key, self.linked_group) if terms)
 
     @property
     def is_system(self) -> bool:
@@ -91,9 +97,15 @@ class Caller:
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
-        if self.models is None:
-            return True
-        return any(name in spellings(model) or fnmatchcase(model, name) for name in self.models)
+        return self._is_listed(lambda name: name in spellings(model) or fnmatchcase(model, name))
+
+    def may_use_alias(self, alias: str) -> bool:
+        """For an alias that is a glob, which its list must hold as it is written."""
+        return self._is_listed(alias.__eq__)
+
+    def _is_listed(self, fits: Callable[[str], bool]) -> bool:
+        lists = (self.models, self.linked_group.models if self.linked_group else None)
+        return all(names is None or any(map(fits, names)) for names in lists)
 
     def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
         """Acting for a user of its front end. The first that is named stands: a header's, else the body's."""
@@ -105,19 +117,39 @@ class Caller:
     def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
         if not user or self.key is None or not self.key.per_user:
             return self
-        person, each_user = user_id(self.key.name, user), self.key.each_user
-        if self.roster and not self.roster.has_room_for(self.key, user):
-            person, name, email = user_id(self.key.name, OTHERS), OTHERS_NAME, ""
+        counted_as, grants = user_id(self.key.name, user), self.grants
+        if grants and (person := grants.person_of(counted_as)):
+            caller = self._as_linked(person, grants)
+            counted_as, name, email = person.id, person.name or name, person.email or email
+        else:
+            caller = self
+            if self.roster and not self.roster.has_room_for(self.key, user):
+                counted_as, name, email = user_id(self.key.name, OTHERS), OTHERS_NAME, ""
+        each_user = (caller.linked or self.key).each_user
         return dataclasses.replace(
-            self,
+            caller,
             user=user,
-            user_id=person,
+            user_id=counted_as,
             user_name=name,
             user_email=email,
-            accounts=(account(person, each_user), *self.accounts),
+            accounts=(account(counted_as, each_user), *caller.accounts),
             max_output_tokens=min(
                 filter(None, (self.max_output_tokens, each_user.limits.max_output_tokens)), default=None
             ),
+        )
+
+    def _as_linked(self, person: Person, grants: Grants) -> "Caller":
+        """In the person's group. A front end's word is not enough to share that group's cache."""
+        if person.group == self.group or (group := grants.group(person.group)) is None:
+            return dataclasses.replace(self, linked=person)
+        return dataclasses.replace(
+            self,
+            linked=person,
+            linked_group=group,
+            group=group.name,
+            weight=group.weight,
+            shares_cache=False,
+            accounts=(self.accounts[0], *grants.accounts_for(person)[1:]),
         )
 
     def stored(self) -> Json:

@@ -16,9 +16,8 @@ from llm_server.accounts.caller import (
     key_in_headers,
     parse_address,
 )
-from llm_server.accounts.records.grants import Account, Grant, Grants
+from llm_server.accounts.records.grants import Account, Grant, Grants, limits_per_ip
 from llm_server.accounts.records.owners import NameHolders, holder_id, opaque_id
-from llm_server.accounts.roster import Roster
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import LOWEST_PRIORITY, KeyLimits, Settings, key_digest
@@ -58,8 +57,7 @@ class Identifier:
         if stored["digest"] and not caller.digest:
             self.access.require_records(settings)
             caller = dataclasses.replace(caller, digest=stored["digest"])
-        if token := stored.get("token"):
-            caller = dataclasses.replace(caller, token=token)
+        caller = dataclasses.replace(caller, token=stored.get("token", ""), is_restored=True)
         caller = caller.as_hashed_user(*stored["user"])
         self.access.confirm(caller, settings)
         return caller
@@ -78,9 +76,21 @@ class Identifier:
         if (grant := grants.of_key(digest) if digest else None) is None:
             return _anonymous(address, settings)
         if (caller := self._callers.get((digest, address))) is None:
-            caller = _key_holder(grant, digest, address, settings, self.access.roster, self._name_holders)
-            self._callers[digest, address] = caller
+            caller = self._callers[digest, address] = self._key_holder(grants, grant, digest, address)
         return caller
+
+    def _key_holder(self, grants: Grants, grant: Grant, digest: str, address: Address) -> Caller:
+        key, owner, managed, settings = grant.key, grant.owner, grants.stored.keys.get(digest), grants.settings
+        limits = dict.fromkeys(KeyLimits.model_fields) if key.system else limits_per_ip(settings)
+        limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
+        fields: dict[str, Any] = {"limits": limits, "max_output_tokens": limits["max_output_tokens"]}
+        if person := grant.person or owner:
+            fields |= {"user_id": person.id, "user_name": person.name, "user_email": person.email}
+        fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": self.access.roster}
+        fields["holder"] = holder_id(managed.identity if managed else digest, owner.id if owner else None)
+        fields |= {"name_holders": self._name_holders, "grants": grants}
+        fields["shares_cache"] = grant.group is not None and grant.group.share_cache
+        return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
 
     def requires_key(self, settings: Settings) -> bool:
         return self.access.requires_key(settings)
@@ -112,34 +122,8 @@ def _read_priority(text: str) -> int:
 
 
 def _anonymous(address: Address, settings: Settings) -> Caller:
-    client, limits = address_id(address), _limits_per_ip(settings)
+    client, limits = address_id(address), limits_per_ip(settings)
     accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
     return Caller(
         client, address, None, 0, 1, settings.anonymous_models, limits, limits["max_output_tokens"], accounts=accounts
     )
-
-
-def _key_holder(
-    grant: Grant, digest: str, address: Address, settings: Settings, roster: Roster, name_holders: NameHolders
-) -> Caller:
-    key, owner = grant.key, grant.owner
-    limits = dict.fromkeys(KeyLimits.model_fields) if key.system else _limits_per_ip(settings)
-    limits |= {name: getattr(key.limits, name) for name in key.limits.model_fields_set}
-    fields: dict[str, Any] = {"limits": limits, "max_output_tokens": limits["max_output_tokens"]}
-    if owner:
-        fields |= {"user_id": owner.id, "user_name": owner.name, "user_email": owner.email}
-    fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": roster}
-    fields |= {"holder": holder_id(digest, owner.id if owner else None), "name_holders": name_holders}
-    fields["shares_cache"] = grant.group is not None and grant.group.share_cache
-    return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
-
-
-def _limits_per_ip(settings: Settings) -> dict[str, Any]:
-    limits = settings.limits
-    return {
-        "simultaneous_requests": limits.simultaneous_requests_per_ip,
-        "queued_requests": limits.queued_requests_per_ip,
-        "requests_per_minute": limits.requests_per_minute,
-        "tokens_per_minute": limits.tokens_per_minute,
-        "max_output_tokens": limits.max_output_tokens,
-    }

@@ -7,10 +7,11 @@ from typing import Any, BinaryIO
 import click
 
 from llm_server.accounts.records import reports
+from llm_server.accounts.records.audit import local_actor
 from llm_server.accounts.records.class_list import ClassList, read_class_list
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
-from llm_server.accounts.records.keyring import Keyring
+from llm_server.accounts.records.keyring import LONGEST_GRACE_SECONDS, Keyring, is_glob
 from llm_server.accounts.records.keys_and_bans import read_keys_and_bans
 from llm_server.accounts.records.listings import Listings
 from llm_server.cli.changes import changing_records, warn_about
@@ -30,7 +31,7 @@ in_group_option = click.option("--in-group", metavar="NAME", help="Only keys of 
 
 @click.group()
 def keys() -> None:
-    """Make, list, change and revoke clients' keys. A running server follows within 2 s."""
+    """Make, list, change, rotate and revoke clients' keys. A running server follows within 2 s."""
 
 
 @keys.command()
@@ -55,7 +56,7 @@ def add(
     if not names and not listed.keys:
         raise click.UsageError("Give at least one name, or a file of names with --from.")
     with changing_records(config) as (store, settings):
-        made = Keyring(store, settings).add([*((name, {}) for name in names), *listed.keys], changes)
+        made = Keyring(store, settings, local_actor()).add([*((name, {}) for name in names), *listed.keys], changes)
         if as_json:
             print_json({"keys": made})
         elif as_csv:
@@ -114,7 +115,7 @@ def update(names: tuple[str, ...], in_group: str | None, as_json: bool, config: 
     with changing_records(config) as (store, settings):
         if not (changes := changes_in(flags)):
             raise click.UsageError("Give at least one term to change, such as --priority 5.")
-        changed = Keyring(store, settings).update(names, changes, in_group)
+        changed = Keyring(store, settings, local_actor()).update(names, changes, in_group)
         _show(changed, as_json)
         warn_about(changed, settings)
 
@@ -122,13 +123,54 @@ def update(names: tuple[str, ...], in_group: str | None, as_json: bool, config: 
 @keys.command()
 @click.argument("names", nargs=-1)
 @click.option("--in-group", "--group", metavar="NAME", help="Only keys of this group; all, if none is named.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before a glob revokes several keys.")
 @json_option
 @config_option
-def revoke(names: tuple[str, ...], in_group: str | None, as_json: bool, config: Path | None) -> None:
+def revoke(names: tuple[str, ...], in_group: str | None, yes: bool, as_json: bool, config: Path | None) -> None:
     """Revoke keys for good, by name or by a glob, and end their open requests. Their names may be used again."""
     _require_keys(names, in_group)
     with changing_records(config) as (store, settings):
-        _show(Keyring(store, settings).revoke(names, in_group), as_json)
+        keyring = Keyring(store, settings, local_actor())
+        if not yes and any(map(is_glob, names)):
+            found = [entry["name"] for entry in keyring.find(names, in_group)]
+            if len(found) > 1 and not set(found) <= set(names):
+                _confirm_revoking(found)
+            names = tuple(found)  # so that a key which is made meanwhile is spared
+        _show(keyring.revoke(names, in_group), as_json)
+
+
+def _confirm_revoking(names: list[str]) -> None:
+    click.echo("\n".join(names), err=True)
+    try:
+        click.confirm(f"Revoke these {len(names):,} keys for good?", abort=True, err=True)
+    except click.Abort:
+        raise click.ClickException("No key was revoked. To revoke them with no question, add --yes.") from None
+
+
+@keys.command()
+@click.argument("name")
+@click.option(
+    "--grace",
+    type=click.FloatRange(0, LONGEST_GRACE_SECONDS),
+    default=0,
+    metavar="SECONDS",
+    help="How long the old secret goes on working. Default: 0.",
+)
+@click.option("--adopt", is_flag=True, help="Make a managed key of one that is in the config file.")
+@json_option
+@config_option
+def rotate(name: str, grace: float, adopt: bool, as_json: bool, config: Path | None) -> None:
+    """Give a key a new secret, and show it this once. The key keeps its terms, its usage and what it has stored."""
+    with changing_records(config) as (store, settings):
+        rotated = Keyring(store, settings, local_actor()).rotate(name, grace, adopt)
+        if as_json:
+            print_json(rotated)
+        else:
+            click.echo(rotated["key"])
+        old = f"works until {rotated['grace_ends']}" if grace else "no longer works"
+        click.echo(f"Copy the key now: only its hash is stored. The old one {old}.", err=True)
+        if name in settings.keys_by_name:
+            warn([f"The key {name!r} is now a managed one. Delete its entry from the config file."])
 
 
 def _require_keys(names: tuple[str, ...], group: str | None) -> None:

@@ -83,7 +83,7 @@ class Catalog(Cluster):
         if (alias := self.glob_alias_for(name, settings)) is None:
             return caller.may_use(name)
         # The client makes up a name under a glob alias, so it could make one up that also fits an unrelated entry.
-        return alias in (caller.models or ())
+        return caller.may_use_alias(alias)
 
     def fallback(self, wanted: Requirements, caller: Caller, settings: Settings) -> str | None:
         """The first of a model's `fallbacks` that the caller may use, and that has a backend for the request."""

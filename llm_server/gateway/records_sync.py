@@ -1,5 +1,6 @@
 """Keeps this front in step with the records, so that no request has to wait for them."""
 
+import collections
 import contextlib
 import logging
 from collections.abc import Iterator
@@ -10,8 +11,14 @@ from gevent.lock import RLock
 from llm_server.accounts.access import Access
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import over_quota
-from llm_server.accounts.records import backup, ledger, listings, location, migration, redis_keys
-from llm_server.accounts.records.keys_and_bans import KeysAndBans, change_keys_and_bans, read_keys_and_bans
+from llm_server.accounts.records import audit, backup, ledger, listings, location, migration, redis_keys, reloads
+from llm_server.accounts.records.keys_and_bans import (
+    Edit,
+    KeysAndBans,
+    Record,
+    change_keys_and_bans,
+    read_keys_and_bans,
+)
 from llm_server.accounts.records.store import Meta, RecordsUnavailable, Store, records_url
 from llm_server.gateway.open_requests import OpenRequests
 from llm_server.protocol.errors import ApiError
@@ -20,6 +27,7 @@ from llm_server.queue.news import Subscription
 from llm_server.runtime.loops import start_loop
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.memory import ways_on
+from llm_server.settings.model import Settings
 from llm_server.telemetry.outcome import Outcome
 from llm_server.telemetry.usage import UsageBuffer
 
@@ -28,6 +36,7 @@ log = logging.getLogger(__name__)
 SYNC_SECONDS = 0.5
 REDIS_SECONDS = 2
 LONGEST_WAIT_FOR_SYNC = 1
+MOST_UNSAVED_READINGS = 100  # of the config file, while the records are away
 
 
 class RecordsSync:
@@ -46,6 +55,9 @@ class RecordsSync:
         self._changed = Event()
         self._subscription = Subscription(url, redis_keys.CHANGES, self._changed)
         self._problems: dict[str, str] = {}  # step -> why it last failed
+        self._followed = 0  # the revision that `access` was last given
+        self._settings_seen: Settings | None = None
+        self._readings: collections.deque[reloads.Reading] = collections.deque(maxlen=MOST_UNSAVED_READINGS)
         self._swept_for: tuple[object, ...] = ()
         self._lets_nobody_in = False
 
@@ -94,10 +106,14 @@ class RecordsSync:
         """One pass. A Redis that refuses writes may still be read, so each step stands alone."""
         with self._lock:
             done, self._next_sync = self._next_sync, Event()
+            self._notice_reload()
             with self._logging_problems("write"):
                 if self._problems or not self.has_read.is_set():  # Redis may also come back from an old snapshot
                     migration.migrate(self.store)
                 self.usage.send(self.store)
+                while self._readings:
+                    self._readings[0].note(self.store)
+                    self._readings.popleft()
                 if self._problems or self.store.has_failed_a_write:  # only a write can show that writes work again
                     ledger.try_a_write(self.store)
             with self._logging_problems("read"):
@@ -111,6 +127,12 @@ class RecordsSync:
             self._end_forbidden_requests()
             self._warn_of_a_lack_of_keys()
 
+    def _notice_reload(self) -> None:
+        old, new = self._settings_seen, self._settings.current
+        if new is not old and self.source.path:
+            self._readings.append(reloads.reading_of(self.source.path, old, new))
+        self._settings_seen = new
+
     def _warn_of_a_lack_of_keys(self) -> None:
         was_so, self._lets_nobody_in = self._lets_nobody_in, self.access.lets_nobody_in(self._settings.current)
         if self._lets_nobody_in and not was_so:
@@ -119,9 +141,9 @@ class RecordsSync:
 
     def _confirm(self, meta: Meta) -> None:
         """A command waits for this before it says that its change is in force."""
-        if (applied := self.access.keys_and_bans) and meta.followed != applied.revision:
+        if self.access.keys_and_bans and meta.followed != self._followed:
             with contextlib.suppress(RecordsUnavailable):  # the next pass tries a write, and logs why it fails
-                ledger.note_followed(self.store, applied.revision)
+                ledger.note_followed(self.store, self._followed)
 
     def _wait_for_sync(self) -> None:
         self._next_sync.wait(LONGEST_WAIT_FOR_SYNC)
@@ -130,15 +152,15 @@ class RecordsSync:
         known = self.access.keys_and_bans
         if known is None:
             self._settle_place()
-        elif meta.revision == known.revision:
+        elif meta.revision == known.revision == self._followed and known is self.store.copy:
             return
         stored = read_keys_and_bans(self.store)
-        if known is not None and _repaired(stored, known) != stored:
-            change_keys_and_bans(self.store, lambda latest: _repaired(latest, known))
+        if known is not None and known is not stored and _repairs(stored, known):
+            stored = change_keys_and_bans(self.store, audit.server_actor(), lambda latest: _repairs(latest, known))
             log.warning("The records' Redis at %s lost keys or bans; this front has put them back.", self.store.where)
-            stored = _repaired(read_keys_and_bans(self.store), known)
         with self.store.parsing():
             self.access.apply(stored)
+        self._followed = stored.revision
         self._queue.follow_drains(stored.revision, stored.drained)
         for backend in self._settings.current.cluster if known is None else ():
             if backend.id in stored.drained:
@@ -154,14 +176,14 @@ class RecordsSync:
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
             migration.migrate(shared := Store(settings.queue_url, REDIS_SECONDS))
             early = backup.take(shared)
-            change_keys_and_bans(self.store, lambda stored: early.merged_into(stored)[0])
+            change_keys_and_bans(self.store, audit.server_actor(), lambda stored: early.missing_from(stored)[0])
             ledger.raise_to(self.store, early.usage, early.users)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
 
     def _end_forbidden_requests(self) -> None:
         """A ban or a revocation ends open requests."""
         settings = self._settings.current
-        rules = (self.access.keys_and_bans, settings.banned)
+        rules = (self.access.keys_and_bans, self._followed, settings.banned)
         are_rules_new, self._swept_for = rules != self._swept_for, rules
         for inference in self._requests if are_rules_new else ():
             if reason := self.access.ban_or_revocation(inference.prepared.caller, settings):
@@ -181,11 +203,9 @@ class RecordsSync:
                 log.info("The records' Redis at %s is back.", self.store.where)
 
 
-def _repaired(stored: KeysAndBans, known: KeysAndBans) -> KeysAndBans:
-    """`stored`, with what Redis has lost put back. Keys are never removed, and revocations are never undone."""
-    merged, clashing = stored.merged_with(known.keys.values())
-    merged = merged.with_keys(key.as_revoked() for key in clashing)
-    merged = merged.with_members(known.members.values())
-    if stored.origin == known.origin and stored.revision >= known.revision:
-        return merged
-    return merged.with_bans(known.bans.values()).with_groups(known.groups.values()).with_drained(known.drained, True)
+def _repairs(stored: KeysAndBans, known: KeysAndBans) -> list[Edit]:
+    """The edits that put back what Redis has lost. Keys and members are never removed, nor revocations undone."""
+    has_gone_back = stored.origin != known.origin or stored.revision < known.revision
+    lasting: list[Record] = [*known.keys.values(), *known.members.values()]
+    edits, clashing = stored.missing_from(known if has_gone_back else lasting, "repair")
+    return [*edits, *(Edit("repair", key.as_revoked()) for key in clashing)]

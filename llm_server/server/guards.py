@@ -6,15 +6,19 @@ from typing import TypeVar
 import flask
 
 from llm_server.accounts.caller import bearer_token
+from llm_server.accounts.records import group_admins
+from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.secrets import admin_key_or_none
 from llm_server.protocol.errors import ApiError
 from llm_server.server.context import RequestContext
 from llm_server.server.sessions import signed_in
+from llm_server.settings.model import key_digest
 
 Guard = Callable[[RequestContext], object]  # raises ApiError to refuse the request
 Guarded = TypeVar("Guarded", bound=Callable[..., object] | flask.Blueprint)
 
 _ATTRIBUTE = "llm_server_guard"
+_ACTOR = "llm_server.actor"
 
 
 def guarded_by(guard: Guard) -> Callable[[Guarded], Guarded]:
@@ -52,14 +56,57 @@ def require_admin(context: RequestContext, *also_accepted: str | None) -> None:
     The key counts only as a Bearer token. A browser never adds one by itself, so another site cannot make a request
     in the admin's name. `signed_in` guards the cookie.
     """
-    if not (offered := bearer_token(context.environ.get("HTTP_AUTHORIZATION", ""))):
-        if (person := signed_in(context)) and person[1].is_admin:
-            context.is_traffic = False
-            return
+    _require_any_admin(context, *also_accepted)
+    if actor_of(context).groups is not None:
+        raise group_admins.forbidden("You may manage your group's keys and see its usage")
+
+
+def for_group_admins(view: Guarded) -> Guarded:
+    """Marks an admin's view that a group's admin may use too. The view must keep to `actor_of(...).groups`."""
+    return guarded_by(_require_any_admin)(view)
+
+
+def actor_of(context: RequestContext) -> Actor:
+    """The admin whom the guard has let in."""
+    actor: Actor = context.environ[_ACTOR]
+    return actor
+
+
+def address_of(context: RequestContext) -> str:
+    return str(context.gateway.identifier.address_of(context.environ, context.settings))
+
+
+def _require_any_admin(context: RequestContext, *also_accepted: str | None) -> None:
+    if offered := bearer_token(context.environ.get("HTTP_AUTHORIZATION", "")):
+        actor = _group_admin_by_key(context, offered)
+        if actor is None:
+            if not context.holds_secret(offered, [admin_key_or_none(context.settings), *also_accepted], "admin key"):
+                raise _unauthorized("This is not the admin key")
+            actor = Actor("admin_key")
+    elif (actor := _admin_by_cookie(context)) is None:
         raise _unauthorized("This route needs the admin key")
-    if not context.holds_secret(offered, [admin_key_or_none(context.settings), *also_accepted], "admin key"):
-        raise _unauthorized("This is not the admin key")
+    context.environ[_ACTOR] = actor._replace(origin=address_of(context))
     context.is_traffic = False
+
+
+def _group_admin_by_key(context: RequestContext, offered: str) -> Actor | None:
+    """Raises ApiError if theirs is a key that no longer works. A key that stands for many is nobody's."""
+    grants = context.gateway.records.access.grants(context.settings)
+    grant = grants.of_key(key_digest(offered))
+    if grant is None or grant.key.per_user or not (groups := group_admins.groups_of_key(grants, grant)):
+        return None
+    caller = context.identify(offered)
+    return Actor(caller.id, grant.key.name, groups=groups)
+
+
+def _admin_by_cookie(context: RequestContext) -> Actor | None:
+    if (person := signed_in(context)) is None:
+        return None
+    member, role = person
+    if role.is_admin:
+        return Actor(member.id, member.email or member.name)
+    groups = group_admins.groups_of_member(context.gateway.records.access.grants(context.settings), member)
+    return Actor(member.id, member.email or member.name, groups=groups) if groups else None
 
 
 def _unauthorized(problem: str) -> ApiError:

@@ -66,13 +66,13 @@ def signed_in(context: RequestContext) -> tuple[Member, Role] | None:
     member = grants.stored.members.get(member_id)
     if member is None or (role := grants.role_of(member)).last_day < periods.current()[0]:
         return None
-    if member.id in grants.stored.bans:
+    if grants.stored.bans_any([member.id]):
         raise banned()
-    _refuse_other_sites(context)
+    refuse_other_sites(context)
     return member, role
 
 
-def _refuse_other_sites(context: RequestContext) -> None:
+def refuse_other_sites(context: RequestContext) -> None:
     """A form cannot send this header, and another site's script only after a preflight, which these routes refuse."""
     environ = context.environ
     if environ["REQUEST_METHOD"] in ("GET", "HEAD"):

@@ -271,6 +271,8 @@ class Group(Terms):
 
     share_cache: bool = False
     """Its members share one prefix cache, so each can test a guess at another's prompt."""
+    admins: Names = ()
+    """Who may manage its keys and see its usage: sign-on rules, or `key:NAME` for the holder of a key."""
 
 
 class Key(Terms):
@@ -528,6 +530,10 @@ class Settings(Section):
     @cached_property
     def keys_by_digest(self) -> dict[str, Key]:
         return {key.digest: key for key in self.keys}
+
+    @cached_property
+    def keys_by_name(self) -> dict[str, Key]:
+        return {key.name: key for key in self.keys}
 
     @cached_property
     def trusted_networks(self) -> tuple[values.Network, ...]:

@@ -29,7 +29,7 @@ PUBLIC = {
     *("GET /api/stats", "GET /test_connection", "GET /api/extra/version"),
     *("GET /api/v1/info/version", "GET /api/latest/info/version", "GET /api/v1/model", "GET /api/latest/model"),
     *("GET /account", "GET /account/", "GET /account/static/<path:filename>", "GET /account/api/sign-on"),
-    *("GET /account/sign-in", "GET /account/callback"),
+    *("GET /account/sign-in", "POST /account/api/sign-out", "GET /account/callback"),
     "GET /api/v1/stream",  # a websocket, whose key may come in its frames
 }
 LIST_ROUTES = """

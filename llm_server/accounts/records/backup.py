@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from llm_server.accounts.records import ledger, periods
+from llm_server.accounts.records import audit, ledger, periods
 from llm_server.accounts.records.keys_and_bans import (
     Ban,
+    Edit,
     KeysAndBans,
     ManagedGroup,
     ManagedKey,
@@ -46,10 +47,9 @@ class Backup:
     users: dict[str, ledger.User]
     usage: dict[ledger.Row, list[int]]
 
-    def merged_into(self, stored: KeysAndBans) -> tuple[KeysAndBans, list[ManagedKey]]:
-        """The merged records, and the keys that were left out because another has their name."""
-        merged, clashing = stored.merged_with(self.keys)
-        return merged.with_bans(self.bans).with_groups(self.groups).with_members(self.members), clashing
+    def missing_from(self, stored: KeysAndBans) -> tuple[list[Edit], list[ManagedKey]]:
+        """The edits that merge it in, and the keys that were left out because another has their name."""
+        return stored.missing_from([*self.keys, *self.bans, *self.groups, *self.members], "restore")
 
 
 def take(store: Store) -> Backup:
@@ -67,22 +67,25 @@ def take(store: Store) -> Backup:
 def restore(store: Store, backup: Backup) -> None:
     """Merges a backup into the records. It removes nothing, undoes no revocation and may be repeated."""
 
-    def merge(keys_and_bans: KeysAndBans) -> KeysAndBans:
-        merged, clashing = backup.merged_into(keys_and_bans)
+    def merge(keys_and_bans: KeysAndBans) -> list[Edit]:
+        merged, clashing = backup.missing_from(keys_and_bans)
         if clashing:
             names = ", ".join(repr(key.name) for key in clashing[:10])
             problem = f"The backup and the records have different keys by the name {names}"
             raise ApiError(409, f"{problem}. Revoke those in the records, then restore again.", "name_taken")
         return merged
 
-    change_keys_and_bans(store, merge)
+    change_keys_and_bans(store, audit.local_actor(), merge)
     ledger.raise_to(store, backup.usage, backup.users)
 
 
 def encode(backup: Backup) -> bytes:
     """JSON with one record on each line, for grep and diff."""
     lists = {
-        "keys": map(dataclasses.asdict, backup.keys),
+        "keys": (
+            {name: value for name, value in entry.items() if value is not None or name in ("revoked", "owner")}
+            for entry in map(dataclasses.asdict, backup.keys)
+        ),
         "bans": map(dataclasses.asdict, backup.bans),
         "groups": map(dataclasses.asdict, backup.groups),
         "members": map(dataclasses.asdict, backup.members),
@@ -152,6 +155,8 @@ def _read_key(entry: Json) -> ManagedKey:
         version=required(entry, "version", int),
         terms=changed_terms({}, required(entry, "terms", dict)),
         owner=None if entry.get("owner") is None else _user_id(entry, "owner"),
+        first_sha256=optional(entry, "first_sha256", str),
+        grace_ends=optional(entry, "grace_ends", float),
     )
 
 

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable
 
 from llm_server.accounts.records import periods
-from llm_server.accounts.records.keys_and_bans import KeysAndBans, ManagedGroup, change_keys_and_bans
+from llm_server.accounts.records.audit import Actor
+from llm_server.accounts.records.keys_and_bans import Edit, KeysAndBans, ManagedGroup, change_keys_and_bans
 from llm_server.accounts.records.listings import Listings
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import GROUP_TERMS, UnknownName, changed_terms, check_name
@@ -14,7 +15,8 @@ from llm_server.settings.model import Settings
 
 
 class Groups:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
+        self._by = by
         self._store = store
         self._settings = settings
         self._configured = {group.name for group in settings.groups}
@@ -22,34 +24,34 @@ class Groups:
     def add(self, name: object, asked: Json) -> Json:
         made = ManagedGroup(check_name(name), periods.timestamp(), 1, changed_terms({}, asked, GROUP_TERMS))
 
-        def add_one(stored: KeysAndBans) -> KeysAndBans:
+        def add_one(stored: KeysAndBans) -> Edit:
             if made.name in self._configured or made.name in stored.groups:
                 raise ApiError(409, f"A group already has the name {made.name!r}.", "name_taken", param="name")
-            return stored.with_groups([made])
+            return Edit("group.add", made)
 
-        return self._change(made.name, add_one)
+        return self._change(add_one)
 
     def update(self, name: str, changes: Json) -> Json:
-        def update_one(stored: KeysAndBans) -> KeysAndBans:
+        def update_one(stored: KeysAndBans) -> Edit:
             group = self._find(stored, name)
             terms = changed_terms(group.terms, changes, GROUP_TERMS)
-            return stored.with_groups([dataclasses.replace(group, terms=terms, version=group.version + 1)])
+            return Edit("group.update", dataclasses.replace(group, terms=terms, version=group.version + 1))
 
-        return self._change(name, update_one)
+        return self._change(update_one)
 
     def remove(self, name: str) -> Json:
-        def remove_one(stored: KeysAndBans) -> KeysAndBans:
-            self._find(stored, name)
+        def remove_one(stored: KeysAndBans) -> Edit:
+            group = self._find(stored, name)
             keys = [key.name for key in self._settings.keys if key.group == name]
-            keys += [key.name for key in stored.keys.values() if not key.revoked and key.terms.get("group") == name]
+            keys += [key.name for key in stored.keys_with("group", name) if not key.revoked]
             if keys:
                 problem = f"The group {name!r} still has keys, such as {keys[0]!r}"
                 raise ApiError(409, f"{problem}. Revoke them, or move them to another group.", "in_use")
             if self._settings.sign_on and name in self._settings.sign_on.groups.values():
                 raise ApiError(409, f"sign_on.groups in the config file names {name!r}. Remove it there.", "in_use")
-            return dataclasses.replace(stored, groups={n: group for n, group in stored.groups.items() if n != name})
+            return Edit("group.remove", group, removes=True)
 
-        return self._change(name, remove_one)
+        return self._change(remove_one)
 
     def _find(self, stored: KeysAndBans, name: str) -> ManagedGroup:
         if name in self._configured:
@@ -58,11 +60,17 @@ class Groups:
             raise no_such_group(name)
         return stored.groups[name]
 
-    def _change(self, name: str, change: Callable[[KeysAndBans], KeysAndBans]) -> Json:
+    def _change(self, plan: Callable[[KeysAndBans], Edit]) -> Json:
         """Describes the group as it is now, or as it last was."""
-        before, after = change_keys_and_bans(self._store, change)
-        listed = Listings(self._store, self._settings, after if name in after.groups else before).describe_groups()
-        return next(entry for entry in listed if entry["name"] == name)
+        edits: list[Edit] = []
+
+        def plan_one(stored: KeysAndBans) -> list[Edit]:
+            edits[:] = [plan(stored)]
+            return edits
+
+        stored = change_keys_and_bans(self._store, self._by, plan_one)
+        changed = [edit.record.group for edit in edits if isinstance(edit.record, ManagedGroup)]
+        return Listings(self._store, self._settings, stored).describe_groups(changed)[0]
 
 
 def no_such_group(name: str) -> ApiError:

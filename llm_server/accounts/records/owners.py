@@ -1,6 +1,5 @@
 """Whose a stored thing is. A key's name cannot say, since another key may have the name later."""
 
-import collections
 import hashlib
 import json
 import math
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
-from llm_server.accounts.records.keys_and_bans import KeysAndBans, ManagedKey, read_keys_and_bans
+from llm_server.accounts.records.keys_and_bans import KeysAndBans, read_keys_and_bans
 from llm_server.accounts.records.redis_keys import PREFIX
 from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Store
@@ -23,7 +22,10 @@ class Owner(NamedTuple):
 
 
 def holder_id(digest: str, member_id: str | None) -> str:
-    """Who holds a key: the member who made it, or else whoever was given it. It is stored, so it must never change."""
+    """Who holds a key: the member who made it, or else whoever was given it. It is stored, so it must never change.
+
+    `digest` is that of the key's first secret.
+    """
     return member_id or opaque_id("key", digest)
 
 
@@ -56,20 +58,16 @@ class NameHolders:
 
 
 def _holders_among(stored: KeysAndBans, settings: Settings) -> dict[str, float]:
-    namesakes: dict[str, list[ManagedKey]] = collections.defaultdict(list)
-    for managed in stored.keys.values():
-        namesakes[managed.name].append(managed)
-
     def since(name: str, holder: str) -> float:
         """When the holder got the name. A second in which it changed hands may have been the other's."""
         made, given_up = [], []
-        for key in namesakes[name]:
-            if holder_id(key.sha256, key.owner) == holder:
+        for key in stored.keys_with("name", name):
+            if holder_id(key.identity, key.owner) == holder:
                 made.append(datetime.fromisoformat(key.created).timestamp())
             elif key.revoked:
                 given_up.append(datetime.fromisoformat(key.revoked).timestamp() + 1)
         return max([min(made, default=0), *given_up])
 
-    holders = [(key.name, holder_id(key.sha256, key.owner)) for key in stored.keys.values() if not key.revoked]
+    holders = [(key.name, holder_id(key.identity, key.owner)) for key in stored.keys.values() if not key.revoked]
     holders += [(key.name, holder_id(digest, None)) for digest, key in settings.keys_by_digest.items()]
     return {opaque_id(f"key:{name}", holder): since(name, holder) for name, holder in in_slices(holders)}

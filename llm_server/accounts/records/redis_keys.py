@@ -14,7 +14,11 @@ BANS = PREFIX + "bans"  # hash: client -> JSON
 GROUPS = PREFIX + "groups"  # hash: name -> JSON
 MEMBERS = PREFIX + "members"  # hash: the id of a person who has signed in -> JSON. Entries are never removed
 DRAINED = PREFIX + "drained"  # set of the backends that the admin has drained
-CHANGES = PREFIX + "changes"  # not a key: the channel on which a change to any of those five is announced
+LINKS = PREFIX + "links"  # hash: the id of a person who is several clients -> JSON
+LOG = PREFIX + "log"  # stream of the latest edits to those tables. An entry's id is its revision
+CHANGES = PREFIX + "changes"  # not a key: the channel on which each change to them is announced
+AUDIT = PREFIX + "audit"  # sorted set: an entry of the audit trail, as JSON -> its id
+AUDITED = PREFIX + "audited:"  # + a day and a group's admin, or a reading of the config. Counts its entries. Expires
 
 DAYS = PREFIX + "days"  # set of the days that have usage
 USAGE = PREFIX + "usage:"  # + period. Hash: JSON [key, model, user, group, backend] -> counts, separated by spaces

@@ -51,7 +51,8 @@ def _source(script: str) -> str:
 class Store:
     def __init__(self, url: str, timeout: float) -> None:
         self.where = without_credentials(url)
-        self.changing = threading.Lock()  # saves this process's own changes from overtaking each other
+        self.copy: Any = None  # this process's KeysAndBans
+        self.changing = threading.Lock()  # held to bring that up to date, or to change it
         self.has_failed_a_write = False  # the last one that was tried
         self._redis = connect(url, timeout)
         self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "migrate")}

@@ -12,7 +12,7 @@ from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.settings import values
-from llm_server.settings.model import Key, KeyLimits
+from llm_server.settings.model import Group, Key, KeyLimits
 
 QUOTAS = MappingProxyType(
     {"tokens_per_day": int, "tokens_per_month": int, "budget_per_day": float, "budget_per_month": float}
@@ -35,7 +35,7 @@ TERMS = MappingProxyType(
     }
 )
 KEY_TERMS = MappingProxyType({**TERMS, "group": str})
-GROUP_TERMS = MappingProxyType({**TERMS, "share_cache": bool})
+GROUP_TERMS = MappingProxyType({**TERMS, "share_cache": bool, "admins": list})
 EACH_USER = MappingProxyType({**QUOTAS, "per_model": dict, "limits": dict})
 NONE = "none"  # how a flag or a cell spells null
 DEFAULT = "default"  # takes one limit back to the per-IP value, since null lifts it
@@ -47,7 +47,10 @@ def changed_terms(terms: Json, changes: Json, known: Mapping[str, type] = KEY_TE
     if "expires" in changed:
         changed["expires"] = periods.read_day(changed["expires"], "expires")
     try:
-        as_key("any", "0" * 64, {name: changed[name] for name in changed if name in KEY_TERMS})
+        if known is GROUP_TERMS:
+            Group.model_validate({**changed, "name": "any"})
+        else:
+            as_key("any", "0" * 64, changed)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = problem["msg"].replace("Value error, ", "must ").replace("Input should", "must")
@@ -59,8 +62,8 @@ def _merged(terms: Json, changes: Json, known: Mapping[str, type], where: str) -
     refuse_unknown(changes, *known)
     changed = dict(terms)
     for name, value in changes.items():
-        is_one_model = name == "models" and isinstance(value, str)
-        changed[name] = [value] if is_one_model else optional(changes, name, known[name], where)
+        is_one_of_a_list = known[name] is list and isinstance(value, str)
+        changed[name] = [value] if is_one_of_a_list else optional(changes, name, known[name], where)
     if changes.get("limits") is not None:
         limits = terms.get("limits", {}) | changes["limits"]
         refuse_unknown(limits, *KeyLimits.model_fields)

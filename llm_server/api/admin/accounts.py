@@ -1,4 +1,4 @@
-"""The admin's routes for keys, groups, people, bans and usage, and the route that shows callers their own use."""
+"""The admin's routes for keys, groups, people, bans, usage and the audit trail, and callers' route to their own use."""
 
 import contextlib
 import re
@@ -7,11 +7,13 @@ from typing import TypeVar
 
 from flask import Blueprint, Response, request
 
-from llm_server.accounts.records import reports
+from llm_server.accounts.records import audit, reports
+from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.bans import Bans
 from llm_server.accounts.records.class_list import ClassList, read_class_list
 from llm_server.accounts.records.groups import Groups
 from llm_server.accounts.records.keyring import Keyring
+from llm_server.accounts.records.links import Links
 from llm_server.accounts.records.listings import Listings
 from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import RecordsUnavailable, Store
@@ -25,6 +27,8 @@ from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.server.context import current_context
+from llm_server.server.guards import actor_of, for_group_admins
+from llm_server.server.paging import number_in_query
 from llm_server.server.responses import forbid_caching, json_response
 from llm_server.settings.model import MEGABYTE, Settings
 from llm_server.telemetry.usage import allowance
@@ -51,12 +55,21 @@ def own_usage() -> Response:
     return json_response(body)
 
 
+@admin.get("/me")
+@for_group_admins
+def show_actor() -> Response:
+    actor = _actor()
+    return json_response({"id": actor.id, "name": actor.name, "groups": actor.groups and sorted(actor.groups)})
+
+
 @admin.get("/keys")
+@for_group_admins
 def list_keys() -> Response:
-    return _listing("keys", _open(Listings).describe_keys())
+    return _listing("keys", _listings().describe_keys(_actor().groups))
 
 
 @admin.post("/keys")
+@for_group_admins
 def add_keys() -> Response:
     body = _body()
     name, names = optional(body, "name", str), optional(body, "names", list)
@@ -71,17 +84,29 @@ def add_keys() -> Response:
 
 
 @admin.patch("/keys/<path:name>")
+@for_group_admins
 def update_key(name: str) -> Response:
     changed = _open(Keyring).update([name], _body(), exact=True)
     return _applied(changed[0] | {"warnings": _warnings(changed)})
 
 
 @admin.delete("/keys/<path:name>")
+@for_group_admins
 def revoke_key(name: str) -> Response:
     return _applied(_open(Keyring).revoke([name], exact=True)[0])
 
 
+@admin.post("/keys/<path:name>/rotate")
+@for_group_admins
+def rotate_key(name: str) -> Response:
+    body = parse_object(current_context().read_body(None, LARGEST_BODY) or b"{}")
+    refuse_unknown(body, "grace", "adopt")
+    grace, adopt = optional(body, "grace", float) or 0, optional(body, "adopt", bool) or False
+    return _applied(_open(Keyring).rotate(name, grace, adopt))
+
+
 @admin.patch("/keys")
+@for_group_admins
 def update_keys() -> Response:
     names, group = _selection()
     changed = _open(Keyring).update(names, _body(), group)
@@ -89,13 +114,16 @@ def update_keys() -> Response:
 
 
 @admin.delete("/keys")
+@for_group_admins
 def revoke_keys() -> Response:
     return _applied({"keys": _open(Keyring).revoke(*_selection())})
 
 
 @admin.get("/groups")
+@for_group_admins
 def list_groups() -> Response:
-    return _listing("groups", _open(Listings).describe_groups())
+    listed, own = _listings().describe_groups(), _actor().groups
+    return _listing("groups", [group for group in listed if own is None or group["name"] in own])
 
 
 @admin.post("/groups")
@@ -118,7 +146,29 @@ def remove_group(name: str) -> Response:
 
 @admin.get("/users")
 def list_users() -> Response:
-    return _listing("users", _open(Listings).describe_users())
+    return _listing("users", _listings().describe_users())
+
+
+@admin.post("/links")
+def link_clients() -> Response:
+    body = _body()
+    refuse_unknown(body, "clients")
+    return _applied(_open(Links).link(required(body, "clients", list)), 201)
+
+
+@admin.delete("/links")
+def unlink_client() -> Response:
+    return _applied(_open(Links).unlink(required(request.args.to_dict(), "client", str)))
+
+
+@admin.get("/audit")
+def show_audit() -> Response:
+    asked = {name: text for name, text in request.args.items() if text}
+    refuse_unknown(asked, "search", "since", "until", "before", "limit")
+    before = number_in_query("before", 0, 1, 2**53) if "before" in asked else None
+    limit = number_in_query("limit", audit.DEFAULT_LIMIT, 1, audit.LARGEST_LIMIT)
+    text, since, until = (asked.get(name, "") for name in ("search", "since", "until"))
+    return json_response(audit.search(_records().store, text, since, until, before, limit))
 
 
 @admin.get("/bans")
@@ -168,8 +218,16 @@ def _records() -> RecordsSync:
     return current_context().gateway.records
 
 
-def _open(part: Callable[[Store, Settings], T]) -> T:
-    return part(_records().store, current_context().settings)
+def _actor() -> Actor:
+    return actor_of(current_context())
+
+
+def _open(part: Callable[[Store, Settings, Actor], T]) -> T:
+    return part(_records().store, current_context().settings, _actor())
+
+
+def _listings() -> Listings:
+    return Listings(_records().store, current_context().settings)
 
 
 def _selection() -> tuple[list[str], str | None]:

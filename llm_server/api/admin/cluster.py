@@ -5,7 +5,8 @@ import re
 
 from flask import Response
 
-from llm_server.accounts.records.keys_and_bans import change_keys_and_bans
+from llm_server.accounts.records import audit
+from llm_server.accounts.records.keys_and_bans import change_keys_and_bans, drain_edits
 from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.api.admin.blueprint import admin_blueprint
 from llm_server.api.admin.overview import add_names, overview
@@ -14,6 +15,7 @@ from llm_server.protocol.fields import optional, parse_object
 from llm_server.queue import cluster
 from llm_server.queue.messages import AdminAction, AdminOrder
 from llm_server.server.context import current_context
+from llm_server.server.guards import actor_of
 from llm_server.server.responses import json_response
 
 LARGEST_ORDER_BYTES = 4096
@@ -34,7 +36,9 @@ def switch_backend(backend_id: str, action: str) -> Response:
     if not cluster.set_drained(gateway.link, backend_id, drained):
         raise _no_such_backend(backend_id)
     with contextlib.suppress(RecordsUnavailable):
-        change_keys_and_bans(gateway.records.store, lambda stored: stored.with_drained([backend_id], drained))
+        by = actor_of(current_context())
+        label = next((each.name for each in cluster.snapshot(gateway.link).backends if each.id == backend_id), "")
+        change_keys_and_bans(gateway.records.store, by, lambda stored: drain_edits(stored, backend_id, drained, label))
         saved = True
         gateway.records.sync()
     return json_response({"id": backend_id, "drained": drained} | ({} if saved else {"saved": False}))
@@ -57,6 +61,9 @@ def order_backend(backend_id: str, action: AdminAction) -> Response:
         raise ApiError(409, 'This backend swaps its models itself. Name one: {"model": NAME}.', "model_required")
     if not backend.up or not cluster.send_order(link, AdminOrder(backend_id, action, model)):
         raise ApiError(409, f"This backend is down: {backend.last_error}", "backend_down")
+    with contextlib.suppress(RecordsUnavailable):  # the order has gone, and the front logs the outage
+        by, details = actor_of(current_context()), {"name": backend.name} | ({"model": model} if model else {})
+        audit.note(current_context().gateway.records.store, by, f"backend.{action}", f"backend:{backend_id}", details)
     return json_response({"id": backend_id, "action": action}, 202)
 
 

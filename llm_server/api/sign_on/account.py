@@ -3,7 +3,8 @@
 from flask import Blueprint, Response, redirect, request
 from werkzeug.wrappers import Response as AnyResponse
 
-from llm_server.accounts.records import members, reports
+from llm_server.accounts.records import group_admins, members, reports
+from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.grants import Role
 from llm_server.accounts.records.keys_and_bans import Member
 from llm_server.accounts.records.listings import Listings
@@ -15,7 +16,7 @@ from llm_server.protocol.fields import parse_object, required
 from llm_server.protocol.jsonio import Json
 from llm_server.server import sessions
 from llm_server.server.context import RequestContext, current_context
-from llm_server.server.guards import guarded_by, public
+from llm_server.server.guards import address_of, guarded_by, public
 from llm_server.server.responses import forbid_caching, json_response
 from llm_server.telemetry.usage import allowance
 
@@ -64,13 +65,14 @@ def me() -> Response:
     context, (member, role) = current_context(), _person()
     records = context.gateway.records
     grants = records.access.grants(context.settings)
-    digests = [key.sha256 for key in members.keys_of(grants.stored, member)]
-    keys = Listings(records.store, context.settings, grants.stored).describe_keys(digests)
+    keys = Listings(records.store, context.settings, grants.stored).describe_managed(
+        members.keys_of(grants.stored, member)
+    )
     return json_response(
         {
             "name": member.name,
             "email": member.email,
-            "admin": role.is_admin,
+            "admin": role.is_admin or bool(group_admins.groups_of_member(grants, member)),
             "group": role.group,
             "lapses_after": role.last_day,
             "max_keys": require_sign_on(context).max_keys,
@@ -87,23 +89,33 @@ def add_key() -> Response:
     body, records = parse_object(context.read_body(None, LARGEST_BODY)), context.gateway.records
     refuse_unknown(body, "label")
     label, most = required(body, "label", str), require_sign_on(context).max_keys
-    name, secret = members.add_own_key(records.store, context.settings, member, label, most)
+    name, secret = members.add_own_key(records.store, context.settings, _actor(), member, label, most)
     records.sync()
     return json_response({"name": name, "label": members.label_of(name), "key": secret}, 201)
+
+
+@api.post("/keys/rotate")
+def rotate_key() -> Response:
+    records, label = current_context().gateway.records, required(request.args.to_dict(), "label", str)
+    name, secret = members.rotate_own_key(records.store, _actor(), _person()[0], label)
+    records.sync()
+    return json_response({"name": name, "label": label, "key": secret})
 
 
 @api.delete("/keys")
 def revoke_key() -> Response:
     records, label = current_context().gateway.records, required(request.args.to_dict(), "label", str)
-    members.revoke_own_key(records.store, _person()[0], label)
+    members.revoke_own_key(records.store, _actor(), _person()[0], label)
     records.sync()
     return json_response({"label": label, "status": "revoked"})
 
 
 @api.post("/sign-out")
+@guarded_by(sessions.refuse_other_sites)
 def sign_out() -> Response:
+    """Ends whatever sign-in the cookie stands for, even a banned person's."""
     context = current_context()
-    members.end_session(context.gateway.records.store, _person()[0].id, sessions.read_cookie(context, sessions.SESSION))
+    members.end_session(context.gateway.records.store, sessions.read_cookie(context, sessions.SESSION))
     response = json_response({"signed_in": False})
     sessions.set_cookie(context, response, sessions.SESSION, "", 0)
     return response
@@ -112,6 +124,11 @@ def sign_out() -> Response:
 def _person() -> tuple[Member, Role]:
     person: tuple[Member, Role] = request.environ[_PERSON]
     return person
+
+
+def _actor() -> Actor:
+    member = _person()[0]
+    return Actor(member.id, member.email or member.name, address_of(current_context()))
 
 
 def _shown(key: Json) -> Json:

@@ -120,7 +120,7 @@ def _let_in(context: RequestContext, sign_on: SignOn, member: Member, page: str)
                 member.groups,
             )
             return _back_with("not_allowed")
-        if member.id in stored.bans:
+        if stored.bans_any([member.id]):
             return _back_with("banned")
         cookie = members.start_session(records.store, member.id, seconds)
     except RecordsUnavailable:

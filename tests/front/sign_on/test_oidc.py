@@ -8,7 +8,8 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from llm_server.accounts.identity import GroupsWithheld, identity_in_claims
-from llm_server.accounts.records.keys_and_bans import change_keys_and_bans
+from llm_server.accounts.records.audit import local_actor
+from llm_server.accounts.records.keys_and_bans import Edit, change_keys_and_bans
 from llm_server.accounts.records.store import Store
 from llm_server.settings.model import SignOn
 from tests.front.sign_on.people import OWN_PAGE, Person, Provider
@@ -136,11 +137,9 @@ def test_keys_lapse_until_their_owner_signs_in_again(stack, provider, signed_in)
     def last_signed_in(days_ago):
         def move(stored):
             member = stored.members[member_id]
-            return stored.with_members(
-                [dataclasses.replace(member, signed_in=day(-days_ago), version=member.version + 1)]
-            )
+            return [Edit("", dataclasses.replace(member, signed_in=day(-days_ago), version=member.version + 1))]
 
-        change_keys_and_bans(Store(stack.redis.url, 5), move)
+        change_keys_and_bans(Store(stack.redis.url, 5), local_actor(), move)
 
     last_signed_in(30)
     assert user_named(stack, "Cy")["status"] == "active"
