@@ -19,6 +19,7 @@ class Costs(NamedTuple):
     read_token: float = 0
     read_pair: float = 0  # for each token that is read, and each before it
     loaded_token: float = 0  # that comes back from the machine's memory
+    written_token: float = 0  # for each reply that it adds to
 
     def faster(self, times: float) -> "Costs":
         return Costs(*(seconds / times for seconds in self))
@@ -29,18 +30,24 @@ class Costs(NamedTuple):
 H100 = Costs(0.004, 5e-8, 1.6e-5, 1.3e-9, 4e-6)
 
 
+class Known(NamedTuple):
+    """The start of a prompt that has been sent before. Where its blocks are cached, so are all these tokens."""
+
+    blocks: int
+    tokens: int
+
+
+NOTHING = Known(0, 0)
+
+
 class Prompt:
     """A request inside the engine."""
 
-    def __init__(self, blocks: Sequence[Hashable], tokens: int, reply_tokens: int) -> None:
+    def __init__(self, blocks: Sequence[Hashable], tokens: int, reply_tokens: int, known: Known = NOTHING) -> None:
         """Equal `blocks` stand for equal text, with all that comes before it."""
-        self.blocks, self.tokens, self.reply_tokens = blocks, tokens, reply_tokens
-        self.cached = self.read = self.written = 0
+        self.blocks, self.tokens, self.reply_tokens, self.known = blocks, tokens, reply_tokens, known
+        self.cached = self.read = self.written = self.own_blocks = 0
         self.first_token: float | None = None
-
-    @property
-    def own_blocks(self) -> int:
-        return max(0, math.ceil((self.tokens + self.reply_tokens) / BLOCK_TOKENS) - len(self.blocks))
 
 
 class Stretch(NamedTuple):
@@ -54,12 +61,19 @@ class Stretch(NamedTuple):
 
 
 class Batcher:
-    def __init__(self, costs: Costs, cache_tokens: int, offloaded_tokens: int = 0) -> None:
-        self.costs = costs
+    def __init__(
+        self,
+        costs: Costs,
+        cache_tokens: int,
+        offloaded_tokens: int = 0,
+        block_tokens: int = BLOCK_TOKENS,
+        tokens_per_step: int = TOKENS_PER_STEP,
+    ) -> None:
+        self.costs, self._block_tokens, self._tokens_per_step = costs, block_tokens, tokens_per_step
         self.waiting: list[Prompt] = []
         self.running: list[Prompt] = []
         self.asked = self.found = 0  # prompt tokens
-        self._blocks, self._offloaded_blocks = cache_tokens // BLOCK_TOKENS, offloaded_tokens // BLOCK_TOKENS
+        self._blocks, self._offloaded_blocks = cache_tokens // block_tokens, offloaded_tokens // block_tokens
         self._users: dict[Hashable, int] = {}  # of the blocks in use
         self._unused: OrderedDict[Hashable, None] = OrderedDict()
         self._offloaded: OrderedDict[Hashable, None] = OrderedDict()
@@ -78,6 +92,8 @@ class Batcher:
 
     def add(self, prompt: Prompt, now: float) -> None:
         """Call `advance` first, as for `remove`."""
+        blocks = math.ceil((prompt.tokens + prompt.reply_tokens) / self._block_tokens)
+        prompt.own_blocks = max(0, blocks - len(prompt.blocks))
         self.waiting.append(prompt)
         self._replan(now)
 
@@ -96,7 +112,8 @@ class Batcher:
         """Runs every step that is over by then. Returns the requests that have ended."""
         ended = []
         while stretch := self._stretch:
-            if not (steps := min(stretch.steps, int((now - stretch.start) / stretch.step_seconds + 1e-6))):
+            passed = stretch.steps if now >= self.next_change else (now - stretch.start) / stretch.step_seconds + 1e-6
+            if not (steps := min(stretch.steps, int(passed))):
                 break
             end = stretch.start + steps * stretch.step_seconds
             for prompt, tokens in stretch.reads.items():
@@ -112,7 +129,7 @@ class Batcher:
         return ended
 
     def _plan(self, start: float) -> Stretch | None:
-        costs, seconds, left, reads, writers = self.costs, 0.0, TOKENS_PER_STEP, {}, []
+        costs, seconds, left, reads, writers = self.costs, 0.0, self._tokens_per_step, {}, []
         for index in range(len(self.running) + len(self.waiting)):
             if index == len(self.running):
                 if left <= 0 or (loaded := self._admit(self.waiting[0])) is None:
@@ -128,7 +145,8 @@ class Batcher:
             return None
         steps = 1 if reads else max(1, min(each.reply_tokens - each.written for each in writers))
         context = sum(each.read + each.written + steps / 2 for each in self.running)
-        return Stretch(start, steps, costs.step + seconds + context * costs.context_token, reads, writers)
+        seconds += costs.step + context * costs.context_token + len(writers) * costs.written_token
+        return Stretch(start, steps, seconds, reads, writers)
 
     def _admit(self, prompt: Prompt) -> int | None:
         """Returns how many tokens it has to load, or None if it does not fit."""
@@ -147,21 +165,23 @@ class Batcher:
         self._own_blocks += prompt.own_blocks
         while self._unused and len(self._users) + self._own_blocks + len(self._unused) > self._blocks:
             self._unused.popitem(last=False)
-        prompt.cached = prompt.read = min(found * BLOCK_TOKENS, max(0, prompt.tokens - 1))
+        cached = max(found * self._block_tokens, prompt.known.tokens if found >= prompt.known.blocks else 0)
+        prompt.cached = prompt.read = min(cached, max(0, prompt.tokens - 1))
         self.asked, self.found = self.asked + prompt.tokens, self.found + prompt.cached
         self.running.append(self.waiting.pop(0))
-        return loaded * BLOCK_TOKENS
+        return loaded * self._block_tokens
 
     def _release(self, prompt: Prompt) -> None:
         """A prompt's end is evicted before its start."""
         self.running.remove(prompt)
         self._own_blocks -= prompt.own_blocks
+        whole = prompt.read // self._block_tokens
         for index, block in reversed(list(enumerate(prompt.blocks))):
             if (users := self._users.pop(block) - 1) > 0:
                 self._users[block] = users
-            elif (index + 1) * BLOCK_TOKENS <= prompt.read:
+            elif index < whole:
                 self._unused[block] = None
-            if self._offloaded_blocks and (index + 1) * BLOCK_TOKENS <= prompt.read:
+            if self._offloaded_blocks and index < whole:
                 self._offloaded[block] = None
                 self._offloaded.move_to_end(block)
         while len(self._offloaded) > self._offloaded_blocks:

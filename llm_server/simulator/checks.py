@@ -22,7 +22,9 @@ def require(holds: object, problem: str) -> None:
         raise Violation(problem)
 
 
-class Checks:
+class Observer:
+    """It sees what happens in a run. This one checks nothing, which is faster."""
+
     def __init__(
         self, clock: Clock, store: Store, engines: Mapping[str, Engine], processes: Mapping[str, Process]
     ) -> None:
@@ -30,6 +32,20 @@ class Checks:
         self._clock, self._store, self._engines, self._processes = clock, store, engines, processes
         self._has_run: set[str] = set()
 
+    def delivered(self, message: Message) -> None:
+        pass
+
+    def commit(self, token: str, actions: list[Action]) -> bool:
+        return self._store.commit(token, actions)
+
+    def engine_changed(self, engine: Engine) -> None:
+        pass
+
+    def stepped(self, scheduler: Scheduler, actions: list[Action]) -> None:
+        pass
+
+
+class Checks(Observer):
     def delivered(self, message: Message) -> None:
         self.seen[type(message).__name__] += 1
         if isinstance(message, Run):

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Callable, Mapping
 from random import Random
-from typing import Protocol
 
-from llm_server.queue.leader import HEARTBEAT_SECONDS
 from llm_server.scheduler import events
 from llm_server.scheduler.core import Scheduler
-from llm_server.scheduler.events import Action, Event, ResidentState
+from llm_server.scheduler.events import Event, ResidentState
+from llm_server.simulator.checks import Observer
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.engine import Engine, Generation
 from llm_server.simulator.front import Life
@@ -16,14 +15,6 @@ from llm_server.simulator.process import Process
 from llm_server.simulator.store import Cancel, ClusterChanged, Elected, Finished, Message, Run, Store
 
 UNLOAD_SECONDS = 0.05
-
-
-class Observer(Protocol):
-    def stepped(self, scheduler: Scheduler, actions: list[Action]) -> None: ...
-
-    def commit(self, token: str, actions: list[Action]) -> bool: ...
-
-    def engine_changed(self, engine: Engine) -> None: ...
 
 
 class Daemon(Process):
@@ -37,10 +28,12 @@ class Daemon(Process):
         lives: Mapping[str, Life],
         observer: Observer,
         new_scheduler: Callable[[], Scheduler],
+        heartbeat: float,
     ) -> None:
         super().__init__(instance, clock, store, chance)
         self.scheduler: Scheduler | None = None
         self._engines, self._lives, self._observer, self._new_scheduler = engines, lives, observer, new_scheduler
+        self._heartbeat = heartbeat
         self._running: dict[str, Generation] = {}
         self._owned: list[str] = []
         self._owned_before: list[str] = []
@@ -52,7 +45,7 @@ class Daemon(Process):
 
     def joined(self) -> None:
         self._obeyed = 0
-        self.every(HEARTBEAT_SECONDS, self._beat)
+        self.every(self._heartbeat, self._beat)
         self.every(self._store.lease / 5, self._claim)
 
     def disconnected(self) -> None:
@@ -124,7 +117,7 @@ class Daemon(Process):
 
         def on_end() -> None:
             if name == self.name:
-                self.later(self._clock.now, self._finish, Finished(run.job, "whole"))
+                self.later(self._clock.now + engine.model.latency, self._finish, Finished(run.job, "whole"))
 
         self._running[run.job] = engine.generate(run.job, life, name, on_end)
         self._observer.engine_changed(engine)

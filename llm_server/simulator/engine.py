@@ -7,7 +7,7 @@ from typing import NamedTuple
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.backends import BackendState, CacheCounts, LoadState
 from llm_server.scheduler.events import Resident, ResidentState
-from llm_server.simulator.batcher import Batcher, Prompt
+from llm_server.simulator.batcher import Prompt
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.front import Life
 from llm_server.simulator.scenario import EngineModel
@@ -35,13 +35,14 @@ class Engine:
         self.state: ResidentState = "stopped" if model.device else "ready"
         self.since = 0.0
         self.open: dict[str, Generation] = {}
-        self.batcher = Batcher(model.costs, model.cache_tokens, model.offloaded_tokens)
+        self.batcher = model.batcher()
         self._clock = clock
         self._wake_at = math.inf
 
     def generate(self, job: str, life: Life, daemon: str, on_end: Callable[[], object]) -> Generation:
         request, now = life.request, self._clock.now
-        prompt = Prompt(request.blocks, request.prompt_tokens + life.generated, request.tokens - life.generated)
+        blocks = request.blocks if self.model.reuses_prefixes else ()
+        prompt = Prompt(blocks, request.prompt_tokens + life.generated, request.tokens - life.generated, request.known)
         self.advance()
         self.batcher.add(prompt, now)
         self.open[job] = Generation(job, life, self, daemon, now, prompt, on_end)

@@ -7,7 +7,6 @@ from random import Random
 from llm_server.scheduler import events
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job, Waits
-from llm_server.simulator.batcher import BLOCK_TOKENS
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.process import Process
 from llm_server.simulator.scenario import Request
@@ -17,6 +16,7 @@ MAX_PAUSES = 8
 MAX_TOKENS = 32_000
 BYTES_PER_TOKEN = 4
 RECENT_BLOCKS = 12
+GEOMETRIC_ENDS = frozenset(int(2 ** (step / 4)) for step in range(48))
 
 
 @dataclass
@@ -42,10 +42,12 @@ class Life:
 
 def _prefixes(request: Request) -> list[tuple[str, int]]:
     """About as many as a real front hashes."""
-    count, opening = len(request.blocks), request.opening_tokens // BLOCK_TOKENS
-    ends = {opening, *range(count - RECENT_BLOCKS, count + 1), *(int(2 ** (step / 4)) for step in range(48))}
+    blocks, count, size = request.blocks, len(request.blocks), request.block_tokens
+    ends = {request.opening_tokens // size, request.known.blocks, *range(count - RECENT_BLOCKS, count + 1)}
     return [
-        (str(request.blocks[end - 1]), end * BLOCK_TOKENS * BYTES_PER_TOKEN) for end in sorted(ends) if 0 < end <= count
+        (str(blocks[end - 1]), end * size * BYTES_PER_TOKEN)
+        for end in sorted(ends | GEOMETRIC_ENDS)
+        if 0 < end <= count
     ]
 
 
@@ -56,9 +58,12 @@ class Front(Process):
 
     def accept(self, life: Life) -> None:
         self.open[life.id] = life
-        self.later(self._clock.now, self._submit, life)
-        if life.request.leaves_after is not None:
-            self._clock.at(self._clock.now + life.request.leaves_after, self._leave, life)
+        request, now = life.request, self._clock.now
+        self.later(now + request.delay, self._submit, life)
+        if request.leaves_after is not None:
+            self._clock.at(now + request.leaves_after, self._leave, life)
+        if request.patience is not None:
+            self._clock.at(now + request.patience, lambda: life.started or self._leave(life))
 
     def joined(self) -> None:
         for life in self.open.values():

@@ -6,9 +6,10 @@ from random import Random
 from typing import Literal, NamedTuple, get_args
 
 from llm_server.protocol.principal import Principal
+from llm_server.queue.leader import HEARTBEAT_SECONDS
 from llm_server.scheduler.backends import Cache
 from llm_server.scheduler.limits import QUEUE, Limit
-from llm_server.simulator.batcher import BLOCK_TOKENS, Costs
+from llm_server.simulator.batcher import BLOCK_TOKENS, NOTHING, TOKENS_PER_STEP, Batcher, Costs, Known
 
 FaultKind = Literal["kill", "freeze", "disconnect", "delay", "repeat", "lose_data", "engine_down"]
 
@@ -25,6 +26,13 @@ class EngineModel(NamedTuple):
     overflow_after: float | None = None
     device: str = ""  # with one, the first daemon starts it on demand
     load_seconds: float = 0
+    block_tokens: int = BLOCK_TOKENS
+    tokens_per_step: int = TOKENS_PER_STEP
+    reuses_prefixes: bool = True
+    latency: float = 0  # that each request takes beside its steps
+
+    def batcher(self) -> Batcher:
+        return Batcher(self.costs, self.cache_tokens, self.offloaded_tokens, self.block_tokens, self.tokens_per_step)
 
 
 class Client(NamedTuple):
@@ -53,6 +61,11 @@ class Request(NamedTuple):
     opening_tokens: int = 0  # of its tools and system messages
     calls_tool: bool = False
     leaves_after: float | None = None
+    block_tokens: int = BLOCK_TOKENS
+    known: Known = NOTHING
+    delay: float = 0  # before it reaches the queue
+    patience: float | None = None  # it leaves if it has had no slot by then
+    until: float = math.inf  # its agent stops work, rather than send it later
 
 
 class Fault(NamedTuple):
@@ -71,7 +84,7 @@ class Scenario(NamedTuple):
     daemons: int = 1
     lease: float = 10
     agents: Sequence[Iterator[Request]] = ()  # each sends a request `at` seconds after its last has ended
-    agents_work_for: float = math.inf
+    heartbeat: float = HEARTBEAT_SECONDS
 
 
 def random_scenario(seed: int) -> Scenario:

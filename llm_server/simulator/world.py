@@ -6,7 +6,7 @@ from random import Random
 from llm_server.scheduler.core import Scheduler
 from llm_server.scheduler.events import Configured
 from llm_server.settings.model import Settings
-from llm_server.simulator.checks import Checks, Violation, require
+from llm_server.simulator.checks import Checks, Observer, Violation, require
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.daemon import Daemon
 from llm_server.simulator.engine import Engine
@@ -19,7 +19,9 @@ NewStore = Callable[[Clock, float, Callable[[str, Message], None]], Store]
 
 
 class World:
-    def __init__(self, scenario: Scenario, settings: Settings, new_store: NewStore = Store) -> None:
+    def __init__(
+        self, scenario: Scenario, settings: Settings, new_store: NewStore = Store, observer: type[Observer] = Checks
+    ) -> None:
         self.scenario = scenario
         self.clock = Clock()
         self.began = self.clock.now
@@ -27,7 +29,7 @@ class World:
         self.engines = {model.name: Engine(model, self.clock) for model in scenario.engines}
         self.lives: dict[str, Life] = {}
         self.processes: dict[str, Process] = {}  # by instance, dead ones too
-        self.checks = Checks(self.clock, self.store, self.engines, self.processes)
+        self.checks = observer(self.clock, self.store, self.engines, self.processes)
         self._config = Configured(settings)
         self._chance = Random(scenario.seed)
         self._unsent = 0
@@ -47,7 +49,7 @@ class World:
             clock.at(self.began + fault.at, self._strike, fault)
         try:
             while clock.now < self.began + longest and self._leftovers():
-                clock.run(until=clock.now + 0.25)
+                clock.run(until=clock.now + scenario.heartbeat)
             require(not (leftovers := self._leftovers()), f"after {longest} s there remain {leftovers}")
         except Exception as error:
             raise Violation(f"seed {scenario.seed}, at {clock.now - self.began:.4f} s: {error!r}") from error
@@ -56,7 +58,7 @@ class World:
     def _leftovers(self) -> object:
         if self._unsent:
             return "requests that have not arrived"
-        if starved := [life for life in self.lives.values() if not life.ending]:
+        if starved := next((life for life in reversed(self.lives.values()) if not life.ending), None):
             return starved
         leader = self.processes.get(self.store.leader.partition(".")[0])
         if not (isinstance(leader, Daemon) and leader.scheduler):
@@ -69,7 +71,7 @@ class World:
         parts = f"{seat}-{len(self.processes)}", self.clock, self.store, self._chance
         engines = {name: each for name, each in self.engines.items() if seat == "daemon0" or not each.model.device}
         process: Process = (
-            Daemon(*parts, engines, self.lives, self.checks, lambda: Scheduler(self._config))
+            Daemon(*parts, engines, self.lives, self.checks, lambda: Scheduler(self._config), self.scenario.heartbeat)
             if seat.startswith("daemon")
             else Front(*parts)
         )
@@ -86,7 +88,7 @@ class World:
 
     def _take_turn(self, agent: Iterator[Request]) -> None:
         request = next(agent, None)
-        if request and self.clock.now + request.at < self.began + self.scenario.agents_work_for:
+        if request and self.clock.now + request.at < self.began + request.until:
             self._send(request, lambda: self._take_turn(agent))
 
     def _arrive(self, request: Request, then: Callable[[], object]) -> None:

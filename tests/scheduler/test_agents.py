@@ -18,7 +18,7 @@ from llm_server.simulator.world import World
 CACHE, SECONDS = 400_000, 600
 
 
-def agent(number, person, tools):
+def agent(number, person, tools, until):
     chance, blocks = random.Random(number), itertools.count(10**6 * (number + 1))
     while True:
         history = [*range(20), *itertools.islice(blocks, chance.choice([150, 200, 350]))]
@@ -26,7 +26,9 @@ def agent(number, person, tools):
             history = [*history, *itertools.islice(blocks, 2)]
             sizes = {"prompt_tokens": len(history) * BLOCK_TOKENS, "tokens": 200, "opening_tokens": 20 * BLOCK_TOKENS}
             gap = chance.expovariate(0.5) / tools
-            yield Request(gap, Client.named(person), blocks=history, calls_tool=True, is_pausable=False, **sizes)
+            yield Request(
+                gap, Client.named(person), blocks=history, calls_tool=True, is_pausable=False, until=until, **sizes
+            )
 
 
 @functools.cache
@@ -34,10 +36,10 @@ def day(stated=CACHE, agents=18, hogged=0, speed=1, tools=1, faults=(), **engine
     """Its times are scaled by the engine's speed."""
     model = EngineModel("a", slots=64, costs=H100.faster(speed), **{"cache_tokens": CACHE} | engine)
     chats = [Request(at / speed, Client.named("chat"), prompt_tokens=500) for at in range(5, SECONDS, 20)]
-    turns = [agent(number, f"person {max(number, hogged - 1)}", tools) for number in range(agents)]
+    turns = [agent(number, f"person {max(number, hogged - 1)}", tools, SECONDS / speed) for number in range(agents)]
     engines = [model._replace(stated_cache=stated and Cache(stated))]
     world = World(
-        Scenario(engines, chats, faults, agents=turns, agents_work_for=SECONDS / speed, daemons=1 + len(faults)),
+        Scenario(engines, chats, faults, agents=turns, daemons=1 + len(faults)),
         Settings(),
     )
     lives = world.run(longest=2 * SECONDS / speed)
