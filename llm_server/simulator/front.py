@@ -63,7 +63,7 @@ class Front(Process):
         if request.leaves_after is not None:
             self._clock.at(now + request.leaves_after, self._leave, life)
         if request.patience is not None:
-            self._clock.at(now + request.patience, lambda: life.started or self._leave(life))
+            self._clock.at(now + request.patience, lambda: None if life.started else self._leave(life))
 
     def joined(self) -> None:
         for life in self.open.values():
