@@ -126,6 +126,7 @@ keys:
   #   each_user: {tokens_per_day: 200000}  # quotas and limits for each of those users, or each member of a group
   #   max_users: 2000                  # users that it may name in a month; further ones count as one
   #   overflow: true                   # false keeps its prompts from hosted backends
+  #   joined: true                     # false keeps them from joined workers. Default: the same as overflow
   #   system: false                    # true lifts limits, and keeps it out of public figures
 # anonymous_models: [llama-3]          # what clients without a key may use. Default: all
 banned: []                             # addresses or CIDRs
@@ -154,7 +155,14 @@ banned: []                             # addresses or CIDRs
 
 # admin_key: ${ADMIN_KEY}              # default: made at first start, in data_dir
 # metrics_key: ${METRICS_KEY}          # opens /metrics and nothing else
-# registration_key: ${REGISTRATION_KEY}  # lets workers join by themselves. They see users' prompts
+# registration_key: ${REGISTRATION_KEY}  # lets FastChat workers register. They see users' prompts
+
+join_tokens: []                        # for `llm-server join`. Their workers see users' prompts
+  # - name: slurm
+  #   token: ${JOIN_TOKEN}             # or token_sha256: its SHA-256
+  #   models: ["qwen-*"]               # what its workers may serve
+  #   max_workers: 64
+  #   chat_template: null              # as a backend's
 
 trusted_proxies: []                    # addresses or CIDRs whose X-Forwarded-For counts
 allowed_hosts: []                      # further Host names for a keyless proxy on loopback

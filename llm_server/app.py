@@ -19,6 +19,7 @@ from llm_server.api.sign_on import account, signing_in
 from llm_server.api.textgen import kobold, llama_cpp, model_info, token_counts, webui, webui_socket
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.reporter import Reporter
+from llm_server.join import routes as join
 from llm_server.pages import markdown
 from llm_server.pages.routes import routes
 from llm_server.runtime.pacing import REQUESTS_PER_SLICE, Pacer
@@ -77,6 +78,7 @@ def create_app(settings: LiveSettings) -> Flask:
         accounts.own,
         accounts.admin,
         cluster.routes,
+        join.routes(gateway),
         batches.routes,
         admin_batches.routes,
         requests.routes,

@@ -111,11 +111,15 @@ class Transport:
         except OSError as error:
             raise BackendBroke("the connection broke during the reply") from error
         finally:
-            if reuse and isinstance(connection, Connection) and connection.is_complete and connection.is_reusable:
-                connection.idle_since = time.monotonic()
-                self._idle.append(connection)
-            else:
-                connection.close()
+            self._end(connection, reuse)
+
+    def _end(self, reply: Reply, reuse: bool) -> None:
+        """Keeps the connection of a whole reply for the next request, or else hangs up."""
+        if reuse and isinstance(reply, Connection) and reply.is_complete and reply.is_reusable:
+            reply.idle_since = time.monotonic()
+            self._idle.append(reply)
+        else:
+            reply.close()
 
     def read(self, path: str, body: Json | None = None, *, method: str = "GET") -> bytes:
         return b"".join(self.stream(path, body, method=method))

@@ -14,6 +14,7 @@ COMMANDS = MappingProxyType(
         "serve": ("serve", "Run everything on this machine."),
         "web": ("roles", "Run a web front alone."),
         "daemon": ("roles", "Run a daemon alone, which calls the backends."),
+        "join": ("join", "Offer this machine's engine to a proxy, by dialling out."),
         "check": ("config", "Check the config file."),
         "init": ("config", "Write a starter config file."),
         "status": ("status", "Show backends, slots, the queue and top clients."),

@@ -64,24 +64,30 @@ def _lines(state: Json) -> Iterator[str]:
         yield from (f"Config     {line}" for line in problem.splitlines())
     yield from (f"Records    {problem}" for problem in state["records_problems"])
     yield from _table(
-        ("BACKEND", "STATE", "SLOTS", "MODELS", "LAST ERROR"),
+        ("BACKEND", "STATE", "SLOTS", "MODELS", "HOLDER", "LAST ERROR"),
         [
-            (b["name"], b["state"], f"{b['busy']}/{b['slots']}", ", ".join(b["models"]) or "-", b["last_error"] or "-")
+            (
+                *(b["name"], b["state"], f"{b['busy']}/{b['slots']}"),
+                *(cell or "-" for cell in (", ".join(b["models"]), b["holder"], b["last_error"])),
+            )
             for b in backends
         ],
     )
     yield from _on_demand([(backend["name"], turn) for backend in backends for turn in backend["on_demand"]])
     yield from _table(
         ("MODEL", "WAITING", "ESTIMATED WAIT"),
-        [
-            (m["name"], m["waiting"], "no backend" if m["estimated_wait"] is None else f"{m['estimated_wait']:g} s")
-            for m in state["models"]
-        ],
+        [(model["name"], model["waiting"], _wait(model)) for model in state["models"]],
     )
     yield from _table(
         ("CLIENT, LAST HOUR", "REQUESTS", "TOKENS"),
         [(c["name"] or c["client"], c["requests"], c["tokens"]) for c in state["top_clients"]],
     )
+
+
+def _wait(model: Json) -> str:
+    if model["estimated_wait"] is None:
+        return "workers away" if model["away"] else "no backend"
+    return f"{model['estimated_wait']:g} s"
 
 
 def _on_demand(turns: Sequence[tuple[str, Json]]) -> Iterator[str]:

@@ -51,6 +51,7 @@ def term_options(command: Command) -> Command:
         number("--max-output-tokens", help="Clamps max_tokens."),
         click.option("--system/--no-system", default=None, help="Lift its limits; keep it out of public figures."),
         click.option("--overflow/--no-overflow", default=None, help="Let its requests go to a hosted backend."),
+        click.option("--joined/--no-joined", default=None, help="Let them go to joined workers. Default: as overflow."),
         click.option("--per-user/--no-per-user", default=None, help="The users of its front end take fair turns."),
         click.option(
             "--each-user",

@@ -1,5 +1,6 @@
 """The cluster as this front last saw it, and the names by which a caller may ask for its models."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,20 +10,47 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import Snapshot
 from llm_server.scheduler.cluster import Cluster, Requirements, spellings
-from llm_server.settings.model import Backend, Settings
+from llm_server.settings.model import Backend, JoinToken, Settings
+
+AWAY_SECONDS = 7 * 86400  # for which a model stays listed once its last joined worker has left
+MOST_AWAY = 64  # for each join token
 
 
 class Catalog(Cluster):
-    def __init__(self, snapshot: Snapshot, configs: Sequence[Backend] = ()) -> None:
+    def __init__(self, snapshot: Snapshot, configs: Sequence[Backend] = (), tokens: Sequence[JoinToken] = ()) -> None:
         super().__init__(snapshot.backends, configs)
         self.waiting = snapshot.waiting
         self.estimates = snapshot.estimates
         self.configured = {model for backend in configs for model in backend.models or ()}
+        self.configured |= {model for token in tokens for model in token.models if not _is_glob(model)}
+        self.has_join_tokens = bool(tokens)
+        self._tokens = tokens
         self._can_serve: dict[Requirements, bool] = {}
 
     @property
     def can_serve(self) -> bool:
         return any(backend.available and backend.contexts for backend in self.backends.values())
+
+    def may_join(self, model: str) -> bool:
+        """Whether a worker could bring the model."""
+        return any(token.allows(model) for token in self._tokens)
+
+    def forgettable(self, now: float, outage: float) -> list[str]:
+        """The workers that have left, but for those that may be right back, and each model's last."""
+        away = [backend for backend in self.backends.values() if backend.is_away and not backend.removed]
+        if not away:
+            return []
+        listed = {model for backend in self.backends.values() if not backend.is_away for model in backend.contexts}
+        tokens, kept, spent = {token.name: token for token in self._tokens}, Counter[str](), []
+        for backend in sorted(away, key=lambda each: -each.down_since):
+            token, seconds = tokens.get(backend.joined), now - backend.down_since
+            is_last = token and any(model not in listed and token.allows(model) for model in backend.contexts)
+            if token and seconds < (AWAY_SECONDS if is_last else outage) and kept[token.name] < MOST_AWAY:
+                kept[token.name] += 1
+                listed.update(backend.contexts)
+            else:
+                spent.append(backend.id)
+        return spent
 
     def can_serve_request(self, requirements: Requirements) -> bool:
         """Every waiting request asks several times a second, so the answers are kept."""
@@ -47,11 +75,13 @@ class Catalog(Cluster):
         backends = self.listing(model)
         is_only_hosted = bool(backends) and all(backend.hosted for backend in backends)
         available = [backend for backend in backends if backend.available]
-        return self.kind_of(model) != "chat", is_only_hosted, all(each.hosted for each in available), not available
+        is_only_joined = bool(backends) and all(backend.joined for backend in backends)
+        is_hosted_now = all(each.hosted for each in available)
+        return self.kind_of(model) != "chat", is_only_hosted, is_only_joined, is_hosted_now, not available
 
     def kind_of(self, model: str) -> ModelKind:
         """A model of which no backend says otherwise is taken to chat."""
-        return next((b.kinds[model] for b in self.listing(model) if model in b.kinds), "chat")
+        return next((b.kinds[model] for b in self.witnesses(model) if model in b.kinds), "chat")
 
     def _alias_for(self, name: str, settings: Settings) -> str | None:
         if name in self.models or name in self.configured:
@@ -123,6 +153,13 @@ class Catalog(Cluster):
         if name and not self.glob_alias_for(name, settings):
             return False
         return not all(self.unheard.values())
+
+
+def open_to(caller: Caller, model: str) -> Requirements:
+    """Any backend of the model to which the caller's prompts may go."""
+    joined = caller.key.joined if caller.key else None
+    may_use_joined = caller.may_overflow if joined is None else joined
+    return Requirements(model, may_use_hosted=caller.may_overflow, may_use_joined=may_use_joined)
 
 
 def _is_glob(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Wires up what all requests in one front process share, and starts and stops it."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import gevent
@@ -22,6 +23,7 @@ from llm_server.gateway.records_sync import RecordsSync
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
+from llm_server.queue import ownership
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.messages import Cancellation
@@ -30,6 +32,7 @@ from llm_server.runtime.loops import start_loop
 from llm_server.runtime.memory import keep_memory_flat
 from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
 from llm_server.settings.live import LiveSettings
+from llm_server.settings.model import JoinToken
 from llm_server.telemetry.outcome import Outcome, log_outcome
 
 SECONDS_BETWEEN_TRIES = 5
@@ -65,6 +68,11 @@ class Gateway:
     def catalog(self) -> Catalog:
         return self.live_catalog.current
 
+    @property
+    def join_tokens(self) -> Sequence[JoinToken] | None:
+        """None while the managed ones are not known."""
+        return self.settings.current.join_tokens
+
     def start(self) -> None:
         keep_memory_flat()
         self.settings.follow()
@@ -81,7 +89,7 @@ class Gateway:
         start_loop("Watching open requests", self.requests.tick, self.requests.seconds_between_ticks)
         start_loop(
             "Reading the cluster",
-            lambda: self.live_catalog.refresh(self.settings.current),
+            self._read_cluster,
             REFRESH_SECONDS,
             wake=self.queue.cluster_changed,
             expected=(QueueUnavailable,),
@@ -101,6 +109,12 @@ class Gateway:
             step()
         if not self.live_catalog.has_read:
             self.live_catalog.wait_for_refresh(SECONDS_TO_FIRST_CATALOG)
+
+    def _read_cluster(self) -> None:
+        settings, tokens = self.settings.current, self.join_tokens
+        self.live_catalog.refresh(settings, settings.join_tokens if tokens is None else tokens)
+        for backend in () if tokens is None else self.catalog.forgettable(time.monotonic(), settings.timeouts.outage):
+            ownership.forget(self.link, backend)
 
     def stop(self) -> None:
         for step in self.on_stop:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import gevent
 
 from llm_server.accounts.caller import Caller
+from llm_server.gateway.catalog import open_to
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prompt_size import read_prompt
 from llm_server.protocol import jsonio
@@ -16,7 +17,6 @@ from llm_server.protocol.request import Kind, check_request
 from llm_server.queue.front_client import FrontClient
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, End, MessageKind, Payload
-from llm_server.scheduler.cluster import Requirements
 from llm_server.settings.model import Settings
 
 COUNT_SECONDS = 12
@@ -43,7 +43,7 @@ def count_tokens(
     counted, prompt = None, read_prompt(request)
     estimate, is_small = prompt.estimated_tokens, sum(map(len, prompt.blocks)) <= MAX_COUNTED_BYTES
     del prompt  # a copy of the text
-    allowed = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=False))  # a count is no reason to leave
+    allowed = catalog.current.fitting(open_to(caller, model)._replace(may_use_hosted=False))  # not worth leaving for
     if is_small and (available := [backend for backend in allowed if backend.serves(model)]):
         least_busy = min(available, key=lambda backend: (backend.overflow is not None, backend.busy / backend.slots))
         counted = _ask_owner(queue, least_busy.id, Payload(kind, jsonio.dumps(request.body)))

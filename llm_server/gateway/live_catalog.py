@@ -1,16 +1,20 @@
 """Keeps a front's catalog up to date, and answers the questions that depend on how it has changed."""
 
 import time
+from collections.abc import Sequence
 from typing import Protocol
 
 from gevent.event import Event
 
 from llm_server.accounts.caller import Caller
-from llm_server.gateway.catalog import Catalog, unknown_model
+from llm_server.gateway.catalog import Catalog, open_to, unknown_model
 from llm_server.gateway.refusals import (
     ENGINE_UNHEARD,
+    KEY_AVOIDS_WORKERS,
     KEY_STAYS_HOME,
+    NO_WORKER,
     OTHER_VECTORS,
+    WORKERS_AWAY,
     load_failed,
     no_backend,
     queue_unavailable,
@@ -19,10 +23,11 @@ from llm_server.protocol.errors import ApiError
 from llm_server.queue.cluster import Snapshot
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.scheduler.cluster import Offer, Requirements
-from llm_server.settings.model import Settings
+from llm_server.settings.model import JoinToken, Settings
 
 REFRESH_SECONDS = 1
 SECONDS_BEFORE_FALLING_BACK = 1
+SECONDS_TO_DIAL_AGAIN = 10
 
 
 class ClusterSource(Protocol):
@@ -44,9 +49,9 @@ class LiveCatalog:
         self._withheld_since: dict[str, float] = {}  # for models whose backends are up, but take no jobs for them
         self._unheard_since: dict[str, float] = {}  # by backend
 
-    def refresh(self, settings: Settings) -> None:
+    def refresh(self, settings: Settings, tokens: Sequence[JoinToken] = ()) -> None:
         """Reads the cluster. Raises QueueUnavailable."""
-        catalog = self.current = Catalog(self._source.snapshot(), settings.cluster)
+        catalog = self.current = Catalog(self._source.snapshot(), settings.cluster, tokens)
         now, self.has_read = time.monotonic(), True
         outage = settings.timeouts.outage
         self._last_offered = {offer: seen for offer, seen in self._last_offered.items() if now - seen < outage}
@@ -78,7 +83,7 @@ class LiveCatalog:
                 raise queue_unavailable(QueueUnavailable())
             if may_substitute and not model and (substitute := self._fallback_for_unlisted(name, caller, settings)):
                 return substitute
-            if not self._expects_more_models(settings):
+            if not (self._expects_more_models(settings) or self._expects_a_worker(name, settings)):
                 if model:
                     raise no_backend(None, settings, ENGINE_UNHEARD)
                 raise self._refusal_of_unlisted(name, caller, settings)
@@ -93,6 +98,8 @@ class LiveCatalog:
         shown = target if catalog.allows(caller, name, target, settings) else ""
         if not catalog.models:
             return no_backend(None, settings)
+        if shown and shown not in catalog.configured and catalog.may_join(shown):
+            return no_backend(shown, settings, NO_WORKER)
         if shown in catalog.configured or (not target and any(catalog.unheard.values())):
             return no_backend(shown, settings)
         return unknown_model(name, catalog.names_for(caller, settings), shown)
@@ -104,7 +111,7 @@ class LiveCatalog:
         return not self.current.unheard
 
     def _fallback_for_unlisted(self, name: str | None, caller: Caller, settings: Settings) -> str | None:
-        wanted = Requirements(self.current.target_of(name, settings), 0, 0, may_use_hosted=caller.may_overflow)
+        wanted = open_to(caller, self.current.target_of(name, settings))
         if wanted.model not in settings.fallbacks or not self.current.allows(caller, name, wanted.model, settings):
             return None
         return self.current.fallback(wanted, caller, settings) if self.has_been_down(wanted, settings) else None
@@ -119,12 +126,22 @@ class LiveCatalog:
 
     def _expects_more_models(self, settings: Settings) -> bool:
         backends = self.current.backends
-        since = [backend.down_since for backend in backends.values() if not backend.contexts and not backend.up]
+        since = [
+            backend.down_since
+            for backend in backends.values()
+            if not (backend.contexts or backend.up or backend.joined)
+        ]
         # A Redis that has just come back may hold no record of a backend, or an old one.
         if since or any(backend.id not in backends for backend in settings.cluster):
             since.append(self._source.joined_at)
         since += self._unheard_since.values()
         return any(time.monotonic() - moment < settings.timeouts.outage for moment in since)
+
+    def _expects_a_worker(self, name: str | None, settings: Settings) -> bool:
+        """After a restart of the proxy, workers need a moment to dial again."""
+        is_early = time.monotonic() - self._source.joined_at < min(settings.timeouts.outage, SECONDS_TO_DIAL_AGAIN)
+        target = self.current.target_of(name, settings)
+        return is_early and (self.current.may_join(target) if target else self.current.has_join_tokens)
 
     def outage_refusal(self, requirements: Requirements, settings: Settings, now: float) -> ApiError | None:
         """Why a request should wait no longer for a backend. It says so if one that is up has been passed over."""
@@ -138,6 +155,11 @@ class LiveCatalog:
         others = [b for b in catalog.listing(model) if b.serves(model) and (b.hosted or b.overflow is not None)]
         if not requirements.may_use_hosted and any(backend.hosted for backend in others):
             return no_backend(model, settings, KEY_STAYS_HOME)
+        joined = [backend for backend in catalog.listing(model) if backend.joined]
+        if not requirements.may_use_joined and any(backend.serves(model) for backend in joined):
+            return no_backend(model, settings, KEY_AVOIDS_WORKERS)
+        if joined and all(backend.is_away for backend in catalog.listing(model)):
+            return no_backend(model, settings, WORKERS_AWAY)
         if others and catalog.awaited(requirements):
             return no_backend(model, settings, ENGINE_UNHEARD)
         if others and catalog.risks_other_vectors(requirements):

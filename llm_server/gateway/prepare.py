@@ -8,6 +8,7 @@ from typing import NamedTuple
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import Spent, limits_of
 from llm_server.accounts.records.owners import opaque_id
+from llm_server.gateway.catalog import open_to
 from llm_server.gateway.continuation import Transcript, is_pausable
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.model_choice import choose_model
@@ -157,7 +158,8 @@ def prepare(
     prompt = read_prompt(request)
     _check_prompt_logprobs(request, prompt)
     tokens_each = prompt.estimated_tokens // request.prompts
-    usable = catalog.current.fitting(Requirements(model, 0, 0, may_use_hosted=caller.may_overflow))
+    allowed = open_to(caller, model)
+    usable = catalog.current.fitting(allowed)
     contexts = [backend.contexts[model] for backend in usable]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
@@ -170,12 +172,10 @@ def prepare(
     if request.max_tokens and (caller.max_output_tokens or quotas):
         chosen = [*chosen, LIMIT_NAME, *(["max_tokens"] if request.max_tokens == caller.max_output_tokens else [])]
     salt = take_cache_salt(request, caller, settings)
-    requirements = Requirements(
-        model,
+    requirements = allowed._replace(
         least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
         wanted_context=tokens_each + (request.max_tokens or 0),
         asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
-        may_use_hosted=caller.may_overflow,
         is_batch=is_batch,
         is_embedding=kind == "embedding",
     )

@@ -9,6 +9,9 @@ from llm_server.scheduler.jobs import Reason
 from llm_server.settings.model import Settings
 
 KEY_STAYS_HOME = "A hosted API has it, but your key's prompts stay on this site (overflow: false)."
+KEY_AVOIDS_WORKERS = "A joined worker has it, but your key's prompts stay off those (joined: false)."
+WORKERS_AWAY = "Its workers are all away. Try again later, or send a batch, which waits for them."
+NO_WORKER = "No worker has joined with it. Check its name against /v1/models, or try again later."
 ENGINE_UNHEARD = (
     "An engine on this site has not been heard from, and may have the model, so nothing answers in its place. "
     "Ask the admin to start it, to list its `models`, or to correct its `runs_on`."

@@ -51,9 +51,9 @@ def epoch(link: Reader) -> str | None:
 
 def cluster_counts(link: Reader) -> ClusterCounts:
     processes, flat = eval_off_link(link, "counts")
-    daemons = sum(name.startswith(b"daemon") for name in processes)
+    fronts, daemons = (sum(name.startswith(role) for name in processes) for role in (b"front", b"daemon"))
     waiting = {redis_keys.unsafe(model): int(count) for model, count in zip(flat[::2], flat[1::2], strict=True)}
-    return ClusterCounts(len(processes) - daemons, daemons, waiting)
+    return ClusterCounts(fronts, daemons, waiting)
 
 
 def places(link: Reader, jobs: Sequence[str]) -> dict[str, Place] | None:

@@ -152,7 +152,8 @@ class Term:
 class Candidate:
     """A daemon's part in all this."""
 
-    def __init__(self, link: Link, config: Callable[[], events.Configured]) -> None:
+    def __init__(self, link: Link, config: Callable[[], events.Configured] | None) -> None:
+        """Without a `config`, it sends heartbeats but does not stand for election."""
         self.leader = b""  # its token, as last heard
         self.beat_now = Event()
         self._link = link
@@ -168,11 +169,11 @@ class Candidate:
 
     def _beat(self) -> None:
         silent_ms = int(SILENT_SECONDS * 1000)
-        self.leader = self._link.call("heartbeat", self._link.process, silent_ms, self._given_up)
+        self.leader = self._link.call("heartbeat", self._link.process, silent_ms, self._given_up, int(not self._config))
 
     def receive(self, kind: MessageKind, subject: bytes, data: bytes) -> None:
         """Takes any message that is `FOR_THE_LEADER`. Does not block."""
-        if kind is MessageKind.ELECTED:
+        if kind is MessageKind.ELECTED and self._config:
             self.step_down()
             self._term = Term(self._link, data.decode(), self._config)
             self._leading = gevent.spawn(self._lead, self._term)

@@ -28,6 +28,7 @@ class MessageKind(bytes, Enum):
     COUNT = b"count"  # Assignment
     ORDER = b"order"  # the scheduler's Order
     ADMIN_ORDER = b"admin_order"  # AdminOrder
+    TAKEN = b"taken"  # the id of a joined backend, whose worker has dialled another front
     ELECTED = b"elected"  # the token
     DEPOSED = b"deposed"
     # To the leader. `leader.py` makes an event of each but the questions
@@ -220,6 +221,7 @@ class BackendFacts(NamedTuple):
     hosted: bool
     slots: int | None = None
     continues: str | None = None  # kinds of request, with spaces between them
+    unreached: bool = False  # it fails its owner's checks, so a daemon whose checks it passes may take it
 
 
 class Listing(NamedTuple):
@@ -248,6 +250,7 @@ class BackendNotes(NamedTuple):
     tokens_per_second: float | None = None
     cache: Cache | None = None
     cache_counts: CacheCounts | None = None
+    holder: str = ""
 
 
 class BackendReport(NamedTuple):

@@ -1,14 +1,15 @@
 """Which daemon serves which backend, the workers that joined by themselves included."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
 from llm_server.queue import wire
 from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendReport
 from llm_server.scheduler.events import Resident
-from llm_server.settings.model import Backend
+from llm_server.settings.model import Backend, JoinToken
 
 LEASES_BEFORE_FORGETTING = 3
 
@@ -16,14 +17,31 @@ MAX_WORKERS = 256
 LONGEST_SILENCE_SECONDS = 135  # three of a stock FastChat worker's beats
 
 
-def claim(link: Link, backends: Iterable[Backend]) -> list[str]:
-    """Takes those of the backends that have no working owner. Returns all that this daemon now owns.
+def claim(link: Link, backends: Iterable[Backend], reached: Container[str]) -> tuple[set[str], set[str]]:
+    """Takes the backends that have no working owner. Returns those it owns, and those that other owners cannot reach.
 
-    One with a `start` stays with a silent owner until its lease ends, since moving it would restart its engine.
+    Of the latter, it takes those that it has `reached`. One with a `start` stays with a silent owner until its lease
+    ends, since moving it would restart its engine.
     """
     forget_ms = int(LEASES_BEFORE_FORGETTING * link.lease_seconds * 1000)
-    wanted = (part for backend in backends for part in (backend.id, int(not backend.start)))
-    return [owned.decode() for owned in link.call("claim", link.process, forget_ms, *wanted)]
+    wanted = (part for each in backends for part in (each.id, 0 if each.start else 2 if each.id in reached else 1))
+    owned, unreached = ({each.decode() for each in ids} for ids in link.call("claim", link.process, forget_ms, *wanted))
+    return owned, unreached
+
+
+def claim_joined(link: Link, worker: Backend, token: JoinToken, instance: str) -> None:
+    """Takes a worker that has dialled this process, or raises ApiError."""
+    answer = link.call("claim_joined", link.process, worker.id, worker.label, token.name, token.max_workers, instance)
+    if answer == b"in_use":
+        raise ApiError(409, f"Another worker has joined as {worker.label}. Give each its own --name.", "name_in_use")
+    if answer == b"full":
+        message = f"This join token already has {token.max_workers} workers (its max_workers)."
+        raise ApiError(429, message, "too_many_workers", retry_after=5)
+
+
+def forget(link: Link, backend: str) -> None:
+    """Removes a joined backend from the cluster, unless its worker is back. Does not block."""
+    link.send("release", "", backend, 1)
 
 
 def report(link: Link, backend: str, what: BackendReport, is_news: bool) -> None:

@@ -17,6 +17,7 @@ from llm_server.scheduler.jobs import Job
 from llm_server.scheduler.limits import Limit
 
 NO_DAEMON = "No daemon is serving this backend."
+WORKER_AWAY = "Its worker has left."
 
 
 def write_job(job: Job, size: int) -> bytes:
@@ -85,7 +86,8 @@ def read_backend(described: bytes, clock_offset: float) -> BackendState:
     """Takes what `describe` in the scripts gives."""
     busy, record, listing, notes = map(jsonio.loads, described.split(b"\n"))
     fields = notes | listing | record
-    fields.pop("unowned_since", None)
+    for name in ("unowned_since", "unreached", "instance"):  # only the scripts read these
+        fields.pop(name, None)
     has_owner = "owner" in record
     return BackendState(
         **fields
@@ -99,7 +101,8 @@ def read_backend(described: bytes, clock_offset: float) -> BackendState:
             "loads": tuple(map(LoadState._make, notes.get("loads", ()))),
             "cache": Cache(*notes["cache"]) if "cache" in notes else None,
             "cache_counts": CacheCounts(*notes["cache_counts"]) if "cache_counts" in notes else None,
-            "last_error": notes.get("last_error") if has_owner else NO_DAEMON,
+            "last_error": notes.get("last_error") if has_owner else WORKER_AWAY if "joined" in record else NO_DAEMON,
+            "holder": notes.get("holder", "") if has_owner else "",
         }
     )
 

@@ -44,6 +44,8 @@ class BackendState:
     name: str = ""  # as configured, else the URL
     engine: str = ""
     owner: str = ""  # the daemon that serves it
+    holder: str = ""  # that daemon's name, or for a joined worker the machine of the front that it has dialled
+    joined: str = ""  # the name of its join token, if it has dialled in
     up: bool = False  # healthy, and a daemon owns it
     checked: bool = False  # by the daemon that now owns it
     silent: bool = False  # that daemon has missed its heartbeats, so it gets no new job
@@ -75,6 +77,10 @@ class BackendState:
     @cached_property
     def available(self) -> bool:
         return self.up and not self.drained
+
+    @property
+    def is_away(self) -> bool:
+        return bool(self.joined) and not self.owner
 
     @cached_property
     def ready_models(self) -> frozenset[str]:

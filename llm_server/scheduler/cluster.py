@@ -20,6 +20,7 @@ class Requirements(NamedTuple):
     may_overflow: bool = True
     is_batch: bool = False
     is_embedding: bool = False
+    may_use_joined: bool = True
 
     def moved_to(self, fallback: str) -> "Requirements":
         return self._replace(model=fallback, asked_model=self.asked_model or self.model)
@@ -36,6 +37,7 @@ class Offer(NamedTuple):
     continues: frozenset[str]
     is_overflow: bool
     is_hosted: bool
+    is_joined: bool
 
     def meets(self, requirements: Requirements) -> bool:
         return (
@@ -44,6 +46,7 @@ class Offer(NamedTuple):
             and (not requirements.continues or requirements.continues in self.continues)
             and (requirements.may_overflow or not self.is_overflow)
             and (requirements.may_use_hosted or not self.is_hosted)
+            and (requirements.may_use_joined or not self.is_joined)
         )
 
 
@@ -54,6 +57,7 @@ class Placement(NamedTuple):
     avoid: str = ""  # a backend
     overflow: float | None = None  # backends with an overflow_after of up to this may take it
     hosted: bool = False  # whether a hosted backend may
+    joined: bool = True  # and a joined one
 
 
 class Cluster:
@@ -64,7 +68,7 @@ class Cluster:
         self._offers: dict[str, dict[str, Offer]] = {}  # model -> backend -> its offer
         for each in self.backends.values():
             for model, context in () if each.removed else each.contexts.items():
-                offer = Offer(model, context, each.continues, each.overflow is not None, each.hosted)
+                offer = Offer(model, context, each.continues, each.overflow is not None, each.hosted, bool(each.joined))
                 self._offers.setdefault(model, {})[each.id] = offer
         self.models = self._offers.keys()
         self._configs = {backend.id: backend for backend in configs}
@@ -76,6 +80,10 @@ class Cluster:
     def listing(self, model: str) -> list[BackendState]:
         """The backends that list a model."""
         return [self.backends[backend] for backend in self._offers.get(model, ())]
+
+    def witnesses(self, model: str) -> list[BackendState]:
+        """The backends whose word counts on what a model is. A joined worker's does only if no other lists it."""
+        return [backend for backend in self.listing(model) if not backend.joined] or self.listing(model)
 
     def fitting(self, requirements: Requirements) -> list[BackendState]:
         """Those that would do, whether or not they are available."""
@@ -132,7 +140,7 @@ class Cluster:
         hosted = any(b.hosted and (b.overflow is None or overflow is not None) for b in available)
         if due := [seconds for seconds in self.overflow_thresholds(requirements) if seconds <= waited]:
             overflow, hosted = max(*due, overflow or 0), any(each.hosted for each in self.fitting(requirements))
-        return Placement(0 if takes_any else enough, avoid, overflow, hosted)
+        return Placement(0 if takes_any else enough, avoid, overflow, hosted, requirements.may_use_joined)
 
     def overflow_thresholds(self, requirements: Requirements) -> list[float]:
         return sorted({backend.overflow for backend in self.fitting(requirements) if backend.overflow is not None})
@@ -177,7 +185,7 @@ def _unheard(configs: dict[str, Backend], states: dict[str, BackendState]) -> di
     for key, state in states.items():
         if state.checked and (state.up or state.contexts):
             engines.pop(key, None)
-        elif key in engines or (key not in configs and state.owner and not state.hosted):
+        elif key in engines or (key not in configs and state.owner and not (state.hosted or state.joined)):
             engines[key] = engines.get(key) or frozenset(state.contexts)
     return engines
 

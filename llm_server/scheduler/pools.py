@@ -102,6 +102,7 @@ class Slots:
             and (not lane.continues or lane.continues in state.continues)
             and (state.overflow is None or (placement.overflow is not None and placement.overflow >= state.overflow))
             and (placement.hosted or not state.hosted)
+            and (placement.joined or not state.joined)
         )
 
     def suits(self, lane: LaneKey) -> bool:

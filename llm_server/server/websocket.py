@@ -1,7 +1,7 @@
 """One websocket on gunicorn's socket. wsproto does the framing; this bounds what a peer can make the front hold."""
 
 import contextlib
-import time
+import math
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from llm_server.settings.model import Timeouts
 MAX_UNREAD_MESSAGES = 8
 SECONDS_TO_SAY_GOODBYE = 1
 _READ_BYTES = 2**16
+_EVENTS_PER_SLICE = 100  # one read may hold ten thousand
 
 
 class Allowance(Protocol):
@@ -40,11 +41,18 @@ class Detached(Response):
 class WebSocket:
     """A greenlet of its own reads and pings, so that a close is seen at once, whatever the view is waiting for."""
 
-    def __init__(self, allowance: Allowance, timeouts: Timeouts) -> None:
-        """Accepts the current request's upgrade, with no compression: a small frame could inflate without bound."""
+    def __init__(
+        self, allowance: Allowance, timeouts: Timeouts, on_message: Callable[[bytes], None] | None = None
+    ) -> None:
+        """Accepts the current request's upgrade, with no compression: a small frame could inflate without bound.
+
+        `on_message` takes each message as it comes, in place of `receive`. It must not block.
+        """
         self.end: ApiError | None = None  # why no more messages will come
         self.on_end: Callable[[ApiError], None] = lambda _: None
         self._socket = request.environ["gunicorn.socket"]
+        self._socket.settimeout(timeouts.client)
+        self._on_message = on_message or self._keep
         self._allowance = allowance
         self._timeouts = timeouts
         self._partial = bytearray()
@@ -62,9 +70,9 @@ class WebSocket:
             self._changed.wait(seconds)
         return self._unread.popleft() if self._unread else None
 
-    def send(self, text: str) -> None:
+    def send(self, data: str | bytes) -> None:
         """A failure sets `end`."""
-        self._send(events.TextMessage(text))
+        self._send(events.TextMessage(data) if isinstance(data, str) else events.BytesMessage(data))
 
     def close(self, code: int | None = None) -> None:
         try:
@@ -95,7 +103,9 @@ class WebSocket:
         try:
             while (data := self._read_or_ping()) and self._protocol.state is not ConnectionState.CLOSED:
                 self._protocol.receive_data(data)
-                for event in self._protocol.events():
+                for count, event in enumerate(self._protocol.events(), 1):
+                    if count % _EVENTS_PER_SLICE == 0:
+                        gevent.sleep(0.001)
                     if isinstance(event, events.CloseConnection):  # the peer's, or wsproto's for a broken frame
                         self._finish(refusals.client_left())
                         self._send(event.response())
@@ -112,8 +122,7 @@ class WebSocket:
 
     def _read_or_ping(self) -> bytes:
         interval, patience = self._timeouts.keep_alive, self._timeouts.client
-        deadline = time.monotonic() + interval + patience
-        while time.monotonic() < deadline:
+        for _ in range(1 + math.ceil(patience / interval)):
             with contextlib.suppress(TimeoutError), gevent.Timeout(interval, TimeoutError):
                 data: bytes = self._socket.recv(_READ_BYTES)
                 return data
@@ -134,9 +143,13 @@ class WebSocket:
             return
         self._partial += data
         if part.message_finished:
-            self._unread.append(bytes(self._partial))
+            whole = bytes(self._partial)
             self._partial.clear()
-            self._changed.set()
+            self._on_message(whole)
+
+    def _keep(self, message: bytes) -> None:
+        self._unread.append(message)
+        self._changed.set()
 
 
 def _read_handshake() -> WSConnection:

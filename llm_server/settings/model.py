@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 from datetime import date
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,7 @@ DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 MEGABYTE = 2**20
 LOWEST_PRIORITY, HIGHEST_PRIORITY = -100, 100
 
+Mode = Literal["openai", "ollama", "fastchat", "vllm-demo", "whisper.cpp"]
 AnyCase = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Positive = Annotated[float, Field(gt=0, le=10**6)]
@@ -40,12 +42,14 @@ SecondsOrZero = Annotated[float, Field(ge=0, le=10**6)]
 Money = Annotated[float, Field(ge=0, le=10**9), AfterValidator(values.money)]
 Folder = Annotated[Path, AfterValidator(values.folder)]
 Name = Annotated[str, AfterValidator(values.name)]
+ShortName = Annotated[str, AfterValidator(values.short_name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(values.one_or_many)]
 ModelNames = Annotated[
     dict[Name, Name], BeforeValidator(values.name_mapping, json_schema_input_type=list[str] | dict[str, str])
 ]
 Command = Annotated[tuple[str, ...], BeforeValidator(command, json_schema_input_type=str | list[str | float])]
 Secret = Annotated[str, AfterValidator(values.secret)]
+Digest = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]
 WebUrl = Annotated[str, AfterValidator(values.web_url)]
 RedisUrl = Annotated[str, AfterValidator(values.redis_url)]
 Networks = Annotated[tuple[Annotated[str, AfterValidator(values.network)], ...], BeforeValidator(values.one_or_many)]
@@ -74,7 +78,7 @@ class Backend(Section):
     """Requests that it may have open at once. Default: what it reports, or found from its load, else a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Slots kept for clients that have nothing running, or a priority above 0."""
-    mode: Annotated[Literal["openai", "ollama", "fastchat", "vllm-demo", "whisper.cpp"], AnyCase] | None = None
+    mode: Annotated[Mode, AnyCase] | None = None
     """Its protocol. Default: recognised by asking it."""
     api_key: Secret | None = Field(default=None, repr=False)
     """Sent to it as a Bearer token."""
@@ -108,6 +112,7 @@ class Backend(Section):
     """For an engine that swaps models itself. Default: what it reports, else no limit."""
 
     _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
+    _shares_a_url: bool = PrivateAttr(default=False)  # with an entry on another machine
 
     def kind_of(self, model: str) -> ModelKind | None:
         if isinstance(self.kind, dict):
@@ -127,7 +132,13 @@ class Backend(Section):
 
     @property
     def label(self) -> str:
-        return self.name or self.public_url
+        return self.name or (f"{self.public_url} on {self.runs_on}" if self._shares_a_url else self.public_url)
+
+    @property
+    def location(self) -> str:
+        """Its URL, and for a loopback one the machine, since that is another engine on each."""
+        is_per_machine = self.runs_on and values.is_loopback(self.public_url)
+        return f"{self.public_url} on {str(self.runs_on).lower()}" if is_per_machine else self.public_url
 
     @property
     def address(self) -> str:
@@ -142,8 +153,12 @@ class Backend(Section):
     @cached_property
     def id(self) -> str:
         """It follows the URL, so that naming a backend while it runs does not give its slots out twice."""
-        identity = f"{self.public_url} {self.name}" if self._repeats_a_url else self.public_url
-        return hashlib.sha256(identity.encode()).hexdigest()[:10]
+        return _backend_id(f"{self.location} {self.name}" if self._repeats_a_url else self.location)
+
+    @property
+    def ids_in_0_2_0(self) -> set[str]:
+        """Under which that release may have stored it as drained."""
+        return {_backend_id(self.public_url), _backend_id(f"{self.public_url} {self.name}")}
 
     @model_validator(mode="after")
     def _can_be_started(self) -> Self:
@@ -158,6 +173,10 @@ class Backend(Section):
         if self.concurrent_gens and self.reserved_slots > self.concurrent_gens:
             raise ValueError("reserved_slots cannot be more than concurrent_gens")
         return self
+
+
+def _backend_id(identity: str) -> str:
+    return hashlib.sha256(identity.encode()).hexdigest()[:10]
 
 
 class Alias(Section):
@@ -258,6 +277,8 @@ class Terms(Allowance):
     """The users of the front end that holds this key take fair turns, and each has their own usage."""
     overflow: bool = True
     """false keeps its prompts from every hosted backend."""
+    joined: bool | None = None
+    """false keeps its prompts from every joined worker. Default: the same as `overflow`."""
     each_user: EachUser = EachUser()
     """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
     max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000
@@ -278,7 +299,7 @@ class Group(Terms):
 class Key(Terms):
     key: Secret | None = Field(default=None, repr=False)
     """The key as text. Give this or key_sha256."""
-    key_sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")] | None = Field(default=None, repr=False)
+    key_sha256: Digest | None = Field(default=None, repr=False)
     """The SHA-256 of the key, in hex."""
     group: Name | None = None
     """A group from `groups`, or a managed one."""
@@ -296,6 +317,35 @@ class Key(Terms):
 
 def key_digest(key: str) -> str:
     return hashlib.sha256(key.encode("utf-8", "replace")).hexdigest()
+
+
+class JoinToken(Section):
+    """Lets engines join with `llm-server join`. Whoever holds it sees the prompts that are sent to its workers."""
+
+    name: ShortName
+    token: Secret | None = Field(default=None, repr=False)
+    """The token as text. Give this or token_sha256."""
+    token_sha256: Digest | None = Field(default=None, repr=False)
+    models: Annotated[Names, Field(min_length=1, max_length=64)]
+    """The models that its workers may serve; globs work."""
+    max_workers: Annotated[int, Field(ge=1, le=1000)] = 64
+    """Joined at once."""
+    chat_template: str | None = None
+    """As a backend's, for its workers of modes vllm-demo and fastchat."""
+
+    @property
+    def digest(self) -> str:
+        return self.token_sha256.lower() if self.token_sha256 else key_digest(self.token or "")
+
+    def allows(self, model: str) -> bool:
+        spellings = (model, model.removesuffix(":latest"))
+        return any(name == glob or fnmatchcase(name, glob) for name in spellings for glob in self.models)
+
+    @model_validator(mode="after")
+    def _one_form_of_token(self) -> Self:
+        if (self.token is None) == (self.token_sha256 is None):
+            raise ValueError("give exactly one of token and token_sha256")
+        return self
 
 
 class Oidc(Section):
@@ -467,6 +517,7 @@ class Settings(Section):
     """Opens /metrics and nothing else."""
     registration_key: Secret | None = Field(default=None, repr=False)
     """Lets FastChat-style workers join. They see users' prompts."""
+    join_tokens: tuple[JoinToken, ...] = ()
     trusted_proxies: Networks = ()
     """Addresses or CIDRs whose X-Forwarded-For counts."""
     sign_on: SignOn | None = None
@@ -484,15 +535,18 @@ class Settings(Section):
     @field_validator("cluster")
     @classmethod
     def _distinct_backends(cls, cluster: tuple[Backend, ...]) -> tuple[Backend, ...]:
-        engines = [f"{backend.backend_url} {backend.api_key} {backend.start}" for backend in cluster]
+        for backend in cluster:
+            same_url = (other for other in cluster if other.public_url == backend.public_url)
+            backend._shares_a_url = bool(backend.runs_on) and len({other.location for other in same_url}) > 1
+        engines = [f"{each.backend_url} {each.location} {each.api_key} {each.start}" for each in cluster]
         if (repeat := _first_repeat(engines)) is not None:
             raise ValueError(f"{cluster[repeat].public_url} is listed twice with the same key; keep one entry")
         if (repeat := _first_repeat([backend.label for backend in cluster])) is not None:
             raise ValueError(f"{cluster[repeat].label} is listed twice; give each entry a `name` of its own")
         seen = set()
         for backend in cluster:
-            backend._repeats_a_url = backend.public_url in seen
-            seen.add(backend.public_url)
+            backend._repeats_a_url = backend.location in seen
+            seen.add(backend.location)
         return cluster
 
     @field_validator("groups")
@@ -518,6 +572,17 @@ class Settings(Section):
             raise ValueError(f"{keys[repeat].name!r} has the same key as an earlier entry; give it its own")
         return keys
 
+    @field_validator("join_tokens")
+    @classmethod
+    def _distinct_tokens(cls, tokens: tuple[JoinToken, ...], info: ValidationInfo) -> tuple[JoinToken, ...]:
+        if (repeat := _first_repeat([token.name for token in tokens])) is not None:
+            raise ValueError(f"two join tokens are named {tokens[repeat].name!r}; rename one")
+        own_keys = (info.data.get(name) for name in ("admin_key", "metrics_key", "registration_key"))
+        taken = {*(key.digest for key in info.data.get("keys", ())), *map(key_digest, filter(None, own_keys))}
+        if (repeat := _first_repeat([*taken, *(token.digest for token in tokens)])) is not None:
+            raise ValueError(f"{tokens[repeat - len(taken)].name!r} is also a key or another token; give it its own")
+        return tokens
+
     @property
     def queue_url(self) -> str:
         return self.redis_url or DEFAULT_REDIS_URL
@@ -525,7 +590,8 @@ class Settings(Section):
     @property
     def service_keys(self) -> dict[str, str | None]:
         """The keys that are no user's, by their setting's name."""
-        return {"admin_key": self.admin_key, "metrics_key": self.metrics_key, "registration_key": self.registration_key}
+        own = {"admin_key": self.admin_key, "metrics_key": self.metrics_key, "registration_key": self.registration_key}
+        return own | {f"the join token {each.name!r}": each.token for each in self.join_tokens}
 
     @cached_property
     def keys_by_digest(self) -> dict[str, Key]:
@@ -541,11 +607,7 @@ class Settings(Section):
 
     @cached_property
     def listens_on_loopback(self) -> bool:
-        host = self.listen.rpartition(":")[0].strip("[]")
-        try:
-            return ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            return host == "localhost"
+        return values.is_loopback(f"//{self.listen}")
 
 
 def _first_repeat(items: list[str]) -> int | None:

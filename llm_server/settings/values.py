@@ -57,6 +57,20 @@ def is_local(host: str) -> bool:
         return "." not in name or name.endswith(_LOCAL_SUFFIXES)
 
 
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def short_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", text, re.ASCII):
+        raise ValueError("write up to 64 letters, digits, dots, dashes and underscores")
+    return text
+
+
 def refuse_placeholder(secret: str, what: str = "this") -> None:
     if _PLACEHOLDER.fullmatch(secret):
         raise ValueError(f"{what} is a placeholder that nothing has filled in, which anyone could guess. {ADVICE}")

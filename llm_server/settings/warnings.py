@@ -23,7 +23,7 @@ def warnings_about_settings(settings: Settings, live_models: Collection[str] = (
     found = list(_own_address(settings))
     if not settings.prices:
         found += [ConfigWarning(place, NO_PRICES) for place, terms in _allowances(settings) if _has_budget(terms)][:1]
-    if not settings.registration_key and (models := known_models(settings, live_models)):
+    if not (settings.registration_key or settings.join_tokens) and (models := known_models(settings, live_models)):
         found += _unknown_names(settings, models)
     return found[:MOST_WARNINGS]
 

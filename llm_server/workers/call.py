@@ -9,7 +9,7 @@ from llm_server.backends.base import Adapter
 from llm_server.backends.reading import dig
 from llm_server.backends.running_usage import CONTINUOUS_USAGE
 from llm_server.backends.transport import BackendBroke
-from llm_server.protocol import sse
+from llm_server.protocol import jsonio, sse
 from llm_server.protocol.assemble import Assembler
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError, MalformedOutput
@@ -28,12 +28,14 @@ from llm_server.workers.whole_replies import PartRelay
 
 TOKENS_PER_CHARGE = 16
 SECONDS_TO_CLOSE_AFTER_END = 0.25
+MOST_TEMPLATE_TOKENS = 4096
 
 
 class BackendCall:
     def __init__(self, backend: ServedBackend, channel: ReplyChannel, timeouts: Timeouts) -> None:
         self.payload = Payload("chat", b"")  # until the real one has been read
         self.body: Json = {}
+        self.request_bytes = self._reply_bytes = 0
         self.relay: Relay | None = None
         self.parts: PartRelay | None = None
         self.awaits_whole_reply = False
@@ -69,7 +71,16 @@ class BackendCall:
                 if not may_amend or (body := amended(error, payload, self.body, adapter, context)) is None:
                     raise error from None
                 self.body, amendments = body, amendments + 1
-        return reply, usage
+        if (credible := self._credible(usage)) != usage and isinstance(reply, dict):
+            reply["usage"] = credible.openai_form()
+        return reply, credible
+
+    def _credible(self, usage: Usage) -> Usage:
+        """People's quotas and budgets pay for these counts, so a joined worker's must fit what has passed."""
+        if self._backend.is_trusted or (self.parts and usage.estimated):
+            return usage
+        events = self.relay.tokens if self.relay else None
+        return within_reason(usage, self.payload, self.request_bytes, self._reply_bytes, events)
 
     def _hides_cache(self, adapter: Adapter) -> bool:
         return bool(self.payload.cache_salt) and not adapter.salts_cache
@@ -98,7 +109,7 @@ class BackendCall:
             assembler.add(self._stream(adapter, body, assembler).usage_chunk or {})
             reply = assembler.reply()
             reply.setdefault("usage", self.usage_so_far().openai_form())
-            return reply, self.usage_so_far()
+            return reply, self._reported_or_estimated()
         else:
             reply = self._whole_reply(adapter, kind, body)
         return reply, Usage.reported_in(reply) or self.usage_so_far()
@@ -116,6 +127,7 @@ class BackendCall:
         self.awaits_whole_reply = True
         reply = adapter.reply(kind, body)
         self._backend.last_output = time.monotonic()
+        self._reply_bytes = 0 if self._backend.is_trusted else len(jsonio.dumps(reply))
         self._calls_tool = any(dig(choice, "message", "tool_calls") for choice in read_choices(reply))
         self._backend.count_cache_hits(usage := Usage.reported_in(reply))
         if usage and usage.generated <= SHORT_REPLY_TOKENS:  # nearly all of its time went on the prompt
@@ -138,6 +150,7 @@ class BackendCall:
             try:
                 for received in stream:
                     backend.last_output = now = time.monotonic()
+                    self._reply_bytes += len(received)
                     events = relay.feed(received)
                     if relay.events > 1:  # the first may be a role chunk that is sent before the prompt is read
                         self._deadline, self._overdue = now + silence, "between_tokens"
@@ -181,7 +194,7 @@ class BackendCall:
 
     def send_partial_usage(self) -> None:
         if self.relay and (counted := self.relay.counted()):
-            self._channel.send(MessageKind.PARTIAL_USAGE, End(counted, b"").encode())
+            self._channel.send(MessageKind.PARTIAL_USAGE, End(self._credible(counted), b"").encode())
 
     def send_held(self) -> bool:
         if is_sent := bool(self._held) and self.can_be_continued():
@@ -190,6 +203,9 @@ class BackendCall:
         return is_sent
 
     def usage_so_far(self) -> Usage:
+        return self._credible(self._reported_or_estimated()) if self.relay else self._reported_or_estimated()
+
+    def _reported_or_estimated(self) -> Usage:
         if self.parts:
             return self.parts.usage_so_far()
         if reported := Usage.reported_in(self.relay.usage_chunk if self.relay else None):
@@ -224,3 +240,16 @@ class BackendCall:
             return True
         has_own_prefill = self.body.get("continue_final_message") and not self.payload.resumes_reasoning
         return not has_own_prefill and bool(self._backend.reasoning and self._backend.reasoning.can_resume(self.body))
+
+
+def within_reason(usage: Usage, payload: Payload, request_bytes: int, reply_bytes: int, events: int | None) -> Usage:
+    """Puts the proxy's estimate in the place of a count that cannot be true. A token of text has at least one byte."""
+    estimate, sequences = payload.prompt_tokens, payload.sequences
+    most_prompt = (request_bytes + estimate + MOST_TEMPLATE_TOKENS) * sequences
+    prompt = usage.prompt if estimate // 16 <= usage.prompt <= most_prompt else estimate
+    most = min(reply_bytes, payload.max_tokens * sequences if payload.max_tokens else reply_bytes)
+    least, likely = (0, reply_bytes // 4) if events is None else (events // 2, events)
+    generated = usage.generated if least <= usage.generated <= most else min(likely, most)
+    if (prompt, generated) == usage[:2]:
+        return usage
+    return Usage(prompt, generated, min(usage.cached, prompt), True, min(usage.reasoning, generated))

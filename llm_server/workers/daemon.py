@@ -1,6 +1,5 @@
-"""Claims backends, runs their jobs, and drains on request."""
+"""Claims the configured backends that it can reach, stands for leader, and drains on request."""
 
-import contextlib
 import logging
 import secrets
 import time
@@ -11,26 +10,17 @@ from gevent.event import Event
 
 from llm_server.backends.ticks import TickedReads
 from llm_server.protocol import jsonio
-from llm_server.protocol.errors import ApiError
-from llm_server.protocol.usage import Usage
 from llm_server.queue import ownership
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.leader import FOR_THE_LEADER, Candidate
-from llm_server.queue.link import Link
-from llm_server.queue.messages import AdminOrder, Assignment, End, Failure, MessageKind, Payload
-from llm_server.queue.outbox import Call
+from llm_server.queue.messages import AdminOrder, MessageKind
 from llm_server.queue.ownership import Registry
-from llm_server.queue.replies import ReplyBatcher, ReplyChannel, report_lost
 from llm_server.runtime.loops import start_loop
 from llm_server.runtime.memory import keep_memory_flat
-from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
-from llm_server.scheduler.events import Configured, Ended, Order
+from llm_server.scheduler.events import Configured, Order
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import Backend
-from llm_server.workers.faults import BACKEND_FAULTS
-from llm_server.workers.job import Cancelled, JobRunner
-from llm_server.workers.pausing import Pauser
+from llm_server.workers.dispatcher import Dispatcher
 from llm_server.workers.served_backend import ServedBackend
 
 if TYPE_CHECKING:
@@ -38,28 +28,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-WATCH_SECONDS = 0.5
-COUNT_SECONDS = 10
-COUNTS_PER_BACKEND = 8  # at once, and no more than its slots
 
-
-class Daemon:
+class Daemon(Dispatcher):
     def __init__(self, settings: LiveSettings, instance_id: str | None = None, name: str | None = None) -> None:
         """A daemon that is given a dead one's `instance_id` takes over without waiting for that one's lease to end."""
-        self._settings = settings
-        current = settings.current
-        self._link = Link(current.queue_url, current.timeouts.lease)
+        super().__init__(settings, self._config_for_scheduler)
         self._instance_id = f"daemon-{instance_id or secrets.token_hex(4)}"
-        self._batcher = ReplyBatcher(self._link)
         self._registry = Registry(self._link)
-        self._backends: dict[str, ServedBackend] = {}
-        self._runners: dict[bytes, JobRunner] = {}
-        self._configured = Configured(current)
-        self._candidate = Candidate(self._link, self._config_for_scheduler)
-        self._pauser = Pauser(self._link, self._runners, lambda: self._candidate.leader)
-        self._pacer = Pacer(BYTES_PER_SLICE)
+        self._configured = Configured(settings.current)
         self._ticks = TickedReads()
-        self._counts = Limiter()
         self._changed = Event()
         self._stopping = Event()
         self._owned_before_rejoining: set[str] | None = None
@@ -71,11 +48,8 @@ class Daemon:
     def run(self) -> None:
         keep_memory_flat()
         self._settings.on_change = self._changed.set
-        self._link.start(self, self._instance_id)
+        self._begin(self._instance_id)
         self._settings.follow()
-        start_loop("Watching running jobs", self._watch, WATCH_SECONDS)
-        self._candidate.start()
-        self._pauser.start()
         seconds = self._link.interval / 2
         claimer = start_loop(
             "Claiming backends", self._claim, seconds, wake=self._changed, expected=(QueueUnavailable,)
@@ -88,8 +62,8 @@ class Daemon:
         self._stopping.set()
 
     def _drain(self) -> None:
-        for backend_id in self._backends:
-            self._release(backend_id, has_left=False)
+        for backend in self._backends.values():
+            self._release(backend, has_left=False)
         if self._on_demand:
             self._on_demand.drain()
         deadline = time.monotonic() + self._settings.current.timeouts.drain
@@ -120,83 +94,26 @@ class Daemon:
         if self._owned_before_rejoining is not None:
             self._cautious_until = time.monotonic() + self._link.lease_seconds
         self._changed.set()
-        self._candidate.beat_now.set()
+        super().joined()
 
     def disconnected(self) -> None:
-        self._candidate.step_down()
         owned = {backend_id for backend_id, backend in self._backends.items() if backend.is_owned}
         if owned or time.monotonic() >= self._cautious_until:
             self._owned_before_rejoining = owned
-        for backend in self._backends.values():
-            backend.disown()
-        self._hang_up(Cancelled)  # the sweep tells their fronts; QueueUnavailable could pass for a failed write
+        super().disconnected()
 
-    def _hang_up(self, reason: type[Exception]) -> None:
-        for runner in self._runners.values():
-            runner.interrupt(reason())
-        for backend in self._backends.values():
-            backend.abandon_trial()
-
-    def gather(self) -> list[Call]:
-        return self._batcher.gather()
-
-    def receive(self, kind: MessageKind, job: bytes, sequence: int, data: bytes) -> None:
-        if kind is MessageKind.RUN:
-            self._start(job, Assignment.decode(data))
-        elif kind in FOR_THE_LEADER:
-            self._candidate.receive(kind, job, data)
-        elif kind is MessageKind.CANCEL and job in self._runners:
-            self._runners[job].interrupt(Cancelled())
-        elif kind is MessageKind.PAUSE:
-            self._pauser.ask(job, is_for_unload=data == b"1")
-        elif kind is MessageKind.COUNT:
-            gevent.spawn(self._count_tokens, job, Assignment.decode(data))
-        elif kind is MessageKind.ORDER and self._on_demand:
+    def _receive_other(self, kind: MessageKind, data: bytes) -> None:
+        if kind is MessageKind.ORDER and self._on_demand:
             self._on_demand.obey_scheduler(Order(*jsonio.loads(data)))
         elif kind is MessageKind.ADMIN_ORDER and self._on_demand:
             self._on_demand.obey_admin(AdminOrder.decode(data))
-        elif kind is MessageKind.RECONCILE:
-            for missing in set(data.split()) - self._runners.keys():
-                report_lost(self._link, missing)
         elif kind is MessageKind.CLUSTER:
             self._changed.set()
             self._candidate.beat_now.set()  # the leader may have left
 
-    def _start(self, job: bytes, assignment: Assignment) -> None:
-        channel = ReplyChannel(self._batcher, assignment.front, job)
-        if (backend := self._backends.get(assignment.backend)) is None:
-            moved = Failure(ApiError(503, "The backend was removed while the request was on its way."), "moved")
-            channel.finish(Ended("", Usage()), (MessageKind.ERROR, moved.encode()))
-            return
-        self._runners[job] = JobRunner(job, backend, channel, self._settings.current.timeouts)
-        gevent.spawn_raw(self._run, job, assignment.payload)
-
-    def _run(self, job: bytes, payload: bytes) -> None:
-        try:
-            self._runners[job].run(self._link, payload, self._pacer)
-        finally:
-            runner = self._runners.pop(job)
-            if self._on_demand:
-                self._on_demand.had_job(runner.backend)
-
-    def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
-        backend, counted = self._backends.get(assignment.backend), None
-        with contextlib.suppress(*BACKEND_FAULTS, QueueUnavailable), gevent.Timeout(COUNT_SECONDS, TimeoutError):
-            data = assignment.payload or self._link.take_blob(call_id.decode())
-            if backend and backend.adapter:
-                with self._counts.place(assignment.backend, min(backend.facts.slots or 1, COUNTS_PER_BACKEND)):
-                    self._pacer.wait_for_slice(len(data))
-                    payload = Payload.decode(data)
-                    body = jsonio.loads(payload.body)
-                    if not backend.awaits_load(body["model"]):
-                        counted = backend.adapter.count_tokens(payload.kind, body)
-        end = End(Usage(), jsonio.dumps(counted))
-        ReplyChannel(self._batcher, assignment.front, call_id).send(MessageKind.END, end.encode())
-
-    def _watch(self) -> None:
-        now = time.monotonic()
-        for runner in self._runners.values():
-            runner.watch(now)
+    def _had_job(self, backend: ServedBackend) -> None:
+        if self._on_demand:
+            self._on_demand.had_job(backend)
 
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
@@ -211,32 +128,29 @@ class Daemon:
     def _claim(self) -> None:
         wanted = self._wanted()
         for backend_id in self._backends.keys() - wanted.keys():
-            self._release(backend_id, has_left=True)
-            del self._backends[backend_id]
+            self._release(self._backends.pop(backend_id), has_left=True)
         for backend_id, config in wanted.items():
             if backend_id not in self._backends:
-                self._backends[backend_id] = ServedBackend(config, self._link, self._ticks)
+                self._backends[backend_id] = ServedBackend(config, self._link, self._ticks, self._name.text)
             elif self._backends[backend_id].config != config:
                 self._backends[backend_id].reconfigure(config)
         claimable = set(wanted)
         if time.monotonic() < self._cautious_until:
             claimable &= self._owned_before_rejoining or set()
         process = self._link.process
-        owned = ownership.claim(self._link, (wanted[backend_id] for backend_id in sorted(claimable)))
+        reached = {backend_id for backend_id in claimable if self._backends[backend_id].has_answered_a_try}
+        owned, unreached = ownership.claim(self._link, (wanted[each] for each in sorted(claimable)), reached)
         if not self._link.has_lease or process != self._link.process:
             return
         for backend_id, backend in self._backends.items():
             if backend_id in owned and not backend.is_owned:
                 backend.own()
-            elif backend_id not in owned and backend.is_owned:  # it was taken while this daemon was silent
+            elif backend_id not in owned and backend.is_owned:  # it was silent, or could not reach it
                 backend.disown()
+            backend.keep_trying(backend_id in unreached, self._changed.set)
         if self._on_demand is None and any(backend.is_on_demand for backend in self._backends.values()):
             from llm_server.workers.on_demand.controller import OnDemand
 
             self._on_demand = OnDemand(self._settings, self._link)
         if self._on_demand:
             self._on_demand.follow(self._backends)
-
-    def _release(self, backend_id: str, has_left: bool) -> None:
-        self._backends[backend_id].disown()
-        ownership.release(self._link, backend_id, has_left)

@@ -58,6 +58,10 @@ class Health:
         now = time.monotonic()
         return {model for model, trouble in self._troubles.items() if now < trouble.suspended_until}
 
+    @property
+    def is_recovering(self) -> bool:
+        return not self.is_up and self._streak > 0
+
     def note_error(self, reason: str) -> None:
         self.last_error, self.last_error_at = reason, time.time()
 
@@ -97,7 +101,12 @@ class Health:
 
 class Checker:
     def __init__(
-        self, config: Backend, link: Link, last_output: Callable[[], float], connect: Callable[[], Transport]
+        self,
+        config: Backend,
+        link: Link,
+        last_output: Callable[[], float],
+        connect: Callable[[], Transport],
+        accept: Callable[[Description], Description],
     ) -> None:
         """`last_output` gives the time at which the engine last sent anything for a job."""
         self.config = config
@@ -110,6 +119,7 @@ class Checker:
         self._interval = link.interval
         self._last_output = last_output
         self._connect = connect
+        self._accept = accept
         self._has_timed_out = False
         self._urgent_check: gevent.Greenlet[..., Any] | None = None
 
@@ -120,13 +130,14 @@ class Checker:
     def forget(self) -> None:
         self.health, self.is_recognised, self._has_timed_out = Health(self._interval), False, False
 
-    def check(self, is_urgent: bool = False) -> None:
+    def check(self, is_urgent: bool = False) -> bool:
+        """Returns whether it answered as it should."""
         began, self._has_timed_out = time.monotonic(), False
         try:
             with gevent.Timeout(CHECK_TIMEOUT_SECONDS, TimeoutError("no answer to a health check")):
                 known = self.adapter if self.is_recognised else None
                 adapter = known or adapter_for(self.config, self._connect())
-                description = adapter.describe()
+                description = self._accept(adapter.describe())
                 if not known:
                     refuse_own_front(adapter.transport, lambda: cluster.epoch(self._link))
             self.description = description
@@ -136,11 +147,12 @@ class Checker:
             if not isinstance(error, BACKEND_FAULTS):
                 log.exception("Could not understand backend %s", self.config.label)
             self._check_failed(error, began, is_urgent)
-            return
+            return False
         if adapter is not self.adapter:
             self.adapter, self.reasoning = adapter, ReasoningForms(adapter)
         self.is_recognised = True
         self.health.check_passed()
+        return True
 
     def _check_failed(self, error: Exception, began: float, is_urgent: bool) -> None:
         is_refused = isinstance(error, BackendUnreachable)

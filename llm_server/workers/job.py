@@ -120,7 +120,8 @@ class JobRunner:
         payload = Payload.decode(data)
         del data  # each copy of a large body goes as soon as the next is made
         self._call.body, self._call.payload = jsonio.loads(payload.body), payload._replace(body=b"")
-        if self._backend.config.is_hosted:
+        self._call.request_bytes = len(payload.body)
+        if self._backend.config.is_hosted or not self._backend.is_trusted:
             self._call.body = without_identity(self._call.body)
         if len(payload.body) > HUGE_BYTES:
             pacer.wait_for_slice(len(payload.body))  # encoding it again is a slice's work too

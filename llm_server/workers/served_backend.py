@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gevent
@@ -10,7 +11,7 @@ import gevent
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.hosted import transport_for
 from llm_server.backends.ticks import TickedReads
-from llm_server.backends.transport import BackendUnreachable
+from llm_server.backends.transport import BackendUnreachable, Transport
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage
@@ -42,7 +43,10 @@ class Loading(NamedTuple):
 
 
 class ServedBackend:
-    def __init__(self, config: Backend, link: Link, ticks: TickedReads) -> None:
+    is_trusted = True  # to know who is asking, and to count their tokens
+
+    def __init__(self, config: Backend, link: Link, ticks: TickedReads, holder: str) -> None:
+        """`holder` names this process for the admin."""
         self.last_output = float("-inf")  # when it last sent anything for a job
         self.seconds_per_request: float | None = None
         self.tokens_per_second: float | None = None
@@ -51,12 +55,9 @@ class ServedBackend:
         self.open_calls = 0
         self.loading: Loading | None = None  # set by on_demand/
         self._link = link
-        self._checker = Checker(
-            config,
-            link,
-            lambda: self.last_output,
-            lambda: transport_for(self.config, self._rest, ticks, link.wait_while_in_doubt),
-        )
+        self._ticks = ticks
+        self._holder = holder
+        self._checker = Checker(config, link, lambda: self.last_output, self._connect, self._accept)
         self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
         self._trials = Trials()
         self._cache_counts = CacheCounts(0, 0)  # from replies, for an engine that has no counters
@@ -64,6 +65,15 @@ class ServedBackend:
         self._next_check = self._resting_until = 0.0
         self._logged: str | None = None
         self._checking: gevent.Greenlet[..., Any] | None = None
+        self._trying: gevent.Greenlet[..., Any] | None = None
+        self.has_answered_a_try = False
+
+    def _connect(self) -> Transport:
+        return transport_for(self.config, self._rest, self._ticks, self._link.wait_while_in_doubt)
+
+    def _accept(self, found: Description) -> Description:
+        """What is believed of the engine's description of itself."""
+        return found
 
     @property
     def config(self) -> Backend:
@@ -127,6 +137,26 @@ class ServedBackend:
             self._checking.kill(block=False)
             self._checking = self.health.silent_since = None
         self._slots.end_search()
+        self._stop_trying()
+
+    def keep_trying(self, is_wanted: bool, on_answer: Callable[[], None]) -> None:
+        """Checks it while its owner, another daemon, cannot reach it. If this one can, it should take it over."""
+
+        def try_once() -> None:
+            self.has_answered_a_try = self._checker.check() and self.health.is_up
+            if self.has_answered_a_try:
+                on_answer()
+
+        if not is_wanted:
+            self._stop_trying()
+        elif self._trying is None:
+            seconds = HOSTED_CHECK_SECONDS * 0.1 if self.config.is_hosted else self._link.interval
+            self._trying = start_loop(f"Trying to reach {self.config.label}", try_once, seconds)
+
+    def _stop_trying(self) -> None:
+        if self._trying is not None:
+            self._trying.kill(block=False)
+        self._trying, self.has_answered_a_try = None, False
 
     def reconfigure(self, config: Backend) -> None:
         was_owned = self.is_owned
@@ -208,11 +238,13 @@ class ServedBackend:
         return [] if can_continue is False else ["chat", "completion"]
 
     def _facts(self) -> BackendFacts:
+        is_unreached = not (self.config.start or self.health.is_up or self.health.is_recovering)
         if self._description is None and not self.config.models:
-            return BackendFacts(up=False, hosted=self.config.is_hosted)
+            return BackendFacts(up=False, hosted=self.config.is_hosted, unreached=is_unreached)
         models, kinds = self._contexts().keys(), self._continued_kinds()
         is_up = self._is_stopped or (self.health.is_up and not (models and models <= self.health.suspended))
-        return BackendFacts(is_up, self.config.is_hosted, self._slots.count, None if kinds is None else " ".join(kinds))
+        continues = None if kinds is None else " ".join(kinds)
+        return BackendFacts(is_up, self.config.is_hosted, self._slots.count, continues, is_unreached)
 
     def _listing(self) -> Listing | None:
         config, found, contexts = self.config, self._description, self._contexts()
@@ -244,6 +276,7 @@ class ServedBackend:
             keeps_jobs=self.waste.is_spent,
             loads=self.loading.loads if self.loading else (),
             cache=self._cache(),
+            holder=self._holder,
         )
 
     def _cache(self) -> Cache | None:

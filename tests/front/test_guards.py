@@ -31,6 +31,7 @@ PUBLIC = {
     *("GET /account", "GET /account/", "GET /account/static/<path:filename>", "GET /account/api/sign-on"),
     *("GET /account/sign-in", "POST /account/api/sign-out", "GET /account/callback"),
     "GET /api/v1/stream",  # a websocket, whose key may come in its frames
+    "GET /join",  # a websocket too, which answers 400 to anything else
 }
 LIST_ROUTES = """
 from gevent import monkey; monkey.patch_all()

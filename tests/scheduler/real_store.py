@@ -96,7 +96,7 @@ class RealStore:
 
     def claim(self, daemon, may_take_over):
         wanted = [part for name, is_movable in may_take_over.items() for part in (name, int(is_movable))]
-        return [name.decode() for name in self.call("claim", daemon, 10**9, *wanted)]
+        return [name.decode() for name in self.call("claim", daemon, 10**9, *wanted)[0]]
 
     def report_backend(self, daemon, state):
         facts = BackendFacts(state.up, state.hosted, state.slots, "chat")

@@ -26,6 +26,7 @@ TERMS = MappingProxyType(
         "limits": dict,
         "system": bool,
         "overflow": bool,
+        "joined": bool,
         "per_user": bool,
         "each_user": dict,
         "max_users": int,

@@ -75,7 +75,8 @@ def is_full(catalog: Catalog, model: str) -> bool:
 
 def _model(catalog: Catalog, model: str, waiting: int) -> Json:
     wait = estimated_wait(catalog, model, waiting, is_full(catalog, model))
-    return {"name": model, "waiting": waiting, "estimated_wait": wait}
+    is_away = all(backend.is_away for backend in catalog.listing(model))
+    return {"name": model, "waiting": waiting, "estimated_wait": wait, "away": is_away}
 
 
 def _backend(backend: BackendState) -> Json:
@@ -84,6 +85,8 @@ def _backend(backend: BackendState) -> Json:
         "url": backend.url,
         "name": backend.name,
         "engine": backend.engine,
+        "holder": backend.holder or None,
+        "joined": backend.joined or None,
         "last_error_at": backend.last_error_at,
         "state": _state(backend),
         "drained": backend.drained,
@@ -97,8 +100,10 @@ def _backend(backend: BackendState) -> Json:
 
 
 def _state(backend: BackendState) -> str:
-    if backend.removed:
+    if backend.removed or (backend.is_away and backend.busy):
         return "leaving"
+    if backend.is_away:
+        return "away"
     if not backend.up:
         return "down"
     if backend.drained:

@@ -84,7 +84,7 @@ def manage(digest: str = "") -> Response:
 
 def _capabilities(catalog: Catalog, model: str) -> list[str]:
     """What the model can do. Clients hide what is not claimed, so it claims all that no engine has said it lacks."""
-    lacked = {name for backend in catalog.listing(model) for name in backend.lacks.get(model, ())}
+    lacked = {name for backend in catalog.witnesses(model) for name in backend.lacks.get(model, ())}
     return [name for name in _CAPABILITIES.get(catalog.kind_of(model), ()) if name not in lacked]
 
 

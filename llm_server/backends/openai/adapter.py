@@ -134,10 +134,11 @@ class OpenAIAdapter(Adapter):
             path, field = self.profile.rerank
             request = without(body, "documents", "top_n", "return_documents")
             request[field] = document_texts(body)
-        if kind != "embedding":
-            self.profile.guard(self.transport, request, 0)
-        if ENDPOINTS[kind].reply == "results":
+        if kind == "embedding":
             return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
+        self.profile.guard(self.transport, request, 0)
+        if kind == "rerank":
+            return self.transport.stream(path, request)
         sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request
         return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
 

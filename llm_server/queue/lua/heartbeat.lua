@@ -1,6 +1,7 @@
 #!lua flags=allow-oom
 -- Notes that a daemon is awake, marks those that are not, and elects it if the scheduler has no working leader.
--- ARGV: the daemon, the ms after which one counts as silent, a token that it wants to give up (or empty).
+-- ARGV: the daemon, the ms after which one counts as silent, a token that it wants to give up (or empty), 1 if it
+-- must not be elected.
 -- Returns the leader's token.
 --include backends
 
@@ -23,6 +24,7 @@ if now() - last_beat < silent_ms then  -- or else it may be Redis that was silen
 end
 
 local token = call('GET', K.leader)
+if ARGV[4] == '1' then return token or '' end
 local holder = token and string.match(token, '^%S+')
 if not token or token == given_up or call('SISMEMBER', K.silent, holder) == 1 then
   if token and holder ~= daemon then tell(holder, M.deposed, '-') end

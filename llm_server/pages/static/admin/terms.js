@@ -68,6 +68,7 @@ export function termFields(own = {}, inForce = {}) {
       limits("", ""),
       term("weight", "Weight", { type: "number", min: 0.001, max: 1000, step: "any", placeholder: 1 }),
       choice(own, "overflow", "May use overflow"),
+      choice(own, "joined", "May use joined workers"),
       choice(own, "system", "System key"),
     ),
     fold(
