@@ -5,6 +5,7 @@ from bench.workloads import (
     batches,
     bounds,
     decisions,
+    history,
     isolation,
     mixed_day,
     on_demand,
@@ -34,4 +35,5 @@ WORKLOADS = (
     *scale.WORKLOADS,
     *decisions.WORKLOADS,
     *usage_report.WORKLOADS,
+    *history.WORKLOADS,
 )

@@ -93,7 +93,7 @@ class HistoryBuffer:
         self._next_trim = 0.0
 
     def add(self, outcome: Outcome) -> None:
-        kind = "batch" if outcome.batch else outcome.result
+        kind = "batch" if outcome.batch and outcome.result == "ok" else outcome.result
         self._by_kind[kind].append((next(self._order), kind, jsonio.dumps(_request(outcome))))
 
     def send(self, store: Store, bounds: History) -> None:
@@ -179,7 +179,7 @@ class Query(NamedTuple):
 
     @property
     def kinds(self) -> list[str]:
-        """The histories to read. Batches' lines would bury all else, so theirs is read only for a search."""
+        """The histories to read. Batches' answered lines would bury all else, so they are read only for a search."""
         return [*self.results, "batch"] if self.words or self.filters.keys() & {"id", "batch"} else self.results
 
     def matches(self, request: Request) -> bool:
@@ -196,9 +196,7 @@ class Query(NamedTuple):
         if not self.words:
             return True
         text = "\n".join(getattr(request, field) or "" for field in _SEARCHED).casefold()
-        reason = (
-            max(request.waits, key=request.waits.__getitem__) if request.waited_seconds >= 0.5 and request.waits else ""
-        )
+        reason = max(request.waits, key=request.waits.__getitem__, default="")
         # A reply's id ends in its request's.
         return all(word in text or word == reason or word.endswith(request.id) for word in self.words)
 

@@ -22,7 +22,7 @@ BLOCKS = _PREFIX + "of:"  # + kind. Stream of zlib blocks, whose lines are a num
 STATE = _PREFIX + "state"  # hash: each stream -> its bytes; `last`, the latest id's ms; `aged`, a day's number
 WRITER = _PREFIX + "writer:"  # + front process. The number of its last write. Expires
 
-# A kind is a result, or the lines of batches. Each has its share of the room, so a flood of one pushes out no other.
+# A kind is a result, or the answered lines of batches. Each has its share, so a flood of one pushes out no other.
 SHARES = MappingProxyType({"ok": 0.7, "batch": 0.15, "cancelled": 0.05, "refused": 0.05, "error": 0.05})
 BLOCKS_PER_READ = 100
 SECONDS_BETWEEN_READS, LINES_PER_PAUSE = 0.001, 500  # so that a long search stalls no stream

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+import zlib
 from datetime import datetime
 
 import pytest
@@ -12,6 +13,7 @@ from llm_server.accounts.records import history
 from llm_server.accounts.records.store import Store
 from llm_server.api.admin.requests import read_search
 from llm_server.settings.model import MEGABYTE, History
+from llm_server.telemetry.history import read
 from tests.front.monitoring.figures import ADMIN_KEY, once, overview, samples
 from tests.support.clients import read_until, send_raw
 from tests.support.processes import RedisServer
@@ -247,6 +249,38 @@ def test_a_search_may_name_a_time(text, words, middle):
     found, period = read_search(text, datetime.fromisoformat("2027-01-15T09:30+05:30"))
     assert found == words
     assert (period and sum(period) / 2) == (middle and datetime.fromisoformat(f"{middle}+05:30").timestamp())
+
+
+def test_an_entry_of_format_1_is_read(store):
+    entry = (
+        b'["5f0c",null,1799999400.5,"key:ann","10.0.0.1","ann",null,null,null,null,"m","gpu",null,0,"ok",200,null,'
+        b'9.5,9.0,{"loading":9.0},null,7,0,3,false,1,0,[["gpu",9.0,0.5,"ok",200,{"loading":9.0}]]]'
+    )
+    store.call("XADD", "{llm-server-records}:history:1:of:ok", "1799999410000-0", "", zlib.compress(b"0 " + entry))
+    (request,) = read(store, 1799999400, 1799999401)
+    assert request.generated_tokens == 3
+    assert request.as_json()["timeline"][0]["waits"] == {"loading": 9.0}
+
+
+def test_what_ends_while_the_records_are_away_is_stored_once_they_are_back(rig, tmp_path):
+    records = RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always")
+    try:
+        stack = rig.stack(rig.backend(), records_url=records.url, admin_key=ADMIN_KEY, history={"keep_days": 1})
+        before = stack.chat()
+        entry_of(stack, before)
+        records.kill()
+        during = stack.chat()
+        once(lambda: overview(stack)["records_problems"], bool)
+        assert stack.get("/admin/api/requests", key=ADMIN_KEY).status_code == 503
+        records.start()
+        wait_until(lambda: stack.get("/admin/api/requests", key=ADMIN_KEY).ok)
+        entry_of(stack, during)
+        ids = [response.headers["X-Request-Id"] for response in (during, before)]
+        assert [entry["id"] for entry in find(stack)["requests"]] == ids
+        stack.save(history={"keep_days": 1e-6})
+        wait_until(lambda: not find(stack)["requests"], "the history to be too old")
+    finally:
+        records.kill()
 
 
 @pytest.fixture
