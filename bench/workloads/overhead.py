@@ -1,8 +1,10 @@
 """What a proxy costs when nothing has to wait."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 from bench.deployment import Cluster
@@ -14,6 +16,7 @@ LATENCY, REQUEST_CPU, TOKEN_CPU = "Median latency, ms", "CPU per request, µs", 
 REPLY_CPU, MEMORY = "CPU per reply, ms", "Memory afterwards, MB"
 STREAM_CLOSE, PLAIN_CLOSE = "Stream: slowest close, ms", "Plain request: slowest close, ms"
 CLOSE_PATIENCE_SECONDS = 0.5
+AGENTS_CALLS = 78  # which makes 300 KB with the tools
 
 
 async def latency(load):
@@ -61,15 +64,17 @@ def request_checks(results):
     yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))
 
 
-async def cost_of_streams(load, streams, length, prompt_tokens, start_seconds):
-    """The CPU time and the seconds that streams of 50 tokens a second take, and their whole replies."""
-    processes = load.deployment.processes
+async def cost_of_streams(load, streams, length, prompt, start_seconds):
+    """The CPU time and the seconds that streams of 50 tokens a second take, and their whole replies.
+
+    `prompt()` makes one request's fields.
+    """
+    processes, prompts = load.deployment.processes, [prompt() for _ in range(streams)]
     await load.deployment.engines.control(token_seconds=0.02)
 
     async def stream(index):
-        messages = [random_message(prompt_tokens)]
         await asyncio.sleep(index / streams * start_seconds)
-        return await load.client().ask(length, messages=messages)
+        return await load.client().ask(length, **prompts[index])
 
     before, started = processes.cpu_seconds(), time.monotonic()
     replies = await asyncio.gather(*map(stream, range(streams)))
@@ -78,8 +83,37 @@ async def cost_of_streams(load, streams, length, prompt_tokens, start_seconds):
     return processes.cpu_seconds().since(before), seconds, list(filter(None, replies))
 
 
+def chat_of(tokens):
+    return lambda: {"messages": [random_message(tokens)]}
+
+
+def agents_history():
+    """A coding agent's request: its tools, and calls of them whose results are source code. No two begin alike."""
+    code, messages = Path(asyncio.base_events.__file__).read_text(), [random_message(200)]
+    parameters = {"type": "object", "properties": {"path": {"type": "string", "description": code[:400]}}}
+    functions = [{"name": f"tool_{n}", "description": code[:1500], "parameters": parameters} for n in range(20)]
+    for number in range(AGENTS_CALLS):
+        start, function = random.randrange(len(code) - 3000), {"name": "tool_0", "arguments": '{"path": "events.py"}'}
+        call = {"id": f"call_{number}", "type": "function", "function": function}
+        messages.append({"role": "assistant", "content": "I will read that file.", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": "1→" + code[start : start + 3000]})
+    return {"messages": messages, "tools": [{"type": "function", "function": each} for each in functions]}
+
+
+async def agents_turn(load):
+    cpu, _, replies = await cost_of_streams(load, streams=48, length=400, prompt=agents_history, start_seconds=2)
+    return {
+        REPLY_CPU: cpu.total / load.whole * 1000,
+        "First token, median, ms": median(reply.first_token_ms for reply in replies),
+    }
+
+
+def agents_turn_checks(results):
+    yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REPLY_CPU, "smg"), Bound(most=3), Bound(most=2))
+
+
 async def typical(load):
-    cpu, seconds, replies = await cost_of_streams(load, streams=64, length=300, prompt_tokens=1000, start_seconds=1)
+    cpu, seconds, replies = await cost_of_streams(load, streams=64, length=300, prompt=chat_of(1000), start_seconds=1)
     figures = {
         REPLY_CPU: cpu.total / load.whole * 1000,
         "Tokens per second": load.whole * 300 / seconds,
@@ -98,7 +132,7 @@ def typical_checks(results):
 
 
 async def tokens(load):
-    cpu, seconds, _ = await cost_of_streams(load, streams=200, length=100, prompt_tokens=2, start_seconds=0.2)
+    cpu, seconds, _ = await cost_of_streams(load, streams=200, length=100, prompt=chat_of(2), start_seconds=0.2)
     received, memory = load.whole * 100, load.deployment.processes.megabytes()
     figures = {TOKEN_CPU: cpu.total / received * 1e6, "Tokens per second": received / seconds, MEMORY: memory.total}
     redis = {"Redis's part per token, µs": cpu.redis / received * 1e6, "Redis's part of the memory, MB": memory.redis}
@@ -160,6 +194,16 @@ WORKLOADS = (
         typical_checks,
         PROXIES,
         charted=REPLY_CPU,
+    ),
+    Workload(
+        "agents-turn",
+        "An agent's turn",
+        "48 streams start within two seconds. Each has 300 KB of tools, calls and source code as its prompt, and 400 "
+        "tokens of reply, at 50 tokens a second.",
+        ROOMY,
+        agents_turn,
+        agents_turn_checks,
+        PROXIES,
     ),
     Workload(
         "latency",

@@ -1,9 +1,10 @@
-"""The one place that knows which JSON library is in use."""
+"""The one place that knows which JSON libraries are in use."""
 
 import json
 from typing import Any
 
 import ujson
+from pydantic_core import PydanticSerializationError, to_json
 
 Json = dict[str, Any]
 
@@ -22,6 +23,12 @@ def loads(data: bytes | str) -> Any:
 
 def dumps(value: Any, *, allow_nan: bool = True) -> bytes:
     """Compact UTF-8. A lone surrogate, which has no UTF-8 form, stays an escape."""
+    try:
+        data = to_json(value)  # takes a quarter of ujson's time for an agent's history
+        if allow_nan or not (b"NaN" in data or b"Infinity" in data):
+            return data
+    except PydanticSerializationError:
+        pass  # it refuses lone surrogates and deep nesting
     text = ujson.dumps(value, ensure_ascii=False, escape_forward_slashes=False, allow_nan=allow_nan)
     return text.encode("utf-8", "backslashreplace")
 

@@ -19,6 +19,7 @@ from llm_server.scheduler.events import Ended
 ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
 SECONDS_BETWEEN_BATCHES = 0.004
+PROMPT_PIECES = 2  # the role and the first token wait for no batch
 SECONDS_BETWEEN_CHARGES = 0.1
 UNREAD_PART_BYTES = 4 * 2**20  # of one job, in Redis
 SECONDS_BETWEEN_LOOKS = 0.02
@@ -28,7 +29,7 @@ class ReplyBatcher:
     """Collects pieces and charges from all jobs, and sends one batch per front.
 
     A batch costs far more CPU than a piece in it, so a busy daemon lets pieces gather for a moment. A piece after a
-    quiet spell leaves at once, and so does the end of any job, with all that has gathered.
+    quiet spell leaves at once, and so do the start and the end of any reply, with all that has gathered.
     """
 
     def __init__(self, link: Link) -> None:
@@ -119,6 +120,8 @@ class ReplyChannel:
 
     def send(self, kind: MessageKind, data: bytes) -> None:
         self._batcher.add_piece(self._front, *self._piece(kind, data))
+        if self._sequence <= PROMPT_PIECES:
+            self._batcher.link.wake()
 
     def send_part(self, data: bytes) -> None:
         """Waits while the client is behind. After the first megabyte parts are stored, and reading one deletes it."""
