@@ -139,6 +139,7 @@ banned: []                             # addresses or CIDRs
 #     public_url: https://llm.example.com  # register PUBLIC_URL/account/callback with the provider
 #     scopes: [openid, email, profile]
 #     groups_claim: groups
+#     trust_email: false
 #   headers:                           # instead of oidc: what a proxy in trusted_proxies sends
 #     user: X-Forwarded-User
 #     name: X-Forwarded-Preferred-Username

@@ -1,11 +1,13 @@
 """Builds the Flask app."""
 
+import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
 from wsgiref.types import WSGIApplication
 
 from flask import Blueprint, Flask, request
+from werkzeug.routing import Rule
 from werkzeug.wsgi import ClosingIterator
 
 from llm_server.accounts.caller import Environ
@@ -91,7 +93,18 @@ def create_app(settings: LiveSettings) -> Flask:
         account.api,
     ):
         app.register_blueprint(blueprint)
+    _serve_without_v1(app)
     return app
+
+
+def _serve_without_v1(app: Flask) -> None:
+    """LiteLLM answers with or without /v1, and under Azure's /openai, so its clients' base URLs may be any of these."""
+    rules = list(app.url_map.iter_rules())
+    taken = {rule.rule for rule in rules}
+    app.url_map.redirect_defaults = False
+    for rule, prefix in itertools.product(rules, ("", "/openai", "/openai/v1")):
+        if rule.rule.startswith("/v1/") and (path := prefix + rule.rule.removeprefix("/v1")) not in taken:
+            app.url_map.add(Rule(path, rule.defaults, endpoint=rule.endpoint, methods=rule.methods))
 
 
 def _with_contexts(app: WSGIApplication, gateway: Gateway) -> WSGIApplication:

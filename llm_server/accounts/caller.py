@@ -173,7 +173,10 @@ def bearer_token(authorization: str) -> str:
 
 
 def key_in_headers(environ: Environ) -> str | None:
-    return bearer_token(environ.get("HTTP_AUTHORIZATION", "")) or environ.get("HTTP_X_API_KEY") or None
+    """Azure's clients send `api-key`, and LiteLLM's may send a header of its own."""
+    bearer = bearer_token(environ.get("HTTP_X_LITELLM_API_KEY") or environ.get("HTTP_AUTHORIZATION", ""))
+    plain = ("HTTP_X_LITELLM_API_KEY", "HTTP_X_API_KEY", "HTTP_API_KEY")
+    return bearer or next(filter(None, map(environ.get, plain)), None)
 
 
 def header_text(environ: Environ, name: str) -> str:

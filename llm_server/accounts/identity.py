@@ -29,17 +29,31 @@ def identity_in_claims(claims: Json, oidc: Oidc, sign_on: SignOn) -> Member:
     def text(claim: str) -> str:
         return value if isinstance(value := claims.get(claim), str) else ""
 
+    groups = _groups_in(claims, oidc)
+    listed = [group for group in (groups if isinstance(groups, list | dict) else [groups]) if isinstance(group, str)]
+    if not listed and group_rules(sign_on) and _has_unlisted_groups(claims, oidc.groups_claim):
+        raise GroupsWithheld
+    email = text("email") if claims.get("email_verified", claims.get("xms_edov")) in (True, "true", "1") else ""
+    if oidc.trust_email:
+        email = text("email") or text("upn")
+    name = next(filter(None, map(text, ("name", "preferred_username", "email", "upn", "unique_name"))), "")
+    return _member(oidc.issuer, str(claims["sub"]), name, email, listed, sign_on)
+
+
+def is_enough_for_rules(claims: Json, oidc: Oidc, sign_on: SignOn) -> bool:
+    """Whether these claims have all that the rules ask about. With less, a person could lose their place."""
+    asks_for_email = any(rule.startswith("email:") for rule in (*sign_on.allow, *sign_on.admins, *sign_on.groups))
+    lacks_groups = group_rules(sign_on) and _groups_in(claims, oidc) is None
+    return not lacks_groups and not (asks_for_email and claims.keys().isdisjoint(("email", "upn")))
+
+
+def _groups_in(claims: Json, oidc: Oidc) -> object:
     groups = claims.get(oidc.groups_claim)  # its name may be a URL, with dots of its own
     if groups is None:
         groups = claims
         for part in oidc.groups_claim.split("."):
             groups = groups.get(part) if isinstance(groups, dict) else None
-    listed = [group for group in (groups if isinstance(groups, list | dict) else [groups]) if isinstance(group, str)]
-    if not listed and _group_rules(sign_on) and _has_unlisted_groups(claims, oidc.groups_claim):
-        raise GroupsWithheld
-    email = text("email") if claims.get("email_verified") in (True, "true") else ""
-    name = text("name") or text("preferred_username") or text("email")
-    return _member(oidc.issuer, str(claims["sub"]), name, email, listed, sign_on)
+    return groups
 
 
 def _has_unlisted_groups(claims: Json, groups_claim: str) -> bool:
@@ -50,7 +64,7 @@ def _has_unlisted_groups(claims: Json, groups_claim: str) -> bool:
     return not elsewhere.isdisjoint((groups_claim, groups_claim.partition(".")[0]))
 
 
-def _group_rules(sign_on: SignOn) -> list[str]:
+def group_rules(sign_on: SignOn) -> list[str]:
     rules = (*sign_on.allow, *sign_on.admins, *sign_on.groups)
     return [rule for rule in rules if rule != "*" and not rule.startswith("email:")]
 
@@ -72,7 +86,7 @@ def identity_in_headers(environ: Environ, settings: Settings) -> Member | None:
 def _member(provider: str, subject: str, name: str, email: str, groups: Iterable[str], sign_on: SignOn) -> Member:
     digest = hashlib.sha256(json.dumps([provider, subject]).encode()).hexdigest()[:32]
     email = email if shown(email) == email else ""  # tidied or cut short, it could match another's rule
-    rules = _group_rules(sign_on)
+    rules = group_rules(sign_on)
     usable = sorted({group for group in groups if 0 < len(group) <= LONGEST_GROUP and group.isprintable()})
     # One for each rule comes first, so that a glob's many matches cannot crowd out the group that sets a quota.
     deciding = {next((group for group in usable if matches([rule], "", [group])), None) for rule in rules}

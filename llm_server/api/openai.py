@@ -36,9 +36,10 @@ class OpenAIStream:
         return sse.event(error.openai_body())
 
 
-def generate(kind: Kind) -> Response:
+def generate(kind: Kind, deployment: str = "") -> Response:
+    """Azure's clients name the model as a `deployment` in the path."""
     context = current_context()
-    inference = _open(context, kind)
+    inference = _open(context, kind, {"model": deployment} if deployment else {})
     if not ENDPOINTS[kind].generates_text:
         return parts_response(context, inference)
     if inference.prepared.request.stream:
@@ -46,19 +47,20 @@ def generate(kind: Kind) -> Response:
     return json_response(inference.reply())
 
 
-def _open(context: RequestContext, kind: Kind) -> Inference:
+def _open(context: RequestContext, kind: Kind, in_path: Json) -> Inference:
     """Apart from the view, so that the parsed body is gone while the request waits."""
     if ENDPOINTS[kind].is_multipart:
         fields, uploads = context.form(ENDPOINTS[kind].input_field)
-        return context.open(kind, fields, uploads=uploads)
+        return context.open(kind, fields | in_path, uploads=uploads)
     body = context.json()
     if kind == "completion" and "api_type" in body:  # SillyTavern, with each sampler under several names
         body = read_completion(body)
-    return context.open(kind, body)
+    return context.open(kind, body | in_path)
 
 
 for _kind, _endpoint in ENDPOINTS.items():
-    for _path in (_endpoint.path, *_endpoint.other_paths):
+    _azures = "/openai/deployments/<path:deployment>" + _endpoint.path.removeprefix("/v1")
+    for _path in (_endpoint.path, *_endpoint.other_paths, _azures):
         routes.add_url_rule(_path, _path.replace("/", "_"), generate, methods=["POST"], defaults={"kind": _kind})
 
 

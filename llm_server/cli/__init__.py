@@ -17,6 +17,7 @@ COMMANDS = MappingProxyType(
         "join": ("join", "Offer this machine's engine to a proxy, by dialling out."),
         "check": ("config", "Check the config file."),
         "init": ("config", "Write a starter config file."),
+        "import": ("importing.command", "Print our config for a LiteLLM or llama-swap file."),
         "status": ("status", "Show backends, slots, the queue and top clients."),
         "keys": ("keys", "Make, list, change, rotate and revoke clients' keys."),
         "groups": ("groups", "Make, list, change and remove groups of keys."),
@@ -42,8 +43,8 @@ class LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(_load(f"{__name__}.{COMMANDS[cmd_name][0]}"), cmd_name)
-        return command
+        found = vars(_load(f"{__name__}.{COMMANDS[cmd_name][0]}")).values()
+        return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
 
 
 def _load(module: str) -> ModuleType:

@@ -1,6 +1,5 @@
 """`llm-server keys`: the managed keys."""
 
-import json
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -8,7 +7,7 @@ import click
 
 from llm_server.accounts.records import reports
 from llm_server.accounts.records.audit import local_actor
-from llm_server.accounts.records.class_list import ClassList, read_class_list
+from llm_server.accounts.records.class_list import ClassList, read_saved_list
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
 from llm_server.accounts.records.keyring import LONGEST_GRACE_SECONDS, Keyring, is_glob
@@ -37,13 +36,20 @@ def keys() -> None:
 @keys.command()
 @click.argument("names", nargs=-1)
 @click.option("--from", "file", type=click.File("rb"), help="A list of names, or a CSV table of people; - is stdin.")
+@click.option("--name-column", metavar="HEADING", help="The table's column that names the keys.")
 @group_option
 @term_options
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print names and keys as CSV, for a mail merge.")
 @config_option
 def add(
-    names: tuple[str, ...], file: BinaryIO | None, as_json: bool, as_csv: bool, config: Path | None, **flags: Any
+    names: tuple[str, ...],
+    file: BinaryIO | None,
+    name_column: str | None,
+    as_json: bool,
+    as_csv: bool,
+    config: Path | None,
+    **flags: Any,
 ) -> None:
     """Make a key for each name, and show it this once.
 
@@ -52,7 +58,7 @@ def add(
     if as_json and as_csv:
         raise click.UsageError("Give either --json or --csv.")
     with reporting_mistakes():
-        listed, changes = _read_list(file) if file else ClassList([], []), changes_in(flags)
+        listed, changes = _read_list(file, name_column) if file else ClassList([], []), changes_in(flags)
     if not names and not listed.keys:
         raise click.UsageError("Give at least one name, or a file of names with --from.")
     with changing_records(config) as (store, settings):
@@ -64,21 +70,18 @@ def add(
         elif file is None and len(made) == 1:
             click.echo(made[0]["key"])
         else:
-            click.echo("\n".join(f"{entry['name']}\t{entry['key']}" for entry in made))
-        advice = "the key now: only its hash is" if len(made) == 1 else "the keys now: only their hashes are"
-        click.echo(f"Copy {advice} stored, in {place_of(store, settings)}.", err=True)
+            click.echo("\n".join(f"{entry['name']}\t{entry['key'] or '(as before)'}" for entry in made))
+        if any(entry["key"] for entry in made):
+            advice = "the key now: only its hash is" if len(made) == 1 else "the keys now: only their hashes are"
+            click.echo(f"Copy {advice} stored, in {place_of(store, settings)}.", err=True)
         warn(listed.warnings)
         warn_about(made, settings)
 
 
-def _read_list(file: BinaryIO) -> ClassList:
+def _read_list(file: BinaryIO, name_column: str | None) -> ClassList:
     if len(data := file.read(LARGEST_LIST + 1)) > LARGEST_LIST:
         raise click.BadParameter(f"the file is over {LARGEST_LIST // MEGABYTE} MB", param_hint="--from")
-    try:
-        text = data.decode(json.detect_encoding(data))  # it knows BOMs and UTF-16, which Windows programs write
-    except UnicodeDecodeError:
-        raise click.BadParameter('the file is not UTF-8; save it as "CSV UTF-8"', param_hint="--from") from None
-    return read_class_list(text)
+    return read_saved_list(data, name_column)
 
 
 @keys.command("list")

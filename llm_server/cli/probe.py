@@ -22,7 +22,7 @@ from llm_server.queue import cluster
 from llm_server.queue.connection import check_server
 from llm_server.queue.reader import ReadOnlyClient
 from llm_server.settings.daemon_names import DaemonName
-from llm_server.settings.model import Backend, Settings
+from llm_server.settings.model import Backend, Oidc, Settings, SignOn
 from llm_server.settings.values import program_of, without_credentials
 from llm_server.workers.faults import BACKEND_FAULTS, describe_fault
 
@@ -36,6 +36,8 @@ def probe_all(settings: Settings, folder: Path, daemon: DaemonName) -> tuple[boo
     for url in (settings.redis_url, settings.records_url):
         name = f"Redis at {without_credentials(url)}" if url else "The private Redis"
         probes[name] = partial(_try_redis, url) if url else find_server
+    if settings.sign_on and settings.sign_on.oidc:
+        probes["The sign-on provider"] = partial(_try_provider, settings.sign_on.oidc, settings.sign_on)
     for backend in settings.cluster:
         if not daemon.may_serve(backend):  # its address and its commands are another machine's
             click.echo(f"skip   {backend.label}: probe it on {backend.runs_on}")
@@ -75,6 +77,15 @@ def _start(probe: Callable[[], str]) -> "queue.SimpleQueue[tuple[bool, str]]":
 
 def _try_redis(url: str) -> str:
     return f"version {check_server(url)}"
+
+
+def _try_provider(oidc: Oidc, sign_on: SignOn) -> str:
+    from llm_server.accounts.identity import group_rules
+    from llm_server.api.sign_on.signing_in import NEEDS_EXTRA, SigningIn
+
+    if (provider := SigningIn().provider_for(oidc)) is None:
+        raise ModuleNotFoundError(NEEDS_EXTRA)
+    return provider.describe(wants_groups=bool(group_rules(sign_on)))
 
 
 def _find_commands(backend: Backend, folder: Path) -> str:

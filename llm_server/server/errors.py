@@ -36,7 +36,7 @@ def _translate(error: Exception) -> ApiError:
         return ApiError(404, f"No backend serves {request.path} through this proxy.", "endpoint_not_served")
     if isinstance(error, NotFound):
         has_v1_too_many = request.path.startswith(("/v1/v1/", "/v1/api/"))  # Anthropic's and Ollama's clients
-        hint = "Take /v1 off the end of the client's base URL" if has_v1_too_many else "OpenAI's start with /v1/"
+        hint = "Take /v1 off the end of the client's base URL" if has_v1_too_many else "Check the client's base URL"
         return ApiError(404, f"There is no route {request.path[:200]!r}. {hint}.", "not_found")
     if isinstance(error, MethodNotAllowed):
         allowed = ", ".join(sorted(error.valid_methods or ()))

@@ -75,7 +75,7 @@ class Document:
             self._templates.append(node)
         elif place and (stray := syntax.stray_line(node, self._text)):
             self._stray_lines[place] = stray
-        if place[:1] == ("aliases",) and place[2:3] == ("defaults",) and getattr(node, "style", "") is None:
+        if _is_default(place) and getattr(node, "style", "") is None:
             return _as_json_value(self._scalar(node.value, place))  # no model says which type an engine wants
         return None if node.tag.endswith(":null") else self._scalar(node.value, place)
 
@@ -118,7 +118,12 @@ class Document:
             return text
         if re.fullmatch("[\u201c\u2018].*[\u201d\u2019]", text):  # a word processor's quotes
             text = text[1:-1]
-        return _VARIABLE.sub(expand, text).strip()
+        expanded = _VARIABLE.sub(expand, text)
+        return expanded if _is_default(place) else expanded.strip()  # a stop string may be a newline
+
+
+def _is_default(place: Place) -> bool:
+    return place[:1] == ("aliases",) and place[2:3] == ("defaults",)
 
 
 def _grants_models(place: Place) -> bool:

@@ -349,7 +349,7 @@ class JoinToken(Section):
 
 
 class Oidc(Section):
-    issuer: WebUrl
+    issuer: Annotated[WebUrl, AfterValidator(lambda url: url.removesuffix("/.well-known/openid-configuration"))]
     """The provider's address, before /.well-known/openid-configuration."""
     client_id: Name
     client_secret: Secret | None = Field(default=None, repr=False)
@@ -359,6 +359,8 @@ class Oidc(Section):
     scopes: Names = ("openid", "email", "profile")
     groups_claim: Name = "groups"
     """The claim that lists a person's groups. Dots reach inside one, as in realm_access.roles."""
+    trust_email: bool = False
+    """Count an email that the provider does not mark as verified. Only if people cannot choose their own there."""
 
 
 class TrustedHeaders(Section):

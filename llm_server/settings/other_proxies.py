@@ -1,6 +1,7 @@
-"""Recognises the config files of the proxies that people come from, to say where their settings went."""
+"""Recognises the config files of the proxies that people come from, to say how to convert them."""
 
 import re
+import shlex
 
 from llm_server.runtime.shipped import shipped
 
@@ -21,6 +22,7 @@ def advice_for(name: str, text: str) -> str | None:
             if found := re.search(rf"""(?:^[\s-]*|[{{,]\s*)["']?({keys})["']?\s*:""", line):
                 return (
                     f"{name}, line {number}: {found[1]} is a setting of {proxy}, whose files llm-server does not read. "
-                    f"To translate it setting by setting, see {shipped('docs/migrating.md')}"
+                    f"`llm-server import {shlex.quote(name)}` converts it. "
+                    f"For the whole move, see {shipped('docs/migrating.md')}"
                 )
     return None

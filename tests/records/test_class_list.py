@@ -5,7 +5,7 @@ import io
 
 import pytest
 
-from llm_server.accounts.records.class_list import read_class_list
+from llm_server.accounts.records.class_list import read_class_list, read_saved_list
 from llm_server.accounts.records.validation import changed_terms
 from llm_server.protocol.errors import ApiError
 from tests.records.helpers import run, run_json
@@ -59,6 +59,9 @@ def test_one_column_is_a_list_of_names(text, names):
         ("weight", "1,5", {"weight": 1.5}),
         ("expires", "01.02.2030", {"expires": "2030-02-01"}),
         ("expires", "2030/12/31 00:00", {"expires": "2030-12-31"}),
+        ("expires", "6/30/2030", {"expires": "2030-06-30"}),
+        ("expires", "30 June 2030", {"expires": "2030-06-30"}),
+        ("expires", "2030-06-07", {"expires": "2030-06-07"}),
         ("models", "a, llama-*", {"models": ["a", "llama-*"]}),
         ("per-user", "TRUE", {"per_user": True}),
         ("requests_per_minute", "none", {"limits": {"requests_per_minute": None}}),
@@ -88,6 +91,15 @@ def test_a_column_sets_a_term(column, cell, terms):
         ("name;tokens_per_day\nann;200.000\n", "plain digits"),
         ("name,tokens_per_day\nann,1.23E+07\n", "plain digits"),
         ("name,expires\nann,01/02/2030\n", "2027-01-31"),
+        ("name,expires\nann,June 2030\n", "2027-01-31"),
+        ("name,expires\nann,6/30/30\n", "2027-01-31"),
+        ("name,expires\nann,47664\n", "2027-01-31"),
+        ("name,key_sha256\nann,sk-1234\n", "64 hex digits"),
+        ("name,key_sha256\nann\n", "64 hex digits"),
+        ("name,key_sha265\nann,1\n", "`key_sha256`"),
+        ("Who,Number\nann,1\n", "--name-column"),
+        ("First name,Last name,Email address\nAnn,Lee,\n", "Line 2 has nothing in the column `email`"),
+        ("First name,Email address,token per day\nAnn,a@x,5\n", "`tokens_per_day`"),
         ("name,priority\nann,101\n", "100"),
         ("name,group\n", "no row follows"),
     ],
@@ -95,6 +107,44 @@ def test_a_column_sets_a_term(column, cell, terms):
 def test_a_doubtful_list_is_refused_with_its_line(text, says):
     with pytest.raises(ApiError, match=says):
         read_class_list(text)
+
+
+CANVAS = """Student,ID,SIS User ID,SIS Login ID,Section,Essay (12)
+,,,,,Manual Posting
+    Points Possible,,,,,10.00
+"Müller, Zoë",1,u1,s01@uni.example,CS 101,9.00
+"Lee, Ann",2,u2,s02@uni.example,CS 101,
+"Student, Test",3,,8f1c9a,CS 101,
+"""
+MOODLE = "First name,Last name,Email address,Groups\nZoë,Müller,s01@uni.example,Lab A\nAnn,Lee,s02@uni.example,\n"
+CLASSROOM = """Last Name,First Name,Email Address,Essay
+Date,,,6/30/2030
+Points,,,100
+Müller,Zoë,s01@uni.example,90
+Lee,Ann,s02@uni.example,
+"""
+
+
+@pytest.mark.parametrize("text", [CANVAS, MOODLE, CLASSROOM])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_teaching_platforms_export_is_read_as_it_is(text, encoding):
+    assert read_saved_list(text.encode(encoding)).keys == [(name, {}) for name, _ in TWO]
+
+
+def test_a_named_column_names_the_keys():
+    assert read_class_list(CANVAS, "student").keys == [("Müller, Zoë", {}), ("Lee, Ann", {})]
+    with pytest.raises(ApiError, match="no column 'Pupil'"):
+        read_class_list(CANVAS, "Pupil")
+
+
+def test_namesakes_are_told_apart_by_their_addresses():
+    names = [name for name, _ in read("name,email\nAnn Lee,a@x\nBo,b@x\nAnn Lee,c@x\n")]
+    assert names == ["Ann Lee (a@x)", "Bo", "Ann Lee (c@x)"]
+
+
+def test_a_code_page_that_is_not_western_is_refused():
+    with pytest.raises(ApiError, match="CSV UTF-8"):
+        read_saved_list("name\nИван Петров\nЮлия Шмидт\n".encode("cp1251"))  # noqa: RUF001
 
 
 def test_a_first_line_that_may_be_a_heading_gets_a_warning():

@@ -244,10 +244,11 @@ def inherit(own: S, parent: Section, but: frozenset[str] = frozenset()) -> S:
 
 def matches(rules: Iterable[str], email: str, groups: list[str]) -> bool:
     """Whether any of these sign-on rules takes in a person."""
+    names = [*groups, *(group[1:] for group in groups if group.startswith("/"))]  # Keycloak sends a group's path
     for rule in rules:
         if rule.startswith("email:"):
             if email and fnmatchcase(email.lower(), rule.removeprefix("email:").strip().lower()):
                 return True
-        elif rule == "*" or any(group == rule or fnmatchcase(group, rule) for group in groups):
+        elif rule == "*" or any(name == rule or fnmatchcase(name, rule) for name in names):
             return True
     return False

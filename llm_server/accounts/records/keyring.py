@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 
 from llm_server.accounts.records import group_admins, location, periods
 from llm_server.accounts.records.audit import Actor
+from llm_server.accounts.records.class_list import KEY_HASH
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
 from llm_server.accounts.records.keys_and_bans import (
@@ -62,37 +63,59 @@ class Keyring:
         self._by = by
 
     def add(self, wanted: Sequence[tuple[object, Json]], asked: Json) -> list[Json]:
-        """Makes a key for each name, with the terms that are `asked` and then its own. Only now are the keys known."""
+        """Makes a key for each name, with the terms that are `asked` and then its own. Only now are the keys known.
+
+        With `key_sha256` among its own, a key keeps that secret, which is not known here.
+        """
         if not 0 < len(wanted) <= MOST_NAMES:
             raise bad_field("names", f"must hold 1 to {MOST_NAMES} names")
         if self._by.groups and len(self._by.groups) == 1 and asked.get("group") is None:
             asked = asked | {"group": min(self._by.groups)}
         common = changed_terms({}, asked)
-        made = dict(
-            make_key(check_name(name), changed_terms(common, own) if own else common) for name, own in in_slices(wanted)
-        )
-        repeated, times = collections.Counter(key.name for key in made.values()).most_common(1)[0]
+        shown, made = zip(*(self._make(name, common, own) for name, own in in_slices(wanted)), strict=True)
+        repeated, times = collections.Counter(key.name for key in made).most_common(1)[0]
         if times > 1:
             raise bad_field("names", f"has {repeated!r} more than once. No key was made")
         described: list[Json] = []
 
         def add_all(stored: KeysAndBans) -> list[Edit]:
             grants = Grants(self._settings, stored)
-            self._require_say(grants, made.values())
-            if taken := [key.name for key in made.values() if _is_taken(grants, key.name)]:
+            self._require_say(grants, made)
+            if taken := [key.name for key in made if _is_taken(grants, key.name)]:
                 problem = f"A key already has the name {', '.join(map(repr, taken[:10]))}"
                 is_configured = any(map(grants.configured, taken))
                 fix = "take it out of the config file" if is_configured else "rotate that key to replace its secret"
                 message = f"{problem}. Choose another, or {fix}. No key was made."
                 raise ApiError(409, message, "name_taken", param="name")
-            _require_groups(grants, (key.terms.get("group") for key in made.values()))
+            self._refuse_known_secrets(stored, made)
+            _require_groups(grants, (key.terms.get("group") for key in made))
             # First, so that nothing can fail between storing a key and showing it.
-            described[:] = self._describe(stored, made.values())
-            return [Edit("key.add", key) for key in made.values()]
+            described[:] = self._describe(stored, made)
+            return [Edit("key.add", key) for key in made]
 
         change_keys_and_bans(self._store, self._by, add_all)
         location.note_keys(self._settings.data_dir)
-        return [entry | {"key": secret} for entry, secret in zip(described, made, strict=True)]
+        return [entry | {"key": secret} for entry, secret in zip(described, shown, strict=True)]
+
+    def _make(self, name: object, common: Json, own: Json) -> tuple[str | None, ManagedKey]:
+        terms = {term: value for term, value in own.items() if term != KEY_HASH}
+        secret, key = make_key(check_name(name), changed_terms(common, terms) if terms else common)
+        if KEY_HASH not in own:
+            return secret, key
+        if self._by.groups is not None:  # they could test guesses at other keys
+            raise ApiError(403, f"Only the server's admin can add keys by {KEY_HASH}.", "forbidden")
+        return None, dataclasses.replace(key, sha256=own[KEY_HASH], hint="")
+
+    def _refuse_known_secrets(self, stored: KeysAndBans, keys: Iterable[ManagedKey]) -> None:
+        known = {
+            *self._settings.keys_by_digest,
+            *(key_digest(key or "") for key in self._settings.service_keys.values()),
+        }
+        for key in keys:
+            if key.sha256 in known or key.sha256 in stored.keys:
+                problem = f"The {KEY_HASH} of {key.name!r} is that of another key, a revoked one or the server's own"
+                raise ApiError(409, f"{problem}. Remove its row. No key was made.", "key_taken", param="class_list")
+            known.add(key.sha256)
 
     def rotate(self, name: str, grace: float, adopt: bool = False) -> Json:
         """Gives a key a new secret, and keeps all else. `adopt` lets it make a managed key of the config file's."""

@@ -39,13 +39,23 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 def read_day(text: str, field: str) -> str:
-    """Also takes 31.01.2027 and 2027/01/31, and a spreadsheet's midnight. 01/02/2027 could be either of two days."""
-    day = re.sub(r"[ T]00:00(:00)?Z?$", "", text)
-    try:
-        if day_first := re.fullmatch(r"(\d\d?)\. ?(\d\d?)\. ?(\d{4})", day):
-            return date(*map(int, reversed(day_first.groups()))).isoformat()
-        if year_first := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", day):
-            return date(*map(int, year_first.groups())).isoformat()
-        return date.fromisoformat(day).isoformat()
-    except ValueError:
-        raise bad_field(field, f"must be a date such as 2027-01-31, not {text[:40]!r}") from None
+    """Takes a day in any spelling that has one meaning. With dots the day comes first; 01/02/2027 has two."""
+    from dateutil.parser import parse  # few processes ever read a date
+
+    is_year_first, is_dotted = re.match(r"\d{4}", text), re.match(r"\d\d?\.", text)
+    orders = (False,) if is_year_first else (True,) if is_dotted else (False, True)
+    try:  # whatever the text leaves open differs between two defaults
+        readings = {
+            parse(text[:40], default=default, dayfirst=order, ignoretz=True)
+            for order in orders
+            for default in (datetime(2000, 1, 1), datetime(2000, 3, 3))
+        }
+    except (ValueError, OverflowError):
+        readings = set()
+    if (
+        len(readings) != 1
+        or (moment := readings.pop()).time() != datetime.min.time()
+        or f"{moment.year:04}" not in text
+    ):
+        raise bad_field(field, f"must be a date with one meaning, such as 2027-01-31, not {text[:40]!r}")
+    return moment.date().isoformat()

@@ -1,5 +1,7 @@
 """The admin's routes for keys, groups, people, bans, usage and the audit trail, and callers' route to their own use."""
 
+import base64
+import binascii
 import contextlib
 import re
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from flask import Blueprint, Response, request
 from llm_server.accounts.records import audit, reports
 from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.bans import Bans
-from llm_server.accounts.records.class_list import ClassList, read_class_list
+from llm_server.accounts.records.class_list import ClassList, read_class_list, read_saved_list
 from llm_server.accounts.records.groups import Groups
 from llm_server.accounts.records.keyring import Keyring
 from llm_server.accounts.records.links import Links
@@ -35,6 +37,8 @@ from llm_server.telemetry.usage import allowance
 
 LARGEST_BODY = 4 * MEGABYTE
 T = TypeVar("T")
+
+_WAYS_TO_NAME = ("name", "names", "class_list", "class_list_base64")
 
 own = Blueprint("own_usage", __name__)
 admin = admin_blueprint("accounts")
@@ -68,17 +72,27 @@ def list_keys() -> Response:
     return _listing("keys", _listings().describe_keys(_actor().groups))
 
 
+def _listed_keys(body: Json) -> ClassList:
+    if sum(body.get(way) is not None for way in _WAYS_TO_NAME) != 1:
+        raise bad_field("name", "or 'names', 'class_list' or 'class_list_base64' is required, and only one of them")
+    column = optional(body, "name_column", str)
+    if (text := optional(body, "class_list", str)) is not None:
+        return read_class_list(text, column)
+    if (saved := optional(body, "class_list_base64", str)) is not None:
+        try:
+            return read_saved_list(base64.b64decode(saved.encode(errors="replace"), validate=True), column)
+        except binascii.Error:
+            raise bad_field("class_list_base64", "must be a file's bytes in base64") from None
+    names = optional(body, "names", list)
+    return ClassList([(each, {}) for each in ([body["name"]] if names is None else names)], [])
+
+
 @admin.post("/keys")
 @for_group_admins
 def add_keys() -> Response:
     body = _body()
-    name, names = optional(body, "name", str), optional(body, "names", list)
-    text = optional(body, "class_list", str)
-    if [name, names, text].count(None) != 2:
-        raise bad_field("name", "or 'names' or 'class_list' is required, and only one of them")
-    names = [name] if names is None else names
-    listed = ClassList([(each, {}) for each in names], []) if text is None else read_class_list(text)
-    terms = {field: value for field, value in body.items() if field not in ("name", "names", "class_list")}
+    listed = _listed_keys(body)
+    terms = {field: value for field, value in body.items() if field not in (*_WAYS_TO_NAME, "name_column")}
     made = _open(Keyring).add(listed.keys, terms)
     return _applied({"keys": made, "warnings": listed.warnings + _warnings(made)}, 201)
 

@@ -3,12 +3,13 @@
 import hmac
 import importlib.util
 import logging
+from functools import partial
 from typing import TYPE_CHECKING
 
 from flask import Blueprint, redirect, request
 from werkzeug.wrappers import Response
 
-from llm_server.accounts.identity import GroupsWithheld, identity_in_claims, identity_in_headers
+from llm_server.accounts.identity import GroupsWithheld, identity_in_claims, identity_in_headers, is_enough_for_rules
 from llm_server.accounts.records import members
 from llm_server.accounts.records.grants import matches
 from llm_server.accounts.records.keys_and_bans import Member
@@ -27,7 +28,11 @@ log = logging.getLogger(__name__)
 
 FLOW = "llm_server_sign_in"
 FLOW_SECONDS = 900
-NEEDS_EXTRA = "sign_on.oidc needs Authlib. Install it with `pip install 'llm-server[oidc]'`."
+NEEDS_EXTRA = "sign_on.oidc needs Authlib. In the project's folder, run: pip install '.[oidc]'"
+NOT_VERIFIED = (
+    "No `email:` rule can match %r, since the provider does not mark their email as verified. On Entra ID, add the "
+    "optional claim xms_edov. If people cannot choose their own email there, set sign_on.oidc.trust_email."
+)
 GROUPS_WITHHELD = (
     "A sign-in by %r was refused: the provider left out their groups, as Entra ID does beyond 200. Have it send only "
     "the groups that are assigned to this application, or use app roles with `groups_claim: roles`."
@@ -94,13 +99,16 @@ class SigningIn:
             log.info("The provider refused a sign-in: %r", error[:100])
             return _back_with("declined" if error == "access_denied" else "provider")
         provider = self.provider_for(sign_on.oidc)
-        if provider is None or (claims := provider.claims(request.args.get("code", ""), *flow[1:])) is None:
+        is_enough = partial(is_enough_for_rules, oidc=sign_on.oidc, sign_on=sign_on)
+        if not (claims := provider and provider.claims(request.args.get("code", ""), flow[1], flow[2], is_enough)):
             return _back_with("provider")
         try:
             member = identity_in_claims(claims, sign_on.oidc, sign_on)
         except GroupsWithheld:
             log.warning(GROUPS_WITHHELD, str(claims.get("name") or claims["sub"])[:200])
             return _back_with("groups_withheld")
+        if not member.email and claims.get("email") and any(rule.startswith("email:") for rule in sign_on.allow):
+            log.warning(NOT_VERIFIED, member.name)
         return _let_in(context, sign_on, member, page)
 
 

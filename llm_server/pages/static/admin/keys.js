@@ -74,7 +74,8 @@ function openNewKeys(title, firstField, yes, readNames) {
 // A spreadsheet would run a cell that starts like a formula. In many locales, each semicolon starts a cell.
 const csvCell = (text) => `"${text.replace(/(^|;)(?=[ "]*[=+\-@])/g, "$1'").replaceAll('"', '""')}"`;
 
-function showNewKeys({ keys, warnings = [] }) {
+function showNewKeys({ keys: made, warnings = [] }) {
+  const keys = made.map(({ name, key }) => ({ name, key: key ?? "(as before)" }));
   const isOne = keys.length === 1;
   const csv = ["name,key", ...keys.map(({ name, key }) => `${csvCell(name)},${key}`)].join("\r\n");
   const secret = el("pre", { id: "new-key-secret", tabindex: 0 }, isOne ? keys[0].key : csv);
@@ -93,13 +94,8 @@ function showNewKeys({ keys, warnings = [] }) {
 async function readClassList(form) {
   const [file] = form.elements.class_list.files;
   if (file.size > LARGEST_LIST_BYTES) throw mistake("class_list", "The file is over 1 MB. Choose a list of names, saved as CSV.");
-  try {
-    const bytes = new Uint8Array(await file.arrayBuffer());
-    const encoding = { 0xff: "utf-16le", 0xfe: "utf-16be" }[bytes[0]] ?? "utf-8"; // Windows programs also write UTF-16
-    return { class_list: new TextDecoder(encoding, { fatal: true }).decode(bytes) };
-  } catch {
-    throw mistake("class_list", "This file is not UTF-8 text. In your spreadsheet, save it as CSV UTF-8.");
-  }
+  const bytes = Array.from(new Uint8Array(await file.arrayBuffer()), (byte) => String.fromCharCode(byte));
+  return { class_list_base64: btoa(bytes.join("")), name_column: form.elements.name_column.value.trim() || undefined };
 }
 
 const actions = {
@@ -108,7 +104,11 @@ const actions = {
   },
   importKeys() {
     const file = input("class_list", { type: "file", accept: ".csv,.tsv,.txt", required: "" });
-    openNewKeys("Add a class list", field("The list", file, "a CSV with a name or email column, or one name a line"), "Create keys", readClassList);
+    const fields = [
+      field("The list", file, "a CSV with a name or email column, or one name a line"),
+      field("Name the keys by", input("name_column"), "a column's heading, if neither of those"),
+    ];
+    openNewKeys("Add a class list", el("div", {}, ...fields), "Create keys", readClassList);
   },
   editKey({ name }) {
     const key = latest.keys.find((each) => each.name === name && each.source === "managed" && each.status !== "revoked");

@@ -199,12 +199,12 @@ def test_a_class_list_becomes_keys_in_a_group(admin, stack, tmp_path):
     expect(rows(admin).first).to_be_visible()
     button(admin, "Add a class list").click()
     field(admin, "Group").select_option("cs101")
-    for encoding in ("cp1252", "utf-8-sig"):
-        (tmp_path / "class.csv").write_text("name;first\r\nzoë;Zoë\r\n=1+1;Max\r\n", encoding)
-        field(admin, "The list").set_input_files(tmp_path / "class.csv")
-        button(admin, "Create keys").click()
-        if encoding == "cp1252":
-            expect(admin.get_by_role("dialog").get_by_role("alert")).to_contain_text("save it as CSV UTF-8")
+    (tmp_path / "class.csv").write_text("pupil;first\r\nzoë;Zoë\r\n=1+1;Max\r\n", "cp1252")
+    field(admin, "The list").set_input_files(tmp_path / "class.csv")
+    button(admin, "Create keys").click()
+    expect(admin.get_by_role("dialog").get_by_role("alert")).to_contain_text("which column names the keys")
+    field(admin, "Name the keys by").fill("Pupil")
+    button(admin, "Create keys").click()
     with admin.expect_download() as download:
         button(admin, "Download CSV").click()
     made = dict(list(csv.reader(download.value.path().read_text("utf-8-sig").splitlines()))[1:])
