@@ -59,6 +59,8 @@ def _lines(state: Json) -> Iterator[str]:
         f"Now        {sum(backend['busy'] for backend in backends)} running, {state['queue']['waiting']} waiting, "
         f"{state['tokens_per_second']:g} tokens/s"
     )
+    if reasons := state["queue"]["reasons"]:
+        yield f"Waiting    {', '.join(f'{count} {reason}' for reason, count in Counter(reasons).most_common())}"
     yield f"Last hour  {', '.join(f'{count} {result}' for result, count in hour.items()) or 'no requests'}"
     for problem in state["config_problems"]:
         yield from (f"Config     {line}" for line in problem.splitlines())

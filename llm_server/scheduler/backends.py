@@ -18,8 +18,9 @@ class LoadState(NamedTuple):
     ready_in: int = 0  # seconds, for a request that wants it now
     load_seconds: float | None = None
     error: str | None = None  # of its last load, if that failed
-    retry_in: int | None = None  # seconds for which it is left alone after that
-    last_lines: Sequence[str] = ()
+    retry_in: int | None = None  # seconds for which its requests are refused after that
+    last_lines: Sequence[str] = ()  # of that load, or of the one that is under way
+    loading_for: int | None = None  # seconds
 
 
 class Cache(NamedTuple):

@@ -10,9 +10,10 @@ from llm_server.queue import cluster, stats
 from llm_server.queue.reader import Reader
 from llm_server.queue.wire import StoredJob
 from llm_server.scheduler.backends import BackendState, LoadState
-from llm_server.scheduler.events import CacheView, Estimate
+from llm_server.scheduler.events import CacheView, Estimate, Place
 from llm_server.scheduler.jobs import BATCH_PRIORITY
-from llm_server.telemetry.counters import FIRST_TOKEN, MICROSECONDS, WAIT, Timing
+from llm_server.telemetry.counters import FIRST_TOKEN, MICROSECONDS, WAIT, WAITED, Timing
+from llm_server.telemetry.outcome import rounded
 
 MOST_WAITING_LISTED = 100
 TOP_CLIENTS = 10
@@ -30,8 +31,6 @@ def overview(link: Reader) -> Json:
     running_on = defaultdict(list)
     for job in sorted(running, key=lambda job: -job.seconds):
         running_on[job.backend].append(_request(job))
-    places = cluster.with_places(link, waiting)
-    in_line = [_request(job) | {"position": place.position, "reason": place.reason} for job, place in places]
     caches = {backend: _cache(view) for backend, view in cluster.caches(link, snapshot.backends).items()}
     return {
         "time": hour.now,
@@ -47,11 +46,24 @@ def overview(link: Reader) -> Json:
         "models": [_model(catalog, model, cluster_counts.waiting.get(model, 0)) for model in sorted(catalog.models)],
         "queue": {
             "waiting": snapshot.waiting,
-            "requests": sorted(in_line, key=lambda request: (request["position"], -request["seconds"])),
+            "reasons": now.reasons,
+            "requests": _in_line(cluster.with_places(link, waiting), is_everyone=len(waiting) >= snapshot.waiting),
         },
         "minutes": [_minute(start, counts) for start, counts in hour.minutes.items()],
         "top_clients": _top_clients(hour.clients),
     }
+
+
+def _in_line(places: list[tuple[StoredJob, Place]], is_everyone: bool) -> list[Json]:
+    """Places are estimates, and may tie. Here no two in one line do."""
+    last: Counter[str] = Counter()
+    listed = []
+    for job, place in sorted(places, key=lambda pair: (pair[1].position, pair[0].arrival)):
+        last[place.pool] = max(last[place.pool] + 1, 0 if is_everyone else place.position)
+        listed.append(
+            _request(job) | {"position": last[place.pool], "reason": place.reason, "waits": rounded(place.waits)}
+        )
+    return listed
 
 
 def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) -> float | None:
@@ -94,6 +106,8 @@ def _backend(backend: BackendState) -> Json:
         "models": list(backend.contexts),
         "slots": backend.slots,
         "slots_guessed": backend.slots_guessed,
+        "reserved": backend.reserved,
+        "overflow_after": backend.overflow,
         "busy": backend.busy,
         "on_demand": [_load(load) for load in backend.loads],
     }
@@ -148,6 +162,7 @@ def _minute(start: int, counts: Counter[str]) -> Json:
         "requests": {result: counts[result] for result in RESULTS},
         "tokens_per_second": round(counts["generated"] / 60, 2),
         "wait": _timing(counts, WAIT),
+        "waits": rounded({reason: counts[name] / MICROSECONDS for reason, name in WAITED.items()}),
         "first_token": _timing(counts, FIRST_TOKEN),
     }
 

@@ -22,7 +22,9 @@ class _Loader(yaml.SafeLoader):
     """Leaves `on`, `off` and dates as text, as llama-swap does: they end up in commands."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        is_word = node.tag.endswith(":timestamp") or (node.tag.endswith(":bool") and node.value.lower() in ("on", "off"))
+        is_word = node.tag.endswith(":timestamp") or (
+            node.tag.endswith(":bool") and node.value.lower() in ("on", "off")
+        )
         return node.value if is_word else super().construct_object(node, deep)
 
 

@@ -154,6 +154,7 @@ class Loadable(ABC):
             error=str(failure) if failure else None,
             retry_in=math.ceil(self._retry_at - time.monotonic()) if self.is_backing_off else None,
             last_lines=self._output() if is_loading else failure.lines if failure else (),
+            loading_for=int(self.seconds) if is_loading else None,
         )
 
     def begin_loading(self, seconds: float) -> None:

@@ -11,18 +11,19 @@ import { change } from "./session.js";
 const TILE_STEP = 12; // a backend with many slots shows this many tiles at a time, and one for the idle rest
 const OLD_ERROR_SECONDS = 3600; // for so long a working backend shows its last error
 const OUT_OF_SERVICE = ["down", "failed", "draining", "drained", "leaving"];
+const LOAD_BUTTONS = { stopped: ["Load", "load"], asleep: ["Load", "load"], loading: ["Stop", "stop"], ready: ["Unload", "unload"] };
 
 const seats = new Map(); // which tile each request has, so that a tile never moves under the pointer
 
 export const cancelButton = (text, { id, client, name }) =>
   button(text, `Cancel the request of ${clientName({ client, name })}`, { action: "cancel", id, client, name });
 
-export function backendList({ backends, time }) {
+export function backendList({ backends, queue, time }) {
   const advice = "None yet. Add one under cluster in the config, and check that a daemon is running.";
   if (!backends.length) return el("p", { class: "empty" }, advice);
   return backends.toSorted((a, b) => a.name.localeCompare(b.name, undefined, { numeric: true })).map((backend) => {
     seats.set(backend.id, seat(backend, seats.get(backend.id) ?? []));
-    return backendView(backend, seats.get(backend.id), time);
+    return backendView(backend, seats.get(backend.id), queue.requests, time);
   });
 }
 
@@ -39,13 +40,23 @@ function seat({ requests, slots }, before) {
   return kept.map((request) => request ?? take(unseated.keys().next().value));
 }
 
-function backendView(backend, seated, now) {
+// What each free slot is there for, the last first. One that is free while people wait is being kept from them.
+function purposes({ slots, busy, reserved, overflow_after, models }, waiting) {
+  const isWanted = waiting.some(({ reason, model }) => ["slot", "paused"].includes(reason) && models.includes(model));
+  if (overflow_after != null) return isWanted ? Array(Math.max(0, slots - busy)).fill(`For waits over ${roughly(overflow_after)}`) : [];
+  if (reserved) return Array(reserved).fill("Reserved for newcomers");
+  return isWanted && slots - busy === 1 ? ["Spare, kept for a newcomer"] : [];
+}
+
+function backendView(backend, seated, waiting, now) {
   const { id, name, url, state, slots } = backend;
   const usage = `${backend.busy} of ${plural(slots, "slot")}${backend.slots_guessed ? " (a guess: set concurrent_gens)" : ""}`;
   const facts = [name !== url && url, backend.engine, backend.models.join(", "), slots && usage].filter(Boolean).join(" · ");
   const [text, action] = backend.drained ? ["Resume", "resume"] : ["Drain", "drain"];
   const tiles = state === "up" ? seated : seated.filter(Boolean);
   const unshown = state === "up" ? slots - seated.length : 0;
+  const kept = purposes(backend, waiting);
+  let idleAfter = slots - backend.requests.length;
   return el(
     "div",
     { class: "backend", "data-key": id },
@@ -61,8 +72,8 @@ function backendView(backend, seated, now) {
     el(
       "ul",
       { class: "slots", "aria-label": "Slots" },
-      tiles.map(slotView),
-      unshown > 0 && el("li", { class: "slot idle" }, `${whole(unshown)} more idle`),
+      tiles.map((request) => (request ? slotView(request) : freeSlotView(kept[--idleAfter]))),
+      unshown > 0 && el("li", { class: "slot idle" }, `${whole(unshown)} more ${kept.length ? "free" : "idle"}`),
     ),
   );
 }
@@ -74,13 +85,22 @@ function lastError({ state, last_error, last_error_at }, now) {
   return el("p", { class: "note name old-error" }, `An earlier error, at ${moment(last_error_at)}: ${last_error}`);
 }
 
+function loadNote({ state, loading_for, load_seconds, error, retry_in }, { requests, drained }) {
+  const usual = load_seconds && roughly(load_seconds);
+  if (state === "loading") {
+    const expectation = loading_for > load_seconds + 1 ? `longer than the ${usual} that it took last time` : `it took ${usual} last time`;
+    return [`loading for ${roughly(loading_for ?? 0)}`, usual && expectation];
+  }
+  if (state === "stopping") return [requests.length && "it unloads once its replies have ended"];
+  if (retry_in) return [`its requests are refused for ${roughly(retry_in)}, and the next one after that starts it again`];
+  return [usual && `loads in about ${usual}`, error && !drained && "the next request starts it again"];
+}
+
 // An engine that is started on demand, or one model of an engine that swaps them.
-function onDemandView({ id, name, drained }, { model, state, ready_in, load_seconds, error, retry_in, last_lines }) {
-  const [text, action] = { stopped: ["Load", "load"], asleep: ["Load", "load"], ready: ["Unload", "unload"] }[state] ?? [];
-  const notes = [
-    state === "loading" && ready_in ? `ready in about ${roughly(ready_in)}` : load_seconds && `loads in about ${roughly(load_seconds)}`,
-    retry_in && `tried again in ${roughly(retry_in)}`,
-  ];
+function onDemandView(backend, part) {
+  const [{ id, name, drained }, { model, state, error, last_lines }] = [backend, part];
+  const [text, action] = LOAD_BUTTONS[state] ?? [];
+  const notes = loadNote(part, backend);
   return el(
     "div",
     { class: "on-demand", "data-key": model ?? "" },
@@ -91,13 +111,15 @@ function onDemandView({ id, name, drained }, { model, state, ready_in, load_seco
       el("small", null, notes.filter(Boolean).join(" · ")),
       action && !(drained && action === "load") && button(text, `${text} ${model ?? name}`, { action, id, name, model }, "small"),
     ),
-    error && el("p", { class: "banner bad" }, error),
-    last_lines.length > 0 && el("details", null, el("summary", null, "Its last lines"), el("pre", { tabindex: 0 }, last_lines.join("\n"))),
+    error && el("p", { class: "banner bad" }, `It is not loaded: ${error}.`),
+    last_lines.length > 0 &&
+      el("details", null, el("summary", null, "Its last lines"), el("div", { class: "output", tabindex: 0 }, el("pre", null, last_lines.join("\n")))),
   );
 }
 
+const freeSlotView = (purpose) => el("li", { class: `slot idle ${purpose ? "kept" : ""}` }, purpose ?? "Idle");
+
 function slotView(request) {
-  if (!request) return el("li", { class: "slot idle" }, "Idle");
   const { id, model, seconds, background } = request;
   return el(
     "li",
@@ -138,7 +160,11 @@ export function backendActions(latestState) {
     },
     async unload({ id, name, model }) {
       await change("POST", `backends/${id}/unload`, { model });
-      toast(`${model ?? name} finishes its requests and unloads.`);
+      toast(`${model ?? name} finishes its running requests and unloads. Unless it is drained, the next request loads it again.`);
+    },
+    async stop({ id, name, model }) {
+      await change("POST", `backends/${id}/unload`, { model });
+      toast(`${model ?? name} stops loading. Requests that have no other backend fail.`);
     },
   };
 }

@@ -4,11 +4,12 @@ import { byId, el, figure, patch, pill, table } from "../dom.js";
 import { plural, rate, roughly, sum, wait, whole } from "../format.js";
 import { button, toast } from "./actions.js";
 import { backendActions, backendList, cancelButton } from "./backends.js";
-import { clientCell, clientName, requestsOf } from "./cells.js";
+import { below, clientCell, clientName, requestsOf } from "./cells.js";
 import { addChart } from "./charts.js";
 import { confirm } from "./dialogs.js";
 import { HOURLY_CHARTS } from "./hourly-charts.js";
 import { admin, change } from "./session.js";
+import { awaited, byReason, ranked } from "./waits.js";
 
 const LIVE_MS = 1500;
 const BANS_MS = 10_000;
@@ -44,6 +45,7 @@ function show(latest) {
     waiting > requests.length && `Showing ${whole(requests.length)} of ${whole(waiting)}. `,
     new Set(requests.map((request) => request.model)).size > 1 && "Each model has its own line.",
   );
+  patch(byId("waited"), waited(state.minutes));
   patch(byId("clients"), clients(state.top_clients));
 }
 
@@ -54,10 +56,12 @@ function figures({ backends, queue, models, minutes, tokens_per_second }) {
   const ended = (result) => sum(minutes, (minute) => minute.requests[result]);
   const resting = backends.filter(({ state }) => ["stopped", "asleep", "loading", "stopping"].includes(state)).length;
   const health = `${up.length} of ${plural(backends.length, "backend")} up${resting ? `, ${resting} on demand` : ""}`;
-  const failures = `${whole(ended("error"))} failed, ${whole(ended("refused"))} refused`;
+  const listOf = (outcome, word) => el(ended(outcome) ? "a" : "span", { href: `#requests?outcome=${outcome}` }, `${whole(ended(outcome))} ${word}`);
+  const failures = [listOf("error", "failed"), ", ", listOf("refused", "refused")];
+  const isForSlots = ranked(queue.reasons).every(([reason]) => reason === "slot");
   return [
     figure("Slots in use", [whole(busy), el("small", null, ` / ${whole(slots)}`)], health),
-    figure("In line", whole(queue.waiting), waitNote(models, backends)),
+    figure("In line", whole(queue.waiting), [waitNote(models, backends), below(!isForSlots && byReason(queue.reasons, whole))]),
     figure("Tokens per second", rate(tokens_per_second), "over the last minute"),
     figure("Requests, last hour", whole(sum(["ok", "cancelled", "refused", "error"], ended)), failures),
   ];
@@ -77,13 +81,19 @@ function waitNote(models, backends) {
   return unloaded ? `${plural(unloaded, "model")} would have to load first` : "a new request starts at once";
 }
 
+function waited(minutes) {
+  const totals = {};
+  for (const [reason, seconds] of minutes.flatMap((minute) => Object.entries(minute.waits))) totals[reason] = (totals[reason] ?? 0) + seconds;
+  return ranked(totals).length > 0 && `Together, the requests of the last hour waited ${byReason(totals)}.`;
+}
+
 const queue = (requests) =>
   table(requests, (request) => request.id, [
     ["Place", "", (request) => whole(request.position)],
-    ["Client", "name", (request) => [clientCell(request), request.paused && [" ", pill("Paused", "warn")]]],
+    ["Client", "name", (request) => [clientCell(request), request.paused && [" ", pill("Paused", "warn")], el("small", { class: "below narrow-only" }, request.model)]],
     ["Model", "name wide-only", (request) => request.model],
     ["Priority", "number wide-only", (request) => (request.background ? "batch" : request.priority)],
-    ["Waited", "number", (request) => roughly(request.seconds)],
+    ["Waited", "number", (request) => [roughly(request.seconds), below(`for ${awaited(request.reason)}`)]],
     ["", "number", (request) => cancelButton("Cancel", request)],
   ], "Nobody is waiting.");
 
@@ -101,9 +111,9 @@ function clients(totals) {
 }
 
 // Only the front that owns a request knows whether it was still open. The history has its answer in a moment.
-async function reportCancel(id) {
+async function reportCancel(id, since) {
   for (let tries = 0; tries < OUTCOME_TRIES; tries++) {
-    const { requests } = await admin("GET", `requests?id=${id}&limit=1`);
+    const { requests } = await admin("GET", `requests?id=${id}&limit=1&since=${since}`).catch(() => ({ requests: [] }));
     if (requests.length) return requests[0].code === "cancelled" ? "The request is cancelled." : "The request had already ended.";
     await new Promise((resolve) => setTimeout(resolve, OUTCOME_PAUSE_MS));
   }
@@ -113,9 +123,10 @@ async function reportCancel(id) {
 const actions = {
   ...backendActions(() => state),
   cancel({ id, client, name }) {
+    const lastSeen = Math.floor(state.time) - 60;
     confirm(`Cancel the request of ${clientName({ client, name })}?`, "Its client gets an error.", "Cancel request", async () => {
       await change("POST", `requests/${id}/cancel`);
-      toast(await reportCancel(id));
+      toast(await reportCancel(id, lastSeen));
     });
   },
 };

@@ -1,15 +1,17 @@
 // The request history: finding a request, and saying where its time went.
 
 import { byId, el, patch, pill } from "../dom.js";
-import { duration, moment, plural, rate, sum, whole } from "../format.js";
+import { clock, duration, moment, plural, rate, sum, whole } from "../format.js";
 import { button } from "./actions.js";
 import { addressWith, queryOf } from "./address.js";
 import { below, clientCell, sentence } from "./cells.js";
 import { buttons, openDialog } from "./dialogs.js";
 import { chip, rowsTable } from "./listing.js";
 import { admin } from "./session.js";
+import { advice, awaited, byReason, listed, ranked } from "./waits.js";
 
 const WHILE_EMPTY_MS = 3000; // otherwise the rows stay still, to be read
+const COSTLY_SEARCH_MS = 500; // one that takes longer is not repeated unasked
 const LINKED_FILTERS = ["id", "client", "user", "key", "group", "model", "backend", "code", "address", "batch"];
 const OUTCOMES = { ok: ["Served", "good"], error: ["Failed", "bad"], refused: ["Refused", "warn"], cancelled: ["Cancelled", ""] };
 const REASONS = {
@@ -33,7 +35,12 @@ const REASONS = {
 const reason = (code) => (Object.hasOwn(REASONS, code) ? REASONS[code] : sentence(code || "error"));
 const who = ({ client, user }) => clientCell({ client, name: user });
 
-let listed = [];
+let shown = [];
+
+function waitCell({ timeline, waited_seconds, waits }) {
+  const [chief] = ranked(waits)[0] ?? [];
+  return timeline.length ? [duration(waited_seconds), below(chief && `for ${awaited(chief)}`)] : "–";
+}
 
 const COLUMNS = [
   {
@@ -50,19 +57,20 @@ const COLUMNS = [
       below(outcome !== "ok" && reason(code), attempts > 1 && plural(attempts, "attempt"), pauses && plural(pauses, "pause")),
     ],
   },
-  { title: "In line", style: "number", cell: (request) => (request.timeline.length ? duration(request.waited_seconds) : "–") },
+  { title: "Waited", style: "number", cell: waitCell },
   { title: "In all", style: "number", cell: (request) => (request.timeline.length ? duration(request.seconds) : "–") },
   { title: "Tokens in, out", style: "number", cell: (request) => `${whole(request.prompt_tokens)} → ${whole(request.generated_tokens)}` },
   { style: "actions beside", cell: ({ id }) => button("Details", `Details of request ${id}`, { action: "explain", id }) },
 ];
 
-function show({ requests, next }, params) {
-  listed = requests;
+function show({ requests, next, period }, params) {
+  shown = requests;
   const nameFor = (filter) => (filter === "user" && requests[0]?.user_id === params.user ? requests[0].user : params[filter]);
-  const nothing = Object.keys(params).length ? "No recent request matches." : "No request has ended lately.";
+  const nothing = !Object.keys(params).length ? "No request has ended lately." : next ? "No match so far: choose Older to search on." : "No recent request matches.";
   patch(
     byId("request-list"),
     LINKED_FILTERS.filter((filter) => params[filter]).map((filter) => chip(filter, `${sentence(filter)} ${nameFor(filter)}`)),
+    period && el("p", { class: "note" }, `Open at some time between ${moment(period[0])} and ${period[1] - period[0] < 3600 ? clock(period[1]) : moment(period[1])}.`),
     requests.length
       ? rowsTable(requests, (request) => request.id, COLUMNS)
       : el("p", { class: "empty" }, `${nothing} Those that are still open are on the `, el("a", { href: "#overview" }, "overview"), "."),
@@ -75,36 +83,36 @@ function show({ requests, next }, params) {
   );
 }
 
-// One or two sentences that name what took the time.
-const WAITED_FOR = {
-  slot: "a slot",
-  paused: "a slot after a pause",
-  cache: "room in a cache",
-  loading: "its model to load",
-  own_limit: "its client's other requests",
-  quota: "open requests under its quota",
-  down: "a working backend",
-};
-
-function waitReasons({ waits }) {
-  const parts = Object.entries(waits).filter(([, seconds]) => seconds >= 0.05).map(([why, seconds]) => `${duration(seconds)} for ${WAITED_FOR[why]}`);
-  return parts.length > 0 && el("p", null, `It waited ${new Intl.ListFormat("en").format(parts)}.`);
-}
-
+// Names what took the time.
 function summary(request) {
-  const { outcome, code, seconds, waited_seconds, pauses, timeline } = request;
+  const { outcome, code, seconds, waited_seconds, waits, pauses, timeline } = request;
   const ending = outcome === "ok" ? "" : `${reason(code)} (${request.status}). `;
   if (!timeline.some((attempt) => attempt.backend)) {
-    return ending + (seconds < 1 ? "It never got a slot." : `It waited ${duration(seconds)} and never got a slot.`);
+    return ending + (ranked(waits).length ? `It waited ${byReason(waits)}, and never ran.` : "It never got a slot.");
   }
   const failed = timeline.slice(0, -1).filter((attempt) => attempt.backend && attempt.ending !== "paused");
   const lost = sum(failed, (attempt) => attempt.ran_seconds);
-  const parts = [
-    `${duration(waited_seconds)} in line${pauses ? `, with ${plural(pauses, "pause")}` : ""}`,
+  const spent = listed([
+    ...ranked(waits).map(([why, waited]) => `${duration(waited)} waiting for ${awaited(why)}`),
     failed.length && `${duration(lost)} on ${plural(failed.length, "attempt")} that failed`,
     `${duration(Math.max(0, seconds - waited_seconds - lost))} on the backend`,
-  ];
-  return `${ending}Of ${duration(seconds)}, it spent ${new Intl.ListFormat("en").format(parts.filter(Boolean))}.`;
+  ]);
+  return `${ending}Of ${duration(seconds)}, it spent ${spent}.${pauses ? ` It had ${plural(pauses, "pause")}.` : ""}`;
+}
+
+function chiefCause({ waits, seconds }) {
+  const [why, waited] = ranked(waits)[0] ?? [];
+  return waited > seconds / 4 && el("p", { class: "note" }, advice(why));
+}
+
+// The time since its first token that it spent on a backend, so that a pause does not count against the engine.
+function writingSeconds({ timeline, seconds, waited_seconds, first_token_seconds }) {
+  let [start, waitedBefore] = [0, 0];
+  for (const attempt of timeline) {
+    if (start < first_token_seconds) waitedBefore += attempt.waited_seconds;
+    start += attempt.waited_seconds + attempt.ran_seconds;
+  }
+  return seconds - first_token_seconds - (waited_seconds - waitedBefore);
 }
 
 function timelineView({ timeline, seconds, attempts, pauses }) {
@@ -114,7 +122,7 @@ function timelineView({ timeline, seconds, attempts, pauses }) {
     start += length;
     return el("rect", { class: style, x: Math.min(x, 99.5), width: length && Math.max(0.5, width), height: 1 });
   };
-  const step = ({ backend, waited_seconds, ran_seconds, ending, status }) =>
+  const step = ({ backend, waited_seconds, ran_seconds, ending, status, waits }) =>
     el(
       "li",
       null,
@@ -124,7 +132,7 @@ function timelineView({ timeline, seconds, attempts, pauses }) {
         stretch(waited_seconds, "waiting"),
         stretch(ran_seconds, status >= 500 ? "bad" : ""),
       ),
-      el("p", { class: "name" }, `Waited ${duration(waited_seconds)}`, backend && `, then ran ${duration(ran_seconds)} on ${backend}`, "."),
+      el("p", { class: "name" }, `Waited ${byReason(waits) || duration(waited_seconds)}`, backend && `, then ran ${duration(ran_seconds)} on ${backend}`, "."),
       el("p", { class: "note" }, reason(ending), status >= 400 && ` (${status})`),
     );
   const unlisted = attempts + pauses - timeline.length;
@@ -136,7 +144,7 @@ function timelineView({ timeline, seconds, attempts, pauses }) {
 
 function facts(request) {
   const { prompt_tokens, cached_tokens, generated_tokens, first_token_seconds } = request;
-  const writing = first_token_seconds != null && request.seconds - first_token_seconds;
+  const writing = first_token_seconds != null && writingSeconds(request);
   const entries = [
     ["Arrived", moment(request.time, true)],
     ["Person", request.user && [request.user, request.email !== request.user && request.email && ` <${request.email}>`]],
@@ -157,14 +165,18 @@ function facts(request) {
 }
 
 function explain({ id }) {
-  const request = listed.find((each) => each.id === id);
-  const content = [el("p", null, summary(request)), waitReasons(request), timelineView(request), facts(request), buttons(el("button", { "data-close": "" }, "Close"))];
+  const request = shown.find((each) => each.id === id);
+  const content = [el("p", null, summary(request)), chiefCause(request), timelineView(request), facts(request), buttons(el("button", { "data-close": "" }, "Close"))];
   openDialog(`${OUTCOMES[request.outcome][0]} request`, content, { style: "wide" });
 }
 
 export default {
-  load: (params) => admin("GET", `requests${queryOf(params)}`),
+  async load(params) {
+    const began = Date.now();
+    const found = await admin("GET", `requests${queryOf({ ...params, utc_offset: String(-new Date().getTimezoneOffset()) })}`);
+    return { ...found, isCostly: Date.now() - began > COSTLY_SEARCH_MS };
+  },
   show,
   actions: { explain },
-  everyMs: ({ requests }) => !requests.length && WHILE_EMPTY_MS,
+  everyMs: ({ requests, isCostly }) => !requests.length && !isCostly && WHILE_EMPTY_MS,
 };

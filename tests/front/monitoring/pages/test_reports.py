@@ -121,5 +121,5 @@ def test_a_paused_request_says_so(admin, stack, backend, background):
     wait_until(lambda: len(stack.get("/admin/api/requests?key=ann&outcome=ok", key=ADMIN_KEY).json()["requests"]) == 8)
     admin.goto("admin#requests?key=ann")
     rows(admin).filter(has_text="1 pause").get_by_role("button").click()
-    expect(admin.get_by_role("dialog")).to_contain_text("in line, with 1 pause")
+    expect(admin.get_by_role("dialog")).to_contain_text("It had 1 pause.")
     expect(admin.get_by_role("dialog").get_by_role("listitem")).to_contain_text(["Paused for another", "Finished"])
