@@ -3,7 +3,7 @@
 from bench.targets.direct import Direct
 from bench.targets.haproxy import FairHAProxy, HAProxy, HashingHAProxy, StickyHAProxy
 from bench.targets.litellm import LiteLLM
-from bench.targets.llm_server import LastRelease, LlmServer
+from bench.targets.llm_server import LastRelease, LlmServer, WithoutOwnTransport, WithoutTicks
 from bench.targets.smg import SMG, PreemptingSMG
 from bench.targets.thunderagent import ThunderAgent
 
@@ -18,5 +18,7 @@ TARGETS = (
     PreemptingSMG(),
     ThunderAgent(),
     LastRelease(),
+    WithoutOwnTransport(),
+    WithoutTicks(),
     LlmServer(),
 )

@@ -1,6 +1,7 @@
 """This project, with its limits on and set high."""
 
 import io
+import re
 import shutil
 import subprocess
 import sys
@@ -101,3 +102,34 @@ class LastRelease(LlmServer):
             with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
                 files.extractall(self.source(), filter="data")
         return super().install()
+
+
+class WithoutTicks(LlmServer):
+    """Reads every token as it comes, to show what the ticks gain. No setting does that, so it runs a changed copy."""
+
+    name = "no-ticks"
+    title = "llm-server without ticks"
+
+    def source(self):
+        return cache_folder() / self.name
+
+    def install(self):
+        shutil.rmtree(self.source(), ignore_errors=True)
+        shutil.copytree(REPOSITORY / "llm_server", self.source() / "llm_server")
+        module = self.source() / "llm_server/backends/connection.py"
+        changed, count = re.subn(r"(?m)^_PROMPT_READS = \d+", '_PROMPT_READS = float("inf")', module.read_text())
+        if not count:
+            raise Unavailable(f"{module.name} has changed, so this target no longer switches the ticks off.")
+        module.write_text(changed)
+        return super().install()
+
+
+class WithoutOwnTransport(LlmServer):
+    """Calls its engines through `requests`, as it calls a hosted API, to show what its own transport gains."""
+
+    name = "no-transport"
+    title = "llm-server with `requests`"
+
+    def _config(self, plan, port, folder):
+        config = super()._config(plan, port, folder)
+        return config | {"cluster": [backend | {"hosted": True} for backend in config["cluster"]]}

@@ -38,7 +38,7 @@ def latency_checks(results):
         lambda: results.median(LATENCY) - results.median(LATENCY, RELEASE),
         Bound(most=0.5),
     )
-    yield Check("Times less added than LiteLLM", lambda: ratio(added("litellm"), added(OURS)), Bound(6), Bound(15))
+    yield Check("Times less added than LiteLLM", lambda: ratio(added("litellm"), added(OURS)), Bound(6), Bound(10))
 
 
 async def requests(load):
@@ -59,7 +59,7 @@ def request_checks(results):
     yield Check(
         "Times the CPU of the last release", lambda: 1 / results.times_less(REQUEST_CPU, RELEASE), Bound(most=1)
     )
-    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"))
+    yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REQUEST_CPU, "litellm"), Bound(9), Bound(15))
     yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REQUEST_CPU, "smg"))
     yield Check("Times the CPU of HAProxy", lambda: 1 / results.times_less(REQUEST_CPU, "haproxy"))
 
@@ -127,8 +127,18 @@ async def typical(load):
 
 def typical_checks(results):
     yield Check("Times less CPU than LiteLLM", lambda: results.times_less(REPLY_CPU, "litellm"), Bound(10))
-    yield Check("Times the CPU of SMG", lambda: 1 / results.times_less(REPLY_CPU, "smg"), aim=Bound(most=2))
-    yield Check("Times less memory than LiteLLM", lambda: results.times_less(MEMORY, "litellm"), Bound(2), Bound(4))
+    yield Check(
+        "Times the CPU of SMG", lambda: 1 / results.times_less(REPLY_CPU, "smg"), Bound(most=1.6), Bound(most=1.2)
+    )
+    yield Check("Times less memory than LiteLLM", lambda: results.times_less(MEMORY, "litellm"), Bound(2.2), Bound(4))
+
+
+def own_parts_checks(results):
+    def transports_gain():
+        return ratio(results.median(REPLY_CPU, "no-transport"), results.median(REPLY_CPU, "no-ticks"))
+
+    yield Check("Times less CPU through the transport", transports_gain, Bound(1.1))
+    yield Check("Times less CPU through the ticks", lambda: results.times_less(REPLY_CPU, "no-ticks"), Bound(1.1))
 
 
 async def tokens(load):
@@ -194,6 +204,15 @@ WORKLOADS = (
         typical_checks,
         PROXIES,
         charted=REPLY_CPU,
+    ),
+    Workload(
+        "own-parts",
+        "What the engine transport and the shared ticks gain",
+        "The typical reply again. Without its own transport, llm-server has no ticks either.",
+        ROOMY,
+        typical,
+        own_parts_checks,
+        ("no-transport", "no-ticks", OURS),
     ),
     Workload(
         "agents-turn",

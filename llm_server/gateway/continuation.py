@@ -11,7 +11,7 @@ from llm_server.protocol.usage import Usage
 
 MAX_KEPT_CHARACTERS = 2**20
 DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's, which vLLM and SGLang keep
-_PARSE_AFTER_BYTES = 2**16
+_PARSE_AFTER_BYTES = 2**18  # some 1,000 tokens, so most replies are never parsed
 _CONSTRAINTS = ("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "echo", "suffix", "use_beam_search")
 _REASONING_FIELDS = ("reasoning_content", "reasoning")
 _TEXT_FIELDS = frozenset({"role", "content", *_REASONING_FIELDS})
