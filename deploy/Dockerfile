@@ -7,9 +7,10 @@ RUN python -m venv /opt/llm-server
 COPY pyproject.toml requirements.txt requirements-extras.txt README.md CHANGELOG.md CONTRIBUTING.md ./
 RUN /opt/llm-server/bin/pip install --no-cache-dir -r requirements.txt
 COPY config/config.example.yml config/config.schema.json config/
-COPY deploy/nginx.conf deploy/
+COPY deploy/nginx.conf deploy/vllm.sbatch deploy/
 COPY deploy/systemd deploy/systemd
 COPY docs docs
+COPY tools/npm_packages.py tools/
 COPY llm_server llm_server
 RUN /opt/llm-server/bin/pip install --no-cache-dir -c requirements-extras.txt '.[oidc]'
 

@@ -22,7 +22,6 @@ from llm_server.api.textgen import kobold, llama_cpp, model_info, token_counts, 
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.reporter import Reporter
 from llm_server.join import routes as join
-from llm_server.pages import markdown
 from llm_server.pages.routes import routes
 from llm_server.runtime.pacing import REQUESTS_PER_SLICE, Pacer
 from llm_server.server.bodies import BodyBudget
@@ -85,7 +84,6 @@ def create_app(settings: LiveSettings) -> Flask:
         admin_batches.routes,
         requests.routes,
         routes,
-        markdown.routes(),
         stats.routes(gateway.link),
         metrics.routes,
         signing_in.routes(settings.current),

@@ -12,11 +12,13 @@ from llm_server.protocol.jsonio import Json
 from llm_server.queue import stats
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.reader import Reader
+from llm_server.scheduler.backends import BackendState
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.guards import public
 from llm_server.server.responses import forbid_caching, json_response
 
 CACHE_SECONDS = 1
+STATES = ("busy", "ready", "loading", "stopped", "failed", "down")  # the server has the first that a model has
 
 
 class CachedFigures:
@@ -53,10 +55,12 @@ def _public_stats(cached: CachedFigures) -> Response:
     names = _visible_names(context, catalog, needs_key)
     now = cached.get()
     figures = {model: _figures(catalog, model, now) for model in names or catalog.models}
-    waits = [entry["estimated_wait"] for entry in figures.values() if entry["available"]]
+    waits = [entry["estimated_wait"] for entry in figures.values() if entry["estimated_wait"] is not None]
     body = {
         "auth_required": needs_key,
+        "has_key": bool(key_in_headers(context.environ)) and context.caller.key is not None,
         "available": bool(waits),
+        "state": min((entry["state"] for entry in figures.values()), key=STATES.index, default="down"),
         "waiting": sum(entry["waiting"] for entry in figures.values()),
         "running": sum(entry["running"] for entry in figures.values()),
         "estimated_wait": max(waits, default=None),
@@ -81,18 +85,29 @@ def _visible_names(context: RequestContext, catalog: Catalog, needs_key: bool) -
     return dict(sorted(names.items(), key=lambda item: (item[0] != default, item[1])))
 
 
+def _state(backends: list[BackendState], model: str, is_full: bool) -> str:
+    """A model whose last load failed stays `failed` until a request has it tried again."""
+    if any(model in backend.ready_models for backend in backends):
+        return "busy" if is_full else "ready"
+    loads = [load for backend in backends if (load := backend.pending_load(model))]
+    states = ("loading" if load.state == "loading" else "failed" if load.error else "stopped" for load in loads)
+    return min(states, key=STATES.index, default="down")
+
+
 def _figures(catalog: Catalog, model: str, now: stats.Now) -> Json:
     backends = [backend for backend in catalog.listing(model) if backend.available]
     waiting = now.public_waiting[model]
     sharing_slots = {other for backend in backends for other in backend.contexts}
     has_public_load = waiting > 0 or any(now.public_running[other] for other in sharing_slots)
     is_full = has_public_load and all(backend.busy >= backend.slots for backend in backends)
+    state = _state(backends, model, is_full)
     return {
         "available": bool(backends),
+        "state": state,
         "context_length": catalog.context_length(model),
         "slots": sum(backend.slots for backend in backends),
         "running": now.public_running[model],
         "waiting": waiting,
-        "estimated_wait": estimated_wait(catalog, model, waiting, is_full),
+        "estimated_wait": None if state == "failed" else estimated_wait(catalog, model, waiting, is_full),
         "tokens_per_second": round(now.public_tokens_per_second.get(model, 0), 1),
     }

@@ -67,6 +67,8 @@ class TestInstalled:
             curl = wait_until(lambda: re.search(r"curl .*", serve.log), "the greeting", 120)[0]
             assert counting(40) in paste(curl)
             assert "<title>" in paste(f"curl -s 127.0.0.1:{command[-1]}/")
+            for file in ("katex/katex.mjs", "markdown-it/browser/markdown-it.esm.min.mjs"):
+                assert "text/javascript" in paste(f"curl -sI 127.0.0.1:{command[-1]}/static/vendor/{file}")
         finally:
             serve.terminate()
 

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from tools import npm_packages
+
 DESKTOP, PHONE = {"width": 1280, "height": 900}, {"width": 360, "height": 740}
 MARKUP = "<img src=x onerror=alert(1)><b>'bold'</b>"
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-pings"]
@@ -20,6 +22,7 @@ def chromium():
         from playwright.sync_api import sync_playwright
     except ImportError:
         pytest.fail("The browser tests need Playwright, but none of its browsers: `pip install playwright`.")
+    npm_packages.install_all()  # for a checkout that has not been installed itself
     with sync_playwright() as playwright:
         # Chromium's sandbox cannot run as root.
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET, chromium_sandbox=os.geteuid() != 0)
@@ -46,6 +49,29 @@ def sign_in(page, key):
 
 def clipboard(page):
     return page.evaluate("navigator.clipboard.readText()")
+
+
+_VISIBLE_TEXT = """root => {
+  const [texts, range] = [document.createTreeWalker(root, NodeFilter.SHOW_TEXT), new Range()];
+  let [seen, last] = ["", null];
+  for (let node; (node = texts.nextNode()); ) {
+    for (let at = 0; at < node.length; at++) {
+      range.setStart(node, at), range.setEnd(node, at + 1);
+      const box = range.getBoundingClientRect();
+      const here = document.elementsFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+      const isClear = getComputedStyle(node.parentElement).color === "rgba(0, 0, 0, 0)";
+      if (!box.width || isClear || !here.includes(node.parentElement)) continue;
+      seen += (last && (Math.abs(box.left - last.right) > 6 || box.top >= last.bottom - 2) ? " " : "") + node.data[at];
+      last = box;
+    }
+  }
+  return seen;
+}"""
+
+
+def visible_text(locator):
+    """The characters that are painted and not clipped, with a space wherever there is a gap."""
+    return locator.evaluate(_VISIBLE_TEXT)
 
 
 def page_width(page):

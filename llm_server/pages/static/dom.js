@@ -37,7 +37,7 @@ export function patch(parent, ...children) {
 }
 
 function update(old, node) {
-  if (!old) return node;
+  if (!old || old === node) return node;
   if (old instanceof Text) {
     if (old.data !== node.data) old.data = node.data;
   } else if (!old.isEqualNode(node)) {
@@ -74,14 +74,21 @@ export function copyOnClick(button, source) {
   button.addEventListener("click", () => copy(button, source));
 }
 
-// Over plain HTTP there is no clipboard API, so the text is selected and copied the old way.
+// Over plain HTTP there is no clipboard API, so `source` is selected and the text is copied the old way.
 export async function copy(button, source, text = source.textContent) {
   let isCopied = true;
   try {
     await navigator.clipboard.writeText(text);
   } catch {
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
     getSelection().selectAllChildren(source);
+    document.addEventListener("copy", fill);
     isCopied = document.execCommand("copy");
+    document.removeEventListener("copy", fill);
+    if (isCopied) getSelection().removeAllRanges();
   }
   const label = (button.dataset.label ??= button.textContent);
   button.textContent = isCopied ? "Copied" : "Selected";

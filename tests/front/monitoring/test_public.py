@@ -65,6 +65,10 @@ def test_the_figures_name_no_client_backend_or_barred_model(stack, backend, back
     assert [secret for secret in secrets if secret in shown] == []
 
 
+def test_a_reader_is_told_whether_their_key_is_one(stack):
+    assert [stats(stack, key)["has_key"] for key in (None, "mistyped", MEMBER)] == [False, False, True]
+
+
 def test_a_crowd_of_readers_costs_one_reading_a_second(stack):
     def readings():  # nothing else runs this command on an idle stack
         return stack.redis.client.info("commandstats").get("cmdstat_eval", {"calls": 0})["calls"]

@@ -26,29 +26,32 @@ export function startChat(url, askForKey) {
     if (!save("conversation", JSON.stringify(turns))) showProgress("This conversation will not outlast a reload.", true);
   }
 
-  function ask(question) {
+  // The model sees the turns before this one, which may be an old one that is tried again.
+  function ask(turn) {
     // Chat templates want turns to alternate, so the model does not see a message that it never answered.
     const messages = turns
-      .filter((turn) => turn.reply.trim())
-      .flatMap((turn) => [{ role: "user", content: turn.question }, { role: "assistant", content: turn.reply }]);
-    const [turn, key] = [new Turn({ question, model: chosenModel() }), savedKey()];
+      .slice(0, turns.indexOf(turn))
+      .filter(({ reply }) => reply.trim())
+      .flatMap(({ question, reply }) => [{ role: "user", content: question }, { role: "assistant", content: reply }]);
+    const [key, countdown] = [savedKey(), new Countdown()];
     const grow = (field) => (text) => {
       turn[field] += text;
-      turn.changed();
+      turn.drawSoon();
       showProgress(turn.reply.trim() ? "Generating…" : "Thinking…");
     };
+    turn.begin(chosenModel());
     keepModel();
     setBusy(true);
-    setTurns([...turns, turn]);
-    stop = stream(url, { model: turn.model || undefined, messages: [...messages, { role: "user", content: question }] }, key, {
-      onStatus: (status) => showProgress(...describeStatus(status, Boolean(turn.text || turn.thoughts))),
+    turn.draw();
+    store();
+    stop = stream(url, { model: turn.model || undefined, messages: [...messages, { role: "user", content: turn.question }] }, key, {
+      onStatus: (status) => showProgress(...describeStatus(countdown.follow(status), Boolean(turn.text || turn.thoughts))),
       onReasoning: grow("thoughts"),
       onText: grow("text"),
       onEnd({ reason, error }) {
         stop = null;
         const { status, code, request_id } = error ?? {};
-        turn.ending = error ? { problem: explain(error, key), status, code, request_id } : { reason };
-        turn.changed();
+        turn.end(error ? { problem: explain(error, key), status, code, request_id } : { reason });
         setBusy(false);
         store();
         if (status === 401) askForKey();
@@ -70,8 +73,8 @@ export function startChat(url, askForKey) {
     copyReply: (turn, button) => copy(button, turn.node.querySelector(".assistant"), turn.reply),
     retry(turn) {
       if (stop) return;
-      remove(turn);
-      ask(turn.question);
+      prompt.focus({ preventScroll: true }); // its button goes
+      ask(turn);
     },
     edit(turn) {
       prompt.value = [turn.question, prompt.value].filter(Boolean).join("\n\n");
@@ -89,7 +92,8 @@ export function startChat(url, askForKey) {
     const question = prompt.value.trim();
     if (stop || !question) return;
     prompt.value = "";
-    ask(question);
+    setTurns([...turns, new Turn({ question })]);
+    ask(turns.at(-1));
   });
   prompt.addEventListener("keydown", (event) => {
     if (event.isComposing) return;
@@ -115,7 +119,6 @@ export function startChat(url, askForKey) {
 
   prompt.value = load("draft");
   setTurns(turns);
-  for (const turn of turns) turn.changed();
 
   return {
     // The messages that were refused for want of a key go back to the box, and their errors go.
@@ -125,6 +128,21 @@ export function startChat(url, askForKey) {
       prompt.focus();
     },
   };
+}
+
+// The server's estimate is an average, which may stand still. This counts it down, and withdraws it once it has passed.
+class Countdown {
+  #place = "";
+  #due = 0;
+  #estimate = 0;
+
+  follow(status) {
+    const [now, place, estimate] = [performance.now() / 1000, `${status.state} ${status.position}`, status.estimated_wait];
+    if (!estimate) return status;
+    if (place !== this.#place || Math.abs(estimate - this.#estimate) > 2) [this.#place, this.#due, this.#estimate] = [place, now + estimate, estimate];
+    const left = this.#due - now;
+    return { ...status, estimated_wait: left > -1 ? Math.max(left, 1) : null };
+  }
 }
 
 function showProgress(text, isWaiting = false) {

@@ -5,17 +5,27 @@ import { byId, figure, patch, pill, showMessage, table } from "../dom.js";
 import { rate, wait, whole } from "../format.js";
 import { startChat } from "./chat.js";
 import { BASE_URL, showExample } from "./connect.js";
-import { forgetDefaultModel, showPicker } from "./picker.js";
+import { chosenModel, forgetDefaultModel, showPicker } from "./picker.js";
 import { save, savedKey } from "./saved.js";
 import { explain } from "./wording.js";
 
 const REFRESH_MS = 2000;
+// Of the chosen model, or of the server if there is none.
+const STATES = {
+  ready: ["Ready", "good"],
+  stopped: ["Loads on demand", "good"],
+  busy: ["Busy", "warn"],
+  loading: ["Loading", "warn"],
+  failed: ["Cannot load", "bad"],
+  down: ["Down", "bad"],
+};
 
 let isKeyFormWanted = false;
 
 const refresh = poll(async (isNewest) => {
   try {
     const stats = await call("GET", "api/stats", savedKey());
+    if (savedKey() && !stats.has_key) throw { status: 401, code: "unknown_key" };
     if (isNewest()) show(stats);
   } catch (error) {
     if (!isNewest()) return;
@@ -36,8 +46,8 @@ function showState(text, tone) {
 
 function show(stats) {
   const lacksKey = stats.auth_required && !savedKey();
-  if (!stats.available) showState("No model is up", "bad");
-  else showState(...(stats.estimated_wait ? ["Busy", "warn"] : ["Ready", "good"]));
+  showPicker(stats.models, lacksKey);
+  showState(...STATES[stats.models.find(({ name }) => name === chosenModel())?.state ?? stats.state]);
   patch(
     byId("figures"),
     figure("Generating", whole(stats.running), "requests right now"),
@@ -46,7 +56,6 @@ function show(stats) {
     figure("Tokens per second", rate(stats.tokens_per_second), "over the last minute"),
   );
   showModels(stats.models, lacksKey);
-  showPicker(stats.models, lacksKey);
   showExample(byId("model").value, stats.auth_required);
   byId("key-form").hidden = !lacksKey && !isKeyFormWanted;
   patch(byId("key-need"), savedKey() ? "kept until you close this tab" : lacksKey ? "this server needs one" : "optional");
@@ -54,10 +63,10 @@ function show(stats) {
 }
 
 function showModels(models, lacksKey) {
-  const name = ({ name, kind, available }) => [
+  const name = ({ name, kind, state }) => [
     name,
     kind !== "chat" && [" ", pill(kind)],
-    !available && [" ", pill("Down", "bad")],
+    state !== "ready" && state !== "busy" && [" ", pill(...STATES[state])],
   ];
   const columns = [
     ["Name", "name", name],
@@ -85,7 +94,8 @@ byId("key-form").addEventListener("submit", async (event) => {
   event.preventDefault();
   const key = byId("key").value.trim();
   try {
-    await call("GET", "api/stats", key);
+    // Where a key is optional, the API takes any text as none.
+    if (!(await call("GET", "api/stats", key)).has_key && key) throw { status: 401, code: "unknown_key" };
   } catch (error) {
     refuseKey(error);
     return;

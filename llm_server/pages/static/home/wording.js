@@ -6,6 +6,7 @@ const again = ({ retry_after }) => (retry_after ? `Try again in ${roughly(retry_
 const TOO_LONG = "This conversation is too long for the model. Shorten your message, or start a new chat.";
 
 const BY_CODE = {
+  unknown_key: () => "This API key is not valid. Check it, or empty the box to go on without one.",
   expired_key: () => "This API key has expired. Ask the admin for a new one.",
   revoked_key: () => "This API key has been revoked. Ask the admin for a new one.",
   lapsed_key: () => "This API key has lapsed. Sign in again under Your keys to renew it.",
@@ -20,6 +21,7 @@ const BY_CODE = {
   queue_limit_exceeded: () => "You already have too many messages waiting. Try again when one has been answered.",
   queue_timeout: () => "The server was too busy to get to your message. Try again later.",
   no_backend: () => "The model is down. Try again later, or choose another.",
+  model_load_failed: (error) => `This model could not be loaded. Choose another, or tell the admin. ${again(error)}`,
   shutting_down: () => "The server is restarting. Try again in a moment.",
   cancelled: () => "The admin stopped this reply.",
   context_length_exceeded: () => TOO_LONG,

@@ -1,5 +1,6 @@
 """The browser reaches the proxy through nginx under a sub-path, which the pages must allow for."""
 
+import contextlib
 import re
 
 import pytest
@@ -37,12 +38,12 @@ def site(_shared, tmp_path_factory):
         nginx.kill()
 
 
-@pytest.fixture
-def page(browser, site, stack):
+@contextlib.contextmanager
+def watched_page(browser, site, front_url):
     """Fails its test on a script error, a breach of the content policy, or a request to anywhere else."""
     context = browser.new_context(viewport=DESKTOP, base_url=site, locale="en-GB", timezone_id="Asia/Kolkata")
     context.grant_permissions(["clipboard-read", "clipboard-write"])
-    page, faults, ours = context.new_page(), [], (site, stack.url, "blob:")
+    page, faults, ours = context.new_page(), [], (site, front_url, "blob:")
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     page.on("console", lambda message: re.search("Security Policy|Trusted", message.text) and faults.append(message))
@@ -50,6 +51,12 @@ def page(browser, site, stack):
     yield page
     context.close()
     assert faults == []
+
+
+@pytest.fixture
+def page(browser, site, stack):
+    with watched_page(browser, site, stack.url) as page:
+        yield page
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import threading
 
 import pytest
 
-from tests.support.browser import MARKUP, PHONE, button, clipboard, expect, page_width
+from tests.front.monitoring.pages.conftest import watched_page
+from tests.support.browser import MARKUP, PHONE, button, clipboard, expect, page_width, visible_text
+from tests.support.on_demand import Journal
 from tests.support.scripted import counting
 from tests.support.terminal import paste
 from tests.support.waiting import wait_until
@@ -101,7 +103,7 @@ def test_markdown_tables_and_code_are_rendered_and_code_is_copied(chat, backend)
     expect(reply.get_by_role("link")).to_have_attribute("href", "https://example.org/a")
     expect(reply.get_by_role("cell")).to_have_text(["one", "1"])
     expect(reply.get_by_role("cell").last).to_have_css("text-align", "right")
-    expect(reply.locator("ol")).to_have_attribute("start", "3")
+    assert visible_text(reply.locator("ol")) == "3. third 4. fourth"
     button(chat, "Copy code").click()
     assert clipboard(chat) == CODE
     button(chat, "Copy reply").click()
@@ -130,14 +132,9 @@ def test_a_reply_that_is_rendered_as_it_streams_looks_like_one_that_is_rendered_
     assert reply.inner_html() == while_streaming
 
 
-def test_a_reply_longer_than_the_parser_takes_is_rendered_in_parts(chat, backend):
-    backend.script = replying("".join(f"**{number}** {'word ' * 200}\n\n" for number in range(80)))
-    say(chat, "hi")
-    expect(chat.locator(".assistant strong")).to_have_text([str(number) for number in range(80)])
-
-
-def test_a_reply_is_shown_as_it_is_where_it_cannot_be_parsed(chat, backend):
-    chat.route("**/api/markdown", lambda route: route.abort())
+def test_a_reply_is_shown_as_it_is_where_the_libraries_are_missing(chat, backend):
+    chat.route("**/vendor/**", lambda route: route.abort())
+    chat.reload()
     backend.script = replying(DOCUMENT)
     say(chat, "hi")
     expect(chat.locator(".assistant")).to_have_text(DOCUMENT)
@@ -226,6 +223,89 @@ def test_a_message_that_fails_while_the_box_holds_a_draft_is_kept_and_can_be_sen
     assert sent(backend) == ["keep this"]
 
 
+def breaking(text):
+    def script(call):
+        call.send(text)
+        call.write(b'data: {"error": {"message": "CUDA out of memory", "code": 500}}\n\n')
+        call.end(marker=False)
+
+    return script
+
+
+def test_trying_again_keeps_the_partial_reply_until_a_better_one_comes(chat, backend):
+    backend.script = replying("A long beginning", finish="length")
+    say(chat, "hi")
+    for script, note in (
+        (lambda call: call.json({"error": {"message": "No."}}, 400), "No."),
+        (breaking("A"), "failed"),
+    ):
+        expect(button(chat, "Try again")).to_be_visible()
+        backend.script = script
+        button(chat, "Try again").click()
+        expect(chat.locator(".ending")).to_contain_text(note)
+        assert visible_text(chat.locator(".assistant")) == "A long beginning"
+    backend.script = replying(threading.Event())
+    button(chat, "Try again").click()
+    expect(chat.locator("#progress")).to_have_text("The model is reading your message…")
+    assert visible_text(chat.locator(".assistant")) == "A long beginning"
+    chat.reload()
+    expect(chat.locator(".assistant")).to_have_text("A long beginning")
+    backend.script = replying("Short")
+    button(chat, "Try again").click()
+    expect(chat.locator(".assistant")).to_have_text("Short")
+
+
+def test_an_older_turn_is_tried_again_in_its_place_and_sees_only_what_came_before(chat, backend):
+    for question, backend.script in (("a", replying("A")), ("b", replying("B", finish="length")), ("c", replying("C"))):
+        say(chat, question)
+        expect(chat.locator(".assistant").last).to_have_text(question.upper())
+        wait_for_the_end(chat)
+    backend.script = replying("Better")
+    button(chat, "Try again").click()
+    expect(chat.locator(".message")).to_have_text(["a", "A", "b", "Better", "c", "C"])
+    assert sent(backend) == ["a", "A", "b"]
+
+
+def test_without_a_clipboard_api_the_key_is_copied_and_never_shown(chat):
+    use_key(chat, "frugal-key")
+    expect(chat.locator("#example")).to_contain_text("Bearer")
+    chat.evaluate("() => { navigator.clipboard.writeText = undefined }")  # as on plain HTTP
+    button(chat, "Copy command").click()
+    assert "Bearer frugal-key'" in clipboard(chat)
+    chat.locator("#example").select_text()
+    assert "Bearer ••••" in visible_text(chat.locator("#example"))
+
+
+def test_where_a_key_is_optional_a_mistyped_one_is_refused(chat):
+    use_key(chat, MEMBER_KEY[:-1])
+    expect(chat.locator("#key-error")).to_contain_text("This API key is not valid.")
+    use_key(chat, "")
+    expect(chat.locator("#key-form")).to_be_hidden()
+
+
+def test_a_stopped_model_is_not_busy_and_one_that_cannot_load_says_so(browser, rig, tmp_path):
+    journal = Journal(tmp_path)
+    broken = journal.entry("broken", start=["false"], devices=["gpu1"])
+    url = rig.stack(journal.entry("idle"), broken, default_model="idle").url
+    with watched_page(browser, url, url) as page:
+        page.goto(url)
+        expect(page.locator("#state")).to_have_text("Loads on demand")
+        page.get_by_label("Model", exact=True).select_option("broken")
+        say(page, "hi")
+        expect(page.get_by_role("alert")).to_contain_text("This model could not be loaded. Choose another")
+        expect(page.locator("#state")).to_have_text("Cannot load")
+        assert "broken Cannot load" in " ".join(visible_text(page.locator("#models")).split())
+
+
+def test_an_estimate_that_has_passed_is_withdrawn(chat, stack, backend, background, release):
+    for _ in range(2):
+        background(lambda: stack.chat(key=MEMBER_KEY, stream=True).text)
+    wait_until(lambda: len(backend.open_calls) == 2)
+    say(chat, "mine")
+    expect(chat.locator("#progress")).to_contain_text("in line. About")
+    expect(chat.locator("#progress")).to_have_text("You are number 1 in line.")
+
+
 def test_a_double_click_on_send_sends_once_and_stops_nothing(chat, backend, release):
     box(chat).fill("hi")
     button(chat, "Send").dblclick()
@@ -282,16 +362,11 @@ def test_stop_frees_the_slot_keeps_the_text_and_says_so(chat, backend, release):
 
 
 def test_each_way_in_which_a_reply_falls_short_is_named(chat, backend):
-    def breaks(call):
-        call.send("Half")
-        call.write(b'data: {"error": {"message": "CUDA out of memory", "code": 500}}\n\n')
-        call.end(marker=False)
-
     endings = [
         (replying("Cut", finish="length"), "This reply was cut off, at the length limit."),
         (replying({"reasoning_content": "Hm"}, finish="length"), "cut off while it was still reasoning"),
         (replying(" "), "The model sent an empty reply."),
-        (breaks, "This reply is incomplete. The model failed."),
+        (breaking("Half"), "This reply is incomplete. The model failed."),
     ]
     for number, (backend.script, note) in enumerate(endings):
         say(chat, f"message {number}")
