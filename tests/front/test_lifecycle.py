@@ -8,7 +8,6 @@ import gevent
 import pytest
 
 from llm_server.accounts.caller import Caller
-from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.inference import Inference
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prepare import prepare
@@ -127,7 +126,7 @@ def test_a_wait_gets_keep_alives_and_then_a_timeout():
     inference, _ = begin(queue, timeouts={"queue": 100})
     items = inference.events(10, 10)
     gevent.spawn(inference.tick, time.monotonic() + 11)
-    assert next(items) == KeepAlive()
+    assert next(items).wait.reason == "slot"
     inference.tick(time.monotonic() + 101)
     with pytest.raises(ApiError, match=r"timeouts\.queue"):
         next(items)

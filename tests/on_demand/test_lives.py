@@ -161,6 +161,19 @@ def test_llama_swap_is_told_what_to_load_and_gives_up_its_device_by_unloading(se
     assert journal.events() == ["a start", "a request", "a exit"]
 
 
+def test_a_swapped_models_load_is_stopped_and_its_engine_is_told(serve, module_rig, background):
+    engine, asked = module_rig.backend(["x"], owner="llama-swap"), []
+    engine.routes["/running"] = lambda call: call.json({"running": [{"model": "x"}] * (asked == ["load"])})
+    engine.routes["/upstream/x/health"] = lambda call: (asked.append("load"), call.wait())
+    engine.routes["/api/models/unload/x"] = lambda call: (asked.append("unload"), call.json(b"OK"))
+    stack = serve({"name": "swapper", "backend_url": engine.url, "models": ["x"], "max_loaded_models": 1})
+    reply = background(stack.chat, model="x")
+    wait_until(lambda: asked)
+    order(stack, "swapper", "unload", model="x")
+    assert "the admin stopped it" in reply.result().json()["error"]["message"]
+    assert asked == ["load", "unload"]
+
+
 def launched(entry, folder):
     """As with `docker start`: the command returns at once, and only `stop` ends the engine."""
     launch = (

@@ -212,6 +212,7 @@ def test_a_ban_ends_open_requests_on_every_front_until_it_is_lifted(stack, backe
     victim = background(stack.chat, front=1, headers=coming_from(address))
     wait_until(lambda: backend.open_calls, "the request to start")
     ban = admin(stack, "POST", "bans", {"client": client, "reason": "spam"}).json()
+    assert admin(stack, "POST", "bans", {"client": client}).json() == ban
     assert verdict(victim.result(5)) == (409, "cancelled")
     wait_for_verdict(stack, BANNED, headers=coming_from(address))
     wait_for_verdict(stack, OK, headers=coming_from("203.0.113.16"))

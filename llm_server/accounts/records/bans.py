@@ -43,9 +43,11 @@ class Bans:
 
         def add_ban(stored: KeysAndBans) -> list[Edit]:
             require_known(self._store, self._settings, stored, ban.client)
-            return [Edit("ban.add", ban)]
+            old = stored.bans.get(ban.client, ban)  # banning again changes only the reason, and only to a new one
+            return [Edit("ban.add", dataclasses.replace(old, reason=reason or old.reason))]
 
-        return self._describe(change_keys_and_bans(self._store, self._by, add_ban), [ban])[0]
+        after = change_keys_and_bans(self._store, self._by, add_ban)
+        return self._describe(after, [after.bans.get(ban.client, ban)])[0]
 
     def lift(self, client: str) -> Json:
         client = read_client(client)

@@ -150,6 +150,15 @@ def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, rea
     assert f" wait_{reason}_ms=" in next(line for line in stack.logs.splitlines() if trace in line)
 
 
+def test_a_wait_that_runs_out_names_what_it_was_for(rig, background):
+    backend = rig.backend()
+    backend.script = lambda call: call.wait()
+    stack = rig.stack(backend, slots=4, limits={"simultaneous_requests_per_ip": 1}, timeouts={"queue": 2.5})
+    background(stack.chat)
+    wait_until(lambda: backend.calls)
+    assert "limit of simultaneous requests" in stack.chat().json()["error"]["message"]
+
+
 def test_a_refused_model_is_named(stack):
     response = stack.chat(key="key-of-bob", model="m\nforged " + "x" * 200)
     assert entry_of(stack, response)["model"] == ("m\nforged " + "x" * 200)[:128]

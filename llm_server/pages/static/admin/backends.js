@@ -107,8 +107,8 @@ function onDemandView(backend, part) {
     el(
       "p",
       null,
-      model ? [el("span", { class: "name" }, model), statePill(state)] : el("small", null, "Starts on demand"),
-      el("small", null, notes.filter(Boolean).join(" · ")),
+      model && [el("span", { class: "name" }, model), statePill(state)],
+      el("small", null, [!model && "Starts on demand", ...notes].filter(Boolean).join(" · ")),
       action && !(drained && action === "load") && button(text, `${text} ${model ?? name}`, { action, id, name, model }, "small"),
     ),
     error && el("p", { class: "banner bad" }, `It is not loaded: ${error}.`),

@@ -61,7 +61,7 @@ function figures({ backends, queue, models, minutes, tokens_per_second }) {
   const isForSlots = ranked(queue.reasons).every(([reason]) => reason === "slot");
   return [
     figure("Slots in use", [whole(busy), el("small", null, ` / ${whole(slots)}`)], health),
-    figure("In line", whole(queue.waiting), [waitNote(models, backends), below(!isForSlots && byReason(queue.reasons, whole))]),
+    figure("In line", whole(queue.waiting), [waitNote(models, backends), below(!isForSlots && `Waiting: ${byReason(queue.reasons, whole)}`)]),
     figure("Tokens per second", rate(tokens_per_second), "over the last minute"),
     figure("Requests, last hour", whole(sum(["ok", "cancelled", "refused", "error"], ended)), failures),
   ];
