@@ -45,6 +45,10 @@ class Processes:
             )
         self._roots.append(process)
         self._commands.append((command, variables))
+        return process
+
+    def running(self, role):
+        return [process for process in self._tree() if role in process.cmdline()]
 
     def kill_and_restart(self):
         """SIGKILL for every process at once, as in a crash of the machine."""

@@ -110,7 +110,7 @@ class Router:
     def lane_for(self, job: JobState, prospect: Prospect) -> LaneKey:
         """A job that needs a certain context cannot wait with other models, which may differ in that."""
         route, given = self.route(job.model), job.job
-        placement = prospect.placement or Placement(given.requirements.least_context)
+        placement = prospect.placement or Placement(given.requirements.least_context, joined=False)
         return LaneKey(
             route.pool,
             job.priority,

@@ -2,24 +2,20 @@
 
 import http.client
 import json
-import re
 import socket
 import ssl
-import subprocess
 import threading
 
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from tests.support.installs import REPOSITORY, program
-from tests.support.nginx import start_nginx
+from tests.support.nginx import NAME, shipped_site, start_nginx
 from tests.support.scripted import counting
 from tests.support.waiting import free_port, wait_until
 
 pytestmark = pytest.mark.large
 
-NAME = "llm.example.org"
 SETTINGS = {
     "trusted_proxies": ["127.0.0.1"],
     "allowed_hosts": [NAME],
@@ -34,15 +30,8 @@ class Site:
     def __init__(self, folder, front_url):
         self.ports = {"80": free_port(), "443": free_port()}
         self.host = f"{NAME}:{self.ports['443']}"
-        certify = "req -x509 -newkey rsa:2048 -nodes -days 1 -keyout privkey.pem -out fullchain.pem"
-        names = ["-subj", f"/CN={NAME}", "-addext", f"subjectAltName=DNS:{NAME}"]
-        subprocess.run([program("openssl"), *certify.split(), *names], cwd=folder, check=True, capture_output=True)
+        site = shipped_site(folder, front_url, lambda port: f"127.0.0.1:{self.ports[port]}")
         self.tls = ssl.create_default_context(cafile=folder / "fullchain.pem")
-
-        site = (REPOSITORY / "deploy/nginx.conf").read_text()
-        site = re.sub(r"listen \[::\].*", "", site).replace(f"/etc/letsencrypt/live/{NAME}", str(folder))
-        site = re.sub(r"listen (\d+)", lambda match: f"listen 127.0.0.1:{self.ports[match[1]]}", site)
-        site = site.replace("127.0.0.1:8400", front_url.removeprefix("http://"))
         self.process = start_nginx(folder, site)
 
     def socket(self, source, port="443"):

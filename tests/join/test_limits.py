@@ -24,6 +24,7 @@ from llm_server.queue.messages import Payload
 from llm_server.scheduler.backends import BackendState, Cache, CacheCounts
 from llm_server.settings.model import Backend, JoinToken, Settings, key_digest
 from llm_server.workers.call import within_reason
+from tests.scheduler.by_hand import ByHand
 from tests.support.joining import JOIN_TOKENS, TOKEN, state_of
 from tests.support.waiting import free_port, wait_until
 
@@ -242,6 +243,19 @@ def test_a_description_is_believed_only_within_bounds():
 def test_usage_must_fit_what_has_passed(claimed, charged):
     payload = Payload("chat", b"", max_tokens=50, prompt_tokens=1000)
     assert within_reason(claimed, payload, request_bytes=4000, reply_bytes=8000, events=40) == charged
+
+
+def test_a_job_that_avoids_workers_waits_for_its_own_engine_however_long_that_is_down():
+    site = ByHand()
+    site.backend("worker", joined="lab")
+    site.backend("own", up=False)
+    site.submit("careful", needs={"may_use_joined": False})
+    site.wait(60)
+    assert not site.running()
+    site.backend("own")
+    assert [job.backend for job in site.running()] == ["own"]
+    site.submit("anyone")
+    assert site.running("worker")
 
 
 def test_which_workers_that_have_left_are_forgotten():

@@ -38,6 +38,13 @@ _LASTING_KEYS = tuple(
 )
 
 
+def leftovers(client):
+    """Whatever Redis still counts or holds for requests."""
+    names = (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000))
+    passing = (name for name in names if not name.startswith(_LASTING_KEYS))
+    return [name for name in passing if name.startswith(redis_keys.BLOB) or client.ttl(name) == -1]
+
+
 class Reader:
     """Looks at the queue through a test's own Redis client."""
 
@@ -146,11 +153,7 @@ class Stack:
         wait_until(lambda: self.waiting() == count, f"{count} requests to be waiting")
 
     def leftovers(self):
-        """Whatever Redis still counts or holds for requests."""
-        client = self.redis.client
-        names = (key.decode() for key in client.scan_iter(redis_keys.PREFIX + "*", 1000))
-        passing = (name for name in names if not name.startswith(_LASTING_KEYS))
-        return [name for name in passing if name.startswith(redis_keys.BLOB) or client.ttl(name) == -1]
+        return leftovers(self.redis.client)
 
     def wait_idle(self, timeout=20):
         try:

@@ -1,13 +1,16 @@
-"""Two fronts (the second with two web processes), two daemons, seven engines and Redis under Sentinel."""
+"""Two fronts (the second with two web processes), two daemons, eight engines (one joined) and Redis under Sentinel."""
 
 import threading
+from urllib.parse import urlsplit
 
 import psutil
 
+from bench.link import Link
 from tests.failures.chaos import other_endpoints
 from tests.failures.chaos.on_demand import SWAP_WAIT, OnDemand
 from tests.failures.sentinels import SentinelGroup
 from tests.failures.stories import SECRET, Engine, read_call
+from tests.support.joining import JOIN_TOKENS, start_worker
 from tests.support.stack import Stack
 from tests.support.waiting import wait_until
 
@@ -58,6 +61,8 @@ class WatchedEngine(Engine):
         self.answered += 1
         if self is cluster.hosted and name.endswith(("-private", "-batch")):
             cluster.violations.append(f"{name} was sent to the hosted API")
+        if self is cluster.joined and name.endswith("-private"):
+            cluster.violations.append(f"{name} was sent to the joined worker")
         if (count := self.count_open()) > SLOTS:
             cluster.violations.append(f"an engine of {SLOTS} slots had {count} requests open")
         if "id_slot" in call.body:
@@ -86,6 +91,7 @@ class Cluster:
             WatchedEngine(self, models=[MODEL, *other_endpoints.KINDS], **options).start()
             for options in ({"echoes": True}, {}, {"owner": "llamacpp"})
         ]
+        self.joined = WatchedEngine(self, models=[MODEL]).start()
         self.fragile = WatchedEngine(self, models=[FRAGILE], owner="llamacpp").start()
         self.hosted = WatchedEngine(self, models=[MODEL]).start()
         kinds = {MODEL: "chat", **other_endpoints.KINDS}
@@ -104,6 +110,7 @@ class Cluster:
             groups=[{"name": "class", "weight": 2, "tokens_per_day": 10**9}],
             fallbacks={FRAGILE: [MODEL]},
             auth_required=False,
+            join_tokens=JOIN_TOKENS,
             responses={"max_mb": 3},  # so that they stay within what Redis may grow by
             default_model=MODEL,
             scheduler={"swap_wait": SWAP_WAIT},
@@ -111,6 +118,10 @@ class Cluster:
             timeouts={"lease": lease, "first_token": 10, "plain_reply": 10, "between_tokens": 3, "keep_alive": 2},
         )
         self.stack.add_front(web_processes=2)
+        self.engines.append(self.joined)
+        self.link = Link(urlsplit(self.stack.url).port)  # the worker's way to a front
+        flags = ("--slots", SLOTS, "--drain", 0.3)
+        self.worker = start_worker(folder, self.link.url, self.joined.url, "spare", *flags)
         self.data_losses = 0  # odd while Redis may be losing data
         self.front_kills = 0  # odd while the second front is dead
 
@@ -149,6 +160,8 @@ class Cluster:
         return {name: round(size / 2**20, 1) for name, size in sizes.items()}
 
     def close(self):
+        self.worker.kill()
+        self.link.close()
         self.stack.close()
         for engine in (*self.engines, self.fragile, self.hosted):
             engine.stop()

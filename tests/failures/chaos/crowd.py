@@ -9,7 +9,7 @@ from tests.failures.chaos.cluster import FRAGILE, KEYS, MODEL, PASSED_ON, REFUSA
 from tests.failures.listeners import DIALECTS, REASONING_DIALECTS, Leave, listen
 from tests.failures.stories import Story
 
-CLIENTS = 20  # more than the cluster has slots
+CLIENTS = 26  # more than the cluster has slots
 REQUESTS_PER_USER = 200  # of the whole crowd, before the shared key's users change. Some use up their quota by then
 
 

@@ -68,6 +68,23 @@ def _trouble(cluster, random, trouble, seconds):
     engine.trouble = None
 
 
+def kill_worker(cluster, random):
+    """It comes back through either front."""
+    cluster.worker.kill()
+    cluster.link.target = urlsplit(random.choice(cluster.stack.fronts).url).port
+    cluster.worker.start()
+
+
+def restart_worker(cluster, random):
+    _restart(cluster, cluster.worker)
+
+
+def silence_worker(cluster, random):
+    cluster.link.is_silent = True
+    time.sleep(random.uniform(0.3, 1))
+    cluster.link.is_silent = False
+
+
 def kill_daemon(cluster, random):
     daemon = cluster.stack.daemons[1]
     daemon.kill()
@@ -182,6 +199,7 @@ def _frozen(process):
 TARGETS = (
     (kill_engine, hang_engine, fail_requests),
     (kill_only_engine, kill_started_engine),
+    (kill_worker, restart_worker, silence_worker),
     (kill_daemon, restart_daemon, freeze_daemon),
     (kill_front, restart_front, freeze_front, dawdle),
     (restart_redis, freeze_redis, fill_redis, fail_over_redis),

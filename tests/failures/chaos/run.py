@@ -99,18 +99,22 @@ def run(folder, seed, lease, faults, requests=0, say=lambda line: None):
         )
 
 
+def _has_only_live_processes(client):
+    """Two daemons and three web processes, each of which may have held the worker."""
+    roles = collections.Counter(name.partition(b"-")[0] for name in client.zrange(redis_keys.LEASES, 0, -1))
+    are_right = (roles[b"daemon"], roles[b"front"]) == (2, 3) and 1 <= roles[b"holder"] <= 3
+    return are_right and len(client.keys(redis_keys.INBOX + "*")) == roles.total()
+
+
 def _check_what_remains(cluster):
     client = cluster.redis.client
     try:
         cluster.stack.wait_idle()
-        wait_until(
-            lambda: len(client.keys(redis_keys.INBOX + "*")) == client.zcard(redis_keys.LEASES) == 5,
-            "the five processes to have one inbox and one lease each",
-        )
+        wait_until(lambda: _has_only_live_processes(client), "each live process to have one inbox and one lease")
     except AssertionError as error:
         cluster.violations.append(str(error))
     cluster.on_demand.check_what_remains()
-    logs = cluster.stack.logs + "".join(server.log for server in cluster.redis.servers)
+    logs = cluster.stack.logs + cluster.worker.log + "".join(server.log for server in cluster.redis.servers)
     for word in (SECRET, "Traceback"):
         if word in logs:
             cluster.violations.append(f"a log holds {word!r}: {logs[max(0, logs.index(word) - 200) :][:3000]}")
