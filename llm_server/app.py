@@ -12,7 +12,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from llm_server.accounts.caller import Environ
 from llm_server.api import health, openai, stats
-from llm_server.api.admin import accounts, cluster, metrics, requests
+from llm_server.api.admin import accounts, cluster, join_tokens, metrics, requests
 from llm_server.api.anthropic import routes as anthropic
 from llm_server.api.fastchat import controller, worker_routes
 from llm_server.api.ollama import models as ollama_models
@@ -80,6 +80,7 @@ def create_app(settings: LiveSettings) -> Flask:
         accounts.admin,
         cluster.routes,
         join.routes(gateway),
+        join_tokens.routes,
         batches.routes,
         admin_batches.routes,
         requests.routes,

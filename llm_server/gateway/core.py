@@ -69,9 +69,11 @@ class Gateway:
         return self.live_catalog.current
 
     @property
-    def join_tokens(self) -> Sequence[JoinToken] | None:
-        """None while the managed ones are not known."""
-        return self.settings.current.join_tokens
+    def join_tokens(self) -> list[JoinToken]:
+        """The config's, and the managed ones once the records have been read."""
+        stored = self.records.access.keys_and_bans
+        managed = stored.tokens_in_force() if stored else []
+        return [*self.settings.current.join_tokens, *(each.token for each in managed)]
 
     def start(self) -> None:
         keep_memory_flat()
@@ -111,9 +113,11 @@ class Gateway:
             self.live_catalog.wait_for_refresh(SECONDS_TO_FIRST_CATALOG)
 
     def _read_cluster(self) -> None:
-        settings, tokens = self.settings.current, self.join_tokens
-        self.live_catalog.refresh(settings, settings.join_tokens if tokens is None else tokens)
-        for backend in () if tokens is None else self.catalog.forgettable(time.monotonic(), settings.timeouts.outage):
+        settings, knows_every_token = self.settings.current, self.records.has_read.is_set()
+        self.live_catalog.refresh(settings, self.join_tokens)
+        for backend in (
+            self.catalog.forgettable(time.monotonic(), settings.timeouts.outage) if knows_every_token else ()
+        ):
             ownership.forget(self.link, backend)
 
     def stop(self) -> None:

@@ -23,6 +23,7 @@ from llm_server.workers.served_backend import ServedBackend
 
 MOST_REPLY_BYTES = 64 * 2**20
 MOST_DESCRIPTION_BYTES = 4 * 2**20
+MOST_BRACKETS = 2_000_000  # each may become an object that takes thirty times its bytes
 LONGEST_TEXT = 200
 
 
@@ -103,7 +104,8 @@ class TunnelTransport(Transport):
             stream = self._tunnel.open()
             stream.write_head([method, target, media_type, len(data), reuse], data)
             head, piece = stream.read_head()
-            return _TunnelReply(stream, head), piece or stream.read()
+            reply = _TunnelReply(stream, head)
+            return reply, reply.counted(piece) or reply.read()
         except BaseException as error:
             if stream:
                 stream.close()
@@ -117,6 +119,7 @@ class _TunnelReply:
     media_type: str
 
     def __init__(self, stream: Stream, head: Any) -> None:
+        self._brackets = 0
         match head:
             case [int(status), str(media_type)] if 200 <= status < 600:
                 self.status, self.media_type, self._stream = status, media_type[:LONGEST_TEXT], stream
@@ -126,7 +129,13 @@ class _TunnelReply:
                 raise MalformedOutput("the reply has no head")
 
     def read(self) -> bytes:
-        return self._stream.read()
+        return self.counted(self._stream.read())
+
+    def counted(self, piece: bytes) -> bytes:
+        self._brackets += piece.count(b"{") + piece.count(b"[")
+        if self._brackets > MOST_BRACKETS:
+            raise MalformedOutput(f"the reply holds over {MOST_BRACKETS:,} objects and lists")
+        return piece
 
     def close(self) -> None:
         self._stream.close()

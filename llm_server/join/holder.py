@@ -95,7 +95,7 @@ class Holder(Dispatcher):
         # A front that is stopping may need this engine for its own requests, until another front has the worker.
         if visit.is_leaving or (gateway.is_draining and not any(gateway.requests)):
             self._let_go(backend)
-        if visit.token not in (gateway.join_tokens or ()):
+        if visit.token not in gateway.join_tokens:
             visit.end("its join token was revoked or changed")
         elif any(each.label == backend.config.label for each in self._settings.current.cluster):
             visit.end("a configured backend has its name")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from flask import Blueprint, Response, request
 
 from llm_server.accounts.caller import bearer_token
+from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.refusals import queue_unavailable
 from llm_server.protocol.errors import ApiError
@@ -49,12 +50,12 @@ def routes(gateway: Gateway) -> Blueprint:
 
 
 def _token_of(context: RequestContext) -> JoinToken:
-    if (tokens := context.gateway.join_tokens) is None:
-        raise ApiError(503, "The join tokens cannot be read from the records yet.", "records_unavailable")
     offered = bearer_token(context.environ.get("HTTP_AUTHORIZATION", "")) or ""
     digest = key_digest(offered)
-    token = next((each for each in tokens if each.digest == digest), None)
+    token = next((each for each in context.gateway.join_tokens if each.digest == digest), None)
     if context.holds_secret(offered, [offered] if token else [], "join token") and token:
         return token
+    if not context.gateway.records.has_read.is_set():  # a 401 would end the worker
+        raise RecordsUnavailable
     message = "This is not a join token, or it has been revoked. Ask the admin for one (llm-server join-tokens add)."
     raise ApiError(401, message, "invalid_join_token")

@@ -186,13 +186,14 @@ def _carry(connection: ClientConnection, tunnel: Tunnel) -> None:
         with contextlib.suppress(ConnectionClosed):
             tunnel.write_until_closed(connection.send)
 
-    connection.socket.settimeout(SILENCE_SECONDS)  # a write that is stuck would hold up the ping too
-    connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, SLICE_BYTES)  # or tokens queue behind it
-    gevent.spawn(write)
     try:
+        connection.socket.settimeout(SILENCE_SECONDS)  # a write that is stuck would hold up the ping too
+        # Otherwise tokens would wait in the kernel behind a large reply.
+        connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, SLICE_BYTES)
+        gevent.spawn(write)
         while True:
             tunnel.receive(connection.recv(decode=False))
-    except (ConnectionClosed, BrokenTunnel):
+    except (ConnectionClosed, BrokenTunnel, OSError):
         log.info("The connection to the proxy has closed")
     finally:
         tunnel.close()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_server.protocol import jsonio
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.connection import QueueUnavailable
@@ -110,9 +111,22 @@ def read_jobs(link: Reader, ids: Sequence[bytes]) -> list[StoredJob]:
     return [StoredJob.read(record, running, clock_offset) for record, running in stored]
 
 
-def set_drained(link: Reader, backend_id: str, drained: bool) -> bool:
-    """Returns whether the backend exists."""
-    return bool(link.call("drain", backend_id, int(drained)))
+def find_backend(link: Reader, name: str) -> BackendState:
+    """The backend with this id, or else this name, or else this URL. Raises ApiError."""
+    backends = snapshot(link).backends
+    for field_name in ("id", "name", "url"):
+        found = [each for each in backends if getattr(each, field_name) == name]
+        if len(found) > 1:
+            choices = ", ".join(f"{each.id} ({each.name}, held by {each.holder or 'nobody'})" for each in found[:20])
+            raise ApiError(409, f"Several backends go by that name. Give an id: {choices}.", "ambiguous_backend")
+        if found:
+            return found[0]
+    names = ", ".join(each.name for each in backends[:20]) or "none"
+    raise ApiError(404, f"No backend has the name or id {name[:200]!r}. There are: {names}.", "backend_not_found")
+
+
+def set_drained(link: Reader, backend_id: str, drained: bool) -> None:
+    link.call("drain", backend_id, int(drained))
 
 
 def send_order(link: Reader, order: AdminOrder) -> bool:

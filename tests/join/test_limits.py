@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 import struct
+from types import SimpleNamespace
 
 import gevent
 import pytest
@@ -12,6 +13,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from llm_server.backends.base import Description
+from llm_server.backends.openai import load
 from llm_server.backends.transport import BackendUnreachable
 from llm_server.gateway.catalog import AWAY_SECONDS, MOST_AWAY, Catalog
 from llm_server.join.backend import within_bounds
@@ -291,3 +293,9 @@ def test_which_workers_that_have_left_are_forgotten():
 def test_mistakes_in_join_tokens(settings, words):
     with pytest.raises(ValidationError, match=words):
         Settings(**settings)
+
+
+def test_metrics_that_would_take_long_to_parse_are_refused():
+    transport = SimpleNamespace(read=lambda _: b"vllm:num_requests_running 1\n" * 10_000)
+    with pytest.raises(MalformedOutput, match="over 128 KB"):
+        load.vllm(transport)

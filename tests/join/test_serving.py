@@ -96,6 +96,14 @@ def test_an_engines_refusal_passes_through(site, engine):
     assert "top_k is odd" in refused.text
 
 
+def test_a_reply_that_would_swell_the_front_is_refused(site, engine):
+    swelling = b'{"choices": [%b[]]}' % (b"[]," * 2_000_000)
+    engine.script = lambda call: call.json(swelling) if call.text == "swell" else call.count()
+    refused = site.chat("swell", model="m", max_tokens=8)
+    assert refused.status_code == 502
+    assert "over 2,000,000 objects" in refused.text
+
+
 def test_a_batch(site, engine):
     client = site.openai()
     batch = batches.ended(client, batches.start(client, [batches.chat_line(n, model="m") for n in range(10)]))

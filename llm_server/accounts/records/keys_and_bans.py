@@ -1,4 +1,4 @@
-"""The records that decide access: keys, groups, members, links, bans and drains.
+"""The records that decide access: keys, groups, members, links, bans, join tokens and drains.
 
 A process reads them once, and then follows a log of edits. So a change costs the same however many there are.
 """
@@ -8,7 +8,7 @@ import dataclasses
 import json
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -20,7 +20,7 @@ from llm_server.accounts.records.store import RecordsUnavailable, Store
 from llm_server.accounts.records.validation import as_key
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Group, Key
+from llm_server.settings.model import Backend, Group, JoinToken, Key
 
 SECONDS_TO_TRY_A_CHANGE = 10
 MOST_LOGGED = 2000  # a process that is further behind reads everything again
@@ -129,6 +129,28 @@ class Ban:
 
 
 @dataclass(frozen=True)
+class ManagedToken:
+    sha256: str
+    name: str
+    hint: str
+    created: str
+    revoked: str | None
+    terms: Json
+
+    @property
+    def id(self) -> str:
+        return self.sha256
+
+    @property
+    def target(self) -> str:
+        return f"join_token:{self.name}"
+
+    @cached_property
+    def token(self) -> JoinToken:
+        return JoinToken.model_validate({**self.terms, "name": self.name, "token_sha256": self.sha256})
+
+
+@dataclass(frozen=True)
 class Drain:
     id: str  # of a backend
 
@@ -137,10 +159,18 @@ class Drain:
         return f"backend:{self.id}"
 
 
-Record = ManagedKey | ManagedGroup | Member | Link | Ban | Drain
+Record = ManagedKey | ManagedGroup | Member | Link | Ban | ManagedToken | Drain
 # A table's name is its attribute of KeysAndBans, and the end of its Redis key.
 TABLES = MappingProxyType(
-    {"keys": ManagedKey, "groups": ManagedGroup, "members": Member, "links": Link, "bans": Ban, "drained": Drain}
+    {
+        "keys": ManagedKey,
+        "groups": ManagedGroup,
+        "members": Member,
+        "links": Link,
+        "bans": Ban,
+        "join_tokens": ManagedToken,
+        "drained": Drain,
+    }
 )
 _TABLE_OF = MappingProxyType({kind: table for table, kind in TABLES.items()})
 
@@ -163,6 +193,7 @@ class KeysAndBans:
         self.members: dict[str, Member] = {}
         self.links: dict[str, Link] = {}
         self.bans: dict[str, Ban] = {}
+        self.join_tokens: dict[str, ManagedToken] = {}  # revoked ones stay
         self.drained: dict[str, Drain] = {}
         self.by_name: dict[str, ManagedKey] = {}  # the key in force, else the last that was revoked
         self.link_of: dict[str, Link] = {}  # by its id, and by each of its clients
@@ -189,6 +220,9 @@ class KeysAndBans:
         """The record that stands for the key of this secret now."""
         key = self.keys.get(digest)
         return key if key is None or key.grace_ends is None else _standing(self.keys_with("identity", key.identity))
+
+    def tokens_in_force(self) -> list[ManagedToken]:
+        return [token for token in self.join_tokens.values() if not token.revoked]
 
     def bans_any(self, clients: Iterable[str]) -> bool:
         """Whether a ban holds for any of these, or for a client who is the same person."""
@@ -258,6 +292,14 @@ def _is_newer(other: Record, own: Record | None) -> bool:
 def drain_edits(stored: KeysAndBans, backend_id: str, drained: bool, label: str) -> list[Edit]:
     edit = Edit("backend.drain" if drained else "backend.resume", Drain(backend_id), not drained, {"name": label})
     return [] if (backend_id in stored.drained) == drained else [edit]
+
+
+def renamed_drains(stored: KeysAndBans, cluster: Sequence[Backend]) -> list[Edit]:
+    """The edits that carry over what 0.2.0 had drained under an id that did not yet name the backend's machine."""
+    ids = {backend.id for backend in cluster}
+    moves = [(old, each) for each in cluster for old in each.ids_in_0_2_0 - ids if old in stored.drained]
+    moves = [(old, each) for old, each in moves if each.location != each.public_url]
+    return [edit for old, each in moves for edit in (Edit("", Drain(old), removes=True), Edit("", Drain(each.id)))]
 
 
 def read_keys_and_bans(store: Store) -> KeysAndBans:

@@ -11,7 +11,7 @@ from llm_server.accounts.records.listings import terms_set_by
 from llm_server.accounts.records.owners import opaque_id
 from llm_server.accounts.records.store import Store
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Backend, Group, Key, Settings
+from llm_server.settings.model import Backend, Group, JoinToken, Key, Settings
 
 HIDDEN = "(not shown)"
 _SHOWN_OF_A_BACKEND = frozenset({"name", "concurrent_gens", "reserved_slots", "mode", "models", "hosted", "devices"})
@@ -62,6 +62,7 @@ def _entries(settings: Settings) -> dict[tuple[str, str], Any]:
         **{("key", f"key:{key.name}"): key for key in settings.keys},
         **{("group", f"group:{group.name}"): group for group in settings.groups},
         **{("backend", f"backend:{backend.id}"): backend for backend in settings.cluster},
+        **{("join_token", f"join_token:{token.name}"): token for token in settings.join_tokens},
         **{("ban", f"ip:{network}"): "" for network in settings.banned},
     }
 
@@ -70,4 +71,6 @@ def _shown(entry: object) -> Json:
     if isinstance(entry, Backend):
         shown = entry.model_dump(mode="json", include=set(_SHOWN_OF_A_BACKEND), exclude_unset=True)
         return {"backend_url": entry.public_url, **shown}
+    if isinstance(entry, JoinToken):
+        return entry.model_dump(mode="json", include={"models", "max_workers"})
     return terms_set_by(entry) if isinstance(entry, Key | Group) else {}

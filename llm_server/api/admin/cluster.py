@@ -29,29 +29,26 @@ def show_overview() -> Response:
     return json_response(add_names(overview(gateway.link), gateway.records.names_of))
 
 
-@routes.post("/backends/<backend_id>/<any(drain, resume):action>")
-def switch_backend(backend_id: str, action: str) -> Response:
+@routes.post("/backends/<path:name>/<any(drain, resume):action>")
+def switch_backend(name: str, action: str) -> Response:
     """Drains or resumes a backend. That outlasts a restart, unless the records are away, which `saved` shows."""
     gateway, drained, saved = current_context().gateway, action == "drain", False
-    if not cluster.set_drained(gateway.link, backend_id, drained):
-        raise _no_such_backend(backend_id)
+    backend = cluster.find_backend(gateway.link, name)
+    cluster.set_drained(gateway.link, backend.id, drained)
     with contextlib.suppress(RecordsUnavailable):
-        by = actor_of(current_context())
-        label = next((each.name for each in cluster.snapshot(gateway.link).backends if each.id == backend_id), "")
-        change_keys_and_bans(gateway.records.store, by, lambda stored: drain_edits(stored, backend_id, drained, label))
+        by, store = actor_of(current_context()), gateway.records.store
+        change_keys_and_bans(store, by, lambda stored: drain_edits(stored, backend.id, drained, backend.name))
         saved = True
         gateway.records.sync()
-    return json_response({"id": backend_id, "drained": drained} | ({} if saved else {"saved": False}))
+    return json_response({"id": backend.id, "drained": drained} | ({} if saved else {"saved": False}))
 
 
-@routes.post("/backends/<backend_id>/<any(load, unload):action>")
-def order_backend(backend_id: str, action: AdminAction) -> Response:
+@routes.post("/backends/<path:name>/<any(load, unload):action>")
+def order_backend(name: str, action: AdminAction) -> Response:
     """Loads or unloads a backend. Its daemon does so once running replies allow it, so the answer is 202."""
     link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
     model = optional(parse_object(body or b"{}"), "model", str)
-    backend = next((each for each in cluster.snapshot(link).backends if each.id == backend_id), None)
-    if backend is None:
-        raise _no_such_backend(backend_id)
+    backend = cluster.find_backend(link, name)
     if model is not None and model not in backend.contexts:
         raise ApiError(404, f"This backend has no model {model[:200]!r}.", "model_not_found", param="model")
     if not backend.loads:
@@ -59,17 +56,12 @@ def order_backend(backend_id: str, action: AdminAction) -> Response:
         raise ApiError(409, message, "not_on_demand")
     if model is None and action == "load" and backend.loads[0].model is not None:
         raise ApiError(409, 'This backend swaps its models itself. Name one: {"model": NAME}.', "model_required")
-    if not backend.up or not cluster.send_order(link, AdminOrder(backend_id, action, model)):
+    if not backend.up or not cluster.send_order(link, AdminOrder(backend.id, action, model)):
         raise ApiError(409, f"This backend is down: {backend.last_error}", "backend_down")
     with contextlib.suppress(RecordsUnavailable):  # the order has gone, and the front logs the outage
         by, details = actor_of(current_context()), {"name": backend.name} | ({"model": model} if model else {})
-        audit.note(current_context().gateway.records.store, by, f"backend.{action}", f"backend:{backend_id}", details)
-    return json_response({"id": backend_id, "action": action}, 202)
-
-
-def _no_such_backend(backend_id: str) -> ApiError:
-    message = f"No backend has the id {backend_id[:40]!r}. /admin/api/overview lists them."
-    return ApiError(404, message, "backend_not_found")
+        audit.note(current_context().gateway.records.store, by, f"backend.{action}", f"backend:{backend.id}", details)
+    return json_response({"id": backend.id, "action": action}, 202)
 
 
 @routes.post("/requests/<request_id>/cancel")

@@ -18,6 +18,7 @@ _MEMORY = ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc")  # its new n
 _CACHE, _OFFLOAD = "vllm:cache_config_info", "vllm:kv_offload_config_info"
 _ASKED, _FOUND = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
 _FOUND_OFFLOADED = "vllm:external_prefix_cache_hits_total"
+_MOST_PARSED = 2**17  # the parser is slow, and would hold up every stream
 
 
 @contextlib.contextmanager
@@ -30,8 +31,10 @@ def _reading(route: str) -> Iterator[None]:
 
 def _samples(transport: Transport, *names: str) -> defaultdict[str, list[Sample]]:
     lines = transport.read("/metrics").decode("utf-8", "replace").splitlines()
-    samples = defaultdict(list)
-    for family in text_string_to_metric_families("\n".join(line for line in lines if line.startswith(names))):
+    samples, wanted = defaultdict(list), "\n".join(line for line in lines if line.startswith(names))
+    if len(wanted) > _MOST_PARSED:
+        raise MalformedOutput(f"/metrics has over {_MOST_PARSED >> 10} KB about its load and its cache")
+    for family in text_string_to_metric_families(wanted):
         for sample in family.samples:
             samples[sample.name].append(sample)
     return samples

@@ -10,7 +10,7 @@ import { change } from "./session.js";
 
 const TILE_STEP = 12; // a backend with many slots shows this many tiles at a time, and one for the idle rest
 const OLD_ERROR_SECONDS = 3600; // for so long a working backend shows its last error
-const OUT_OF_SERVICE = ["down", "failed", "draining", "drained", "leaving"];
+const OUT_OF_SERVICE = ["down", "failed", "draining", "drained", "leaving", "away"];
 const LOAD_BUTTONS = { stopped: ["Load", "load"], asleep: ["Load", "load"], loading: ["Stop", "stop"], ready: ["Unload", "unload"] };
 
 const seats = new Map(); // which tile each request has, so that a tile never moves under the pointer
@@ -19,7 +19,7 @@ export const cancelButton = (text, { id, client, name }) =>
   button(text, `Cancel the request of ${clientName({ client, name })}`, { action: "cancel", id, client, name });
 
 export function backendList({ backends, queue, time }) {
-  const advice = "None yet. Add one under cluster in the config, and check that a daemon is running.";
+  const advice = "None yet. Add one under cluster in the config, and check that a daemon is running. Or let one join with a token.";
   if (!backends.length) return el("p", { class: "empty" }, advice);
   return backends.toSorted((a, b) => a.name.localeCompare(b.name, undefined, { numeric: true })).map((backend) => {
     seats.set(backend.id, seat(backend, seats.get(backend.id) ?? []));
@@ -50,8 +50,8 @@ function purposes({ slots, busy, reserved, overflow_after, models }, waiting) {
 
 function backendView(backend, seated, waiting, now) {
   const { id, name, url, state, slots } = backend;
-  const usage = `${backend.busy} of ${plural(slots, "slot")}${backend.slots_guessed ? " (a guess: set concurrent_gens)" : ""}`;
-  const facts = [name !== url && url, backend.engine, backend.models.join(", "), slots && usage].filter(Boolean).join(" · ");
+  const usage = `${backend.busy} of ${plural(slots, "slot")}${backend.slots_guessed ? ` (a guess: set ${backend.joined ? "--slots" : "concurrent_gens"})` : ""}`;
+  const facts = [name !== url && url, backend.joined && "joined", backend.engine, backend.models.join(", "), slots && state !== "away" && usage].filter(Boolean).join(" · ");
   const [text, action] = backend.drained ? ["Resume", "resume"] : ["Drain", "drain"];
   const tiles = state === "up" ? seated : seated.filter(Boolean);
   const unshown = state === "up" ? slots - seated.length : 0;

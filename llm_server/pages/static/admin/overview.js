@@ -71,6 +71,7 @@ function waitNote(models, backends) {
   const unserved = models.filter((model) => model.estimated_wait == null);
   const longest = Math.max(0, ...models.map((model) => model.estimated_wait ?? 0));
   const trouble = (text) => el("span", { class: "bad name" }, text);
+  if (unserved.length === 1 && unserved[0].away) return trouble(`the workers of ${unserved[0].name} are away`);
   if (unserved.length === models.length) return trouble("no backend is available");
   if (unserved.length === 1) return trouble(`${unserved[0].name} has no backend`);
   if (unserved.length) return trouble(`${unserved.length} models have no backend`);
