@@ -77,16 +77,18 @@ def main(port, load, scale, headers):
     path, body, copies, statuses, least_bytes = requests_of(load, float(scale), store)
     data = body and json.dumps({"model": MODEL, **body}, separators=(",", ":"), ensure_ascii=False).encode()
 
-    def is_answered(_):
+    def fault(_):
         connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=100)
         try:
             connection.request("POST" if data else "GET", path, data, json.loads(headers))
-            reply, size = connection.getresponse(), 0
+            reply = connection.getresponse()
+            size = len(start := reply.read(300))
             while piece := reply.read(2**20):
                 size += len(piece)
-            return reply.status in statuses and size >= least_bytes and not reply.length
-        except (OSError, http.client.HTTPException):
-            return False
+            is_right = reply.status in statuses and size >= least_bytes and not reply.length
+            return None if is_right else f"{reply.status} {start!r}"
+        except (OSError, http.client.HTTPException) as error:
+            return repr(error)
         finally:
             connection.close()
 
@@ -94,7 +96,10 @@ def main(port, load, scale, headers):
     sys.stdin.readline()
     began = time.monotonic()
     with ThreadPoolExecutor(min(copies, 600)) as pool:
-        print(copies - sum(pool.map(is_answered, range(copies))), time.monotonic() - began, flush=True)
+        faults = list(filter(None, pool.map(fault, range(copies))))
+    if faults:
+        print(f"{load}: the first wrong answer was {faults[0]}", file=sys.stderr)
+    print(len(faults), time.monotonic() - began, flush=True)
 
 
 if __name__ == "__main__":

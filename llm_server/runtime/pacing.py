@@ -1,5 +1,6 @@
 """Spreads a burst of work over time, so that streams and the lease are served in between."""
 
+import time
 from collections import deque
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,6 +14,7 @@ BYTES_PER_SLICE = 2**19  # of JSON; as token ids, that takes some 20 ms to parse
 READING_MICROSECONDS_PER_SLICE = 5000
 HUGE_BYTES = 4 * 2**20  # each step of the work on such a body gets a slice of its own
 SECONDS_BETWEEN_SLICES = 0.001
+REST_PER_SECOND = 0.05  # of a long slice. What has piled up behind it needs several passes of the loop to get out
 
 
 class Pacer:
@@ -43,8 +45,9 @@ class Pacer:
 
     def _release(self) -> None:
         while self._lines:
+            began = time.monotonic()
             gevent.sleep(0)  # those just released do their work first, so that the pause is free time
-            gevent.sleep(SECONDS_BETWEEN_SLICES)
+            gevent.sleep(max(SECONDS_BETWEEN_SLICES, REST_PER_SECOND * (time.monotonic() - began)))
             left = self._per_slice
             while self._lines:
                 client = next(iter(self._lines))

@@ -15,12 +15,13 @@ from werkzeug.http import parse_options_header
 from llm_server.accounts.caller import Caller
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Upload
+from llm_server.protocol.request import Request, Upload
 from llm_server.scheduler.limits import has_room_for_bytes
 from llm_server.settings.model import MEGABYTE, Settings
 
 MAX_PARTS = 100
 MAX_FIELD_BYTES = 2**19
+SMALL_GROWTH_BYTES = 2**10  # such as the model's name, for which a body that just fits must not be refused
 
 
 class BodyBudget:
@@ -68,6 +69,11 @@ class Held:
         self._budget.hold(self._caller, 0, self._settings)
         self._budget.add(self._caller, more)
         self.size += more
+
+    def grow_to_fit(self, request: Request, sent: int) -> None:
+        """Adds what a packed request has gained over the body that was sent."""
+        if (growth := request.size - sent) > SMALL_GROWTH_BYTES:
+            self.grow(growth)
 
     def release(self) -> None:
         self.grow(-self.size)

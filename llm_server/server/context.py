@@ -27,7 +27,6 @@ from llm_server.telemetry.outcome import LONGEST_NAME, names_in, refused_outcome
 
 ENVIRON_KEY = "llm_server.context"
 _SMALL_BODY_BYTES = 2**16
-_SMALL_GROWTH_BYTES = 2**10  # such as the model's name, which must not cost a body that just fits its place
 
 
 def new_request_id() -> str:
@@ -179,9 +178,9 @@ class RequestContext:
         inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads, chosen)
         inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
-        growth = inference.prepared.request.size - self._body_bytes  # its objects are dropped now, and its bytes stay
-        self._held_by(self.caller).grow(-self._object_bytes)
-        self._held_by(self.caller).grow(growth if growth > _SMALL_GROWTH_BYTES else 0)
+        held = self._held_by(self.caller)
+        held.grow(-self._object_bytes)  # the view drops its objects now
+        held.grow_to_fit(inference.prepared.request, self._body_bytes)
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
             self._undo.append(on_hang_up(client.fileno(), lambda: inference.abort(refusals.client_left())))

@@ -16,7 +16,7 @@ from llm_server.gateway.attempt import KeepAlive, Wait
 from llm_server.gateway.inference import Inference
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.fields import optional, parse_object
+from llm_server.protocol.fields import optional, parse_and_weigh
 from llm_server.protocol.jsonio import Json
 from llm_server.server.bodies import Held
 from llm_server.server.context import RequestContext, current_context, new_request_id
@@ -115,10 +115,11 @@ class Session:
         """Answers one request. Returns whether the reply has told the client why the socket is ending."""
         gateway = self._gateway
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
-        self._details, names = None, {}
+        self._details, names, gained = None, {}, Held(self._context.body_budget, caller, gateway.settings.current)
         try:
             gateway.body_pacer.wait_for_slice(len(frame), caller.principal.account)
-            given = parse_object(frame)
+            given, weight = parse_and_weigh(frame)
+            gained.overdraw(weight)
             names = names_in(given)
             caller = gateway.identifier.presented(self._context.environ, gateway.settings.current, _key_in(given))
             self._details = {"request_id": request_id} if optional(given, "status_updates", bool) else None
@@ -127,6 +128,8 @@ class Session:
             wants_places = optional(given, "queue_updates", bool) or self._details
             self._inference = gateway.open(request_id, caller, *common.generation_in(gateway, given))
             del given  # only its bytes are kept while it waits
+            gained.release()
+            gained.grow_to_fit(self._inference.prepared.request, len(frame))
             self._context.set_busy(True)
             if self._socket.end:
                 raise self._socket.end
@@ -136,6 +139,7 @@ class Session:
             if self._inference is None:
                 gateway.record(refused_outcome(request_id, caller, failure, names))
         finally:
+            gained.release()
             if self._inference is not None:
                 self._inference.close()
             self._inference = None
