@@ -28,12 +28,18 @@ export function patch(parent, ...children) {
     spare.get(kindOf(node)).push(node);
   }
   const nodes = wanted.map((node) => update(spare.get(kindOf(node))?.shift(), node));
-  for (const node of [...spare.values()].flat()) node.remove();
   const focused = document.activeElement;
+  for (const node of [...spare.values()].flat()) node.remove();
   nodes.forEach((node, index) => {
     if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
   });
-  if (document.activeElement !== focused) focused?.focus({ preventScroll: true });
+  if (document.activeElement !== focused) refocus(focused, parent.closest("[data-live]"));
+}
+
+// If the element has gone, the region that it was in takes the focus, so that the keyboard goes on from there.
+export function refocus(element, region) {
+  if (!element?.isConnected) region?.setAttribute("tabindex", -1);
+  (element?.isConnected ? element : region)?.focus({ preventScroll: true });
 }
 
 function update(old, node) {

@@ -1,10 +1,12 @@
 // Dialogs. Each is built when it opens and removed when it closes, so nothing lingers in the page.
 
-import { el, showMessage } from "../dom.js";
+import { el, refocus, showMessage } from "../dom.js";
 
 // With `mayEscape` false, only a button closes it. Buttons with data-close do.
 export function openDialog(title, content, { mayEscape = () => true, style = "" } = {}) {
   const dialog = el("dialog", { class: style, "aria-label": title }, el("div", { class: "stack" }, el("h2", null, title), content));
+  const opener = document.activeElement;
+  const region = opener.closest("[data-live]");
   const keepOpen = (event) => mayEscape() || event.preventDefault();
   // A browser lets `cancel` be refused only once, so the key itself is caught too.
   const catchEscape = (event) => event.key === "Escape" && keepOpen(event);
@@ -14,6 +16,7 @@ export function openDialog(title, content, { mayEscape = () => true, style = "" 
   dialog.addEventListener("close", () => {
     removeEventListener("keydown", catchEscape);
     dialog.remove();
+    if (document.activeElement === document.body) refocus(opener, region);
   });
   document.body.append(dialog);
   dialog.showModal();
