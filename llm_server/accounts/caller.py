@@ -6,16 +6,15 @@ import hashlib
 import ipaddress
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import Any
 
 from llm_server.accounts.access import Address
-from llm_server.accounts.records.grants import Account, Grants, Person, account
+from llm_server.accounts.records.grants import Account, Grants, Person
 from llm_server.accounts.records.owners import NameHolders, Owner, opaque_id
 from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
-from llm_server.scheduler.cluster import spellings
+from llm_server.scheduler.cluster import is_named_by
 from llm_server.settings.model import Group, Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
@@ -97,7 +96,7 @@ class Caller:
         return self.key is not None and (not self.key.per_user or bool(self.user))
 
     def may_use(self, model: str) -> bool:
-        return self._is_listed(lambda name: name in spellings(model) or fnmatchcase(model, name))
+        return self._is_listed(lambda name: is_named_by(model, name))
 
     def may_use_alias(self, alias: str) -> bool:
         """For an alias that is a glob, which its list must hold as it is written."""
@@ -132,7 +131,7 @@ class Caller:
             user_id=counted_as,
             user_name=name,
             user_email=email,
-            accounts=(account(counted_as, each_user), *caller.accounts),
+            accounts=(Account(counted_as, each_user), *caller.accounts),
             max_output_tokens=min(
                 filter(None, (self.max_output_tokens, each_user.limits.max_output_tokens)), default=None
             ),

@@ -1,6 +1,7 @@
 """Finds out who is calling, from a request's headers."""
 
 import dataclasses
+import functools
 import ipaddress
 import logging
 from typing import Any
@@ -20,7 +21,7 @@ from llm_server.accounts.records.grants import Account, Grant, Grants, limits_pe
 from llm_server.accounts.records.owners import NameHolders, holder_id, opaque_id
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import LOWEST_PRIORITY, KeyLimits, Settings, key_digest
+from llm_server.settings.model import LOWEST_PRIORITY, Allowance, KeyLimits, Settings, key_digest
 
 log = logging.getLogger(__name__)
 
@@ -121,9 +122,14 @@ def _read_priority(text: str) -> int:
         raise ApiError(400, "The X-Priority header must be a whole number, such as -1.", "invalid_value") from None
 
 
+@functools.lru_cache(maxsize=1)
+def _allowance_per_ip(tokens_per_day: int | None) -> Allowance:
+    return Allowance(tokens_per_day=tokens_per_day)
+
+
 def _anonymous(address: Address, settings: Settings) -> Caller:
     client, limits = address_id(address), limits_per_ip(settings)
-    accounts = (Account(client, settings.limits.tokens_per_day_per_ip, None),)
+    accounts = (Account(client, _allowance_per_ip(settings.limits.tokens_per_day_per_ip)),)
     return Caller(
         client, address, None, 0, 1, settings.anonymous_models, limits, limits["max_output_tokens"], accounts=accounts
     )

@@ -23,7 +23,7 @@ def _pattern(field: bytes) -> re.Pattern[bytes]:
 
 def _read_timings(chunk: Json) -> Usage | None:
     cached, read, generated = (positive(dig(chunk, "timings", f"{n}_n")) or 0 for n in ("cache", "prompt", "predicted"))
-    return Usage(cached + read, generated, cached) if generated else None
+    return Usage(cached + read, generated, cached, hidden_cached=0) if generated else None
 
 
 CONTINUOUS_USAGE = RunningUsage(

@@ -66,7 +66,8 @@ def add(
         if as_json:
             print_json({"keys": made})
         elif as_csv:
-            click.echo(reports.as_csv(["name", "key"], [(entry["name"], entry["key"]) for entry in made]), nl=False)
+            rows = [(entry["name"], entry["key"]) for entry in made]
+            click.echo(b"".join(reports.csv_pieces(["name", "key"], rows)), nl=False)
         elif file is None and len(made) == 1:
             click.echo(made[0]["key"])
         else:

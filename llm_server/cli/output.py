@@ -3,6 +3,7 @@
 import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Number
 
 import click
 
@@ -22,11 +23,13 @@ def print_json(value: object) -> None:
 
 
 def print_listing(what: str, listed: Sequence[Json], fields: Sequence[str], as_json: bool) -> None:
-    """Prints keys, groups or users: these fields, and then their tokens."""
+    """Prints keys, groups or users: these fields, and then their tokens and any costs."""
     if as_json:
         print_json({what: listed})
         return
     fields = [*fields, "tokens_today", "tokens_per_day", "tokens_this_month", "tokens_per_month"]
+    costs = ("cost_today", "budget_per_day", "cost_this_month", "budget_per_month")
+    fields += [name for name in costs if any(entry[name] for entry in listed)]
     headings = ["ends in" if name == "hint" else name.removeprefix("tokens_").replace("_", " ") for name in fields]
     print_table(headings, [[entry[name] for name in fields] for entry in listed])
 
@@ -39,7 +42,7 @@ def table_lines(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> It
     """Lines up the columns. Those that hold numbers are set flush right."""
     cells = [[heading.upper() for heading in headings], *([_cell(value) for value in row] for row in rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    are_numbers = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(headings))]
+    are_numbers = [any(isinstance(row[index], Number) for row in rows) for index in range(len(headings))]
     for line in cells:
         yield "  ".join(map(_padded, line, widths, are_numbers)).rstrip()
 
@@ -57,4 +60,6 @@ def _width(text: str) -> int:
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.6f}".rstrip("0").rstrip(".")
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else printable(str(value))

@@ -23,7 +23,7 @@ from llm_server.scheduler.jobs import Reason, Waits
 from llm_server.scheduler.limits import Limit
 from llm_server.scheduler.overlaps import Overlap
 
-UNLIMITED = 2**53
+UNLIMITED = 1e300
 _FOR_THE_CLIENT = (
     MessageKind.DATA,
     MessageKind.END,
@@ -56,6 +56,7 @@ class Attempt:
         self.overlap: Overlap | None = None
         self.place: Place | None = None  # as last heard
         self.rate: limits.Rate | None = None
+        self.token_rate: limits.Rate | None = None
         self.is_noted = False  # in its request's timeline
         self._queue = queue
         self._catalog = catalog
@@ -75,14 +76,23 @@ class Attempt:
         prepared = self.plan.prepared
         job = self.plan.job(self.id, is_first, has_started_before, transcript.rough_tokens())
         windowed = [limit for limit in job.limits if limit.window]
-        windows = [limits.window_of(limit, prepared.spent.get(limit.counter, 0)) for limit in windowed]
+        longest_wait = prepared.settings.timeouts.queue
+        windows = [limits.window_of(limit, limits.used_of(limit, prepared.spent), longest_wait) for limit in windowed]
         if has_started_before:  # a quota never ends a reply that has begun
             windows = [window._replace(amount=UNLIMITED) for window in windows]
         payload = self.plan.payload(transcript).encode()
-        verdict = self._queue.submit(job, windows, payload, self.mailbox, prepared.settings.timeouts.queue)
+        verdict = self._queue.submit(job, windows, payload, self.mailbox, longest_wait)
         self.submitted_at, self.rate = time.monotonic(), limits.Rate.nearest(windowed, verdict)
+        self.token_rate = limits.Rate.nearest(windowed, verdict, "token_rate")
         if (used_up := verdict.used_up) is not None:
-            raise limits.refusal(windowed[used_up], prepared.caller, verdict.seconds_left[used_up])
+            seconds = limits.seconds_to_wait(windowed[used_up], verdict.seconds_left[used_up])
+            raise limits.refusal(windowed[used_up], prepared.caller, seconds)
+
+    def rate_refusal(self) -> ApiError | None:
+        """The error for having waited too long, if that was for a token rate."""
+        if self.token_rate and self.reason == "quota":
+            return limits.refusal(self.token_rate.limit, self.plan.prepared.caller, 60)
+        return None
 
     def next_piece(self) -> Piece:
         """Waits for a piece that is for the client. Raises AttemptFailed, or ApiError if the request is over."""

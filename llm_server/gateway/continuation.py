@@ -63,7 +63,7 @@ class Transcript:
         self._finished: frozenset[str] = frozenset()  # indexes of choices
         self._head: Json = {}
         self.reasoning_fields: tuple[str, ...] = ()
-        self.prompt_tokens = 0  # by an engine's count, if there was one
+        self.first_count = Usage()  # the engine's, which says how much of the client's own prompt was cached
         self.has_reasoning_count = False  # some engines give none
         self.is_empty = True
         self.starts_over = False  # the next attempt has to write the reasoning, or a single token, again by itself
@@ -79,8 +79,13 @@ class Transcript:
     def count(self, so_far: Usage) -> None:
         """Takes an engine's count of all that has been added."""
         self._count, self._counted_runs = so_far, len(self._unread)
-        self.prompt_tokens = self.prompt_tokens or so_far.prompt
+        if not self.prompt_tokens:
+            self.first_count = so_far
         self.has_reasoning_count |= bool(so_far.reasoning)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.first_count.prompt
 
     def forget_reasoning(self) -> None:
         """For when another takes its place."""

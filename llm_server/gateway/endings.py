@@ -43,4 +43,6 @@ def estimated_usage(
     if started_at and not generated and not request.stream and request.endpoint.generates_text:
         pace = catalog.tokens_per_second(prepared.requirements.model)
         generated = tokens_generated_in(time.monotonic() - started_at, pace, request.max_tokens) * request.work
-    return Usage(transcript.prompt_tokens or prepared.prompt_tokens, generated, estimated=True)
+    first = transcript.first_count
+    prompt = first.prompt or prepared.prompt_tokens
+    return Usage(prompt, generated, first.cached, estimated=True, hidden_cached=first.hidden_cached)

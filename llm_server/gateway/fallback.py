@@ -1,5 +1,6 @@
 """Moves a request that has no output yet to another model, when its own has had no backend for a moment."""
 
+from llm_server.accounts.limits import limits_of
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prepare import PreparedRequest
 from llm_server.protocol.request import encode_body
@@ -22,5 +23,6 @@ def with_model(prepared: PreparedRequest, model: str) -> PreparedRequest:
         request=request._replace(content=encode_body(request.body | {"model": model})),
         requirements=prepared.requirements.moved_to(model),
         shown_model=model,
+        limits=limits_of(prepared.caller, prepared.principal, prepared.settings, model=model),
         prefixes=[],  # they were hashed for the other model
     )

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import gevent
 
-from llm_server.accounts.limits import Rate
+from llm_server.accounts.limits import Rate, metered, price_of
 from llm_server.gateway import fallback, refusals
 from llm_server.gateway.attempt import Attempt, AttemptFailed, KeepAlive, KeepAliveClock, Wait, lost
 from llm_server.gateway.continuation import Transcript
@@ -107,7 +107,8 @@ class Inference:
                 raise refusals.queue_unavailable(error) from None
             finally:
                 self.rate = attempt.rate
-                self.headers |= attempt.rate.headers() if attempt.rate else {}
+                for rate in filter(None, (attempt.rate, attempt.token_rate)):
+                    self.headers |= rate.headers()
         except ApiError as error:
             self.abort(error)
             raise
@@ -153,7 +154,8 @@ class Inference:
             "model": prepared.shown_model,
         }
         chunk |= jsonio.loads(self._ending or b'{"choices":[]}')
-        return chunk if Usage.reported_in(chunk) == self.usage else chunk | {"usage": self.usage.openai_form()}
+        is_right = (reported := Usage.reported_in(chunk)) and reported[:-1] == self.usage[:-1]  # but for hidden_cached
+        return chunk if is_right else chunk | {"usage": self.usage.openai_form()}
 
     # The loop
 
@@ -322,7 +324,8 @@ class Inference:
         if refusal := self._catalog.outage_refusal(self._plan.requirements, settings, now):
             return refusal
         if now > self._wait_deadline:
-            return refusals.waited_too_long(settings, attempt.reason, attempt.estimated_wait(attempt.position))
+            seconds = attempt.estimated_wait(attempt.position)
+            return attempt.rate_refusal() or refusals.waited_too_long(settings, attempt.reason, seconds)
         expected = attempt.place.seconds if attempt.place and self.transcript.is_empty else None
         if expected and expected > HOPELESS_TIMEOUTS * settings.timeouts.queue:
             return refusals.no_room_in_time(settings, expected)
@@ -355,9 +358,9 @@ class Inference:
             self._note_start(self.attempt)
             self._note_ending(self.attempt, self._error)
         outcome = self._outcome()
-        if counters := [limit.counter for limit in self.prepared.limits if limit.meter == "tokens"]:
+        if quotas := [limit for limit in self.prepared.limits if limit.is_reserved]:
             # Before the usage is counted here, or Redis could hear of these tokens twice.
-            self._queue.settle(self.id, outcome.usage.prompt + outcome.usage.generated, counters)
+            self._queue.settle(self.id, quotas, metered(outcome.usage, outcome.cost))
         report(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
 
@@ -366,6 +369,9 @@ class Inference:
         catalog, result = self._catalog.current, result_of(error, self.transcript)
         backend = catalog.backends.get(attempt.backend) if attempt else None
         started_at = attempt.started_at if attempt else None
+        seen = self.usage or estimated_usage(prepared, result, started_at, self.transcript, self.parts, catalog)
+        own_share = self._overlap.bytes / prepared.prefixes[-1][1] if prepared.prefixes else 0
+        usage = seen.with_estimated_cache(own_share, self._overlap.cached_share)
         return Outcome(
             id=self.id,
             caller=prepared.caller,
@@ -379,7 +385,9 @@ class Inference:
             pauses=self._setbacks.pauses,
             first_token_seconds=timeline.first_token_seconds if prepared.request.stream else None,
             seconds=time.monotonic() - timeline.arrived,
-            usage=self.usage or estimated_usage(prepared, result, started_at, self.transcript, self.parts, catalog),
+            usage=usage,
+            is_cached_estimated=usage.cached > seen.cached,
+            cost=price_of(prepared.requirements.model, prepared.settings).of(usage),
             client_request_id=self.client_request_id,
             timeline=timeline,
             batch=self.tag if prepared.requirements.is_batch else None,

@@ -2,11 +2,11 @@
 
 import copy
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from llm_server.accounts.caller import Caller
-from llm_server.accounts.limits import Spent, limits_of
+from llm_server.accounts.limits import Spent, estimates, limits_of, price_of
 from llm_server.accounts.records.owners import opaque_id
 from llm_server.gateway.catalog import open_to
 from llm_server.gateway.continuation import Transcript, is_pausable
@@ -18,7 +18,7 @@ from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
-from llm_server.protocol.usage import usage_for_slot_time
+from llm_server.protocol.usage import Usage, usage_for_slot_time
 from llm_server.queue.messages import Payload
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Requirements
@@ -63,8 +63,8 @@ class PreparedRequest(NamedTuple):
     shown_model: str  # the name that the client used
     requirements: Requirements
     limits: Sequence[Limit]
-    spent: Mapping[str, int]  # of each quota, by its counter, as far as this front knew
-    quota_tokens: int  # to set aside in each
+    spent: Spent
+    most_usage: Usage | None  # to set aside, if it has quotas or could get them with another model
     prompt_tokens: int  # an estimate
     cache_tokens: int  # that the prompt takes in a KV cache; 0 if an engine will only refuse it
     prefixes: list[tuple[str, int]]
@@ -91,15 +91,16 @@ class Plan(NamedTuple):
         """
         prepared, request, caller = self.prepared, self.prepared.request, self.prepared.caller
         can_start_over = self.requirements.is_batch and not request.stream and request.endpoint.generates_text
+        most = prepared.most_usage
         return Job(
             job_id,
             prepared.principal,
             self.requirements,
-            [limit for limit in prepared.limits if is_first or limit.meter in ("running", "tokens")],
+            [limit for limit in prepared.limits if is_first or limit.meter == "running" or limit.is_reserved],
             priority=caller.priority,
             weight=caller.weight,
             prompt_cost=0 if self.paused_on else prepared.prompt_tokens * max(1, request.work // request.prompts),
-            quota_tokens=prepared.quota_tokens,
+            estimates=most and estimates(most, price_of(self.requirements.model, prepared.settings)),
             has_started_before=has_started_before,
             rank=1 + bool(self.requirements.continues) if has_started_before and not self.paused_on else 0,
             paused_on=self.paused_on,
@@ -167,9 +168,9 @@ def prepare(
     fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
     largest_context = max(contexts, default=0) if all(contexts) else 0
     principal = caller.principal.in_batch() if is_batch else caller.principal
-    limits = limits_of(caller, principal, settings)
-    quotas = {limit.counter: spent(limit.window, limit.scope) for limit in limits if limit.meter == "tokens"}
-    if request.max_tokens and (caller.max_output_tokens or quotas):
+    limits = limits_of(caller, principal, settings, model=model)
+    has_quotas = any(limit.is_reserved for limit in limits)
+    if request.max_tokens and (caller.max_output_tokens or has_quotas):
         chosen = [*chosen, LIMIT_NAME, *(["max_tokens"] if request.max_tokens == caller.max_output_tokens else [])]
     salt = take_cache_salt(request, caller, settings)
     requirements = allowed._replace(
@@ -188,8 +189,8 @@ def prepare(
         shown_model=model if is_substitute else name or model,
         requirements=requirements,
         limits=limits,
-        spent=quotas,
-        quota_tokens=_likely_tokens(request, prompt, largest_context) if quotas else 0,
+        spent=spent,
+        most_usage=_most_usage(request, prompt, largest_context) if has_quotas or settings.fallbacks else None,
         prompt_tokens=prompt.estimated_tokens,
         cache_tokens=_cache_tokens(request, prompt, usable) if fits_somewhere or not usable else 0,
         prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
@@ -220,9 +221,9 @@ def _cache_tokens(request: Request, prompt: Prompt, backends: Sequence[BackendSt
     return prompt.likely_tokens() + TEMPLATE_TOKENS if is_strict else prompt.estimated_tokens
 
 
-def _likely_tokens(request: Request, prompt: Prompt, largest_context: int) -> int:
+def _most_usage(request: Request, prompt: Prompt, largest_context: int) -> Usage:
     """What to set aside in a quota: a realistic count of the prompt, and the longest reply."""
     if request.endpoint.reply == "opaque":
-        return usage_for_slot_time(SLOT_SECONDS).generated
+        return usage_for_slot_time(SLOT_SECONDS)
     longest = min(request.max_tokens or UNBOUNDED_REPLY_TOKENS, largest_context or ASSUMED_CONTEXT)
-    return prompt.likely_tokens() + TEMPLATE_TOKENS + (longest * request.work if request.endpoint.generates_text else 0)
+    return Usage(prompt.likely_tokens() + TEMPLATE_TOKENS, longest * request.work * request.endpoint.generates_text)

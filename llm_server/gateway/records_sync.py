@@ -175,9 +175,7 @@ class RecordsSync:
         is_private = location.was_given_private(settings)
         if is_private and location.last_place(settings.data_dir) == location.UNDECIDED:
             migration.migrate(shared := Store(settings.queue_url, REDIS_SECONDS))
-            early = backup.take(shared)
-            change_keys_and_bans(self.store, audit.server_actor(), lambda stored: early.missing_from(stored)[0])
-            ledger.raise_to(self.store, early.usage, early.users)
+            backup.restore(self.store, backup.take(shared), audit.server_actor(), skips_clashes=True)
         location.note_place(settings.data_dir, location.PRIVATE if is_private else self.store.where)
 
     def _end_forbidden_requests(self) -> None:

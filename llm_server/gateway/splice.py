@@ -111,14 +111,18 @@ class Splice:
             self._transcript.count(self.whole_usage(running))
 
     def whole_usage(self, last: Usage) -> Usage:
-        """The backend counted the prefill as prompt. An estimate is of the client's own prompt."""
+        """The backend counted the prefill as prompt. An estimate is of the client's own prompt.
+
+        What was cached is as the first attempt found it, since a later one finds what that one has read.
+        """
         prefill = self._prefill
         prompt = last.prompt if last.estimated else max(0, last.prompt - prefill.tokens)
         if prefill.reasoning:  # which a template may have dropped
             prompt = self._transcript.prompt_tokens or prompt
         is_counted = last.reasoning or self._transcript.has_reasoning_count
         reasoning = last.reasoning + prefill.reasoning_tokens if is_counted else 0
-        return Usage(prompt, last.generated + prefill.tokens, min(last.cached, prompt), last.estimated, reasoning)
+        first, generated = self._transcript.first_count, last.generated + prefill.tokens
+        return Usage(prompt, generated, min(first.cached, prompt), last.estimated, reasoning, first.hidden_cached)
 
     def _does_not_fit(self) -> ApiError:
         message = "The backend failed. The reply cannot be continued, because the next backend began it differently."

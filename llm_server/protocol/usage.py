@@ -7,6 +7,13 @@ from llm_server.protocol.jsonio import Json
 
 GUESSED_TOKENS_PER_SECOND = 50
 TOKENS_PER_SLOT_SECOND = 50  # about what a chat would have generated in that slot
+CACHED_TOKENS_PER_TOKEN = 10  # in quotas and rates
+UNREPORTED = 2**40
+
+
+def counted_tokens(prompt: int, generated: int, cached: int) -> int:
+    """What counts against a quota or a rate."""
+    return prompt + generated - cached + math.ceil(cached / CACHED_TOKENS_PER_TOKEN)
 
 
 class Usage(NamedTuple):
@@ -15,6 +22,22 @@ class Usage(NamedTuple):
     cached: int = 0
     estimated: bool = False
     reasoning: int = 0  # of the generated ones, where the engine says
+    hidden_cached: int = UNREPORTED  # the engine's count where no client may see it, and 0 where `cached` has it
+
+    @property
+    def counted(self) -> int:
+        return counted_tokens(self.prompt, self.generated, self.cached)
+
+    def hiding_cache(self) -> "Usage":
+        return self._replace(cached=0, hidden_cached=max(self.cached, self.hidden_cached))
+
+    def with_estimated_cache(self, own_share: float, likely_share: float) -> "Usage":
+        """For the accounts. The shares are of the prompt: what its sender had sent before, and the scheduler's guess.
+
+        A hidden count stands only up to those, or a person's own usage would tell them of another's prompt.
+        """
+        share = likely_share if self.hidden_cached == UNREPORTED else max(own_share, likely_share)
+        return self._replace(cached=self.cached or min(self.hidden_cached, int(self.prompt * share)))
 
     @classmethod
     def reported_in(cls, reply: Json | None) -> "Usage | None":
@@ -23,10 +46,11 @@ class Usage(NamedTuple):
             return None
         details = usage.get("prompt_tokens_details")
         prompt = _count(usage["prompt_tokens"])
-        cached = _count(details.get("cached_tokens")) if isinstance(details, dict) else 0
+        cached = details.get("cached_tokens") if isinstance(details, dict) else None
         generated, details = _count(usage.get("completion_tokens")), usage.get("completion_tokens_details")
         reasoning = _count((details if isinstance(details, dict) else usage).get("reasoning_tokens"))  # or SGLang's
-        return cls(prompt, generated, min(cached, prompt), reasoning=min(reasoning, generated))
+        hidden = UNREPORTED if cached is None else 0
+        return cls(prompt, generated, min(_count(cached), prompt), False, min(reasoning, generated), hidden)
 
     def openai_form(self) -> Json:
         form: Json = {

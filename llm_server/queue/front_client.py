@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol, cast
 
 from gevent.event import Event
@@ -17,6 +17,7 @@ from llm_server.queue.outbox import Call
 from llm_server.queue.scripts import Argument
 from llm_server.scheduler.events import Place
 from llm_server.scheduler.jobs import Job
+from llm_server.scheduler.limits import Limit, Meter
 
 
 class JobQueue(Protocol):
@@ -28,8 +29,8 @@ class JobQueue(Protocol):
     def places(self, jobs: Sequence[str]) -> dict[str, Place] | None:
         """Where those of the jobs stand that wait. None if no leader answers. Raises QueueUnavailable."""
 
-    def settle(self, request: str, tokens: int, counters: Sequence[str]) -> None:
-        """Counts an ended request's tokens against its quotas. Does not block."""
+    def settle(self, request: str, quotas: Sequence[Limit], used: Mapping[Meter, float]) -> None:
+        """Counts what an ended request has used against its quotas. Does not block."""
 
     def fetch(self, blob: Blob) -> Piece:
         """The piece that a blob stands for. Raises QueueUnavailable."""
@@ -77,8 +78,8 @@ class FrontClient:
     def places(self, jobs: Sequence[str]) -> dict[str, Place] | None:
         return cluster.places(self.link, jobs)
 
-    def settle(self, request: str, tokens: int, counters: Sequence[str]) -> None:
-        self.link.send("settle", request, tokens, *counters)
+    def settle(self, request: str, quotas: Sequence[Limit], used: Mapping[Meter, float]) -> None:
+        self.link.send("settle", request, *wire.write_settled(quotas, used))
 
     def fetch(self, blob: Blob) -> Piece:
         return blob.kind, self.link.take_blob(blob.name)

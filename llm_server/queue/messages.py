@@ -99,6 +99,7 @@ class Window(NamedTuple):
     least_used: int  # as far as this front knows
     milliseconds: int  # for which it lasts, if it begins now
     adds: int  # at once. A quota's tokens are added when the request is settled
+    drains: float = 0  # in a minute, for a token rate, which has no fixed window
 
 
 class Verdict(NamedTuple):
@@ -172,12 +173,12 @@ class End(NamedTuple):
     calls_tool: bool = False
 
     def encode(self) -> bytes:
-        return b"%d %d %d %d %d %d %b" % (*self.usage, self.calls_tool, self.reply)
+        return b"%d %d %d %d %d %d %d %b" % (*self.usage, self.calls_tool, self.reply)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        prompt, generated, cached, estimated, reasoning, calls_tool, reply = data.split(b" ", 6)
-        usage = Usage(int(prompt), int(generated), int(cached), estimated == b"1", int(reasoning))
+        prompt, generated, cached, estimated, reasoning, hidden, calls_tool, reply = data.split(b" ", 7)
+        usage = Usage(int(prompt), int(generated), int(cached), estimated == b"1", int(reasoning), int(hidden))
         return cls(usage, reply, calls_tool == b"1")
 
 

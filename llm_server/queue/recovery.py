@@ -34,9 +34,8 @@ def state_as_events(link: Reader) -> Iterator[events.Event]:
 
 
 def _jobs(link: Reader, found: list[wire.StoredJob]) -> Iterator[events.Recovered]:
-    counters = list({limit.counter for each in found for limit in each.job.limits if limit.meter == "tokens"})
-    counts = link.command("HMGET", redis_keys.USED, *counters) if counters else ()
-    used = {counter: int(count or 0) for counter, count in zip(counters, counts, strict=True)}
+    counters = {limit.counter for each in found for limit in each.job.limits if limit.is_reserved}
+    used = jsonio.loads(link.call("read_used", *counters)) if counters else {}
     for each in found:
         submitted = events.Submitted(each.job, each.front, each.size, used)
         yield events.Recovered(submitted, each.submitted, each.backend, each.daemon, each.started, each.is_cancelled)

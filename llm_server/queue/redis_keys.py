@@ -37,7 +37,7 @@ RUNNING = PREFIX + "running"  # hash: running job -> its backend, its daemon, wh
 WAITING_OF = PREFIX + "waiting-of:"  # + a user's scope. Its part of the queue
 WAITING_OWNERS = PREFIX + "waiting-owners"  # set of those scopes
 WAITING_FOR = PREFIX + "waiting-for"  # hash: model -> jobs waiting
-USED = PREFIX + "used"  # hash: the counter of a rate or a quota -> what has been used in its window
+USED = PREFIX + "used"  # hash: the counter of a rate or a quota -> what has been used; see lua/includes/windows.lua
 WINDOW_ENDS = PREFIX + "window-ends"  # sorted set: counter -> the end of that window
 
 BACKENDS = PREFIX + "backends"  # hash: backend -> JSON that the scripts read

@@ -4,7 +4,7 @@ Redis's times are in ms on its own clock. Adding a `clock_offset` to their secon
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 from llm_server.protocol import jsonio
@@ -14,7 +14,7 @@ from llm_server.scheduler.backends import BackendState, Cache, CacheCounts, Load
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.events import Charged, Ended, Resident, ResidentsChanged
 from llm_server.scheduler.jobs import Job
-from llm_server.scheduler.limits import Limit
+from llm_server.scheduler.limits import Limit, Meter
 
 NO_DAEMON = "No daemon is serving this backend."
 WORKER_AWAY = "Its worker has left."
@@ -30,6 +30,10 @@ def read_job(data: bytes) -> tuple[Job, int]:
     return Job(
         job_id, Principal(*principal), Requirements(*requirements), [Limit(*each) for each in limits], *rest
     ), size
+
+
+def write_settled(quotas: Sequence[Limit], used: Mapping[Meter, float]) -> list[str | float]:
+    return [part for limit in quotas for part in (limit.counter, used[limit.meter], limit.drains)]
 
 
 def write_ended(ended: Ended) -> bytes:

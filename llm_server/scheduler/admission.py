@@ -1,21 +1,20 @@
 """Holds each job against its limits: whether it may wait, and whether it may start."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from llm_server.scheduler.events import Submitted
 from llm_server.scheduler.jobs import JobState
 from llm_server.scheduler.lanes import WaitingJobs
-from llm_server.scheduler.limits import BATCH_QUEUE, QUEUE, Limit, Quota, Scope, has_room_for_bytes
+from llm_server.scheduler.limits import BATCH_QUEUE, QUEUE, Limit, Quota, Scope, TokenRate, has_room_for_bytes
 
 
 class Reservation(NamedTuple):
-    """Tokens that are set aside for a request, from its first start until it is settled. It outlives its jobs."""
+    """What is set aside for a request, from its first start until it is settled. It outlives its jobs."""
 
     front: str
     user_scope: str
-    tokens: int
-    quotas: Sequence[Quota]
+    estimates: Mapping[Quota, int]
 
 
 class Refusal(NamedTuple):
@@ -24,7 +23,9 @@ class Refusal(NamedTuple):
 
 
 class Admission:
-    def __init__(self, waiting: WaitingJobs) -> None:
+    def __init__(self, waiting: WaitingJobs, wake: Callable[[str, float], None]) -> None:
+        """`wake` asks for a call of `review_rate` with that counter, at that time."""
+        self._wake = wake
         self.freed_pools: set[str] = set()  # in which someone is no longer throttled. The caller clears it
         self._waiting = waiting
         self._scopes: dict[str, Scope] = {}
@@ -53,7 +54,7 @@ class Admission:
             if scope.most_running != most_running.get(scope.id) and (given.is_first or scope.is_unused):
                 scope.most_running = most_running.get(scope.id)
                 self._check_running(scope, now)
-        if quotas := [self._quota(limit, submitted, now) for limit in given.limits if limit.meter == "tokens"]:
+        if quotas := [self._quota(limit, submitted, now) for limit in given.limits if limit.is_reserved]:
             job.quotas = quotas
             for quota in quotas:
                 quota.waiting[job.id] = None
@@ -67,10 +68,11 @@ class Admission:
         return scope
 
     def _quota(self, limit: Limit, submitted: Submitted, now: float) -> Quota:
-        quota = self._quotas.get(limit.counter) or self._quotas.setdefault(limit.counter, Quota(limit))
-        latest = limit if submitted.job.is_first else quota.limit, submitted.used[limit.counter]
-        if (quota.limit, quota.used) != latest:
-            quota.limit, quota.used = latest
+        if (quota := self._quotas.get(counter := limit.counter)) is None:
+            quota = self._quotas[counter] = TokenRate(limit) if limit.drains else Quota(limit)
+        is_new_limit = submitted.job.is_first and quota.limit != limit
+        quota.limit = limit if is_new_limit else quota.limit
+        if quota.count(submitted.used[counter], now) or is_new_limit:
             self._check_quota(quota, now)
         return quota
 
@@ -83,6 +85,15 @@ class Admission:
         quota.check_limit(now)
         for throttle in (quota.all_reserved, quota.half_reserved):  # whoever is still kept back is taken out again
             self.freed_pools |= self._waiting.put_back(throttle.throttled)
+        self._watch(quota)
+
+    def _watch(self, quota: Quota) -> None:
+        if at := quota.opens_at():
+            self._wake(quota.limit.counter, at)
+
+    def review_rate(self, counter: str, now: float) -> None:
+        if quota := self._quotas.get(counter):
+            self._check_quota(quota, now)
 
     def review(self, quotas: Iterable[Quota], now: float) -> None:
         for quota in quotas:
@@ -98,14 +109,16 @@ class Admission:
                 self._waiting.note_idle(scope, pool)
 
     def reserve(self, job: JobState, now: float) -> None:
-        """Sets the tokens of a job's request aside, unless they are already."""
+        """Sets aside what a job's request is likely to use, unless that has been done."""
         quotas, job.quotas, request = job.quotas, (), job.job.request
         if held := self._reservations.get(request):
             self._reservations[request] = held._replace(front=job.front)
         else:
-            self._reservations[request] = Reservation(job.front, job.user.id, job.job.quota_tokens, quotas)
-            for quota in quotas:
-                quota.reserve(job.user.id, job.job.quota_tokens, 1, now)
+            estimates = {quota: int((job.job.estimates or {})[quota.limit.meter]) for quota in quotas}
+            self._reservations[request] = Reservation(job.front, job.user.id, estimates)
+            for quota, estimate in estimates.items():
+                quota.reserve(job.user.id, estimate, 1, now)
+                self._watch(quota)
         self._leave_quotas(job.id, quotas)
 
     def leave(self, job: JobState) -> None:
@@ -115,22 +128,22 @@ class Admission:
             if scope.is_unused:
                 del self._scopes[scope.id]
 
-    def _leave_quotas(self, job: str, quotas: Sequence[Quota]) -> None:
+    def _leave_quotas(self, job: str, quotas: Iterable[Quota]) -> None:
         for quota in quotas:
             quota.waiting.pop(job, None)
             if not (quota.waiting or quota.holders):
                 self._quotas.pop(quota.limit.counter, None)
 
-    def settle(self, request: str, used: Mapping[str, int], now: float) -> list[Refusal]:
+    def settle(self, request: str, used: Mapping[str, float], now: float) -> list[Refusal]:
         """Replaces a request's reservation with what it used. Returns the waiting jobs whose quota is now used up."""
         counted = [self._quotas[counter] for counter in used if counter in self._quotas]
         for quota in counted:
-            quota.used = used[quota.limit.counter]
-        held = self._reservations.pop(request, None) or Reservation("", "", 0, ())
-        for quota in held.quotas:
-            quota.reserve(held.user_scope, held.tokens, -1, now)
-        self.review(dict.fromkeys((*counted, *held.quotas)), now)
-        self._leave_quotas("", held.quotas)
+            quota.count(used[quota.limit.counter], now)
+        held = self._reservations.pop(request, None) or Reservation("", "", {})
+        for quota, estimate in held.estimates.items():
+            quota.reserve(held.user_scope, estimate, -1, now)
+        self.review(dict.fromkeys((*counted, *held.estimates)), now)
+        self._leave_quotas("", held.estimates)
         return self.over_quota(counted)
 
     def over_quota(self, quotas: Sequence[Quota]) -> list[Refusal]:

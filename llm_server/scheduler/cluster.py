@@ -1,6 +1,7 @@
 """Which backends would do for a request, and how long it would wait for them."""
 
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from llm_server.scheduler.backends import BackendState, LoadState
@@ -177,6 +178,10 @@ class Cluster:
 def spellings(model: str) -> tuple[str, str]:
     """A model's two names. To Ollama and its clients, `a` and `a:latest` are the same."""
     return model, model.removesuffix(":latest") if model.endswith(":latest") else f"{model}:latest"
+
+
+def is_named_by(model: str, glob: str) -> bool:
+    return glob in spellings(model) or fnmatchcase(model, glob)
 
 
 def _unheard(configs: dict[str, Backend], states: dict[str, BackendState]) -> dict[str, frozenset[str]]:

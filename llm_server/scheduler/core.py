@@ -26,7 +26,7 @@ PLACEMENTS_PER_STEP = 256  # after the backends have changed, so that a deep que
 ROOM_HOLD_SECONDS = 1  # for a slot where a job has room, before it looks at the other backends again
 OVERFLOW_LOOK_SECONDS = 0.25, 1.0  # the least and the most time between looks at a job's expected wait
 
-Timer = tuple[Literal["hold", "overflow", "pause", "load", "room"], str]  # and its job or pool
+Timer = tuple[Literal["hold", "overflow", "pause", "load", "room", "rate"], str]  # and its job, pool or counter
 
 
 class Scheduler:
@@ -36,7 +36,7 @@ class Scheduler:
         self.jobs: dict[str, JobState] = {}
         self.waiting = WaitingJobs()
         self.router = Router()
-        self.admission = Admission(self.waiting)
+        self.admission = Admission(self.waiting, lambda counter, at: self._set_timer(("rate", counter), at))
         self.affinity = Affinity(self.router.backends)
         self.rooms = Rooms(self.router.backends)
         self.line = Line(self.router.backends, self.waiting)
@@ -132,7 +132,7 @@ class Scheduler:
         self._follow_backends()
         submitted = found.submitted
         if found.is_cancelled:  # or its tokens would be set aside for ever
-            limits = [limit for limit in submitted.job.limits if limit.meter != "tokens"]
+            limits = [limit for limit in submitted.job.limits if not limit.is_reserved]
             submitted = submitted._replace(job=submitted.job._replace(limits=limits))
         job = self._enter(submitted, found.at)
         self.router.pool(job.lane.pool).note_visit(job, self._now)
@@ -271,7 +271,7 @@ class Scheduler:
         job.timer.restart(self._now, "down")  # in case Redis refuses it
         self._occupy(job, backend, backend.state.owner, self._now)
         self.waiting.note_start(job)
-        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits, self._overlaps.note_start(job.job)))
+        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits, self._overlaps.note_start(job)))
 
     def _occupy(self, job: JobState, backend: Slots, daemon: str, started: float) -> None:
         job.backend, job.daemon, job.started = backend.id, daemon, started
@@ -478,6 +478,8 @@ class Scheduler:
                 self._pause_if_owed(self.router.pool(name))
             elif kind == "room":
                 self._give_room(self.router.pool(name))
+            elif kind == "rate":
+                self.admission.review_rate(name, self._now)
             elif kind == "load":
                 self._load_and_unload()
             elif job := self.waiting.jobs.get(name):

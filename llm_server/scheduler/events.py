@@ -20,7 +20,7 @@ class Submitted(NamedTuple):
     job: Job
     front: str
     bytes: int
-    used: Mapping[str, int]  # by counter, for its quotas
+    used: Mapping[str, float]  # by counter, for its quotas
 
 
 class Recovered(NamedTuple):
@@ -65,7 +65,7 @@ class Settled(NamedTuple):
     """A request has ended, and what it used has been counted."""
 
     request: str
-    used: Mapping[str, int]
+    used: Mapping[str, float]
 
 
 class BackendChanged(NamedTuple):

@@ -1,12 +1,12 @@
 """A job, which is one attempt at a request: as its front describes it, and as the scheduler follows it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from llm_server.protocol.principal import Principal
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.cluster import Placement, Requirements
-from llm_server.scheduler.limits import Limit, Quota, Scope, Throttle
+from llm_server.scheduler.limits import Limit, Meter, Quota, Scope, Throttle
 from llm_server.scheduler.sessions import Session
 
 BATCH_PRIORITY = -101  # below any that a key can have
@@ -34,8 +34,8 @@ class Job(NamedTuple):
     priority: int = 0
     weight: float = 1  # of its group's share
     prompt_cost: int = 0
-    quota_tokens: int = 0  # to set aside in each quota among its limits
-    has_started_before: bool = False  # an earlier attempt got a slot, and so set those tokens aside
+    estimates: Mapping[Meter, float] | None = None  # to set aside in each of its quotas, budgets and token rates
+    has_started_before: bool = False  # an earlier attempt got a slot, and so set those aside
     rank: int = 0  # within its priority: 1 for a retry, 2 if its client is in the middle of a reply
     paused_on: str = ""  # the backend that it gave up
     pausable: str = ""  # the kind of reply that its backend must be able to continue for that, or RESTARTABLE
@@ -170,9 +170,9 @@ class JobState:
         """
         kinds = []
         for quota in self.quotas:
-            scope = quota.limit.scope
+            limit, scope = quota.limit, quota.limit.scope
             is_one_of_several_keys = scope.startswith("key:") and not self.account.id.endswith(scope)
-            kinds.append(f"{quota.limit.window} {scope if is_one_of_several_keys else scope.partition(':')[0]}")
+            kinds.append(limit._replace(scope=scope if is_one_of_several_keys else scope.partition(":")[0]).counter)
         return tuple(kinds)
 
     def cost(self, usage: Usage) -> float:

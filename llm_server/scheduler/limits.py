@@ -1,7 +1,7 @@
 """Limits, and the counts that the scheduler holds them against.
 
 A limit with a window is counted in Redis, and a limit on what is held just now is counted here. A quota needs both:
-Redis counts the tokens that were used, and the scheduler those that are set aside.
+Redis counts what was used, and the scheduler what is set aside. To the scheduler, a budget and a token rate are quotas.
 """
 
 from collections import Counter
@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple
 
 from llm_server.scheduler.ranking import Ranking
 
-Meter = Literal["requests", "tokens", "running", "waiting", "bytes"]
+Meter = Literal["requests", "tokens", "cost", "token_rate", "running", "waiting", "bytes"]
 QUEUE = "queue"  # the scope of all live work
 BATCH_QUEUE = "batch:queue"
 SMALL_HOLDER_PART = 1 / 500
+_RESERVED = frozenset({"tokens", "cost", "token_rate"})
 
 
 class Limit(NamedTuple):
@@ -24,10 +25,21 @@ class Limit(NamedTuple):
     meter: Meter
     window: str  # its name; empty for what is held just now
     amount: float
+    models: str = ""  # a glob, if it holds only for those
 
     @property
     def counter(self) -> str:
-        return f"{self.meter} {self.window} {self.scope}"
+        return f"{self.meter} {self.window} {self.scope}\t{self.models}"
+
+    @property
+    def is_reserved(self) -> bool:
+        """Whether a request sets an estimate aside when it starts, and is counted when it has ended."""
+        return self.meter in _RESERVED
+
+    @property
+    def drains(self) -> float:
+        """By how much what was used falls in a minute."""
+        return self.amount if self.meter == "token_rate" else 0
 
 
 def has_room_for_bytes(total: float, own: float, amount: float) -> bool:
@@ -127,7 +139,7 @@ class Scope:
 
 
 class Quota:
-    """The tokens that one scope has used in a window, and those that are set aside for its open requests.
+    """What one scope has used in a window, and what is set aside for its open requests.
 
     A request starts only if those before it cannot use the quota up, so one request at most overshoots it. Half of
     what is left is kept for people who hold nothing, since a group's members share a quota.
@@ -137,7 +149,8 @@ class Quota:
 
     def __init__(self, limit: Limit) -> None:
         self.limit = limit
-        self.used = self.reserved = 0
+        self.used: float = 0
+        self.reserved = 0
         self.holders: Counter[str] = Counter()
         self.waiting: dict[str, None] = {}  # jobs
         self.all_reserved = Throttle()
@@ -147,12 +160,21 @@ class Quota:
     def is_used_up(self) -> bool:
         return self.used >= self.limit.amount
 
+    def count(self, used: float, now: float) -> bool:
+        """Takes Redis's count. Returns whether that is news."""
+        is_news, self.used = used != self.used, used
+        return is_news
+
+    def opens_at(self) -> float | None:
+        """When time alone ends its throttle."""
+        return None
+
     def throttle_for(self, user_scope: str, is_batch: bool) -> Throttle:
         return self.half_reserved if is_batch or user_scope in self.holders else self.all_reserved
 
-    def reserve(self, user_scope: str, tokens: int, step: int, now: float) -> None:
-        """With a `step` of -1 it gives them back."""
-        self.reserved += step * tokens
+    def reserve(self, user_scope: str, estimate: int, step: int, now: float) -> None:
+        """With a `step` of -1 it gives it back."""
+        self.reserved += step * estimate
         self.holders[user_scope] += step
         if not self.holders[user_scope]:
             del self.holders[user_scope]
@@ -162,3 +184,33 @@ class Quota:
         left = self.limit.amount - self.used
         self.all_reserved.switch(self.reserved >= left, now)
         self.half_reserved.switch(self.reserved >= left / 2, now)
+
+
+class TokenRate(Quota):
+    """A quota whose use drains away, by its amount in a minute, so that a request waits and is not refused.
+
+    Any request may start while some of it is left. One that is larger than the rate leaves a debt, which the next
+    must wait out.
+    """
+
+    __slots__ = ("_counted_at",)
+
+    @property
+    def is_used_up(self) -> bool:
+        return False
+
+    def count(self, used: float, now: float) -> bool:
+        self.used, self._counted_at = used, now
+        return True
+
+    def opens_at(self) -> float | None:
+        return self._drained_at() + 0.001 if self.all_reserved.is_on and self.reserved < self.limit.amount else None
+
+    def throttle_for(self, user_scope: str, is_batch: bool) -> Throttle:
+        return self.all_reserved
+
+    def check_limit(self, now: float) -> None:
+        self.all_reserved.switch(self.reserved >= self.limit.amount or now <= self._drained_at(), now)
+
+    def _drained_at(self) -> float:
+        return self._counted_at + 60 * (self.used + self.reserved - self.limit.amount) / self.limit.amount

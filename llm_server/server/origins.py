@@ -11,7 +11,8 @@ LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.i
 PREFLIGHT_SECONDS = 600
 EXPOSED_HEADERS = (
     "X-Request-Id, X-Queue-Wait-Ms, X-Queue-Waits, X-Hosted-By, Retry-After, x-should-retry, "
-    "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests"
+    "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
+    "x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )
 
 

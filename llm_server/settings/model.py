@@ -198,6 +198,8 @@ class Price(Section):
         return not (self.input or self.cached or self.output)
 
     def of(self, usage: Usage) -> int:
+        if self.is_free:
+            return 0
         cached = self.input if self.cached is None else self.cached
         parts = ((usage.prompt - usage.cached, self.input), (usage.cached, cached), (usage.generated, self.output))
         return sum(tokens * money.per_token(price) for tokens, price in parts)

@@ -1,7 +1,7 @@
 """The invariants, stated apart from the code that keeps them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from llm_server.scheduler import events
 from llm_server.scheduler.core import Scheduler
@@ -9,8 +9,11 @@ from llm_server.scheduler.events import Action
 from llm_server.scheduler.jobs import IN_LINE, JobState
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.engine import Engine
+from llm_server.simulator.front import Life
 from llm_server.simulator.process import Process
 from llm_server.simulator.store import Message, Run, Store
+
+LATE_SECONDS = 0.05  # by which the network may delay or reorder news
 
 
 class Violation(AssertionError):
@@ -31,6 +34,7 @@ class Observer:
         self.seen: Counter[str] = Counter()  # what has happened, so that a test can tell what the runs cover
         self._clock, self._store, self._engines, self._processes = clock, store, engines, processes
         self._has_run: set[str] = set()
+        self._counts: dict[str, tuple[float, float]] = {}  # by counter: as the leader last heard it, and when
 
     def delivered(self, message: Message) -> None:
         pass
@@ -41,7 +45,13 @@ class Observer:
     def engine_changed(self, engine: Engine) -> None:
         pass
 
+    def told(self, news: Iterable[events.Event]) -> None:
+        pass
+
     def stepped(self, scheduler: Scheduler, actions: list[Action]) -> None:
+        pass
+
+    def ended(self, lives: Iterable[Life]) -> None:
         pass
 
 
@@ -116,6 +126,8 @@ class Checks(Observer):
         reason = job.reason
         if reason == "own_limit":
             require(_is_over(job, running, 1), f"{job.id} waits for a limit that it is not at")
+        if reason == "quota":
+            self._check_quota_wait(job)
         self.seen["in line for room"] += job.room == IN_LINE
         if reason in ("own_limit", "quota", "cache"):
             return
@@ -126,6 +138,39 @@ class Checks(Observer):
             kept_free = 0 if is_idle else state.reserved + 1
             free = state.slots - sum(other.backend == state.id for other in running)
             require(not is_open or free <= kept_free, f"{job.id} waits ({reason}) while {state.id} has {free} slots")
+
+    def _check_quota_wait(self, job: JobState) -> None:
+        meters = [quota.limit.meter for quota in job.quotas if quota.throttle_for(job.user.id, job.is_batch).is_on]
+        self.seen.update(f"waits for {meter}" for meter in meters)
+        for quota in job.quotas:
+            if quota.limit.drains and quota.all_reserved.is_on:
+                used = self._counts.get(quota.limit.counter, (0, 0))
+                left = max(0, used[0] - quota.limit.drains * (self._clock.now - used[1] - LATE_SECONDS) / 60)
+                require(left + quota.reserved >= quota.limit.amount, f"{job.id} waits for a rate that has room")
+
+    def told(self, news: Iterable[events.Event]) -> None:
+        """Notes the counts that a scheduler is about to hear."""
+        for event in news:
+            counted = event.submitted if isinstance(event, events.Recovered) else event
+            if isinstance(counted, events.Submitted | events.Settled):
+                self._counts |= {counter: (used, self._clock.now) for counter, used in counted.used.items()}
+
+    def ended(self, lives: Iterable[Life]) -> None:
+        _check_spending(lives)
+
+
+def _check_spending(lives: Iterable[Life]) -> None:
+    """No request began while those before it had used up a quota, a budget or a rate. A fault may lose counts."""
+    used: dict[str, tuple[float, float]] = {}
+    for started, _, life in sorted((life.started, life.id, life) for life in lives if life.started):
+        for limit in life.request.limits:
+            if limit.is_reserved:
+                before, at = used.get(limit.counter, (0, started))
+                before = max(0, before - limit.drains * (started - at) / 60)
+                slack = limit.drains * LATE_SECONDS / 60
+                is_past = before >= limit.amount + slack and started > at + LATE_SECONDS
+                require(not is_past, f"{life.id} began when {before} of {limit} had been used")
+                used[limit.counter] = before + life.used[limit.meter], started
 
 
 def _is_over(job: JobState, running: list[JobState], more: int) -> bool:

@@ -170,6 +170,7 @@ class Daemon(Process):
     def _step(self, scheduler: Scheduler, moment: float) -> None:
         if scheduler is self.scheduler and moment == self._wake_at:
             news, self._news, self._wake_at = self._news, [], math.inf
+            self._observer.told(news)
             actions = scheduler.step(news, self._clock.now)
             self._observer.stepped(scheduler, actions)
             if actions:

@@ -7,6 +7,7 @@ from random import Random
 from llm_server.scheduler import events
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job, Waits
+from llm_server.scheduler.limits import Meter
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.process import Process
 from llm_server.simulator.scenario import Request
@@ -37,6 +38,7 @@ class Life:
     waits: Waits = field(default_factory=dict)
     ending: str = ""  # "whole", "refused", "left" or "front died"
     ended: float = 0
+    used: dict[Meter, float] = field(default_factory=dict)  # as its front settled it
     then: Callable[[], object] = field(default=lambda: None, compare=False, repr=False)  # what its client does next
 
 
@@ -83,17 +85,16 @@ class Front(Process):
             return
         request, life.attempts = life.request, life.attempts + 1
         life.job, client = f"{life.id}.{life.attempts}", request.client
-        meters = ("tokens",) if request.is_batch else ("tokens", "running", "waiting")[: 2 + (life.attempts == 1)]
         is_pausable = request.is_pausable and life.pauses < MAX_PAUSES
         job = Job(
             life.job,
             client.principal.in_batch() if request.is_batch else client.principal,
             Requirements(request.model, is_batch=request.is_batch),
-            [limit for limit in client.limits if limit.meter in meters],
+            [limit for limit in request.limits if life.attempts == 1 or limit.meter != "waiting"],
             request.priority,
             client.weight,
             prompt_cost=0 if paused_on else request.prompt_tokens,
-            quota_tokens=request.prompt_tokens + request.tokens,
+            estimates=request.metered(request.tokens),
             has_started_before=life.started is not None,
             rank=int(life.started is not None and not paused_on),
             paused_on=paused_on,
@@ -136,6 +137,7 @@ class Front(Process):
         if self.open.pop(life.id, None):
             life.ending, life.ended = how, self._clock.now
             life.then()
-            used = life.request.prompt_tokens + life.generated if life.started else 0
-            if counters := [limit.counter for limit in life.request.client.limits if limit.meter == "tokens"]:
-                self.call(self._store.settle, life.id, used, counters)
+            if quotas := [limit for limit in life.request.limits if limit.is_reserved]:
+                used = life.request.metered(life.generated)
+                life.used = used if life.started else dict.fromkeys(used, 0)
+                self.call(self._store.settle, life.id, quotas, life.used)

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple, get_args
 from llm_server.protocol.principal import Principal
 from llm_server.queue.leader import HEARTBEAT_SECONDS
 from llm_server.scheduler.backends import Cache
-from llm_server.scheduler.limits import QUEUE, Limit
+from llm_server.scheduler.limits import QUEUE, Limit, Meter
 from llm_server.simulator.batcher import BLOCK_TOKENS, NOTHING, TOKENS_PER_STEP, Batcher, Costs, Known
 
+OUTPUT_PRICE = 4  # where a prompt's token costs 1
 FaultKind = Literal["kill", "freeze", "disconnect", "delay", "repeat", "lose_data", "engine_down"]
 
 
@@ -61,6 +62,17 @@ class Request(NamedTuple):
     opening_tokens: int = 0  # of its tools and system messages
     calls_tool: bool = False
     leaves_after: float | None = None
+
+    @property
+    def limits(self) -> list[Limit]:
+        """Those of its client's that hold for it."""
+        for_model = (limit for limit in self.client.limits if limit.models in ("", self.model))
+        return [limit for limit in for_model if not self.is_batch or limit.meter in ("tokens", "cost")]
+
+    def metered(self, generated: int) -> dict[Meter, float]:
+        tokens = self.prompt_tokens + generated
+        return {"tokens": tokens, "token_rate": tokens, "cost": self.prompt_tokens + OUTPUT_PRICE * generated}
+
     block_tokens: int = BLOCK_TOKENS
     known: Known = NOTHING
     delay: float = 0  # before it reaches the queue
@@ -102,10 +114,13 @@ def random_scenario(seed: int) -> Scenario:
     models = [*"mmm", *(model for engine in engines for model in engine.models)]
     full = Limit("queue", QUEUE, "waiting", "", chance.choice([5, 100]))
     quota = Limit("quota", "class", "tokens", "today", chance.choice([1500, 8000]))
+    budget = Limit("budget", "class", "cost", "today", chance.choice([800, 10**5]), models="m")
+    rate = Limit("rate", "eve", "token_rate", "minute", 300 if chance.random() < 0.08 else 10**5)
     clients = [
         Client.named("ann"),
+        Client.named("eve").limited(rate),
         Client.named("bob", weight=3).limited(Limit("running", "bob", "running", "", 1)),
-        *(Client.named(name, group="class").limited(quota) for name in ("cy", "di")),
+        *(Client.named(name, group="class").limited(quota, budget) for name in ("cy", "di")),
         *(Client.named("portal", user=user).limited(Limit("own", "portal", "waiting", "", 3)) for user in "uv"),
     ]
     requests = [
@@ -123,7 +138,8 @@ def random_scenario(seed: int) -> Scenario:
         for _ in range(chance.randint(8, 20))
     ]
     for index, request in enumerate(requests):
-        if conversation := chance.choice([0, 0, 1, 2, 3]):
+        is_slow = rate.amount < 1000 and rate in request.limits  # a long prompt would take it minutes to repay
+        if conversation := 0 if is_slow else chance.choice([0, 0, 1, 2, 3]):
             blocks = range(100 * conversation, 100 * conversation + (chance.randint(9, 20) if has_caches else 4))
             requests[index] = request._replace(blocks=blocks, prompt_tokens=len(blocks) * BLOCK_TOKENS)
     targets = ["leader", "leader", "daemon0", "daemon1", "front0", "front1"]

@@ -11,6 +11,7 @@ from llm_server.scheduler import events
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.events import Action, Event
 from llm_server.scheduler.jobs import Job
+from llm_server.scheduler.limits import Limit, Meter
 from llm_server.simulator.clock import Clock
 
 
@@ -59,7 +60,7 @@ class Store:
         self._jobs: dict[str, events.Recovered] = {}
         self._backends: dict[str, BackendState] = {}
         self._busy: Counter[str] = Counter()
-        self._used: dict[str, int] = {}
+        self._used: dict[str, tuple[float, float, float]] = {}  # by counter: how much, when, and what drains
         self._residents: dict[str, events.ResidentsChanged] = {}
 
     @property
@@ -69,7 +70,8 @@ class Store:
 
     def state(self) -> list[Event]:
         jobs = sorted(self._jobs.values(), key=lambda job: not job.backend)
-        found = (job._replace(submitted=job.submitted._replace(used=dict(self._used))) for job in jobs)
+        used = {counter: self._read(counter) for counter in self._used}
+        found = (job._replace(submitted=job.submitted._replace(used=used)) for job in jobs)
         return [*map(events.BackendChanged, self._backends.values()), *self._residents.values(), *found]
 
     def _tell(self, process: str, message: Message) -> None:
@@ -160,8 +162,9 @@ class Store:
         """Returns False if one of its quotas is used up."""
         self._require_lease(front)
         quotas = [limit for limit in job.limits if limit.window]
-        used = {limit.counter: self._used.setdefault(limit.counter, 0) for limit in quotas}
-        if not job.has_started_before and any(used[limit.counter] >= limit.amount for limit in quotas):
+        used = {limit.counter: self._add(limit, 0) for limit in quotas}
+        is_used_up = any(used[limit.counter] >= limit.amount and not limit.drains for limit in quotas)
+        if is_used_up and not job.has_started_before:
             return False
         if job.id not in self._jobs:
             self._jobs[job.id] = events.Recovered(events.Submitted(job, front, 1, used), self.clock.now)
@@ -218,7 +221,17 @@ class Store:
             else:
                 self._end(name)
 
-    def settle(self, request: str, tokens: int, counters: Sequence[str]) -> None:
-        for counter in self._used.keys() & counters:
-            self._used[counter] += tokens
-        self.tell_leader(events.Settled(request, {counter: self._used.get(counter, 0) for counter in counters}))
+    def settle(self, request: str, quotas: Sequence[Limit], adds: Mapping[Meter, float]) -> None:
+        used = {
+            limit.counter: self._add(limit, adds[limit.meter]) if limit.drains or limit.counter in self._used else 0
+            for limit in quotas
+        }
+        self.tell_leader(events.Settled(request, used))
+
+    def _read(self, counter: str) -> float:
+        used, at, drains = self._used.get(counter, (0, 0, 0))
+        return max(0, used - drains * (self.clock.now - at) / 60)
+
+    def _add(self, limit: Limit, more: float) -> float:
+        self._used[limit.counter] = self._read(limit.counter) + more, self.clock.now, limit.drains
+        return self._used[limit.counter][0]

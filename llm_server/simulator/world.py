@@ -51,6 +51,8 @@ class World:
             while clock.now < self.began + longest and self._leftovers():
                 clock.run(until=clock.now + scenario.heartbeat)
             require(not (leftovers := self._leftovers()), f"after {longest} s there remain {leftovers}")
+            if not scenario.faults:
+                self.checks.ended(self.lives.values())
         except Exception as error:
             raise Violation(f"seed {scenario.seed}, at {clock.now - self.began:.4f} s: {error!r}") from error
         return list(self.lives.values())

@@ -4,11 +4,13 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from types import MappingProxyType
 
+from llm_server.protocol import money
 from llm_server.queue.stats import StatsBatch
 from llm_server.scheduler.jobs import REASONS
 from llm_server.telemetry.outcome import Outcome
 
 MICROSECONDS = 10**6
+COST_PARTS = 10**8  # of the currency. The records have the exact sums
 BUCKET_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, float("inf"))
 MOST_CLIENTS = 2000  # per batch, which keeps growing while Redis is away
 
@@ -40,6 +42,11 @@ class MetricsBuffer:
         counts["prompt"] += usage.prompt
         counts["cached"] += usage.cached
         counts["generated"] += usage.generated
+        counts["engine"] += int(outcome.engine_seconds * MICROSECONDS)
+        if outcome.is_cached_estimated:
+            counts["estimated_cached"] += usage.cached
+        if outcome.cost:
+            counts["cost"] += round(outcome.cost * COST_PARTS / money.UNIT)
         if outcome.attempts > 1:
             counts["retries"] += outcome.attempts - 1
         if outcome.pauses:
@@ -58,7 +65,7 @@ class MetricsBuffer:
         client = caller.user_id or caller.id
         if len(self._requests) < MOST_CLIENTS or client in self._requests:
             self._requests[client] += 1
-            self._tokens[client] += usage.prompt + usage.generated
+            self._tokens[client] += usage.counted
 
     def _time(self, counts: defaultdict[str, int], timing: Timing, seconds: float) -> None:
         microseconds = int(seconds * MICROSECONDS)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from llm_server.accounts.records import history
 from llm_server.accounts.records.store import Store
-from llm_server.protocol import jsonio
+from llm_server.protocol import jsonio, money
 from llm_server.protocol.jsonio import Json
 from llm_server.scheduler.jobs import Waits
 from llm_server.settings.model import History
@@ -74,6 +74,9 @@ class Request(NamedTuple):
     pauses: int
     timeline: list[Any]
     traits: list[Any] | None = None  # for the planner alone
+    is_cached_estimated: bool = False
+    engine_seconds: float = 0
+    cost: float = 0
 
     def as_json(self) -> Json:
         shown = self._asdict() | {"timeline": [AttemptRecord(*attempt)._asdict() for attempt in self.timeline]}
@@ -148,6 +151,9 @@ def _request(outcome: Outcome) -> Request:
         pauses=outcome.pauses,
         timeline=list(timeline.attempts) if timeline else [],
         traits=list(outcome.traits) if outcome.traits else None,
+        is_cached_estimated=outcome.is_cached_estimated,
+        engine_seconds=round(outcome.engine_seconds, 3),
+        cost=money.as_number(outcome.cost),
     )
 
 

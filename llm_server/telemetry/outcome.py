@@ -5,6 +5,7 @@ import time
 from typing import Literal, NamedTuple
 
 from llm_server.accounts.caller import Caller
+from llm_server.protocol import money
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
@@ -45,6 +46,7 @@ class Timeline:
         "_waits_since",
         "arrived",
         "attempts",
+        "engine_seconds",
         "first_slot_seconds",
         "first_token_seconds",
         "waited_seconds",
@@ -56,7 +58,7 @@ class Timeline:
         self.first_slot_seconds: float | None = None  # both from its arrival
         self.first_token_seconds: float | None = None
         self.attempts: tuple[AttemptRecord, ...] = ()
-        self.waited_seconds = 0.0
+        self.waited_seconds = self.engine_seconds = 0.0
         self.waits: Waits = {}
         self._waits_since: Waits = {}  # the last attempt ended
 
@@ -72,6 +74,7 @@ class Timeline:
         record = AttemptRecord(backend, round(waited, 3), round(ran, 3), *ending, rounded(self._waits_since))
         self.attempts = (*self.attempts[: MOST_LISTED - 1], record)
         self.waited_seconds += waited
+        self.engine_seconds += ran
         self._since, self._waits_since = now, {}
 
 
@@ -110,6 +113,13 @@ class Outcome(NamedTuple):
     pauses: int = 0
     batch: str | None = None  # the id of the batch whose line it is
     traits: Traits | None = None  # None if it was refused before it was prepared
+    is_cached_estimated: bool = False  # by the scheduler, since the engine gave no count that the client may see
+    cost: int = 0  # see protocol/money.py
+
+    @property
+    def engine_seconds(self) -> float:
+        """For which it held a slot, over all its attempts."""
+        return self.timeline.engine_seconds if self.timeline else 0
 
     @property
     def had_slot(self) -> bool:
@@ -152,7 +162,9 @@ def log_outcome(outcome: Outcome) -> None:
         "first_token_ms": _milliseconds(outcome.first_token_seconds),
         "total_ms": _milliseconds(outcome.seconds),
         "prompt_tokens": outcome.usage.prompt,
+        "cached_tokens": outcome.usage.cached or None,
         "tokens": outcome.usage.generated,
+        "cost": money.as_number(outcome.cost) or None,
         "attempts": outcome.attempts,
         "pauses": outcome.pauses,
         "outcome": outcome.result,

@@ -48,6 +48,7 @@ class BackendCall:
         self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
         self._first_token_seconds: float | None = None
         self._calls_tool = False
+        self._true_usage: Usage | None = None  # as the engine gave it
         self._uncounted = 0  # by how much the engine's count was last above one token an event
 
     def timeout_at(self, now: float) -> TimeoutError | None:
@@ -71,6 +72,8 @@ class BackendCall:
                 if not may_amend or (body := amended(error, payload, self.body, adapter, context)) is None:
                     raise error from None
                 self.body, amendments = body, amendments + 1
+        if self._true_usage and self._hides_cache(adapter):
+            usage = usage._replace(hidden_cached=self._true_usage.hiding_cache().hidden_cached)
         if (credible := self._credible(usage)) != usage and isinstance(reply, dict):
             reply["usage"] = credible.openai_form()
         return reply, credible
@@ -129,7 +132,8 @@ class BackendCall:
         self._backend.last_output = time.monotonic()
         self._reply_bytes = 0 if self._backend.is_trusted else len(jsonio.dumps(reply))
         self._calls_tool = any(dig(choice, "message", "tool_calls") for choice in read_choices(reply))
-        self._backend.count_cache_hits(usage := Usage.reported_in(reply))
+        usage = self._true_usage = Usage.reported_in(reply)
+        self._backend.count_cache_hits(usage)
         if usage and usage.generated <= SHORT_REPLY_TOKENS:  # nearly all of its time went on the prompt
             self._first_token_seconds = time.monotonic() - self.started
         if not isinstance(reply.get("choices"), list):
@@ -179,6 +183,7 @@ class BackendCall:
                     raise
         if not (relay.has_finished if adapter.always_finishes else relay.is_whole) or not relay.events:
             raise BackendBroke("the stream ended before the reply did")
+        self._true_usage = relay.true_usage
         backend.count_cache_hits(relay.true_usage)
         return relay
 
@@ -252,4 +257,6 @@ def within_reason(usage: Usage, payload: Payload, request_bytes: int, reply_byte
     generated = usage.generated if least <= usage.generated <= most else min(likely, most)
     if (prompt, generated) == usage[:2]:
         return usage
-    return Usage(prompt, generated, min(usage.cached, prompt), True, min(usage.reasoning, generated))
+    return Usage(
+        prompt, generated, min(usage.cached, prompt), True, min(usage.reasoning, generated), usage.hidden_cached
+    )

@@ -71,7 +71,7 @@ class Relay:
         if self._running is None or self._sequences > 1 or not self._latest:
             return None
         usage = self._running.read(jsonio.object_or_none(sse.split(self._latest)[-1]) or {})
-        return usage._replace(cached=0) if usage and self._hides_cache else usage
+        return usage.hiding_cache() if usage and self._hides_cache else usage
 
     def feed(self, received: bytes) -> bytes:
         events = self._cut(b"", received) if self._cut else received

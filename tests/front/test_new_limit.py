@@ -1,4 +1,4 @@
-"""A new kind of limit needs only a row in the table. This one counts tokens in a minute, which no setting does."""
+"""A new kind of limit needs only a row in the table. No setting counts tokens in a fixed minute, as this one does."""
 
 import sys
 
@@ -11,7 +11,7 @@ from llm_server.cli import main
 from llm_server.accounts import limits
 
 amounts = lambda caller, principal, settings: [(principal.account, 15)]
-row = limits.Kind("tokens_per_minute", "tokens", "minute", amounts, "too_fast", "{amount} tokens a minute.")
+row = limits.Kind("tokens_in_a_minute", "tokens", "minute", amounts, "too_fast", "{amount} tokens a minute.")
 limits.KINDS = {**limits.KINDS, row.setting: row}
 main()
 """

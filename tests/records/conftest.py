@@ -6,7 +6,7 @@ import requests
 import yaml
 
 from llm_server.cli.private_redis import own_data_dir
-from tests.records.helpers import run
+from tests.records.helpers import comparable, run
 from tests.support.processes import LLM_SERVER, Process, RedisServer
 from tests.support.waiting import free_port, wait_until
 
@@ -46,7 +46,7 @@ class Site:
         return run(self.config, "keys", "add", name, *words).stdout.strip()
 
     def contents(self):
-        return json.loads(run(self.config, "backup", "-").stdout) | {"created": None}
+        return comparable(json.loads(run(self.config, "backup", "-").stdout))
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The commands and the admin API, as an admin uses them."""
 
+import functools
 import json
 from datetime import UTC, datetime, timedelta
 
@@ -49,6 +50,25 @@ def wait_for_verdict(stack, expected, **who):
         return all(verdict(stack.get("/v1/models", front=n, **who)) == expected for n in range(len(stack.fronts)))
 
     wait_until(all_agree, f"every front to answer {expected}", 2)
+
+
+def in_format_3(file):
+    """All that an earlier release's backup holds, with nothing in the fields that have come since."""
+    old = {"groups": [], "members": [], "users": []} | json.loads(file.read_bytes())
+    new_counts = {"cached_tokens": 0, "estimated_cached_tokens": 0, "engine_ms": 0, "cost": "0"}
+    usage = [{"user": None, "group": None, "backend": None} | row | new_counts for row in old["usage"]]
+    keys = [{"owner": None, "first_sha256": None, "grace_ends": None} | key for key in old["keys"]]
+    return comparable(old | {"format": 3, "keys": keys, "usage": usage})
+
+
+def comparable(backup):
+    """Without its time, its empty lists, their order, or what a restore or a start adds to the audit trail."""
+    backup = backup | {
+        "created": None,
+        "audit": [each for each in backup.get("audit", []) if each["action"] not in ("restore", "config.load")],
+    }
+    order = functools.partial(json.dumps, sort_keys=True)
+    return {name: sorted(each, key=order) if isinstance(each, list) else each for name, each in backup.items() if each}
 
 
 def coming_from(address):

@@ -104,11 +104,11 @@ def test_a_frozen_redis_holds_up_no_request_and_usage_counts_once(rig, records):
 
 def test_a_batch_that_is_sent_again_counts_once(records):
     store, row = Store(records.url, 5), (day(), ledger.Source("ann", "m"))
-    batch = ledger.UsageBatch({row: [1, 2**40, 3, 0, 0]}, {(day(), "key:ann"): 5})
+    batch = ledger.UsageBatch({row: ledger.Counts(1, 2**40, 3)}, {(day(), "key:ann"): ledger.Spending(5)})
     for writer, number in [("a", 1), ("a", 1), ("b", 1), ("a", 2), ("a", 1)]:
         ledger.add_batch(store, writer, number, batch)
-    assert dict(ledger.read_usage(store)) == {row: [3, 3 * 2**40, 9, 0, 0]}
-    assert ledger.read_spent(store, [day()], ["key:ann"]) == {(day(), "key:ann"): 15}
+    assert dict(ledger.read_usage(store)) == {row: ledger.Counts(3, 3 * 2**40, 9)}
+    assert ledger.read_spent(store, [day()], ["key:ann"]) == {(day(), "key:ann"): (15, 0)}
 
 
 def test_yesterdays_addresses_leave_the_disk(rig, tmp_path):
@@ -126,7 +126,7 @@ def test_yesterdays_addresses_leave_the_disk(rig, tmp_path):
 
 
 def test_records_of_a_newer_format_are_refused_untouched(rig, records, tmp_path):
-    records.client.hset(names.META, "format", 3)
+    records.client.hset(names.META, "format", 4)
     records.client.set(names.KEYS, "no longer a hash")
     changes = records.client.info("persistence")["rdb_changes_since_last_save"]
     stack = rig.stack(rig.backend(), records_url=records.url, keys=[{"name": "a", "key": "yaml-secret"}], ready=False)

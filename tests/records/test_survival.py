@@ -1,5 +1,6 @@
 """Records under `serve`, in backups, and from earlier releases."""
 
+import io
 import json
 import shutil
 import stat
@@ -8,21 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.records.helpers import day, run, run_json
+from llm_server.accounts.records import backup
+from tests.records.helpers import ADMIN_KEY, admin, comparable, day, in_format_3, new_key, run, run_json, verdict
 from tests.support.processes import LLM_SERVER, Process
 from tests.support.waiting import wait_until
 
 V1 = Path(__file__).parent / "fixtures" / "v1"  # never edit: every later release must open these
 V2 = V1.with_name("v2")
 V1_KEYS = {"ann": "sk-llm-fixture-ann", "Zoë": "sk-llm-fixture-zoe", "old": "sk-llm-fixture-old"}
-
-
-def v1_as_it_is_now():
-    """All that format 1 held, with nothing in the fields that format 2 adds."""
-    old = json.loads((V1 / "backup.json").read_bytes())
-    keys = [key | {"owner": None} for key in old["keys"]]
-    usage = [row | {"user": None, "group": None, "backend": None} for row in old["usage"]]
-    return old | {"format": 2, "created": None, "keys": keys, "usage": usage, "groups": [], "members": [], "users": []}
 
 
 def test_keys_and_usage_survive_killing_everything_and_move_with_a_backup(rig, site, tmp_path):
@@ -94,7 +88,7 @@ def test_commands_at_the_same_time_need_no_server(site):
 def test_the_backup_of_version_1_opens(site):
     place = site()
     run(place.config, "restore", V1 / "backup.json")
-    assert place.contents() == v1_as_it_is_now()
+    assert place.contents() == in_format_3(V1 / "backup.json")
 
 
 def test_the_data_directory_of_version_1_opens(site):
@@ -104,13 +98,13 @@ def test_the_data_directory_of_version_1_opens(site):
     assert [place.get("/v1/models", key).status_code for key in (*V1_KEYS.values(), None)] == [200, 200, 401, 401]
     assert place.get("/v1/usage", V1_KEYS["ann"]).json()["day"]["limit"] == 1000
     assert place.get("/v1/models", V1_KEYS["ann"], **{"X-Forwarded-For": "192.0.2.9"}).status_code == 403
-    assert place.contents() == v1_as_it_is_now()
+    assert place.contents() == in_format_3(V1 / "backup.json")
 
 
 def test_the_backup_of_version_2_opens(site):
     place = site()
     run(place.config, "restore", V2 / "backup.json")
-    assert place.contents() == json.loads((V2 / "backup.json").read_bytes()) | {"created": None}
+    assert place.contents() == in_format_3(V2 / "backup.json")
 
 
 def test_the_data_directory_of_version_2_opens(site):
@@ -128,7 +122,7 @@ def test_the_data_directory_of_version_2_opens(site):
         ("2026-02", "Ada L.", 4),
         ("2026-02", "Eve", 2),
     ]
-    assert place.contents() == json.loads((V2 / "backup.json").read_bytes()) | {"created": None}
+    assert place.contents() == in_format_3(V2 / "backup.json")
 
 
 def test_records_that_were_left_behind_keep_the_proxy_closed_and_can_be_fetched(site, redis):
@@ -160,12 +154,15 @@ def test_restoring_undoes_no_revocation_and_replaces_no_key(site, redis):
 @pytest.mark.parametrize(
     ("old", "new", "says"),
     [
-        ('"format": 1', '"format": 3', "Upgrade llm-server"),
+        ('"format": 1', '"format": 4', "Upgrade llm-server"),
         ("llm-server-backup", "other", "not written by"),
         ("\n]}", "", "cut short"),
         ('"revoked": "', '"revokd": "', "revokd"),
         ('"priority": 10', '"priority": "high"', "priority"),
         ('"requests": 3', '"requests": -3', "usage["),
+        ('"requests": 3', '"requests": 3, "cost": 0.1', "cost"),
+        ('"bans": [', '"bands": [', "bands"),
+        ("\n]}", "\n]}{}", "Extra data"),
         ("192.0.2.0/24", "192.0.2.0/99", "bans["),
     ],
 )
@@ -173,3 +170,31 @@ def test_a_bad_backup_restores_nothing(site, old, new, says):
     place, text = site(), (V1 / "backup.json").read_text()
     assert says in run(place.config, "restore", "-", stdin=text.replace(old, new), succeeds=False).stderr
     assert not place.data_dir.exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_backup_opens_as_editors_and_shells_save_it(encoding, monkeypatch):
+    monkeypatch.setattr(backup, "READ_BYTES", 7)
+    text = json.dumps(json.loads((V2 / "backup.json").read_bytes()), indent=2, sort_keys=True, ensure_ascii=False)
+    with backup.read(io.BytesIO(text.replace("\n", "\r\n").encode(encoding))) as (saved, _):
+        backup.write(saved, again := io.BytesIO())
+    assert comparable(json.loads(again.getvalue())) == in_format_3(V2 / "backup.json")
+
+
+def test_costs_links_rotations_and_the_audit_trail_move_with_a_backup(rig, site, redis, tmp_path):
+    stack = rig.stack(rig.backend(), admin_key=ADMIN_KEY, prices={"m": {"input": 0.0375, "output": 10**9}})
+    key, _ = new_key(stack, "ann", per_model={"m": {"budget_per_month": 3000}}), new_key(stack, "ann-2")
+    assert stack.chat(key=key).ok
+    wait_until(lambda: run_json(stack.path, "usage")["usage"], "the usage to be stored")
+    key = run(stack.path, "keys", "rotate", "ann").stdout.strip()
+    assert admin(stack, "POST", "links", {"clients": ["key:ann", "key:ann-2"]}).ok
+    run(stack.path, "backup", file := tmp_path / "backup.json")
+    saved = json.loads(file.read_bytes())
+    assert saved["usage"][0]["cost"] == "3000.0000002625"
+    assert {"key.add", "key.rotate"} <= {entry["action"] for entry in saved["audit"]}
+    place = site(records_url=redis.url)
+    for _ in range(2):
+        run(place.config, "restore", file)
+    assert place.contents() == comparable(saved)
+    moved = rig.stack(rig.backend(), redis=redis, prices={"m": {"input": 1}})
+    assert verdict(moved.chat(key=key)) == (429, "insufficient_quota")

@@ -6,7 +6,7 @@ import json
 import redis
 
 from llm_server.queue import leader, recovery, redis_keys, wire
-from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing, MessageKind, Verdict
+from llm_server.queue.messages import BackendFacts, BackendNotes, BackendReport, Listing, MessageKind, Verdict, Window
 from llm_server.queue.scripts import script
 from llm_server.scheduler import events
 from llm_server.simulator.store import Cancel, ClusterChanged, Elected, Finished, NoLease, Run
@@ -110,10 +110,19 @@ class RealStore:
         self.call("report_residents", report.daemon, encoded)
 
     def submit(self, front, job):
-        amounts = {
-            each.counter: UNLIMITED if job.has_started_before else each.amount for each in job.limits if each.window
-        }
-        windows = [part for counter, amount in amounts.items() for part in (counter, amount, 0, 10**8, 0)]
+        windows = [
+            part
+            for each in job.limits
+            if each.window
+            for part in Window(
+                each.counter,
+                UNLIMITED if job.has_started_before or each.drains else each.amount,
+                0,
+                10**8,
+                0,
+                each.drains,
+            )
+        ]
         names = job.id, front, job.principal.user_scope, job.requirements.model
         return Verdict.decode(self.call("submit", *names, wire.write_job(job, 1), "payload", *windows)).used_up is None
 
@@ -126,5 +135,5 @@ class RealStore:
     def cancel(self, front, job):
         self.call("cancel", front, job)
 
-    def settle(self, request, tokens, counters):
-        self.call("settle", request, tokens, *counters)
+    def settle(self, request, quotas, used):
+        self.call("settle", request, *wire.write_settled(quotas, used))

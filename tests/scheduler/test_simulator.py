@@ -24,7 +24,7 @@ def play(seeds, run=lambda scenario: World(scenario, SETTINGS)):
     seen = collections.Counter()
     for seed in seeds:
         world = run(random_scenario(seed))
-        seen.update(life.ending for life in world.run(longest=40))
+        seen.update(life.ending for life in world.run(longest=400))
         seen += world.checks.seen
     return seen
 
@@ -32,6 +32,7 @@ def play(seeds, run=lambda scenario: World(scenario, SETTINGS)):
 def test_the_invariants_hold_in_thousands_of_runs():
     seen = play(range(2000))
     reached = {"whole", "refused", "left", "front died", "stale commit", "Refused", "Pause", "Order", "overflowed"}
+    reached |= {"waits for tokens", "waits for cost", "waits for token_rate"}
     assert (
         reached | {"slot", "cache", "loading", "own_limit", "quota", "paused", "down", "in line for room"}
         <= seen.keys()
@@ -122,6 +123,8 @@ PLANTED_IN_THE_POLICY = {
     "a running limit never holds": (limits.Scope, "check_limit", nothing),
     "the throttled are forgotten": (lanes.WaitingJobs, "put_back", lambda self, throttled: set()),
     "nothing is set aside": (limits.Quota, "check_limit", nothing),
+    "a token rate forgets what was used": (limits.TokenRate, "_drained_at", lambda self: 0),
+    "a token rate never opens": (limits.TokenRate, "opens_at", nothing),
     "a dead front keeps its tokens": (admission.Admission, "release_all_of", nothing),
     "the spare slot is kept from everyone": (
         pools.Pool,

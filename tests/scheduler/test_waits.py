@@ -17,7 +17,7 @@ def waits(queue):
 
 
 def under_quota(queue, account, tokens, **fields):
-    return queue.submit(account, group="class", limits=[QUOTA], quota_tokens=tokens, **fields)
+    return queue.submit(account, group="class", limits=[QUOTA], estimates={"tokens": tokens}, **fields)
 
 
 def settle(queue, job, used):
@@ -122,7 +122,7 @@ def test_a_retry_does_not_bring_back_a_quota_that_has_been_raised(queue):
     queue.backend("one")
     old = under_quota(queue, "a", 100)
     queue.used[QUOTA.counter] = 1500
-    queue.submit("a", group="class", times=3, limits=[QUOTA._replace(amount=10**6)], quota_tokens=100)
+    queue.submit("a", group="class", times=3, limits=[QUOTA._replace(amount=10**6)], estimates={"tokens": 100})
     retry(queue, old)
     settle(queue, queue.running()[0].id, 100)
     assert (queue.count(events.Shed), queue.accounts()) == (0, ["a"])
@@ -140,8 +140,8 @@ def test_a_retry_does_not_bring_back_a_limit_that_has_been_lowered(queue):
 def test_a_job_does_not_wait_behind_one_with_another_quota(queue, other):
     queue.backend("one", slots=8)
     quota = QUOTA._replace(scope="key:first")
-    queue.submit("member", times=2, limits=[quota], quota_tokens=2000)
-    job = queue.submit("member", limits=[quota._replace(**other)], quota_tokens=10)
+    queue.submit("member", times=2, limits=[quota], estimates={"tokens": 2000})
+    job = queue.submit("member", limits=[quota._replace(**other)], estimates={"tokens": 10})
     assert queue.last(events.Start).job == job
 
 
@@ -191,3 +191,27 @@ def test_jobs_in_different_lanes_have_different_places(queue):
         queue.submit(account, pausable=kind) for account, kind in zip("abcd", ["", "chat", "", "chat"], strict=True)
     ]
     assert [queue.scheduler.place_of(job, queue.now).position for job in jobs] == [1, 2, 3, 4]
+
+
+RATE = Limit("", "a", "token_rate", "minute", 600)
+
+
+def test_a_request_over_a_rate_starts_and_the_next_waits_out_its_debt(queue):
+    queue.backend("one", slots=4)
+    large = queue.submit("a", limits=[RATE], estimates={"token_rate": 5000})
+    queue.submit("a", limits=[RATE], estimates={"token_rate": 10})
+    queue.submit("b")
+    assert queue.accounts() == ["a", "b"]
+    queue.wait(3)
+    queue.tell(events.Ended(large), events.Settled(large.partition(".")[0], {RATE.counter: 5000}))
+    assert queue.wait(439.9) == []
+    queue.wait(0.2)
+    assert waits(queue) == {"quota": 443.001}
+
+
+def test_a_spent_limit_for_one_model_holds_up_no_other_on_the_same_slots(queue):
+    queue.backend("one", models=("big", "small"), slots=4)
+    for_big = RATE._replace(models="big")
+    queue.submit("a", "big", times=2, limits=[RATE._replace(amount=10**6), for_big], estimates={"token_rate": 600})
+    queue.submit("a", "small", limits=[RATE._replace(amount=10**6)], estimates={"token_rate": 600})
+    assert [job.model for job in queue.running()] == ["big", "small"]

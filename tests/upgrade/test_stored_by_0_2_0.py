@@ -11,8 +11,11 @@ import shutil
 import pytest
 import yaml
 
+from llm_server.accounts.records import migration
+from llm_server.accounts.records.redis_keys import META
+from llm_server.accounts.records.store import Store
 from llm_server.tasks.batches.records import ENTRIES
-from tests.records.helpers import coming_from, new_key, run, verdict
+from tests.records.helpers import coming_from, comparable, in_format_3, new_key, run, verdict
 from tests.support.batches import chat_line, ended, lines_of, text_in, upload
 from tests.support.installs import REPOSITORY
 from tests.support.processes import RedisServer
@@ -21,7 +24,7 @@ from tests.support.waiting import wait_until
 
 FIXTURE = REPOSITORY / "tests/records/fixtures/0.2.0"
 SITE = json.loads((FIXTURE / "site.json").read_text())
-BACKUP = json.loads((FIXTURE / "backup.json").read_text()) | {"created": None}
+BACKUP = in_format_3(FIXTURE / "backup.json")
 PEOPLE = SITE["people"]
 IN_FORCE = [name for name in PEOPLE if name != "revoked"]
 
@@ -60,7 +63,7 @@ def config(tmp_path):
 
 
 def backup_of(path):
-    return json.loads(run(path, "backup", "-").stdout) | {"created": None}
+    return comparable(json.loads(run(path, "backup", "-").stdout))
 
 
 def credentials(name):
@@ -89,6 +92,9 @@ def reached(proxy, name, **who):
 def test_the_records_are_whole(config):
     path, redis = config
     fill(redis)
+    assert backup_of(path) == BACKUP
+    migration.migrate(Store(redis.url, 5))
+    assert redis.client.hget(META, "format") == b"3"
     assert backup_of(path) == BACKUP
 
 

@@ -1,221 +1,338 @@
-"""The portable form of the records: one JSON document."""
+"""The portable form of the records: one JSON document, which is written and read a piece at a time."""
 
+import codecs
+import collections
+import contextlib
 import dataclasses
+import functools
+import itertools
 import json
+import marshal
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeVar
+import tempfile
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from types import MappingProxyType
+from typing import IO, Annotated, Any, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from llm_server.accounts.records import audit, ledger, periods
 from llm_server.accounts.records.keys_and_bans import (
-    Ban,
+    TABLES,
     Edit,
     KeysAndBans,
-    ManagedGroup,
     ManagedKey,
-    Member,
+    Record,
     change_keys_and_bans,
     read_keys_and_bans,
 )
 from llm_server.accounts.records.store import Store
-from llm_server.accounts.records.validation import (
-    GROUP_TERMS,
-    changed_terms,
-    check_name,
-    is_user_id,
-    read_client,
-    refuse_unknown,
-)
-from llm_server.protocol.errors import ApiError, bad_field
-from llm_server.protocol.fields import optional, required
+from llm_server.accounts.records.validation import GROUP_TERMS, changed_terms, check_name, is_user_id, read_client
+from llm_server.protocol import money
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 
 KIND = "llm-server-backup"
-FORMAT = 2
-OLDEST_FORMAT = 1
-LARGEST_COUNT = 2**53  # Lua's numbers are exact up to here
-T = TypeVar("T")
+FORMAT = 3
+CARRIED = tuple(name for name in TABLES if name != "drained")  # a backend's id means nothing at another site
+REQUIRED = ("keys", "bans", "usage")  # all that format 1 has
+READ_BYTES, LONGEST_ENTRY = 2**20, 2**25
+_NOT_OURS = "It was not written by `llm-server backup`."
 
 
-@dataclass(frozen=True)
-class Backup:
-    keys: list[ManagedKey]
-    bans: list[Ban]
-    groups: list[ManagedGroup]
-    members: list[Member]
+class Backup(NamedTuple):
+    """Its usage and its audit trail are read as they are asked for, and only once."""
+
+    records: list[Record]
     users: dict[str, ledger.User]
-    usage: dict[ledger.Row, list[int]]
-
-    def missing_from(self, stored: KeysAndBans) -> tuple[list[Edit], list[ManagedKey]]:
-        """The edits that merge it in, and the keys that were left out because another has their name."""
-        return stored.missing_from([*self.keys, *self.bans, *self.groups, *self.members], "restore")
+    usage: Iterable[tuple[ledger.Row, ledger.Counts]]
+    audit: Iterable[Json]
 
 
 def take(store: Store) -> Backup:
     stored = read_keys_and_bans(store)
-    return Backup(
-        list(stored.keys.values()),
-        list(stored.bans.values()),
-        list(stored.groups.values()),
-        list(stored.members.values()),
-        ledger.read_users(store),
-        dict(ledger.read_usage(store)),
-    )
+    records = [record for name in CARRIED for record in stored.table(name).values()]
+    return Backup(records, ledger.read_users(store), ledger.read_usage(store), audit.read_all(store))
 
 
-def restore(store: Store, backup: Backup) -> None:
+def restore(store: Store, backup: Backup, by: audit.Actor, skips_clashes: bool = False) -> None:
     """Merges a backup into the records. It removes nothing, undoes no revocation and may be repeated."""
 
-    def merge(keys_and_bans: KeysAndBans) -> list[Edit]:
-        merged, clashing = backup.missing_from(keys_and_bans)
-        if clashing:
+    def merge(stored: KeysAndBans) -> list[Edit]:
+        edits, clashing = stored.missing_from(backup.records, "restore")
+        if clashing and not skips_clashes:
             names = ", ".join(repr(key.name) for key in clashing[:10])
             problem = f"The backup and the records have different keys by the name {names}"
             raise ApiError(409, f"{problem}. Revoke those in the records, then restore again.", "name_taken")
-        return merged
+        return edits
 
-    change_keys_and_bans(store, audit.local_actor(), merge)
+    change_keys_and_bans(store, by, merge)
+    audit.restore(store, backup.audit)
     ledger.raise_to(store, backup.usage, backup.users)
 
 
-def encode(backup: Backup) -> bytes:
-    """JSON with one record on each line, for grep and diff."""
-    lists = {
-        "keys": (
-            {name: value for name, value in entry.items() if value is not None or name in ("revoked", "owner")}
-            for entry in map(dataclasses.asdict, backup.keys)
-        ),
-        "bans": map(dataclasses.asdict, backup.bans),
-        "groups": map(dataclasses.asdict, backup.groups),
-        "members": map(dataclasses.asdict, backup.members),
-        "users": ({"id": user_id, **user._asdict()} for user_id, user in backup.users.items()),
+def write(backup: Backup, file: IO[bytes]) -> collections.Counter[str]:
+    """With one entry on each line, for grep and diff. Returns the length of each list."""
+    in_order = sorted(backup.records, key=lambda record: record.id)
+    lists: dict[str, Iterable[Json]] = {
+        **{name: [dataclasses.asdict(each) for each in in_order if type(each) is TABLES[name]] for name in CARRIED},
+        "users": ({"id": user_id, **backup.users[user_id]._asdict()} for user_id in sorted(backup.users)),
+        "audit": backup.audit,
         "usage": (
-            {"day": day, **source._asdict(), **dict(zip(ledger.COUNTS, counts, strict=True))}
-            for (day, source), counts in backup.usage.items()
+            {"day": day, **source._asdict(), **counts._asdict(), "cost": str(money.exact(counts.cost))}
+            for (day, source), counts in backup.usage
         ),
     }
-    parts = [f'"kind": "{KIND}", "format": {FORMAT}, "created": "{periods.timestamp()}"']
-    parts += [f'"{name}": [\n' + ",\n".join(sorted(map(json.dumps, items))) + "\n]" for name, items in lists.items()]
-    return ("{" + ",\n".join(parts) + "}\n").encode()
+    lengths = collections.Counter[str]()
+    file.write(f'{{"kind": "{KIND}", "format": {FORMAT}, "created": "{periods.timestamp()}"'.encode())
+    for name, entries in lists.items():
+        file.write(f',\n"{name}": ['.encode())
+        for entry in entries:
+            file.write(f"{',' if lengths[name] else ''}\n{json.dumps(entry)}".encode())
+            lengths[name] += 1
+        file.write(b"\n]")
+    file.write(b"}\n")
+    return lengths
 
 
-def decode(data: bytes) -> Backup:
-    """Reads a backup. It checks all of it, so that a bad file restores nothing. Raises ApiError."""
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"It is cut short, or was not written by `llm-server backup` ({error}).") from None
-    if not isinstance(document, dict) or document.get("kind") != KIND:
-        raise ApiError(400, "It was not written by `llm-server backup`.")
-    if not OLDEST_FORMAT <= (found := required(document, "format", int)) <= FORMAT:
-        raise ApiError(400, f"It has format {found}, and this release reads up to {FORMAT}. Upgrade llm-server.")
-    if found == OLDEST_FORMAT:
-        document = {"groups": [], "members": [], "users": []} | document
-    keys, usage = _read_list(document, "keys", _read_key), _read_list(document, "usage", _read_usage)
-    in_force = [key.name for key in keys if not key.revoked]
-    if len({key.sha256 for key in keys}) < len(keys) or len(set(in_force)) < len(in_force):
-        raise bad_field("keys", "holds a key or a name twice")
-    if len(dict(usage)) < len(usage):
-        raise bad_field("usage", "holds the same row twice")
-    return Backup(
-        keys,
-        _read_list(document, "bans", _read_ban),
-        _read_list(document, "groups", _read_group),
-        _read_list(document, "members", _read_member),
-        dict(_read_list(document, "users", _read_user)),
-        dict(usage),
-    )
+@contextlib.contextmanager
+def read(file: IO[bytes]) -> Iterator[tuple[Backup, collections.Counter[str]]]:
+    """A backup, and the length of each list. It checks all of it first, so that a bad file restores nothing.
+
+    Meanwhile the long lists wait in temporary files, which have no name. Raises ApiError or OSError.
+    """
+    records: list[Record] = []
+    users, lengths = dict[str, ledger.User](), collections.Counter[str]()
+    with tempfile.TemporaryFile() as usage, tempfile.TemporaryFile() as trail:
+        for name, entries in _lists(_Document(file)):
+            lengths[name] += 0
+            for piece in ledger.pieces(_checked(name, entries)):
+                lengths[name] += len(piece)
+                if name in CARRIED:
+                    records += (TABLES[name](**entry) for entry in piece)
+                elif name == "users":
+                    users |= {entry.pop("id"): ledger.User(**entry) for entry in piece}
+                elif name == "usage":
+                    marshal.dump([tuple(entry.values()) for entry in piece], usage)
+                else:
+                    marshal.dump(piece, trail)
+        if missing := [name for name in REQUIRED if name not in lengths]:
+            raise ApiError(400, f"It has no list {missing[0]!r}.")
+        in_force = [key.name for key in records if isinstance(key, ManagedKey) and not key.revoked]
+        if len({(type(each), each.id) for each in records}) < len(records) or len(set(in_force)) < len(in_force):
+            raise ApiError(400, "It holds a key, a name or another record twice.")
+        rows = (((row[0], ledger.Source(*row[1:6])), ledger.Counts(*row[6:])) for row in _stored_in(usage))
+        yield Backup(records, users, rows, _stored_in(trail)), lengths
 
 
-def _read_list(document: Json, name: str, read: Callable[[Json], T]) -> list[T]:
-    items = []
-    for index, entry in enumerate(required(document, name, list)):
-        if not isinstance(entry, dict):
-            raise bad_field(f"{name}[{index}]", "must be an object")
+def _stored_in(file: IO[bytes]) -> Iterator[Any]:
+    end = file.tell()
+    file.seek(0)
+    while file.tell() < end:
+        yield from marshal.load(file)
+
+
+# What an entry must be
+
+
+def _time(text: str) -> str:
+    datetime.fromisoformat(text)
+    return text
+
+
+def _user_id(text: str) -> str:
+    if not is_user_id(text):
+        raise ValueError("must be a user's id")
+    return text
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be a name")
+    return text
+
+
+def _cost(text: str) -> int:
+    units, _, rest = text.partition(".")
+    return int(units) * money.UNIT + int(rest.ljust(12, "0"))
+
+
+Day = Annotated[str, AfterValidator(functools.lru_cache(maxsize=16)(lambda text: periods.read_day(text, "day")))]
+Time = Annotated[str, AfterValidator(_time)]
+UserId = Annotated[str, AfterValidator(_user_id)]
+Name = Annotated[str, AfterValidator(check_name)]
+FormerName = Annotated[str, AfterValidator(_printable)]
+Client = Annotated[str, AfterValidator(read_client)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+Count = Annotated[int, Field(ge=0, le=2**53)]  # Lua's numbers are exact up to there
+Cost = Annotated[str, Field(pattern=r"^[0-9]{1,15}(\.[0-9]{1,12})?$"), AfterValidator(_cost)]
+
+# The fields of a record that are narrower than their types. Any other is checked by its type alone.
+_NARROWER: MappingProxyType[str, dict[str, Any]] = MappingProxyType(
+    {
+        "keys": {
+            "sha256": Digest,
+            "first_sha256": Digest | None,
+            "name": Name,
+            "created": Time,
+            "revoked": Time | None,
+            "terms": Annotated[Json, AfterValidator(lambda terms: changed_terms({}, terms))],
+            "owner": UserId | None,
+        },
+        "groups": {
+            "name": Name,
+            "terms": Annotated[Json, AfterValidator(lambda terms: changed_terms({}, terms, GROUP_TERMS))],
+        },
+        "members": {"id": UserId, "signed_in": Day},
+        "links": {"id": UserId, "clients": list[Client]},
+        "bans": {"client": Client},
+    }
+)
+_OTHER_LISTS: MappingProxyType[str, dict[str, Any]] = MappingProxyType(
+    {
+        "users": {"id": UserId, "name": str, "email": str, "last_seen": Day},
+        "audit": {
+            "id": Count,
+            "time": Time,
+            **dict.fromkeys(("by", "by_name", "from", "action", "target"), str),
+            "changes": Json,
+        },
+        "usage": {  # in the order of a Row and its Counts
+            "day": Day,
+            "key": (FormerName | None, None),
+            "model": str,
+            "user": (UserId | None, None),
+            "group": (FormerName | None, None),
+            "backend": (str | None, None),
+            **dict.fromkeys(ledger.Counts._fields[:5], Count),
+            **dict.fromkeys(ledger.Counts._fields[5:], (Count, 0)),
+            "cost": (Cost, 0),
+        },
+    }
+)
+
+
+def _model(name: str) -> type[BaseModel]:
+    fields = _OTHER_LISTS.get(name) or {
+        field.name: (
+            _NARROWER.get(name, {}).get(field.name, field.type),
+            ... if field.default is dataclasses.MISSING else field.default,
+        )
+        for field in dataclasses.fields(TABLES[name])
+    }
+    model: type[BaseModel] = create_model(name, __config__=ConfigDict(strict=True, extra="forbid"), **fields)
+    return model
+
+
+def _checked(name: str, entries: Iterable[Any]) -> Iterator[Json]:
+    validate, day, rows_of_day = _model(name).model_validate, "", set[tuple[Any, ...]]()
+    for index, given in enumerate(entries):
         try:
-            items.append(read(entry))
+            entry = vars(validate(given))
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, each['loc']))[:100]!r}: {each['msg']}" for each in error.errors()[:3])
+            raise ApiError(400, f"In {name}[{index}]: {'; '.join(problems)}.") from None
         except ApiError as error:
             raise ApiError(400, f"In {name}[{index}]: {error.message}") from None
-    return items
+        if name == "usage":  # a backup has each day's rows together
+            day, rows_of_day = entry["day"], rows_of_day if entry["day"] == day else set()
+            if (row := tuple(itertools.islice(entry.values(), 6))) in rows_of_day:
+                raise ApiError(400, f"In usage[{index}]: it holds the same row twice.")
+            rows_of_day.add(row)
+        yield entry
 
 
-def _read_key(entry: Json) -> ManagedKey:
-    refuse_unknown(entry, *(field.name for field in dataclasses.fields(ManagedKey)))
-    if not re.fullmatch("[0-9a-f]{64}", required(entry, "sha256", str)):
-        raise bad_field("sha256", "must be 64 lower-case hex digits")
-    if "revoked" not in entry or entry["revoked"] == "":
-        raise bad_field("revoked", "must be a time, or null")
-    return ManagedKey(
-        sha256=entry["sha256"],
-        name=check_name(entry.get("name")),
-        hint=required(entry, "hint", str),
-        created=required(entry, "created", str),
-        revoked=optional(entry, "revoked", str),
-        version=required(entry, "version", int),
-        terms=changed_terms({}, required(entry, "terms", dict)),
-        owner=None if entry.get("owner") is None else _user_id(entry, "owner"),
-        first_sha256=optional(entry, "first_sha256", str),
-        grace_ends=optional(entry, "grace_ends", float),
-    )
+# Reading JSON that need not fit in memory
 
 
-def _read_group(entry: Json) -> ManagedGroup:
-    refuse_unknown(entry, *(field.name for field in dataclasses.fields(ManagedGroup)))
-    return ManagedGroup(
-        name=check_name(entry.get("name")),
-        created=required(entry, "created", str),
-        version=required(entry, "version", int),
-        terms=changed_terms({}, required(entry, "terms", dict), GROUP_TERMS),
-    )
+class _Document:
+    """It takes any layout, and any encoding that JSON allows."""
+
+    _SPACE = re.compile(r"\s*")
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, start = file, file.read(4)
+        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(start))()
+        self._parse = json.JSONDecoder().raw_decode
+        self._text, self._at, self._unread = "", 0, start
+
+    def _read_more(self) -> bool:
+        data, self._unread = self._unread + self._file.read(READ_BYTES), b""
+        try:
+            self._text, self._at = self._text[self._at :] + self._decoder.decode(data), 0
+        except UnicodeDecodeError:
+            raise ApiError(400, _NOT_OURS) from None
+        return bool(data)
+
+    def _skip_space(self) -> None:
+        """It reads a little ahead, so that no number is taken for whole when it is cut off."""
+        while (space := self._SPACE.match(self._text, self._at)) is not None:
+            self._at = space.end()
+            if len(self._text) - self._at > 100 or not self._read_more():
+                return
+
+    def takes(self, mark: str) -> bool:
+        self._skip_space()
+        self._at += (is_there := self._text.startswith(mark, self._at))
+        return is_there
+
+    def expect(self, mark: str) -> None:
+        if not self.takes(mark):
+            raise _cut_short(f"Expecting {mark!r}")
+
+    def is_at_end(self) -> bool:
+        self._skip_space()
+        return self._at == len(self._text)
+
+    def value(self) -> Any:
+        self._skip_space()
+        while True:
+            try:
+                value, self._at = self._parse(self._text, self._at)
+            except (ValueError, RecursionError) as error:
+                if len(self._text) > LONGEST_ENTRY or not self._read_more():
+                    raise _cut_short(getattr(error, "msg", "It nests too deeply")) from None
+            else:
+                return value
+
+    def entries(self) -> Iterator[Any]:
+        """Of the list that has just begun."""
+        if not self.takes("]"):
+            yield self.value()
+            while self.takes(","):
+                yield self.value()
+            self.expect("]")
 
 
-def _read_member(entry: Json) -> Member:
-    refuse_unknown(entry, *(field.name for field in dataclasses.fields(Member)))
-    if not all(isinstance(group, str) for group in required(entry, "groups", list)):
-        raise bad_field("groups", "must be a list of strings")
-    return Member(
-        id=_user_id(entry, "id"),
-        name=required(entry, "name", str),
-        email=required(entry, "email", str),
-        groups=entry["groups"],
-        signed_in=_day(entry, "signed_in"),
-        version=required(entry, "version", int),
-    )
+def _cut_short(problem: str) -> ApiError:
+    return ApiError(400, f"It is cut short, or was not written by `llm-server backup` ({problem}).")
 
 
-def _read_user(entry: Json) -> tuple[str, ledger.User]:
-    refuse_unknown(entry, "id", *ledger.User._fields)
-    user = ledger.User(required(entry, "name", str), required(entry, "email", str), _day(entry, "last_seen"))
-    return _user_id(entry, "id"), user
+def _lists(document: _Document) -> Iterator[tuple[str, Iterator[Any]]]:
+    """Each must be read to its end before the next. The kind and the format are checked wherever they come."""
+    head: Json = {}
+    document.expect("{")
+    while True:
+        name = str(document.value())
+        document.expect(":")
+        if not document.takes("["):
+            head[name] = document.value()
+            _check_head({"kind": KIND, "format": FORMAT} | head)
+        elif name in (*CARRIED, *_OTHER_LISTS):
+            yield name, document.entries()
+        else:
+            raise ApiError(400, f"It has a list {name[:40]!r}, which this release does not know. Upgrade llm-server.")
+        if not document.takes(","):
+            break
+    document.expect("}")
+    if not document.is_at_end():
+        raise _cut_short("Extra data")
+    _check_head(head)
 
 
-def _user_id(entry: Json, field: str) -> str:
-    if not is_user_id(found := required(entry, field, str)):
-        raise bad_field(field, "must be a user's id")
-    return found
-
-
-def _day(entry: Json, field: str) -> str:
-    return periods.read_day(required(entry, field, str), field)
-
-
-def _read_ban(entry: Json) -> Ban:
-    refuse_unknown(entry, *(field.name for field in dataclasses.fields(Ban)))
-    client = read_client(required(entry, "client", str))
-    return Ban(client, required(entry, "reason", str), required(entry, "created", str))
-
-
-def _read_usage(entry: Json) -> tuple[ledger.Row, list[int]]:
-    refuse_unknown(entry, "day", *ledger.Source._fields, *ledger.COUNTS)
-    counts = {name: required(entry, name, int) for name in ledger.COUNTS}
-    for name, count in counts.items():
-        if not 0 <= count <= LARGEST_COUNT:
-            raise bad_field(name, f"must be from 0 to {LARGEST_COUNT}")
-    key, group = optional(entry, "key", str), optional(entry, "group", str)
-    for field, found in (("key", key), ("group", group)):
-        if found is not None and not found.isprintable():
-            raise bad_field(field, f"must be a {field}'s name, or null")
-    user = None if entry.get("user") is None else _user_id(entry, "user")
-    source = ledger.Source(key, required(entry, "model", str), user, group, optional(entry, "backend", str))
-    return (_day(entry, "day"), source), list(counts.values())
+def _check_head(head: Json) -> None:
+    if head.get("kind") != KIND or not isinstance(found := head.get("format"), int) or found < 1:
+        raise ApiError(400, _NOT_OURS)
+    if found > FORMAT:
+        raise ApiError(400, f"It has format {found}, and this release reads up to {FORMAT}. Upgrade llm-server.")

@@ -14,11 +14,10 @@ S = TypeVar("S", bound=Section)
 
 
 class Account(NamedTuple):
-    """What tokens are counted under, and its quotas."""
+    """What tokens are counted under, and what it may use."""
 
     id: str  # "key:NAME", "group:NAME", "ip:ADDRESS" or a user's id
-    per_day: int | None
-    per_month: int | None
+    terms: Allowance
 
 
 class Role(NamedTuple):
@@ -124,7 +123,7 @@ class Grants:
         return self.accounts_for(self.person_of(member.id) or Person(member.id, "", "", role.group, role.each_user))
 
     def accounts_for(self, person: Person) -> tuple[Account, ...]:
-        return (account(person.id, person.each_user), *_shared_accounts(self.group(person.group)))
+        return (Account(person.id, person.each_user), *_shared_accounts(self.group(person.group)))
 
     def person_of(self, client: str) -> Person | None:
         """None for a client that is linked to nobody."""
@@ -194,18 +193,18 @@ class Grants:
         own_accounts: tuple[Account, ...] = ()
         if person and not owner_id:
             key = key.model_copy(update={"group": person.group, "per_user": False})
-            own_accounts = (account(person.id, person.each_user),)
+            own_accounts = (Account(person.id, person.each_user),)
         group = self.group(key.group or (role and role.group))
         if owner and role:
             each_user = inherit(key.each_user, role.each_user)
-            own_accounts = (account((person or owner).id, each_user),)
+            own_accounts = (Account((person or owner).id, each_user),)
             settled = {"group": key.group or role.group, "per_user": False, "each_user": each_user}
             key = key.model_copy(update=settled | {"limits": inherit(key.limits, each_user.limits)})
         elif group and not self._is_per_user(key):
             key = inherit(key, inherit(key.each_user, group.each_user))  # its holder is the user
         if group:
             key = inherit(key, group, SHARED_TERMS)
-        accounts = (*own_accounts, account(f"key:{key.name}", key), *_shared_accounts(group))
+        accounts = (*own_accounts, Account(f"key:{key.name}", key), *_shared_accounts(group))
         lapses_after = role.last_day if role else "" if owner_id else None
         return Grant(key, group, owner, accounts, is_revoked, lapses_after, person)
 
@@ -222,12 +221,8 @@ def limits_per_ip(settings: Settings) -> dict[str, Any]:
     }
 
 
-def account(account_id: str, terms: Key | Group | EachUser) -> Account:
-    return Account(account_id, terms.tokens_per_day, terms.tokens_per_month)
-
-
 def _shared_accounts(group: Group | None) -> tuple[Account, ...]:
-    return (account(f"group:{group.name}", group),) if group else ()
+    return (Account(f"group:{group.name}", group),) if group else ()
 
 
 def inherit(own: S, parent: Section, but: frozenset[str] = frozenset()) -> S:

@@ -1,17 +1,77 @@
 """Usage by day, its sums by month, and the running totals that quotas are checked against."""
 
 import collections
+import functools
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from llm_server.accounts.records import periods, redis_keys
+from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Meta, Store
+from llm_server.protocol import money
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.usage import counted_tokens
 
-COUNTS = ("requests", "prompt_tokens", "generated_tokens", "errors", "estimated")  # in their stored order
-ROWS_PER_CALL = 2000
+ROWS_PER_CALL = 1000
+T = TypeVar("T")
+
+
+class Counts(NamedTuple):
+    """A row of usage, in its stored order. Formats 1 and 2 have the first five."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    errors: int = 0
+    estimated: int = 0  # requests
+    cached_tokens: int = 0
+    estimated_cached_tokens: int = 0
+    engine_ms: int = 0
+    cost: int = 0
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Counts":
+        return cls(*_decode(text, len(cls._fields)))
+
+    def plus(self, other: "Counts") -> "Counts":
+        return Counts._make(map(operator.add, self, other))
+
+    @property
+    def counted_tokens(self) -> int:
+        return counted_tokens(self.prompt_tokens, self.generated_tokens, self.cached_tokens)
+
+
+class Spending(NamedTuple):
+    """What counts against an account's quotas and budgets."""
+
+    tokens: int = 0
+    cost: int = 0
+
+    @classmethod
+    def decode(cls, text: bytes | None) -> "Spending":
+        return cls(*_decode(text or b"", len(cls._fields)))
+
+    def plus(self, other: "Spending") -> "Spending":
+        return Spending(self.tokens + other.tokens, self.cost + other.cost)
+
+
+NO_COUNTS, NO_SPENDING = Counts(), Spending()
+
+
+def _decode(text: bytes, length: int) -> list[int]:
+    """The last of `length` counts is a cost, which is stored as two."""
+    counts = list(map(int, text.split()))
+    if len(counts) > length:
+        counts[-2:] = [counts[-2] * money.UNIT + counts[-1]]
+    return counts
+
+
+def _stored(counts: Counts | Spending) -> tuple[int, ...]:
+    return *counts[:-1], *divmod(counts.cost, money.UNIT)
 
 
 class Source(NamedTuple):
@@ -25,7 +85,7 @@ class Source(NamedTuple):
 
     @classmethod
     def decode(cls, text: bytes) -> "Source":
-        return cls(*json.loads(text))
+        return cls(*json.loads(text.decode()))
 
     def encode(self) -> str:
         """Without the nulls at its end, so that a row of format 1 keeps its spelling."""
@@ -36,7 +96,12 @@ class Source(NamedTuple):
 
     def encode_total(self) -> str:
         """The field in its day's totals."""
-        return self._replace(key=None, user=None).encode()
+        return _encode_total(self.model, self.group, self.backend)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode_total(model: str, group: str | None, backend: str | None) -> str:
+    return Source(None, model, None, group, backend).encode()
 
 
 class User(NamedTuple):
@@ -48,12 +113,22 @@ class User(NamedTuple):
 
 
 Row = tuple[str, Source]  # with its day
-Spent = dict[tuple[str, str], int]  # (period, account) -> tokens
+Spent = dict[tuple[str, str], Spending]  # by period, and by account or `on_model`
+
+
+def on_model(account: str, model: str) -> str:
+    """Where an account's spending on one model is kept, beside its total. No account has a tab."""
+    return f"{account}\t{model}"
+
+
+def add_spending(spent: Spent, period: str, account: str, model: str, more: Spending) -> None:
+    for entry in ((period, account), (period, on_model(account, model))):
+        spent[entry] = spent.get(entry, NO_SPENDING).plus(more)
 
 
 @dataclass
 class UsageBatch:
-    usage: dict[Row, list[int]] = field(default_factory=dict)
+    usage: dict[Row, Counts] = field(default_factory=dict)
     spent: Spent = field(default_factory=dict)
     users: dict[str, User] = field(default_factory=dict)  # by id
 
@@ -63,21 +138,31 @@ def add_batch(store: Store, writer: str, number: int, batch: UsageBatch) -> None
     store.write("count", [redis_keys.USERS, redis_keys.WRITER + writer], number, _encode(batch))
 
 
-def raise_to(store: Store, usage: dict[Row, list[int]], users: dict[str, User]) -> None:
+def raise_to(store: Store, usage: Iterable[tuple[Row, Counts]], users: dict[str, User]) -> None:
     """Makes each stored count at least the given one, and the quotas' totals follow. Unknown users are added."""
-    rows, people = list(usage.items()), list(users.items())
-    for start in range(0, max(len(rows), len(people)), ROWS_PER_CALL):
-        part = slice(start, start + ROWS_PER_CALL)
-        _raise_batch(store, UsageBatch(usage=dict(rows[part]), users=dict(people[part])))
-    today, month = periods.current()
-    spent: Spent = collections.Counter()
-    for (day, source), (_, prompt, generated, *_) in read_usage(store, f"{month}-01", today):
-        accounts = (source.user, source.key and f"key:{source.key}", source.group and f"group:{source.group}")
-        for account in filter(None, accounts):
-            for period in (day, month):
-                spent[period, account] += prompt + generated
-    if spent:
-        _raise_batch(store, UsageBatch(spent=spent))
+    for people in pieces(users.items()):
+        _raise_batch(store, UsageBatch(users=dict(people)))
+    for rows in pieces(usage):
+        _raise_batch(store, UsageBatch(usage=dict(rows)))
+    raise_spending(store)
+
+
+def raise_spending(store: Store) -> None:
+    """Makes the totals of today and this month at least what their usage adds up to."""
+    for period in periods.current():
+        spent: Spent = {}
+        for source, counts in read_rows(store, redis_keys.USAGE + period):
+            accounts = (source.user, source.key and f"key:{source.key}", source.group and f"group:{source.group}")
+            for account in filter(None, accounts):
+                add_spending(spent, period, account, source.model, Spending(counts.counted_tokens, counts.cost))
+        for totals in pieces(spent.items()):
+            _raise_batch(store, UsageBatch(spent=dict(totals)))
+
+
+def pieces(items: Iterable[T]) -> Iterator[list[T]]:
+    """Short enough that no call holds up Redis."""
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, ROWS_PER_CALL)), [])
 
 
 def try_a_write(store: Store) -> None:
@@ -109,11 +194,11 @@ def hashes_of(day: str) -> Json:
 def _encode(batch: UsageBatch) -> Json:
     usage = collections.defaultdict(list)
     for (day, source), counts in batch.usage.items():
-        usage[day].append((source.encode(), source.encode_total(), " ".join(map(str, counts))))
-    spent: dict[str, dict[str, str]] = {period: {} for period in periods.current()}
-    for (period, client), tokens in batch.spent.items():
+        usage[day].append((source.encode(), source.encode_total(), _stored(counts)))
+    spent: dict[str, Json] = {period: {} for period in periods.current()}
+    for (period, client), spending in batch.spent.items():
         if period in spent:
-            spent[period][client] = str(tokens)
+            spent[period][client] = _stored(spending)
     return {
         "usage": [hashes_of(day) | {"rows": rows} for day, rows in usage.items()],
         "users": {user_id: json.dumps(user._asdict()) for user_id, user in batch.users.items()},
@@ -126,19 +211,14 @@ def _encode(batch: UsageBatch) -> Json:
     }
 
 
-def read_spent(store: Store, wanted: Sequence[str], clients: Sequence[str]) -> Spent:
-    _, replies = store.read(*(("HMGET", redis_keys.SPENT + period, *clients) for period in wanted))
-    with store.parsing():
-        return {
-            (period, client): int(tokens or 0)
-            for period, reply in zip(wanted, replies, strict=True)
-            for client, tokens in zip(clients, reply, strict=True)
-        }
-
-
-def read_all_spent(store: Store, period: str) -> dict[str, int]:
-    with store.parsing():
-        return {name.decode(): int(tokens) for name, tokens in read_hash(store, redis_keys.SPENT + period).items()}
+def read_spent(store: Store, wanted: Sequence[str], clients: Iterable[str]) -> Spent:
+    spent: Spent = {}
+    for some in pieces(clients):
+        _, replies = store.read(*(("HMGET", redis_keys.SPENT + period, *some) for period in wanted))
+        with store.parsing():
+            for period, reply in zip(wanted, replies, strict=True):
+                spent |= {(period, client): Spending.decode(text) for client, text in zip(some, reply, strict=True)}
+    return spent
 
 
 def read_spent_since(store: Store, period: str, tick: int) -> Spent:
@@ -146,7 +226,7 @@ def read_spent_since(store: Store, period: str, tick: int) -> Spent:
     clients = [
         client.decode() for client in store.call("ZRANGEBYSCORE", redis_keys.TOUCHED + period, f"({tick}", "+inf")
     ]
-    return read_spent(store, [period], clients) if clients else {}
+    return read_spent(store, [period], clients)
 
 
 def forget_past_totals(store: Store, meta: Meta) -> None:
@@ -168,17 +248,26 @@ def read_users(store: Store, ids: Sequence[str] | None = None) -> dict[str, User
     else:
         stored = dict(zip(ids, store.call("HMGET", redis_keys.USERS, *ids), strict=True)) if ids else {}
     with store.parsing():
-        return {user_id: User(**json.loads(record)) for user_id, record in stored.items() if record}
+        return {user_id: User(**json.loads(record)) for user_id, record in in_slices(stored.items()) if record}
 
 
-def read_usage(store: Store, since: str = "", until: str = "9999") -> Iterator[tuple[Row, list[int]]]:
+def read_days(store: Store) -> list[str]:
+    """Those that have usage, in order."""
     _, (days,) = store.read(("SMEMBERS", redis_keys.DAYS))
-    for day in sorted(day.decode() for day in days if since <= day.decode() <= until):
-        for name, counts in read_hash(store, redis_keys.USAGE + day).items():
-            with store.parsing():
-                source = Source.decode(name)
-                numbers = [int(count) for _, count in zip(COUNTS, counts.split(), strict=True)]
-            yield (day, source), numbers
+    return sorted(map(bytes.decode, days))
+
+
+def read_usage(store: Store) -> Iterator[tuple[Row, Counts]]:
+    """All of it, with one day in memory at a time."""
+    for day in read_days(store):
+        yield from (((day, source), counts) for source, counts in read_rows(store, redis_keys.USAGE + day))
+
+
+def read_rows(store: Store, name: str, containing: str = "") -> Iterator[tuple[Source, Counts]]:
+    fields = read_hash(store, name, containing)
+    with store.parsing():
+        for source in in_slices(sorted(fields)):
+            yield Source.decode(source), Counts.decode(fields[source])
 
 
 def read_hash(store: Store, name: str, containing: str = "") -> dict[bytes, bytes]:

@@ -1,17 +1,18 @@
-"""Keys, groups and people as the admin is shown them: their terms, their status and their tokens."""
+"""Keys, groups and people as the admin is shown them: their terms, their status and what they have used."""
 
 import collections
 import time
 from collections.abc import Collection, Iterable, Sequence
 
 from llm_server.accounts.records import ledger, periods
-from llm_server.accounts.records.grants import Account, Grant, Grants, Person, account
+from llm_server.accounts.records.grants import Account, Grant, Grants, Person
 from llm_server.accounts.records.keys_and_bans import KeysAndBans, Link, ManagedKey, Member, read_keys_and_bans
 from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Store
-from llm_server.accounts.records.validation import GROUP_TERMS, KEY_TERMS
+from llm_server.accounts.records.validation import GROUP_TERMS, KEY_TERMS, QUOTAS
+from llm_server.protocol import money
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import EachUser, Group, Key, Settings
+from llm_server.settings.model import Allowance, EachUser, Group, Key, Settings
 
 
 class Listings:
@@ -76,10 +77,7 @@ class Listings:
         return [self._key(grant, managed) for grant, managed in in_slices(keys)]
 
     def _read_totals(self, accounts: Iterable[str]) -> None:
-        wanted = list(set(accounts))
-        for start in range(0, len(wanted), ledger.ROWS_PER_CALL):
-            piece = wanted[start : start + ledger.ROWS_PER_CALL]
-            self._spent |= ledger.read_spent(self._store, (self._day, self._month), piece)
+        self._spent |= ledger.read_spent(self._store, (self._day, self._month), set(accounts))
 
     def _key(self, grant: Grant, managed: ManagedKey | None) -> Json:
         holder = grant.person or grant.owner
@@ -99,7 +97,7 @@ class Listings:
             "user": holder and holder.name,
             **_terms_in_force(grant.key),
             "own_terms": managed.terms if managed else terms_set_by(self._settings.keys_by_name[grant.key.name]),
-            **self._tokens(f"key:{grant.key.name}"),
+            **self._used(f"key:{grant.key.name}"),
         }
 
     def _group(self, group: Group) -> Json:
@@ -107,10 +105,10 @@ class Listings:
         return {
             "name": group.name,
             "source": "config" if any(group is configured for configured in self._settings.groups) else "managed",
-            **self._status([account(f"group:{group.name}", group)], "expired" if has_expired else None),
+            **self._status([Account(f"group:{group.name}", group)], "expired" if has_expired else None),
             **_terms_in_force(group),
             "own_terms": terms_set_by(group),
-            **self._tokens(f"group:{group.name}"),
+            **self._used(f"group:{group.name}"),
         }
 
     def _member(self, member: Member, seen: ledger.User | None) -> Json:
@@ -135,17 +133,17 @@ class Listings:
 
     def _front_end_user(self, user_id: str, user: ledger.User, key: str, grant: Grant | None) -> Json:
         if grant is None:
-            described = self._user(user, [Account(user_id, None, None)], "lapsed")
+            described = self._user(user, [Account(user_id, EachUser())], "lapsed")
         else:
-            accounts = [account(user_id, grant.key.each_user), *grant.accounts]
+            accounts = [Account(user_id, grant.key.each_user), *grant.accounts]
             described = self._user(user, accounts, grant.obstacle(self._day) and "lapsed")
         return described | {"source": "front_end", "key": key, "group": grant and grant.key.group, "admin": False}
 
     def _user(self, user: ledger.User, accounts: Sequence[Account], obstacle: str | None) -> Json:
         own = accounts[0]
-        quotas = {"tokens_per_day": own.per_day, "tokens_per_month": own.per_month}
+        quotas = {name: getattr(own.terms, name) for name in QUOTAS} | _per_model(own.terms)
         described = {"id": own.id, **user._asdict(), "linked": [], **self._status(accounts, obstacle)}
-        return described | quotas | self._tokens(own.id)
+        return described | quotas | self._used(own.id)
 
     def _status(self, accounts: Sequence[Account], obstacle: str | None) -> Json:
         over_quota = next((entry.id for entry in accounts if self._is_used_up(entry)), None)
@@ -154,17 +152,34 @@ class Listings:
         return {"status": status, "over_quota": over_quota}
 
     def _is_used_up(self, entry: Account) -> bool:
-        quotas = ((self._day, entry.per_day), (self._month, entry.per_month))
-        return any(limit and self._spent.get((period, entry.id), 0) >= limit for period, limit in quotas)
+        today, this_month = self._spending(entry.id)
+        terms = entry.terms
+        quotas = ((today.tokens, terms.tokens_per_day), (this_month.tokens, terms.tokens_per_month))
+        budgets = ((today.cost, terms.budget_per_day), (this_month.cost, terms.budget_per_month))
+        is_spent = any(budget and cost >= money.from_setting(budget) for cost, budget in budgets)
+        return is_spent or any(quota and tokens >= quota for tokens, quota in quotas)
 
-    def _tokens(self, account_id: str) -> Json:
-        today, this_month = (self._spent.get((period, account_id), 0) for period in (self._day, self._month))
-        return {"tokens_today": today, "tokens_this_month": this_month}
+    def _spending(self, account_id: str) -> list[ledger.Spending]:
+        return [self._spent.get((period, account_id), ledger.NO_SPENDING) for period in (self._day, self._month)]
+
+    def _used(self, account_id: str) -> Json:
+        today, this_month = self._spending(account_id)
+        return {
+            "tokens_today": today.tokens,
+            "tokens_this_month": this_month.tokens,
+            "cost_today": money.as_number(today.cost),
+            "cost_this_month": money.as_number(this_month.cost),
+        }
+
+
+def _per_model(terms: Allowance) -> Json:
+    return {"per_model": {glob: limits.model_dump(exclude_none=True) for glob, limits in terms.per_model.items()}}
 
 
 def _terms_in_force(terms: Key | Group) -> Json:
     """Inside `limits`, null lifts a limit, so only what is set is shown."""
     return terms.model_dump(mode="json", include={*KEY_TERMS, *GROUP_TERMS} - {"limits", "each_user"}) | {
+        **_per_model(terms),
         "limits": terms.limits.model_dump(exclude_unset=True),
         "each_user": terms.each_user.model_dump(exclude_unset=True),
     }

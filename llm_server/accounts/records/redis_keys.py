@@ -26,6 +26,6 @@ TOTALS = PREFIX + "totals:"  # + day. The same hash, summed over keys and users
 UNSUMMED = PREFIX + "unsummed"  # set of the days from format 1 that the migration has yet to sum
 USERS = PREFIX + "users"  # hash: the id of a user who has usage -> JSON
 SESSIONS = PREFIX + "sessions:"  # + member. Sorted set: SHA-256 of a cookie -> when it ends. Expires
-SPENT = PREFIX + "spent:"  # + period. Hash: client -> tokens. A front removes it once the period has ended
+SPENT = PREFIX + "spent:"  # + period. Hash: account, or account TAB model -> tokens and cost. Removed once it has ended
 TOUCHED = PREFIX + "touched:"  # + period. Sorted set: client -> the tick of its last change. Removed likewise
 WRITER = PREFIX + "writer:"  # + front process. The number of its last batch. Expires

@@ -17,7 +17,8 @@ from llm_server.queue.connection import connect, describe_failure
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
-FORMAT = 2
+FORMAT = 3
+EARLIER_FORMATS = (b"1", b"2")
 
 
 class RecordsUnavailable(ApiError):
@@ -109,8 +110,8 @@ class Store:
             raise RecordsUnavailable(f"{problem} Restore a backup into an empty Redis.") from None
 
     def _parse_meta(self, fields: dict[bytes, bytes]) -> Meta:
-        if (found := fields.get(b"format")) not in (None, b"%d" % FORMAT):
-            raise self._older_format() if found == b"1" else self._newer_format()
+        if (found := fields.get(b"format")) not in (None, b"2", b"%d" % FORMAT):  # format 2 can be read as it is
+            raise self._older_format() if found in EARLIER_FORMATS else self._newer_format()
         with self.parsing():
             notes = (redis_keys.SPENT_FIELD, redis_keys.ADDRESSES_FIELD)
             periods = frozenset(name.partition(":")[2] for name in map(bytes.decode, fields) if name.startswith(notes))

@@ -3,8 +3,9 @@
 import base64
 import binascii
 import contextlib
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from flask import Blueprint, Response, request
@@ -208,8 +209,8 @@ def lift_ban() -> Response:
 @admin.get("/usage")
 def usage() -> Response:
     asked = request.args.to_dict()
-    refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "format")
-    by = asked["by"].split(",") if "by" in asked else reports.DEFAULT_COLUMNS
+    refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "statement", "format")
+    by = asked["by"].split(",") if "by" in asked else None
     asked = {name: text for name, text in asked.items() if text}
     if not re.fullmatch("[0-9]{1,9}", asked.get("limit", "1")):
         raise bad_field("limit", "must be a whole number")
@@ -219,13 +220,26 @@ def usage() -> Response:
     limit = int(asked["limit"]) if "limit" in asked else None
     records = _records()
     records.sync()
-    report = reports.report(
-        records.store, asked.get("since"), asked.get("until"), by, filters, asked.get("sort"), limit
-    )
+    since, until, sort, statement = map(asked.get, ("since", "until", "sort", "statement"))
+    report = reports.report(records.store, since, until, by, filters, sort, limit, "", _actor().groups, statement)
     if asked.get("format") != "csv":
-        return json_response(report.as_json())
-    disposition = f'attachment; filename="usage-{report.since}-to-{report.until}.csv"'
-    return Response(report.as_csv(), mimetype="text/csv", headers={"Content-Disposition": disposition})
+        return Response(_as_it_is_read(report.json_pieces()), mimetype="application/json")
+    name = f"statement-{statement}" if statement else f"usage-{report.since}-to-{report.until}"
+    headers = {"Content-Disposition": f'attachment; filename="{name}.csv"'}
+    return Response(_as_it_is_read(report.csv_pieces()), mimetype="text/csv", headers=headers)
+
+
+def _as_it_is_read(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """A failure before the first rows gets its status. A later one breaks the connection, so that it shows."""
+    context, start = current_context(), list(itertools.islice(pieces, 3))
+
+    def send() -> Iterator[bytes]:
+        try:
+            yield from itertools.chain(start, pieces)
+        except RecordsUnavailable:
+            context.hang_up()
+
+    return send()
 
 
 def _records() -> RecordsSync:

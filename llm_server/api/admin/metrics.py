@@ -17,7 +17,7 @@ from llm_server.queue.reader import Reader
 from llm_server.scheduler.events import CacheView
 from llm_server.server.context import current_context
 from llm_server.server.guards import guarded_by, require_admin
-from llm_server.telemetry.counters import BUCKET_SECONDS, DURATION, FIRST_TOKEN, MICROSECONDS, WAIT, WAITED
+from llm_server.telemetry.counters import BUCKET_SECONDS, COST_PARTS, DURATION, FIRST_TOKEN, MICROSECONDS, WAIT, WAITED
 
 Totals = dict[str, Counter[str]]
 
@@ -30,6 +30,9 @@ _BACKEND_GAUGES = (
 _COUNTERS = (
     ("prompt_tokens", "prompt", "Prompt tokens of requests that have ended."),
     ("cached_prompt_tokens", "cached", "Prompt tokens that a backend found in its cache."),
+    ("estimated_cached_prompt_tokens", "estimated_cached", "Those of them that are the scheduler's estimate."),
+    ("engine_seconds", "engine", "Time in a slot, of requests that have ended."),
+    ("cost", "cost", "What requests that have ended cost, in the currency of the prices."),
     ("generated_tokens", "generated", "Generated tokens of requests that have ended."),
     ("retries", "retries", "Attempts after a request's first, failovers included."),
     ("pauses", "pauses", "Times that a reply gave up its slot to another, for requests that have ended."),
@@ -150,7 +153,7 @@ def _work(totals: Totals) -> Iterator[Metric]:
     for name, field, description in _COUNTERS:
         counter = CounterMetricFamily(f"llm_server_{name}", description, labels=["model"])
         for model, counts in sorted(totals.items()):
-            counter.add_metric([model], counts[field])
+            counter.add_metric([model], counts[field] / {"engine": MICROSECONDS, "cost": COST_PARTS}.get(field, 1))
         yield counter
     bounds = [floatToGoString(bound) for bound in BUCKET_SECONDS]  # type: ignore[no-untyped-call]
     for name, timing, description in _HISTOGRAMS:

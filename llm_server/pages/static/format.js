@@ -1,5 +1,7 @@
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const MONEY = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+const SMALL_MONEY = new Intl.NumberFormat("en", { maximumSignificantDigits: 2 });
 const CLOCK = new Intl.DateTimeFormat(undefined, { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 const DAY = new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short" });
 
@@ -7,6 +9,9 @@ const tenths = (number) => String(Number(number.toFixed(1)));
 
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 export const tokensOf = (row) => row.prompt_tokens + row.generated_tokens;
+// What counts against a quota, where a cached token is a tenth.
+export const countedOf = (row) => tokensOf(row) - row.cached_tokens + Math.ceil(row.cached_tokens / 10);
+export const money = (amount) => (amount && amount < 0.1 ? SMALL_MONEY : MONEY).format(amount);
 export const whole = (number) => WHOLE.format(number);
 export const short = (number) => SHORT.format(number);
 export const rate = (number) => (number < 10 ? tenths(number) : whole(number));

@@ -1,11 +1,16 @@
 #!lua flags=allow-oom
--- Counts the tokens of a request that has ended. The leader then gives back what it had set aside.
--- ARGV: the request, its tokens, then the counters of its quotas.
+-- Counts what a request has used, now that it has ended. The leader then gives back what it had set aside.
+-- ARGV: the request, then for each of its quotas the counter, what it adds, and what drains in a minute.
 --include windows
 
 local used = {}
-for index = 3, #ARGV do
-  local _, ends = read_window(ARGV[index])
-  used[ARGV[index]] = ends and call('HINCRBY', K.used, ARGV[index], ARGV[2]) or 0
+for index = 2, #ARGV, 3 do
+  local counter, drains = ARGV[index], tonumber(ARGV[index + 2])
+  local before, ends = read_window(counter)
+  used[counter] = 0
+  if ends or drains > 0 then
+    used[counter] = before + ARGV[index + 1]
+    write_window(counter, used[counter], ends, drains)
+  end
 end
 tell_leader(M.settled, ARGV[1], cjson.encode(used))

@@ -6,29 +6,44 @@ local meta, days, unsummed = KEYS[1], KEYS[2], KEYS[3]
 local function wrong_format()
   call('HSETNX', meta, 'format', ARGV[1])
   local found = call('HGET', meta, 'format')
-  if found ~= ARGV[1] and found ~= '1' then return 'newer' end
-  if found == '1' or call('EXISTS', unsummed) == 1 then return 'older' end
+  if (tonumber(found) or math.huge) > tonumber(ARGV[1]) then return 'newer' end
+  if found ~= ARGV[1] or call('EXISTS', unsummed) == 1 then return 'older' end
 end
 
--- Counts are stored as numbers with spaces between. `combine` makes each new one from the stored and the given one.
--- Returns how much they grew, in the same form.
-local function count(hash, field, text, combine)
-  local next_stored, counts, growth = (call('HGET', hash, field) or ''):gmatch('%d+'), {}, {}
-  for word in text:gmatch('%d+') do
-    local stored = tonumber(next_stored() or 0)
-    local new = combine(stored, tonumber(word))
-    counts[#counts + 1] = string.format('%.0f', new)
-    growth[#growth + 1] = string.format('%.0f', new - stored)
+-- Counts are stored as numbers with spaces between. The last two are a cost, as whole units and trillionths, since one
+-- of Lua's numbers could not hold it exactly. Earlier formats have fewer counts, and no cost.
+local UNIT = 1e12
+
+local function numbers(text)
+  local counts = {}
+  for word in (text or ''):gmatch('%d+') do counts[#counts + 1] = tonumber(word) end
+  return counts
+end
+
+local function sum(counts, more)
+  local last = #more
+  for index = 1, last do counts[index] = (counts[index] or 0) + more[index] end
+  local carry = math.floor(counts[last] / UNIT)
+  counts[last - 1], counts[last] = counts[last - 1] + carry, counts[last] - carry * UNIT
+  return counts
+end
+
+local function write(hash, field, counts)
+  call('HSET', hash, field, string.format(string.rep('%.0f ', #counts - 1) .. '%.0f', unpack(counts)))
+end
+
+local function add(hash, field, more)
+  write(hash, field, sum(numbers(call('HGET', hash, field)), more))
+end
+
+-- Adds to a day's rows in its month and in its totals. Each of `rows` is {field, its field in totals, counts}.
+local function add_to_sums(usage, rows)
+  local totals = {}
+  for _, row in ipairs(rows) do
+    add(usage.month, row[1], row[3])
+    totals[row[2]] = sum(totals[row[2]] or {}, row[3])
   end
-  call('HSET', hash, field, table.concat(counts, ' '))
-  return table.concat(growth, ' ')
-end
-
-local function add(stored, given) return stored + given end
-
-local function add_to_sums(usage, field, total_field, text)
-  count(usage.month, field, text, add)
-  count(usage.totals, total_field, text, add)
+  for field, counts in pairs(totals) do add(usage.totals, field, counts) end
 end
 
 -- From the clock, so that a Redis which lost data does not hand out the same number twice.

@@ -1,7 +1,7 @@
 // What several sections show in the same way.
 
 import { el, pill } from "../dom.js";
-import { whole } from "../format.js";
+import { money, whole } from "../format.js";
 import { addressOf, exactly } from "./address.js";
 
 const TONES = {
@@ -36,20 +36,22 @@ export const bar = (share, tone = "") =>
   );
 
 // Whole figures, since rounded ones hide whether a quota is reached.
-function used(tokens, quota) {
-  if (!quota) return whole(tokens);
-  const tone = tokens >= quota ? "bad" : "";
-  return [el("span", { class: tone }, whole(tokens)), " ", el("small", null, `/\u00a0${whole(quota)}`), bar(tokens / quota, tone)];
+function used(amount, most, shown) {
+  if (most == null) return shown(amount);
+  const tone = amount >= most ? "bad" : "";
+  return [el("span", { class: tone }, shown(amount)), " ", el("small", null, `/\u00a0${shown(most)}`), bar(most ? amount / most : 1, tone)];
 }
+
+const spent = (cost, budget) => (cost > 0 || budget != null) && el("small", { class: "below" }, "Cost ", used(cost, budget, money));
 
 export const statusColumn = { title: "Status", style: "beside", cell: (row) => statePill(row.status), sortBy: (row) => row.status };
 
 export const tokenColumns = [
-  ["Tokens today", "tokens_today", "tokens_per_day"],
-  ["This month", "tokens_this_month", "tokens_per_month"],
-].map(([title, spent, quota]) => ({
+  ["Tokens today", "today", "day"],
+  ["This month", "this_month", "month"],
+].map(([title, when, period]) => ({
   title,
   style: "number",
-  cell: (row) => used(row[spent] ?? 0, row[quota]),
-  sortBy: (row) => row[spent] ?? 0,
+  cell: (row) => [used(row[`tokens_${when}`] ?? 0, row[`tokens_per_${period}`], whole), spent(row[`cost_${when}`] ?? 0, row[`budget_per_${period}`])],
+  sortBy: (row) => row[`tokens_${when}`] ?? 0,
 }));

@@ -1,7 +1,7 @@
 // The request history: finding a request, and saying where its time went.
 
 import { byId, el, patch, pill } from "../dom.js";
-import { clock, duration, moment, plural, rate, sum, whole } from "../format.js";
+import { clock, duration, moment, money, plural, rate, sum, whole } from "../format.js";
 import { button } from "./actions.js";
 import { addressWith, queryOf } from "./address.js";
 import { below, clientCell, sentence } from "./cells.js";
@@ -155,7 +155,9 @@ function facts(request) {
     ["Batch", request.batch],
     ["Priority", !request.batch && String(request.priority)],
     ["First token", first_token_seconds != null && `after ${duration(first_token_seconds)}`],
-    ["Prompt", prompt_tokens && `${plural(prompt_tokens, "token")}, ${whole(cached_tokens)} of them cached`],
+    ["Prompt", prompt_tokens && `${plural(prompt_tokens, "token")}, ${request.is_cached_estimated ? "about " : ""}${whole(cached_tokens)} of them cached`],
+    ["Engine time", request.engine_seconds && duration(request.engine_seconds)],
+    ["Cost", request.cost && money(request.cost)],
     ["Reply", generated_tokens && [plural(generated_tokens, "token"), request.estimated && " (estimated)", writing > 0.5 && `, ${rate(generated_tokens / writing)} a second`]],
     ["Id", el("code", null, request.id)],
     ["Client's id", request.client_request_id && el("code", null, request.client_request_id)],

@@ -1,15 +1,24 @@
 // The terms of a key or a group: in a few words for a list, and as the fields of a form.
 
 import { el } from "../dom.js";
-import { whole } from "../format.js";
+import { money, whole } from "../format.js";
 import { field, input, mistake } from "./dialogs.js";
 
 const LIMITS = {
   simultaneous_requests: ["Requests at once", "at once"],
   queued_requests: ["Requests waiting", "waiting"],
   requests_per_minute: ["Requests per minute", "a minute"],
+  tokens_per_minute: ["Tokens per minute", "tokens a minute"],
   max_output_tokens: ["Tokens per reply", "tokens a reply"],
 };
+
+const MODEL_TERMS = ["tokens_per_day", "tokens_per_month", "budget_per_day", "budget_per_month", "tokens_per_minute", "requests_per_minute"];
+
+const describeBudgets = (terms, whose) => [
+  terms?.budget_per_day != null && `budget ${money(terms.budget_per_day)} a day${whose}`,
+  terms?.budget_per_month != null && `budget ${money(terms.budget_per_month)} a month${whose}`,
+  ...Object.keys(terms?.per_model ?? {}).map((glob) => `limits on ${glob}${whose}`),
+];
 
 export function describeTerms(terms) {
   const { models, priority, weight, expires, limits, each_user } = terms;
@@ -19,11 +28,13 @@ export function describeTerms(terms) {
     priority && `priority ${priority}`,
     weight && weight !== 1 && `weight ${weight}`,
     ...Object.entries(LIMITS).map(limit),
+    ...describeBudgets(terms, ""),
     terms.system && "system",
     terms.per_user && "many people",
     terms.share_cache && "shared cache",
     each_user?.tokens_per_day && `${whole(each_user.tokens_per_day)} a day each`,
     each_user?.tokens_per_month && `${whole(each_user.tokens_per_month)} a month each`,
+    ...describeBudgets(each_user, " each"),
     expires && `until ${expires}`,
   ];
   return words.filter(Boolean).join(" · ");
@@ -48,6 +59,13 @@ export function termFields(own = {}, inForce = {}) {
     return field(label, input(path, { "data-term": "", ...attributes, value, ...(inherited && { placeholder: inherited }) }), hint);
   }
   const count = (placeholder) => ({ inputmode: "numeric", "data-count": "", placeholder });
+  const budget = { type: "number", min: 0, step: "any", placeholder: "No limit" };
+  const perModel = (path, label) =>
+    field(
+      label,
+      el("textarea", { name: path, "data-term": "", rows: 2, spellcheck: "false", placeholder: "big-*: tokens_per_day=100000" }, asLines(valueAt(own, path))),
+      "one on each line; a quota, a budget or a rate per minute",
+    );
   const limits = (prefix, whose) =>
     Object.entries(LIMITS).map(([name, [label]]) => term(`${prefix}limits.${name}`, label + whose, count("Default")));
   const fold = (title, note, ...fields) =>
@@ -58,6 +76,8 @@ export function termFields(own = {}, inForce = {}) {
       { class: "pair" },
       term("tokens_per_day", "Tokens per day", count("No limit")),
       term("tokens_per_month", "Tokens per month", count("No limit")),
+      term("budget_per_day", "Budget per day", budget),
+      term("budget_per_month", "Budget per month", budget),
       term("priority", "Priority", { type: "number", min: -100, max: 100, placeholder: 0 }),
       term("expires", "Last day", { type: "date" }, "UTC"),
     ),
@@ -66,6 +86,7 @@ export function termFields(own = {}, inForce = {}) {
       "Limits and share",
       "An empty limit takes the server's own. Write none to lift it.",
       limits("", ""),
+      perModel("per_model", "Limits for some models"),
       term("weight", "Weight", { type: "number", min: 0.001, max: 1000, step: "any", placeholder: 1 }),
       choice(own, "overflow", "May use overflow"),
       choice(own, "joined", "May use joined workers"),
@@ -78,7 +99,10 @@ export function termFields(own = {}, inForce = {}) {
       term("max_users", "Most people", count("Default")),
       term("each_user.tokens_per_day", "Daily tokens each", count("No limit")),
       term("each_user.tokens_per_month", "Monthly tokens each", count("No limit")),
+      term("each_user.budget_per_day", "Daily budget each", budget),
+      term("each_user.budget_per_month", "Monthly budget each", budget),
       limits("each_user.", " each"),
+      perModel("each_user.per_model", "Limits for some models each"),
     ),
   ];
 }
@@ -96,8 +120,25 @@ export function changedTerms(form) {
   return changes;
 }
 
-function read({ name, value, type, dataset }) {
+const asLines = (perModel = {}) =>
+  Object.entries(perModel).flatMap(([glob, terms]) => Object.entries(terms).map(([term, amount]) => `${glob}: ${term}=${amount}`)).join("\n");
+
+// The lines as changes. Null removes what a line that is gone had set.
+function readPerModel(name, before, after) {
+  const changes = new Map();
+  for (const [text, isKept] of [[before, false], [after, true]]) {
+    for (const line of text.split("\n").filter((line) => line.trim())) {
+      const [, glob, term, amount] = line.match(/^\s*(.*\S)\s*:\s*(\w+)\s*=\s*(\d+(?:\.\d+)?)\s*$/) ?? [];
+      if (!MODEL_TERMS.includes(term)) throw mistake(name, `Write each line as MODEL: TERM=NUMBER, with one of ${MODEL_TERMS.join(", ")}.`);
+      changes.set(glob, { ...changes.get(glob), [term]: isKept ? Number(amount) : null });
+    }
+  }
+  return Object.fromEntries(changes);
+}
+
+function read({ name, value, defaultValue, type, dataset }) {
   const text = value.trim();
+  if (name.endsWith("per_model")) return readPerModel(name, defaultValue, text);
   if (!text) return isLimit(name) ? "default" : null;
   if (name === "models") return text.split(",").map((model) => model.trim()).filter(Boolean);
   if (type === "number") return Number(text);

@@ -16,7 +16,7 @@ const BY_CODE = {
   model_not_found: () => "This model is not available just now. Wait for it, or choose another.",
   insufficient_quota: ({ retry_after }) =>
     // The seconds were rounded up, and took a moment to arrive.
-    `Your allowance of tokens is used up. It starts again at ${moment(Math.round((Date.now() / 1000 + retry_after) / 60) * 60)}.`,
+    `Your allowance is used up. It starts again at ${moment(Math.round((Date.now() / 1000 + retry_after) / 60) * 60)}.`,
   rate_limit_exceeded: (error) => `You are sending messages too quickly. ${again(error)}`,
   queue_limit_exceeded: () => "You already have too many messages waiting. Try again when one has been answered.",
   queue_timeout: () => "The server was too busy to get to your message. Try again later.",

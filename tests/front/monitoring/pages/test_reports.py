@@ -43,8 +43,8 @@ def _500_people(_shared):
         if number == 497:
             name, when, counts = "Earlier", day(-10), [1, 4000, 1000, 0, 0]
         users[user := f"user:webui/{number:016x}"] = ledger.User(name, "", when)
-        usage[when, ledger.Source("webui", "m", user)] = counts
-    ledger.raise_to(Store(stack.redis.url, 10), usage, users)
+        usage[when, ledger.Source("webui", "m", user)] = ledger.Counts(*counts)
+    ledger.raise_to(Store(stack.redis.url, 10), usage.items(), users)
 
 
 def test_the_weeks_top_user_is_found_among_500(admin):
