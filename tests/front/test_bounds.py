@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import threading
 
 import pytest
@@ -14,7 +15,7 @@ from llm_server.queue import redis_keys
 from tests.support.installs import REPOSITORY
 from tests.support.waiting import wait_until
 
-SETTINGS = {"queue": {"max_mb_per_client": 6}, "timeouts": {"lease": 20}}
+SETTINGS = {"queue": {"max_mb_per_client": 6}, "timeouts": {"lease": 20}, "limits": {"requests_per_minute": None}}
 HI = {"role": "user", "content": "hi"}
 SIDES = [HI, {"role": "assistant", "content": "ho"}]
 
@@ -156,12 +157,20 @@ def test_a_request_that_waits_as_objects_holds_their_room(stack, backend, backgr
     assert first.result().ok
 
 
-def test_a_body_that_fills_redis_does_not_stay_there(stack):
-    redis = stack.redis.client
-    redis.config_set("maxmemory", redis.info("memory")["used_memory"] + 2 * 2**20)
+def test_a_body_that_fills_redis_does_not_stay_there(stack, background):
+    """The front is held between storing the body and queueing its job, so that only the job is refused."""
+    redis, front = stack.redis.client, stack.fronts[0]
+    redis.client_pause(20_000, all=False)
+    reply = background(stack.chat, "a" * 3 * 2**20)
     try:
-        assert "out of memory" in stack.chat("a" * 3 * 2**20).text
+        wait_until(lambda: any(each["cmd"] == "setex" for each in redis.client_list()), "the body to reach Redis")
+        front.signal_group(signal.SIGSTOP)
+        redis.client_unpause()
+        wait_until(lambda: redis.keys(redis_keys.BLOB + "*"), "the body to be stored")
+        redis.config_set("maxmemory", 1)
+        front.signal_group(signal.SIGCONT)
+        assert "out of memory" in reply.result().text
         wait_until(lambda: not redis.keys(redis_keys.BLOB + "*"), "the body to be dropped", 5)
-        wait_until(lambda: stack.chat("a" * 200_000).ok, "a large request to be served")
     finally:
+        front.signal_group(signal.SIGCONT)
         redis.config_set("maxmemory", 0)
