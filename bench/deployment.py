@@ -25,6 +25,7 @@ class Batching:
     speed: int  # times faster than life
     cache_tokens: int
     offloaded_tokens: int = 0
+    has_slots: bool = False  # the proxy is held to the cluster's slots all the same
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from werkzeug.wsgi import ClosingIterator
 
 from llm_server.accounts.caller import Environ
 from llm_server.api import health, openai, stats
-from llm_server.api.admin import accounts, cluster, join_tokens, metrics, requests
+from llm_server.api.admin import accounts, charts, cluster, join_tokens, metrics, plan, requests
 from llm_server.api.anthropic import routes as anthropic
 from llm_server.api.fastchat import controller, worker_routes
 from llm_server.api.ollama import models as ollama_models
@@ -84,6 +84,8 @@ def create_app(settings: LiveSettings) -> Flask:
         batches.routes,
         admin_batches.routes,
         requests.routes,
+        charts.routes,
+        plan.routes,
         routes,
         stats.routes(gateway.link),
         metrics.routes,

@@ -55,7 +55,10 @@ class LlmServer(Target):
             "data_dir": str(folder / "data"),
             **({"redis_url": f"redis://127.0.0.1:{plan.redis_port}"} if plan.redis_port else {}),
             "cluster": [
-                {"backend_url": url, "concurrent_gens": None if plan.batching else plan.slots}
+                {
+                    "backend_url": url,
+                    "concurrent_gens": None if plan.batching and not plan.batching.has_slots else plan.slots,
+                }
                 for url in plan.backend_urls
             ],
             "limits": limits,

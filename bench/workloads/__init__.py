@@ -12,6 +12,7 @@ from bench.workloads import (
     on_demand,
     overhead,
     pausing,
+    planning,
     pools,
     resilience,
     routing,
@@ -23,6 +24,7 @@ from bench.workloads import (
 WORKLOADS = (
     *overhead.WORKLOADS,
     *agents.WORKLOADS,
+    *planning.WORKLOADS,
     *scheduling.WORKLOADS,
     *pausing.WORKLOADS,
     *mixed_day.WORKLOADS,

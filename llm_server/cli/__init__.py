@@ -22,6 +22,7 @@ COMMANDS = MappingProxyType(
         "drain": ("backends", "Give a backend no new requests."),
         "resume": ("backends", "Give a drained backend requests again."),
         "join-tokens": ("backends", "Make, list and revoke the tokens with which engines join."),
+        "plan": ("plan", "Say what limits the site, and whether another engine would help."),
         "keys": ("keys", "Make, list, change, rotate and revoke clients' keys."),
         "groups": ("groups", "Make, list, change and remove groups of keys."),
         "users": ("groups", "List the people behind the keys, and link them."),

@@ -15,6 +15,7 @@ from llm_server.queue import stats
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.stats import StatsBatch
 from llm_server.runtime.loops import start_loop
+from llm_server.telemetry.charts import ChartsBuffer
 from llm_server.telemetry.counters import MetricsBuffer
 from llm_server.telemetry.history import HistoryBuffer
 from llm_server.telemetry.outcome import Outcome
@@ -57,6 +58,7 @@ class Reporter:
     def __init__(self, gateway: Gateway) -> None:
         self.metrics = MetricsBuffer()
         self._history = HistoryBuffer()
+        self._charts = ChartsBuffer()
         self._live_tokens = LiveTokens()
         self._gateway = gateway
         self._sender = ""
@@ -74,6 +76,7 @@ class Reporter:
         if not outcome.is_deferred:
             self.metrics.add(outcome)
             self._history.add(outcome)
+            self._charts.add(outcome)
             self._live_tokens.settle(outcome)
 
     def _start(self) -> None:
@@ -85,6 +88,7 @@ class Reporter:
         with self._saving, contextlib.suppress(RecordsUnavailable):  # RecordsSync tells the admin of an outage
             if self._gateway.records.has_read.is_set():  # or they may be a newer release's, which stay untouched
                 self._history.send(self._gateway.records.store, self._gateway.settings.current.history)
+                self._charts.send(self._gateway.records.store)
 
     def _report(self) -> None:
         self.flush()

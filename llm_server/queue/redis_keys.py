@@ -58,6 +58,9 @@ STATS_CLIENTS = PREFIX + "stats-clients:"  # + measure:period. Sorted set: clien
 STATS_BATCH = PREFIX + "stats-batch:"  # + sender. The number of the last batch that was counted. Expires
 STATS_FRONT = PREFIX + "stats-front:"  # + process. JSON: its public requests, and its config's problem. Expires
 
+PLAN = PREFIX + "plan"  # JSON: the latest plan that the admin page asked for. Expires
+PLAN_LEASE = PREFIX + "plan-lease"  # present while a front is making one. Expires
+
 TASK_LEASE = PREFIX + "task-lease:"  # + batch or background response. The front that runs it. Expires
 
 # Stored responses have a format of their own, so that they outlast a change to the queue's. All of these expire.

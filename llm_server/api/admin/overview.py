@@ -49,7 +49,7 @@ def overview(link: Reader) -> Json:
             "reasons": now.reasons,
             "requests": _in_line(cluster.with_places(link, waiting), is_everyone=len(waiting) >= snapshot.waiting),
         },
-        "minutes": [_minute(start, counts) for start, counts in hour.minutes.items()],
+        "minutes": [shown_bar(start, 60, counts) for start, counts in hour.minutes.items()],
         "top_clients": _top_clients(hour.clients),
     }
 
@@ -156,11 +156,12 @@ def _request(stored: StoredJob) -> Json:
     }
 
 
-def _minute(start: int, counts: Counter[str]) -> Json:
+def shown_bar(start: int, seconds: float, counts: Counter[str]) -> Json:
+    """One stretch of time in a chart."""
     return {
         "start": start,
         "requests": {result: counts[result] for result in RESULTS},
-        "tokens_per_second": round(counts["generated"] / 60, 2),
+        "tokens_per_second": round(counts["generated"] / seconds, 2),
         "wait": _timing(counts, WAIT),
         "waits": rounded({reason: counts[name] / MICROSECONDS for reason, name in WAITED.items()}),
         "first_token": _timing(counts, FIRST_TOKEN),
