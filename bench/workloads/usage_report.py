@@ -1,4 +1,4 @@
-"""What `llm-server usage` costs over a year of records. No proxy runs."""
+"""What `llm-server usage`, `backup` and `restore` cost over a year of records. No proxy runs."""
 
 import json
 import re
@@ -6,17 +6,21 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from datetime import date, timedelta
 from pathlib import Path
 
-from bench.workloads.base import OURS, Workload
-from llm_server.accounts.records import migration, redis_keys
+from bench import seed_records
+from bench.workloads.base import OURS, Bound, Check, Workload
+from llm_server.accounts.records import migration, periods, redis_keys
 from llm_server.accounts.records.store import Store
 from tests.support.installs import REPOSITORY
 from tests.support.processes import RedisServer
 
 LAST_DAY, DAYS = date(2026, 6, 15), 365  # the middle of a month, so that the year starts in the middle of one too
 KEYS, MODELS = 1000, ("llama-3-70b", "qwen-coder")
+SIZES = {"a tenth of the rows": 0.1, "all rows": 1}
+LONGEST_CALL = "Longest call in Redis, s"
 COMMAND = """
 import atexit, sys
 atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
@@ -46,15 +50,60 @@ def cpu_seconds(redis):
     return server["used_cpu_user"] + server["used_cpu_sys"] + commands.ru_utime + commands.ru_stime
 
 
-def cost_of_report(title, redis, config, by, rows):
-    period = ["--since", str(LAST_DAY - timedelta(DAYS - 1)), "--until", str(LAST_DAY)]
-    command = [sys.executable, "-c", COMMAND, "usage", "--config", config, "--csv", "--by", by, *period]
-    before = cpu_seconds(redis)
-    finished = subprocess.run(command, cwd=REPOSITORY, capture_output=True, check=True)
-    if (printed := len(finished.stdout.splitlines()[1:])) != rows:
-        raise RuntimeError(f"the report by {by} has {printed} rows, not {rows}")
-    megabytes = int(re.search(rb"VmHWM:\s*(\d+)", finished.stderr)[1]) * 1024 / 1e6
-    return {f"{title}: CPU, s": cpu_seconds(redis) - before, f"{title}: peak memory, MB": megabytes}
+def cost_of_command(title, redis, config, *words):
+    """Its figures, and the lines that it printed."""
+    command = [sys.executable, "-c", COMMAND, *words, "--config", config]
+    before, began = cpu_seconds(redis), time.monotonic()
+    with tempfile.TemporaryFile() as printed:
+        finished = subprocess.run(command, cwd=REPOSITORY, stdout=printed, stderr=subprocess.PIPE, check=True)
+        figures = {f"{title}: time, s": time.monotonic() - began, f"{title}: CPU, s": cpu_seconds(redis) - before}
+        figures[f"{title}: peak memory, MB"] = int(re.search(rb"VmHWM:\s*(\d+)", finished.stderr)[1]) * 1024 / 1e6
+        printed.seek(0)
+        return figures, sum(1 for _ in printed)
+
+
+def cost_of_report(title, redis, config, by, rows, last_day=LAST_DAY):
+    period = ["--since", str(last_day - timedelta(DAYS - 1)), "--until", str(last_day)]
+    figures, lines = cost_of_command(title, redis, config, "usage", "--csv", "--by", by, *period)
+    if lines - 1 != rows:
+        raise RuntimeError(f"the report by {by} has {lines - 1} rows, not {rows}")
+    return figures
+
+
+async def large_records(_open_load, scale):
+    figures, today = {}, date.fromisoformat(periods.current()[0])
+    for size, share in SIZES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            redis, config, file = RedisServer(Path(folder)), Path(folder, "config.yml"), Path(folder, "backup.json")
+            try:
+                config.write_text(f"records_url: {redis.url}\ndata_dir: data\n")
+                rows = round(seed_records.ROWS * share * scale)
+                seed_records.seed(redis.url, round(seed_records.KEYS * scale), round(seed_records.PEOPLE * scale), rows)
+                redis.client.config_set("slowlog-log-slower-than", 1000)
+                redis.client.config_set("slowlog-max-len", 10**5)
+                redis.client.slowlog_reset()
+                figures |= cost_of_report(f"Export, {size}", redis, config, "day,user", rows, today)
+                figures |= cost_of_command(f"Backup, {size}", redis, config, "backup", file)[0]
+                redis.client.flushall(asynchronous=True)
+                figures |= cost_of_command(f"Restore, {size}", redis, config, "restore", file)[0]
+                calls = redis.client.slowlog_get(10**5)
+                figures[f"{LONGEST_CALL}, {size}"] = max((call["duration"] for call in calls), default=0) / 1e6
+                cost_of_report("", redis, config, "day,user", rows, today)  # which fails unless every row is back
+            finally:
+                redis.kill()
+    return figures
+
+
+def large_records_checks(results):
+    few, many = SIZES
+    for command in ("Export", "Backup", "Restore"):
+
+        def growth(command=command):
+            before, after = (results.median(f"{command}, {size}: peak memory, MB") for size in (few, many))
+            return after / before
+
+        yield Check(f"{command}: memory with {many} over that with {few}", growth, Bound(most=1.2))
+    yield results.at_worst(f"{LONGEST_CALL}, {many}", Bound(most=0.5))
 
 
 async def usage_report(_open_load):
@@ -82,5 +131,20 @@ WORKLOADS = (
         (OURS,),
         repeats=1,
         is_in_process=True,
+    ),
+    Workload(
+        "large-records",
+        "Export, backup and restore",
+        f"The records have {seed_records.KEYS:,} keys and members, {seed_records.PEOPLE:,} people and "
+        f"{seed_records.ROWS:,} rows of usage. The export is a year by day and person. Where the queue shares the "
+        "records' Redis, the longest call there is how long streams are silent.",
+        None,
+        large_records,
+        large_records_checks,
+        (OURS,),
+        repeats=1,
+        is_in_process=True,
+        prepare=lambda options: {"scale": options["scale"]},
+        most_seconds=1200,
     ),
 )

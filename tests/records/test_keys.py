@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import threading
+from unittest.mock import ANY
 from urllib.parse import quote
 
 import pytest
@@ -160,7 +161,8 @@ def test_a_daily_quota_holds_across_fronts_and_can_be_raised(stack):
     assert verdict(refused) == OVER_QUOTA
     assert 0 < int(refused.headers["Retry-After"]) <= 86400
     own = stack.get("/v1/usage", key=key, front=1).json()
-    assert own["day"] == {"tokens": 20, "limit": 20, "remaining": 0, "resets": f"{day(1)}T00:00:00Z"}
+    no_money = {"cost": 0, "budget": None, "budget_remaining": None}
+    assert own["day"] == {"tokens": 20, "limit": 20, "remaining": 0, "resets": f"{day(1)}T00:00:00Z", **no_money}
     assert own["month"]["remaining"] == 980
     admin(stack, "PATCH", "keys/eve", {"tokens_per_day": None})
     assert stack.chat(key=key).ok
@@ -253,14 +255,15 @@ def test_usage_equals_the_backends_figures(stack, backend):
 
     whole, aborted = wait_until(rows, "all four requests to be counted", 5)
     counts = {"requests": 3, "prompt_tokens": 2 * PROMPT_TOKENS, "generated_tokens": 34, "errors": 1, "estimated": 0}
-    assert whole == {"day": day(), "key": name, "model": "m", **counts}
+    counts |= {"cached_tokens": 0, "estimated_cached_tokens": 0, "cost": 0}
+    assert whole == {"day": day(), "key": name, "model": "m", "engine_seconds": ANY, **counts}
     assert [aborted[field] for field in ("generated_tokens", "errors", "estimated")] == [5, 0, 1]
     assert aborted["prompt_tokens"] > 0
 
     assert run_json(stack.path, "usage", "--key", name)["usage"] == [whole, aborted]
     assert run_json(stack.path, "usage", "--until", day(-1))["usage"] == []
     table = run(stack.path, "usage", "--key", name, "--model", "m", "--by", "model").stdout
-    assert table.splitlines()[1].split() == ["m", "3", "14", "34", "1", "0"]
-    (row,) = csv.DictReader(io.StringIO(run(stack.path, "usage", "--key", name, "--by", "key", "--csv").stdout))
+    assert table.splitlines()[1].split()[:8] == ["m", "3", "14", "34", "1", "0", "0", "0"]
+    (row,) = csv.DictReader(io.StringIO(run(stack.path, "usage", "--key", name, "--by", "key", "--csv").stdout[1:]))
     assert (row["key"], row["generated_tokens"]) == ("'=HYPERLINK(\"x\");'@y", "39")
     assert name in [entry["key"] for entry in json.loads(run(stack.path, "backup", "-").stdout)["usage"]]

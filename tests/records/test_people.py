@@ -134,7 +134,8 @@ def test_a_key_cannot_invent_more_people_than_max_users_on_any_front(stack):
 def test_a_persons_name_stays_text(stack, sent, shown):
     name = f"names-{len(sent)}"
     assert spend_ten(stack, new_key(stack, name, per_user=True), headers=person("odd", sent)).ok
-    (row,) = csv.DictReader(io.StringIO(admin(stack, "GET", "usage", key=name, by="user", format="csv").text))
+    saved = admin(stack, "GET", "usage", key=name, by="user", format="csv").content
+    (row,) = csv.DictReader(io.StringIO(saved.decode("utf-8-sig")))
     assert row["user"] == shown
 
 
