@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 from bench.client import fetch
 from bench.engine import Counts
@@ -30,7 +30,11 @@ class Engines:
 @asynccontextmanager
 async def simulated_engines(count, slots, batching=None):
     pipe = asyncio.subprocess.PIPE
-    arguments = ("bench.batching_engine", count, *astuple(batching)) if batching else ("bench.engine", slots, count)
+    arguments = (
+        ("bench.batching_engine", count, batching.speed, batching.cache_tokens, batching.offloaded_tokens)
+        if batching
+        else ("bench.engine", slots, count)
+    )
     command = [sys.executable, "-m", *map(str, arguments)]
     process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe, cwd=REPOSITORY)
     try:
