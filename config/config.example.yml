@@ -18,6 +18,7 @@ cluster:
     # name: gpu1                       # for logs, usage and metrics. Default: its URL
     # mode: openai                     # or ollama, fastchat, vllm-demo, whisper.cpp. Default: recognised
     # api_key: ${BACKEND_KEY}
+    # headers: {api-key: "${BACKEND_KEY}"}   # sent with every request
     # models: [llama-3]                # or {our-name: its-name}. Default: all that it lists
     # kind: chat                       # or embedding, rerank, transcription, speech, image; or {model: kind}
     # context_length: 8192             # default: what it reports
@@ -40,6 +41,8 @@ aliases:
   # precise: {model: llama-3, defaults: {temperature: 0}}
 fallbacks:                             # for while none of a model's backends is up
   # llama-3: [llama-3-small]
+priorities:                            # of a model or an alias, added to the caller's
+  # precise: 10
 prices:                                # for a million tokens, in any one currency. A model without one is free
   # "llama-*": {input: 0.20, cached: 0.02, output: 0.80}
 

@@ -3,6 +3,7 @@
 from flask import Blueprint, Response, request
 
 from llm_server.api.anthropic import models as anthropic
+from llm_server.api.textgen.output import choices_in
 from llm_server.api.textgen.request import read_completion
 from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.catalog import unknown_model
@@ -34,6 +35,42 @@ class OpenAIStream:
 
     def error(self, error: ApiError) -> bytes:
         return sse.event(error.openai_body())
+
+
+class _InfillStream(OpenAIStream):
+    def events(self, events: bytes) -> bytes:
+        return b"".join(sse.event(_as_a_chat(chunk, "delta")) for chunk in sse.chunks(events))
+
+    def end(self) -> bytes:
+        wants_usage = self._inference.prepared.request.wants_usage
+        return (self.events(sse.event(self._inference.usage_chunk())) if wants_usage else b"") + sse.DONE
+
+
+def _as_a_chat(reply: Json, part: str) -> Json:
+    choices = [
+        {
+            "index": choice.get("index") or 0,
+            part: {"role": "assistant", "content": choice.get("text") or ""},
+            "finish_reason": choice.get("finish_reason"),
+        }
+        for choice in choices_in([reply])
+    ]
+    return reply | {"object": "chat.completion" if part == "message" else "chat.completion.chunk", "choices": choices}
+
+
+@routes.post("/v1/fim/completions")
+def fill_in() -> Response:
+    """Mistral's route, which takes a completion and answers as a chat."""
+    context = current_context()
+    body = context.json()
+    body["suffix"] = body.get("suffix") or "\n"  # at the end of a file
+    if "random_seed" in body:
+        body["seed"] = body.pop("random_seed")
+    inference = context.open("completion", body, chosen=["max_tokens"])
+    del body
+    if inference.prepared.request.stream:
+        return stream_response(inference, _InfillStream(inference))
+    return json_response(_as_a_chat(sse.parse(inference.reply()), "message"))
 
 
 def generate(kind: Kind, deployment: str = "") -> Response:

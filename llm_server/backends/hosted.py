@@ -1,6 +1,8 @@
 """HTTP to a hosted API, through `requests`: it may lie behind the site's proxy, and it may ask to be left alone."""
 
 import os
+import re
+import time
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
@@ -18,12 +20,23 @@ from llm_server.backends.transport import (
     Transport,
     tls_advice,
 )
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
 from llm_server.settings.values import is_local
 
 LONGEST_RETRY_AFTER_SECONDS = 3600
+SPENT_REST_SECONDS = 300
+FIRST_REST_SECONDS, LONGEST_REST_SECONDS = 1, 16  # where it is busy, and does not say for how long
 POOL_SIZE = 256
+_BUSY = (429, 503, 529)
+_SPENT = re.compile(
+    "insufficient.(quota|balance|credit|fund)|credit balance is too low|specified API usage limit|key limit exceeded"
+    "|exhausted balance|used all available credits",
+    re.IGNORECASE,
+)
+_SPENT_AT_THE_START = re.compile(rf"(?:[a-z]+ ){{0,4}}(?:{_SPENT.pattern})", re.IGNORECASE)
+_ONLY_THIS_REQUEST = re.compile("fewer max_tokens|request too large", re.IGNORECASE)
 _NAME_THE_PERSON = (
     *("user", "user_id", "safety_identifier", "metadata", "client_metadata"),
     *("session_id", "chat_id", "conversation_id", "prompt_cache_key"),
@@ -31,15 +44,17 @@ _NAME_THE_PERSON = (
 _KEEP_THE_PROMPT = ("store", "prompt_cache_retention", "prompt_cache_options")
 _READ_BYTES = 2**16
 
+OnRest = Callable[[float, str], None]
+
 
 def transport_for(
     config: Backend,
-    on_retry_after: Callable[[float], None] = lambda _: None,
+    on_rest: OnRest = lambda seconds, why: None,
     ticks: TickedReads | None = None,
     before_sending: Callable[[], None] = lambda: None,
 ) -> Transport:
-    """`on_retry_after` is told how many seconds a hosted API has asked us to wait. It must not block."""
-    return HostedTransport(config, on_retry_after) if config.is_hosted else Transport(config, ticks, before_sending)
+    """`on_rest` is told for how many seconds a hosted API should get no requests, and why. It must not block."""
+    return HostedTransport(config, on_rest) if config.is_hosted else Transport(config, ticks, before_sending)
 
 
 def without_identity(body: Json) -> Json:
@@ -48,9 +63,10 @@ def without_identity(body: Json) -> Json:
 
 
 class HostedTransport(Transport):
-    def __init__(self, config: Backend, on_retry_after: Callable[[float], None]) -> None:
+    def __init__(self, config: Backend, on_rest: OnRest) -> None:
         super().__init__(config)
-        self._on_retry_after = on_retry_after
+        self._on_rest = on_rest
+        self._busy_seconds = self._busy_until = 0.0
         parts = urlsplit(config.public_url)
         self._origin = f"{parts.scheme}://{parts.netloc}"
         self._session = requests.Session()
@@ -75,8 +91,8 @@ class HostedTransport(Transport):
             raise _explain(error) from error
         reply = _HostedReply(response)
         try:
-            if response.status_code in (429, 503) and (seconds := _retry_after(response)):
-                self._on_retry_after(seconds)
+            if response.ok and method == "POST":
+                self._busy_seconds = 0
             return reply, reply.read()
         except BaseException as error:
             reply.close()
@@ -84,12 +100,33 @@ class HostedTransport(Transport):
                 raise BackendBroke("the connection closed before the reply began") from error
             raise
 
+    def _note_refusal(self, error: ApiError, reply: Reply) -> None:
+        """Rests it if the next request would be refused too. No client's request may bring that about by itself."""
+        assert isinstance(reply, _HostedReply)
+        if _ONLY_THIS_REQUEST.search(error.message):
+            return
+        if _is_spent(error):
+            self._on_rest(max(SPENT_REST_SECONDS, reply.retry_after), "its account is spent")
+        elif error.status in _BUSY and reply.retry_after:
+            self._on_rest(reply.retry_after, "it asked for that with Retry-After")
+        elif error.status in _BUSY and (now := time.monotonic()) >= self._busy_until:
+            self._busy_seconds = min(2 * self._busy_seconds or FIRST_REST_SECONDS, LONGEST_REST_SECONDS)
+            self._busy_until = now + self._busy_seconds
+            self._on_rest(self._busy_seconds, f"it answered {error.status}")
+
+
+def _is_spent(error: ApiError) -> bool:
+    if error.status in (400, 403):  # further on, these may quote the request
+        return bool(_SPENT_AT_THE_START.match(error.message))
+    return error.status == 402 or (error.status in (401, 429) and bool(_SPENT.search(f"{error.code} {error.message}")))
+
 
 class _HostedReply:
     def __init__(self, response: requests.Response) -> None:
         self._response = response
         self.status = response.status_code
         self.media_type = response.headers.get("Content-Type", "")
+        self.retry_after = _retry_after(response)
 
     def read(self) -> bytes:
         try:

@@ -49,6 +49,8 @@ def _recognise(transport: Transport) -> str:
     try:
         owner = dig(jsonio.object_or_none(transport.read("/v1/models")), "data", 0, "owned_by")
     except ApiError as error:
+        if error.status in (401, 403):  # its adapter knows other ways to ask
+            return "openai"
         if error.status not in (400, *NO_SUCH_ROUTE):
             raise
     else:

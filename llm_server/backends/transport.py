@@ -1,15 +1,17 @@
 """HTTP to one engine, over a pool of kept-alive connections."""
 
+import copy
 import os
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable, Generator
-from typing import Protocol
+from collections.abc import Callable, Generator, Mapping
+from typing import Protocol, Self
 from urllib.parse import urlsplit
 
 import requests
 import urllib3
+from requests.structures import CaseInsensitiveDict
 from requests.utils import DEFAULT_CA_BUNDLE_PATH
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
@@ -66,12 +68,31 @@ class Transport:
             "Accept-Encoding": "identity",
             "Authorization": f"Bearer {config.api_key}" if config.api_key else prepared.headers.get("Authorization"),
         }
-        self._headers = {name: value for name, value in headers.items() if isinstance(value, str)}
-        self._head = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
+        self._api_key = config.api_key
+        self._set_headers(headers, config.headers)
         self._idle: deque[Connection] = deque()
         self._ticks = ticks or TickedReads()
         self._before_sending = before_sending
         self._tls: ssl.SSLContext | None = None
+
+    def _set_headers(self, *layers: Mapping[str, object]) -> None:
+        """A later layer wins, and a value that is no text takes a header out."""
+        merged = CaseInsensitiveDict([header for layer in layers for header in layer.items()])
+        self._headers = {name: value for name, value in merged.items() if isinstance(value, str)}
+        self._head = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
+
+    def with_anthropics_headers(self) -> Self:
+        """Anthropic takes a bearer key for OpenAI's chats, but not for its own list of models."""
+        other = copy.copy(self)
+        own = {"x-api-key": self._api_key, "anthropic-version": "2023-06-01"}
+        other._set_headers(own, self._headers, {"Authorization": None})
+        return other
+
+    def under(self, prefix: str) -> Self:
+        """For the engine that a gateway has under a path."""
+        other = copy.copy(self)
+        other._url = self._url._replace(path=self._url.path + prefix)
+        return other
 
     def target(self, path: str) -> str:
         """The path and query to ask for. Callers always spell OpenAI's routes with /v1."""
@@ -96,7 +117,8 @@ class Transport:
             if connection.status >= 300:
                 while len(piece) < MAX_ERROR_BYTES and (more := connection.read()):
                     piece += more
-                raise _error_in(connection.status, piece)
+                self._note_refusal(error := _error_in(connection.status, piece), connection)
+                raise error
             if on_media_type:
                 on_media_type(connection.media_type)
             size = 0
@@ -108,8 +130,8 @@ class Transport:
                 piece = connection.read()
         except TimeoutError:
             raise
-        except OSError as error:
-            raise BackendBroke("the connection broke during the reply") from error
+        except OSError as cause:
+            raise BackendBroke("the connection broke during the reply") from cause
         finally:
             self._end(connection, reuse)
 
@@ -120,6 +142,9 @@ class Transport:
             self._idle.append(reply)
         else:
             reply.close()
+
+    def _note_refusal(self, error: ApiError, reply: Reply) -> None:
+        pass
 
     def read(self, path: str, body: Json | None = None, *, method: str = "GET") -> bytes:
         return b"".join(self.stream(path, body, method=method))
@@ -194,4 +219,5 @@ def tls_advice(error: Exception) -> str:
 def _error_in(status: int, data: bytes) -> ApiError:
     if status < 400:
         return ApiError(502, f"The backend answered {status}, a redirect; check its backend_url.", "backend_error")
-    return backend_error(status, jsonio.object_or_none(data) or {"message": data[:500].decode(errors="replace")})
+    body = jsonio.object_or_none(data.strip(b"[] \r\n"))  # Gemini's is in a list
+    return backend_error(status, body or {"message": data[:500].decode(errors="replace")})

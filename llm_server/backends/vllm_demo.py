@@ -9,14 +9,14 @@ from llm_server.backends.translating import options
 from llm_server.backends.translating.native import GUESSED_CONTEXT, configured_template, cumulative_frames
 from llm_server.backends.translating.streams import ChunkWriter, GrowingText
 from llm_server.backends.transport import BackendBroke, Transport
+from llm_server.protocol import support
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
 from llm_server.settings.model import Backend
 
-ENGINE = "vLLM's demo server"
+ENGINE = "vllm-demo"
 UNNAMED_MODEL = "default"
-_SUPPORTED = ("stop_token_ids", "ignore_eos", "min_tokens")
 _LEAST_TOP_P = 1e-6  # it refuses 0
 
 
@@ -34,10 +34,10 @@ class VllmDemoAdapter(Adapter):
             if error.status not in NO_SUCH_ROUTE:  # early versions lack it
                 raise
         continues: tuple[Kind, ...] = ("chat", "completion") if self._template else ("completion",)
-        return Description("vllm-demo", {UNNAMED_MODEL: 0}, guessed_slots=32, continues=continues)
+        return Description(ENGINE, {UNNAMED_MODEL: 0}, guessed_slots=32, continues=continues)
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
-        options.refuse_lacked(ENGINE, body, _SUPPORTED)
+        support.fit(ENGINE, kind, body)
         prompt, samplers, length = self._prompt(kind, body), options.read_samplers(body), options.read_length(body)
         writer, growing = ChunkWriter(kind, body), GrowingText(samplers.get("stop", ()))
         if length == 0:
@@ -71,4 +71,4 @@ class VllmDemoAdapter(Adapter):
         return self._template.prompt(messages) + reply_so_far
 
     def reply(self, kind: Kind, body: Json) -> Json:
-        raise options.unsupported(ENGINE, "embeddings", "model")
+        raise support.unsupported(ENGINE, "embeddings", "model")

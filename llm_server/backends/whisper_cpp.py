@@ -1,23 +1,42 @@
 """whisper.cpp's server. It has one model, which it does not name, and takes one request at a time."""
 
+import re
 from collections.abc import Callable, Generator, Sequence
 
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.forms import encode_form
+from llm_server.backends.statuses import NO_SUCH_ROUTE, probe
+from llm_server.backends.transport import Transport
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, not_served
-from llm_server.protocol.errors import bad_field
+from llm_server.protocol.errors import MalformedOutput, bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Upload
+from llm_server.settings.model import Backend
 
 TITLE = b"<title>Whisper.cpp Server</title>"
 DEFAULT_MODEL = "whisper-1"  # the name that OpenAI's clients send
+_USUAL_PATHS = ("/inference", "/v1/audio/transcriptions", "/audio/transcriptions")
 # Its other fields include paths on the server, and the number of decoders to allocate.
 _FIELDS = ("language", "prompt", "response_format", "temperature")
 
 
 class WhisperCppAdapter(Adapter):
+    def __init__(self, config: Backend, transport: Transport) -> None:
+        super().__init__(config, transport)
+        self._path = ""
+
+    def _find_path(self) -> str:
+        """Its --inference-path, which its page may show. An empty request is refused there, and not found elsewhere."""
+        page = probe(self.transport, "/")
+        shown = re.findall(rb'<form action="(/[\w./-]*)"', page) if isinstance(page, bytes) else []
+        for path in (*map(bytes.decode, shown), *_USUAL_PATHS):
+            if probe(self.transport, path, "POST") not in NO_SUCH_ROUTE:
+                return path
+        raise MalformedOutput(f"it has none of {', '.join(_USUAL_PATHS)}; start it without --inference-path")
+
     def describe(self) -> Description:
         self.transport.read("/health")
+        self._path = self._path or self._find_path()
         names = list(self.config.models or [DEFAULT_MODEL])
         kinds = dict.fromkeys(names, ENDPOINTS["transcription"].model_kind)
         return Description("whisper.cpp", dict.fromkeys(names, 0), slots=1, continues=(), kinds=kinds)
@@ -35,7 +54,7 @@ class WhisperCppAdapter(Adapter):
             raise not_served(kind, body["model"])
         fields = {"language": "auto", "translate": kind == "translation"}  # it would take any speech for English
         form = encode_form(fields | {name: body[name] for name in _FIELDS if body.get(name)}, uploads)
-        reply = b"".join(self.transport.stream("/inference", form, reuse=False, on_media_type=on_media_type))
+        reply = b"".join(self.transport.stream(self._path, form, reuse=False, on_media_type=on_media_type))
         if reply.startswith(b'{"error":"failed to read audio'):  # with status 200
             raise bad_field("file", "is not audio that whisper.cpp can read. Send WAV, MP3 or FLAC")
         yield reply

@@ -10,7 +10,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import Snapshot
 from llm_server.scheduler.cluster import Cluster, Requirements, spellings
-from llm_server.settings.model import Backend, JoinToken, Settings
+from llm_server.settings.model import HIGHEST_PRIORITY, LOWEST_PRIORITY, Backend, JoinToken, Settings
 
 AWAY_SECONDS = 7 * 86400  # for which a model stays listed once its last joined worker has left
 MOST_AWAY = 64  # for each join token
@@ -103,6 +103,12 @@ class Catalog(Cluster):
         name = name or settings.default_model
         alias = self._alias_for(name, settings) if name else None
         return {} if alias is None else settings.aliases[alias].defaults
+
+    def priority_for(self, caller: Caller, name: str | None, model: str, settings: Settings) -> int:
+        """The caller's priority, with that of the alias that it named, or else of the model."""
+        names = (self._alias_for(name or settings.default_model or model, settings), *spellings(model))
+        added = next((settings.priorities[each] for each in names if each in settings.priorities), 0)
+        return max(LOWEST_PRIORITY, min(caller.priority + added, HIGHEST_PRIORITY))
 
     def allows(self, caller: Caller, name: str | None, model: str, settings: Settings) -> bool:
         """Whether the caller may use `model`, which it asked for as `name`. Its list may name the model or an alias."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS
-from llm_server.protocol.special_options import is_switched_off
+from llm_server.protocol.support import is_switched_off
 
 _WITH_ANY_VALUE = frozenset(
     {

@@ -23,10 +23,12 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.assemble import assemble
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.support import LEFT_OUT_HEADER, is_left_out
 from llm_server.protocol.usage import Usage
 from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import End, Failure, MessageKind
+from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.overlaps import Overlap
 from llm_server.telemetry.outcome import Outcome, Timeline, Traits
 
@@ -276,7 +278,8 @@ class Inference:
         seen: Literal["nothing", "events", "parts"] = "events" if has_events else "nothing"
         backend = self.attempt.backend if self.attempt else ""
         seen = "parts" if self.parts.has_begun else seen
-        return Situation(self._plan, backend, self._setbacks, self.transcript, seen, self.may_truncate)
+        age = time.monotonic() - self.timeline.arrived
+        return Situation(self._plan, backend, self._setbacks, self.transcript, seen, self.may_truncate, age)
 
     def _drop_reply(self) -> None:
         self.transcript, self._draft = Transcript(), []
@@ -288,12 +291,24 @@ class Inference:
     def _note_start(self, attempt: Attempt) -> None:
         if (backend := self._catalog.current.backends.get(attempt.backend)) and backend.hosted:
             self.headers["X-Hosted-By"] = quote(backend.name, safe=_PLAIN_IN_A_HEADER)
+        if backend and self.prepared.optional_fields:
+            self._name_left_out(backend)
         if self.timeline.first_slot_seconds is None and attempt.started_at is not None:
             seconds = self.timeline.first_slot_seconds = attempt.started_at - self.timeline.arrived
             self.headers["X-Queue-Wait-Ms"] = str(round(seconds * 1000))
             if seconds >= SECONDS_WORTH_EXPLAINING:
                 waits = Counter(self.timeline.waits) + Counter(attempt.waits(attempt.started_at))
                 self.headers["X-Queue-Waits"] = ", ".join(f"{why}={each:.3f}" for why, each in waits.most_common())
+
+    def _name_left_out(self, backend: BackendState) -> None:
+        prepared = self.prepared
+        lacks, kind = backend.lacks.get(prepared.requirements.model, ()), prepared.request.kind
+        left_out = [
+            name for name in prepared.optional_fields if name in lacks or is_left_out(backend.engine, kind, name)
+        ]
+        self.headers.pop(LEFT_OUT_HEADER, None)
+        if left_out:
+            self.headers[LEFT_OUT_HEADER] = ", ".join(left_out)
 
     def _note_ending(self, attempt: Attempt, error: ApiError | None, cause: str = "") -> None:
         if attempt.is_noted:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from llm_server.gateway import truncation
 from llm_server.gateway.continuation import MAX_PAUSES, Transcript
 from llm_server.gateway.prepare import Plan
-from llm_server.protocol.errors import ApiError, is_too_long
+from llm_server.protocol.errors import UNSUPPORTED, ApiError, is_too_long
 from llm_server.protocol.usage import Usage
 from llm_server.queue.messages import REASONING_NOT_RESUMED, Failure
 from llm_server.scheduler.cluster import Cluster
@@ -24,10 +24,11 @@ class Setbacks(NamedTuple):
     losses: int = 0
     pauses: int = 0
     cuts: int = 0  # of a prompt that was too long
+    declines: int = 0
 
     @property
     def attempts(self) -> int:
-        return 1 + self.backend_failures + self.losses + self.cuts
+        return 1 + self.backend_failures + self.losses + self.cuts + self.declines
 
 
 class Situation(NamedTuple):
@@ -37,6 +38,7 @@ class Situation(NamedTuple):
     transcript: Transcript
     seen: Literal["nothing", "events", "parts"]  # what the client has of the reply
     may_truncate: bool
+    age: float = 0  # seconds since the request arrived
 
 
 class Finish(NamedTuple):
@@ -65,16 +67,42 @@ def next_step(failure: Failure, now: Situation, cluster: Cluster) -> Finish | Tr
         if transcript.is_empty:
             return TryAgain(plan, setbacks)
         failure = failure._replace(cause="lost")
-    may_cut = now.may_truncate and now.seen == "nothing" and setbacks.cuts < truncation.MAX_CUTS
-    if may_cut and is_too_long(failure.error) and (shorter := truncation.shortened(plan.prepared)):
-        plan = plan._replace(prepared=shorter, requirements=plan.requirements._replace(least_context=0))
-        return TryAgain(plan, setbacks._replace(cuts=setbacks.cuts + 1))
+    if elsewhere := _passed_on(failure, now, cluster):
+        failure, now = failure._replace(cause="declined"), now._replace(plan=elsewhere)
+    elif shorter := _shortened(failure, now):
+        return TryAgain(shorter, setbacks._replace(cuts=setbacks.cuts + 1))
     if finish := _finish_if_whole(plan, transcript):
         return finish
     cannot_reason_on = failure.error.code == REASONING_NOT_RESUMED and transcript.has_only_reasoned
     if cannot_reason_on or failure.cause == "in_doubt":
         return _try_again(failure._replace(cause="lost"), now, cluster, "rewrite")
     return _try_again(failure, now, cluster, "keep")
+
+
+def _passed_on(failure: Failure, now: Situation, cluster: Cluster) -> Plan | None:
+    """The plan without the backend that has failed, if that one's answer says nothing about the others'.
+
+    That holds for any error of a hosted or overflow backend, and for an option that one of our own engines lacks.
+    """
+    backend, needs = cluster.backends.get(now.backend), now.plan.requirements
+    if backend is None or failure.cause not in ("final", "refused", "broken"):
+        return None
+    needs = needs._replace(declined_by=f"{needs.declined_by} {backend.id}".strip())
+    if backend.hosted or (backend.overflow is not None and failure.cause != "broken"):
+        # After a passing fault it is asked again, rather than wait for an engine that is down.
+        others = cluster.fitting(needs) if failure.cause == "final" else cluster.serving(needs)
+    elif failure.error.code == UNSUPPORTED:
+        others = [other for other in cluster.serving(needs) if other.overflow is None]
+    else:
+        return None
+    return now.plan._replace(requirements=needs) if others else None
+
+
+def _shortened(failure: Failure, now: Situation) -> Plan | None:
+    may_cut = now.may_truncate and now.seen == "nothing" and now.setbacks.cuts < truncation.MAX_CUTS
+    if may_cut and is_too_long(failure.error) and (shorter := truncation.shortened(now.plan.prepared)):
+        return now.plan._replace(prepared=shorter, requirements=now.plan.requirements._replace(least_context=0))
+    return None
 
 
 def _finish_if_whole(plan: Plan, transcript: Transcript) -> Finish | None:
@@ -109,9 +137,10 @@ def _try_again(
         prepared = prepared._replace(pausable=False)
     requirements = now.plan.requirements._replace(
         continues=prepared.request.kind if transcript.tokens and not transcript.has_only_reasoned else "",
-        failed_on="" if failure.cause in ("lost", "paused") else now.backend,
+        failed_on="" if failure.cause in ("lost", "paused", "declined") else now.backend,
     )
-    plan = Plan(prepared, requirements, paused_on=now.backend if is_pause else "")
+    keeps_place = failure.cause == "declined" and not transcript.tokens
+    plan = Plan(prepared, requirements, paused_on=now.backend if is_pause else "", age=now.age if keeps_place else 0)
     if _nobody_could_continue(failure, plan, cluster):
         return _cannot_continue(failure, "no backend of this model is known to continue replies")
     return TryAgain(plan, setbacks, fate, _back_off_seconds(failure, plan, setbacks, cluster))
@@ -132,6 +161,8 @@ def _with(setbacks: Setbacks, failure: Failure, backend: str) -> Setbacks:
         return setbacks._replace(pauses=setbacks.pauses + 1)
     if failure.cause == "lost":
         return setbacks._replace(losses=setbacks.losses + 1)
+    if failure.cause == "declined":  # at most once by each backend
+        return setbacks._replace(declines=setbacks.declines + 1)
     broken = setbacks.broken | {backend} if failure.cause == "broken" else setbacks.broken
     return setbacks._replace(backend_failures=setbacks.backend_failures + 1, broken=broken)
 
@@ -153,7 +184,7 @@ def _nobody_could_continue(failure: Failure, plan: Plan, cluster: Cluster) -> bo
 
 def _back_off_seconds(failure: Failure, plan: Plan, setbacks: Setbacks, cluster: Cluster) -> float:
     """None if another backend can take it; else longer each time."""
-    if failure.cause == "paused":
+    if failure.cause in ("paused", "declined"):
         return 0
     if failure.cause == "lost":
         return FIRST_BACK_OFF_SECONDS * (setbacks.losses - 1)

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from llm_server.accounts.caller import Caller
@@ -18,6 +19,7 @@ from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
+from llm_server.protocol.support import may_be_left_out
 from llm_server.protocol.usage import Usage, usage_for_slot_time
 from llm_server.queue.messages import Payload
 from llm_server.scheduler.backends import BackendState
@@ -73,6 +75,7 @@ class PreparedRequest(NamedTuple):
     pausable: bool
     fewest_tokens: int
     chosen: Sequence[str]  # the fields that the proxy, not the client, put into the body
+    optional_fields: Sequence[str]  # that a backend may leave out
     cache_salt: str
     largest_context: int  # of the model's backends; 0 if any is unknown
 
@@ -83,6 +86,7 @@ class Plan(NamedTuple):
     prepared: PreparedRequest
     requirements: Requirements  # the request's own, and what the last attempt has added
     paused_on: str = ""  # the backend that the last attempt gave up
+    age: float = 0  # of a request that goes back to its place in line, since a backend has declined it
 
     def job(self, job_id: str, is_first: bool, has_started_before: bool, written: int) -> Job:
         """What the scheduler needs. The limits on being admitted hold for the first attempt alone.
@@ -102,13 +106,16 @@ class Plan(NamedTuple):
             prompt_cost=0 if self.paused_on else prepared.prompt_tokens * max(1, request.work // request.prompts),
             estimates=most and estimates(most, price_of(self.requirements.model, prepared.settings)),
             has_started_before=has_started_before,
-            rank=1 + bool(self.requirements.continues) if has_started_before and not self.paused_on else 0,
+            rank=1 + bool(self.requirements.continues)
+            if has_started_before and not (self.paused_on or self.age)
+            else 0,
             paused_on=self.paused_on,
             pausable=RESTARTABLE if can_start_over else request.kind if prepared.pausable else "",
             prefixes=prepared.prefixes,
             opening_bytes=prepared.opening_bytes,
             prompt_tokens=prepared.cache_tokens and prepared.cache_tokens + written,
             most_reply_tokens=(request.max_tokens or ASSUMED_CONTEXT) * request.sequences,
+            age=self.age,
         )
 
     def payload(self, transcript: Transcript) -> Payload:
@@ -129,7 +136,7 @@ class Plan(NamedTuple):
             is_batch=self.requirements.is_batch,
             unseen=not request.stream,
             fewest_tokens=prepared.fewest_tokens,
-            chosen=prepared.chosen,
+            chosen=[*prepared.chosen, "continue_final_message"] if has_begun else prepared.chosen,
             cache_salt=prepared.cache_salt,
             resumes_reasoning=has_begun and bool(transcript.prefill(request).reasoning),
         )
@@ -149,13 +156,18 @@ def prepare(
     """Checks a request, finds its model and measures it. Raises ApiError."""
     if is_batch and settings.fallbacks:  # nobody waits for it, so it takes no other model's answer
         settings = settings.model_copy(update={"fallbacks": {}})
-    body = with_defaults(body, catalog.current.defaults_for(optional(body, "model", str), settings))
-    request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls)
+    defaults = catalog.current.defaults_for(optional(body, "model", str), settings)
+    body = with_defaults(body, defaults)
+    request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls, defaults)
+    if request.endpoint.model_kind == "image" and not body.get("response_format"):
+        chosen = [*chosen, "response_format"]
     name = request.body.get("model")
     model = request.body["model"] = choose_model(catalog, settings, caller, kind, name)
     is_substitute = catalog.current.resolve(name, caller, settings) != model and bool(
         name or request.endpoint.generates_text
     )
+    if settings.priorities:
+        caller = replace(caller, priority=catalog.current.priority_for(caller, name, model, settings))
     prompt = read_prompt(request)
     _check_prompt_logprobs(request, prompt)
     tokens_each = prompt.estimated_tokens // request.prompts
@@ -199,6 +211,7 @@ def prepare(
         pausable=settings.scheduler.pause and is_pausable(request),
         fewest_tokens=fewest_tokens,
         chosen=chosen,
+        optional_fields=may_be_left_out(request.body),
         cache_salt=salt,
         largest_context=largest_context,
     )

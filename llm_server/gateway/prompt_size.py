@@ -65,7 +65,12 @@ def read_prompt(request: Request) -> Prompt:
         given: Any = body.get("input" if request.kind == "embedding" else "prompt")
         prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         ids = sum(len(prompt) for prompt in prompts if isinstance(prompt, list))
-        return Prompt([_utf8(prompt) for prompt in prompts if isinstance(prompt, str)], ids, ids, 0)
+        blocks = [_utf8(prompt) for prompt in prompts if isinstance(prompt, str)]
+        if request.kind == "completion" and body.get("suffix"):
+            # llama.cpp cuts these to what fits, so they are no part of the fewest tokens.
+            around = [body["suffix"], *(chunk["text"] for chunk in body.get("input_extra") or ())]
+            return Prompt(blocks, ids + sum(len(_utf8(text)) for text in around) // BYTES_PER_TOKEN, ids, 0)
+        return Prompt(blocks, ids, ids, 0)
     blocks = [jsonio.dumps(body["tools"])] if body.get("tools") else []
     extra, first_own = 0, None
     for message in body["messages"]:

@@ -25,6 +25,7 @@ MAX_STOPS = 1000
 MAX_BANS = 50_000  # and biases, in the dialects whose entries are read one by one
 MAX_SEQUENCES = 16
 MAX_INPUTS = 2048  # texts to embed, or documents to rank
+MAX_RANK_FIELDS = 64
 MAX_QUERY_CHARACTERS = 32_000_000  # an engine reads the query once for each document
 MAX_PROMPT_LOGPROBS = 1_000_000  # tokens, times the alternatives for each
 MAX_COUNTED_BYTES = 4 * 2**20  # of text whose token ids are asked for

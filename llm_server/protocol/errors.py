@@ -6,6 +6,8 @@ from typing import Any
 from llm_server.protocol import jsonio
 from llm_server.protocol.jsonio import Json
 
+UNSUPPORTED = "unsupported_parameter"  # the code of a refusal that another kind of engine might not give
+
 
 class ApiError(Exception):
     def __init__(

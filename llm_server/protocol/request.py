@@ -8,7 +8,7 @@ from llm_server.protocol.endpoints import ENDPOINTS, Endpoint
 from llm_server.protocol.endpoints import Kind as Kind
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
-from llm_server.protocol.harmful_fields import made_safe
+from llm_server.protocol.harmful_fields import admins_only, made_safe
 from llm_server.protocol.history import with_whole_arguments
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request_fields import check_fields
@@ -68,8 +68,11 @@ def encode_body(body: Json | bytes) -> bytes:
         raise ApiError(400, "The request holds NaN or Infinity, which JSON lacks.", "invalid_json") from None
 
 
-def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool) -> Request:
-    body = made_safe(given)
+def check_request(
+    kind: Kind, given: Json, max_output_tokens: int | None, allow_media_urls: bool, defaults: Json | None = None
+) -> Request:
+    """`defaults` are those of its alias, which `given` holds already."""
+    body = made_safe(given, defaults or {})
     for field, expected in _FIELD_TYPES:
         if field in body and (expected is str or not ENDPOINTS[kind].is_multipart):  # a form holds only text
             optional(body, field, expected)
@@ -83,6 +86,8 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
     if kind == "completion" or (kind == "embedding" and body.get("input") is not None):
         body.pop("messages", None)  # the engine would ignore it, and it must not be measured in the prompt's place
     if template_arguments := optional(body, "chat_template_kwargs", dict):
+        if template_arguments.get("chat_template"):
+            raise admins_only("chat_template_kwargs.chat_template")
         body["chat_template_kwargs"] = {k: v for k, v in template_arguments.items() if k != "chat_template"}
     if kind == "chat" or body.get("messages") is not None:
         _check_messages(required(body, "messages", list), allow_media_urls)
@@ -94,12 +99,41 @@ def check_request(kind: Kind, given: Json, max_output_tokens: int | None, allow_
         check_count("stop", stop, bounds.MAX_STOPS)
     if stop is not None and not all(isinstance(text, str) for text in (stop if isinstance(stop, list) else [stop])):
         raise bad_field("stop", "must be a string or a list of strings")
+    if kind == "completion":
+        _check_infill(body)
+    elif isinstance(choice := body.get("tool_choice"), dict) and choice.get("type") == "allowed_tools":
+        _keep_allowed_tools(body, required(choice, "allowed_tools", dict, "tool_choice."))
     prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
     choices = max(_count_choices(body, "n", prompts), _count_choices(body, "n_cmpl", prompts))
     work = max(choices, _count_choices(body, "best_of", prompts))
     length, stream = _settle_length(body, max_output_tokens), body.get("stream") is True
     wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
     return Request(kind, body, prompts, prompts * choices, prompts * work, length, stream, wants_usage)
+
+
+def _check_infill(body: Json) -> None:
+    optional(body, "suffix", str)
+    if not all(
+        isinstance(each, dict) and type(each.get("text")) is str for each in optional(body, "input_extra", list) or ()
+    ):
+        raise bad_field("input_extra", "must hold objects with a 'text'")
+
+
+def _keep_allowed_tools(body: Json, choice: Json) -> None:
+    """Says it in the way that all engines obey. llama.cpp would offer the model every tool."""
+
+    def name_of(tool: Any) -> str:
+        inner = (tool.get("function") or tool.get("custom")) if isinstance(tool, dict) else None
+        return str(inner.get("name")) if isinstance(inner, dict) else ""
+
+    where = "tool_choice.allowed_tools."
+    allowed, mode = set(map(name_of, required(choice, "tools", list, where))), optional(choice, "mode", str, where)
+    tools = [tool for tool in body.pop("tools", None) or () if name_of(tool) in allowed]
+    del body["tool_choice"]
+    if tools:
+        body |= {"tools": tools, "tool_choice": mode or "auto"}
+    elif mode == "required":
+        raise bad_field(where + "tools", "must name one of the request's tools")
 
 
 def _check_messages(messages: list[Any], allow_media_urls: bool) -> None:

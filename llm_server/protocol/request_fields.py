@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from llm_server.protocol.bounds import MAX_INPUTS, MAX_QUERY_CHARACTERS, check_count
+from llm_server.protocol import jsonio
+from llm_server.protocol.bounds import MAX_INPUTS, MAX_QUERY_CHARACTERS, MAX_RANK_FIELDS, check_count
 from llm_server.protocol.endpoints import ENDPOINTS, Kind
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
@@ -36,7 +37,15 @@ def check_fields(kind: Kind, body: Json, allow_media_urls: bool) -> int:
 
 
 def document_texts(body: Json) -> list[str]:
-    return [document if isinstance(document, str) else document["text"] for document in body["documents"]]
+    fields = body.get("rank_fields") or ["text"]
+    return [each if isinstance(each, str) else _text_of(each, fields) for each in body["documents"]]
+
+
+def _text_of(document: Json, fields: list[str]) -> str:
+    """The fields that count, in their order. Several are labelled, as Cohere does it."""
+    values = {field: document[field] for field in fields if document.get(field) is not None}
+    texts = {field: each if isinstance(each, str) else jsonio.dumps(each).decode() for field, each in values.items()}
+    return "\n".join(f"{field}: {text}" if len(fields) > 1 else text for field, text in texts.items())
 
 
 def _check_rerank(body: Json) -> int:
@@ -45,8 +54,18 @@ def _check_rerank(body: Json) -> int:
     if not 1 <= len(documents) <= MAX_INPUTS:
         raise bad_field("documents", f"must hold from 1 to {MAX_INPUTS} entries")
     check_count("query", len(query) * len(documents), MAX_QUERY_CHARACTERS, "characters, counted for each document")
-    if not all(isinstance(each.get("text") if isinstance(each, dict) else each, str) for each in documents):
-        raise bad_field("documents", "must hold strings, or objects with a 'text'")
+    fields = optional(body, "rank_fields", list) or ["text"]
+    check_count("rank_fields", fields, MAX_RANK_FIELDS)
+    if not all(isinstance(field, str) for field in fields):
+        raise bad_field("rank_fields", "must be a list of strings")
+    for each in documents:
+        if not (isinstance(each, str) or (isinstance(each, dict) and any(each.get(f) is not None for f in fields))):
+            raise bad_field("documents", "must hold strings, or objects with a 'text' or one of the 'rank_fields'")
+    most = optional(body, "max_tokens_per_doc", int)
+    if most and all(len(text.encode(errors="replace")) <= most for text in document_texts(body)):
+        del body["max_tokens_per_doc"]  # it would cut nothing, and some clients always send it
+    if "top_k" in body:  # Voyage's name
+        body.setdefault("top_n", body.pop("top_k"))
     if (optional(body, "top_n", int) or 0) < 0:
         raise bad_field("top_n", "cannot be negative")
     optional(body, "return_documents", bool)

@@ -72,7 +72,8 @@ Piece = tuple[MessageKind, bytes]
 #   paused: it gave up its slot, which is no failure
 #   moved: it never began, since its backend was removed or a fallback takes its model's place
 #   in_doubt: it is unclear whether its first tokens repeat what the client has
-Cause = Literal["refused", "broken", "lost", "paused", "moved", "in_doubt", "final"]
+#   declined: a front's word for a failure that says nothing about the other backends
+Cause = Literal["refused", "broken", "lost", "paused", "moved", "in_doubt", "declined", "final"]
 
 REASONING_NOT_RESUMED = "reasoning_not_resumed"  # the code of a Failure: this backend knows no way to do that
 
@@ -190,7 +191,7 @@ class Failure(NamedTuple):
 
     def encode(self) -> bytes:
         error = self.error
-        fields = {"status": error.status, "message": error.message, "code": error.code, "original": error.original}
+        fields = {name: getattr(error, name) for name in ("status", "message", "code", "param", "original")}
         return jsonio.dumps({"cause": self.cause, "error": fields})
 
     @classmethod

@@ -22,6 +22,7 @@ class Requirements(NamedTuple):
     is_batch: bool = False
     is_embedding: bool = False
     may_use_joined: bool = True
+    declined_by: str = ""  # backends that will not answer it, with spaces between them
 
     def moved_to(self, fallback: str) -> "Requirements":
         return self._replace(model=fallback, asked_model=self.asked_model or self.model)
@@ -55,7 +56,7 @@ class Placement(NamedTuple):
     """Which of a model's backends may take a job, as the cluster now stands."""
 
     context: int = 0  # the least that a backend must have; 0 for any
-    avoid: str = ""  # a backend
+    avoid: tuple[str, ...] = ()  # backends
     overflow: float | None = None  # backends with an overflow_after of up to this may take it
     hosted: bool = False  # whether a hosted backend may
     joined: bool = True  # and a joined one
@@ -95,8 +96,9 @@ class Cluster:
         return [backend for backend in self.fitting(requirements) if backend.serves(requirements.model)]
 
     def _meeting(self, requirements: Requirements) -> list[BackendState]:
-        offers = self._offers.get(requirements.model, {})
-        return [self.backends[backend] for backend, offer in offers.items() if offer.meets(requirements)]
+        offers, declined = self._offers.get(requirements.model, {}), requirements.declined_by.split()
+        meeting = (backend for backend, offer in offers.items() if offer.meets(requirements))
+        return [self.backends[backend] for backend in meeting if backend not in declined]
 
     def narrowed(self, requirements: Requirements) -> Requirements:
         """The requirements, less the hosted and overflow backends that the state of the cluster rules out."""
@@ -136,7 +138,8 @@ class Cluster:
         enough = next((each for each in contexts if each >= requirements.wanted_context), max(contexts, default=0))
         # Jobs that any backend can take share one lane.
         takes_any = all(not 0 < backend.contexts[model] < enough for backend in self.listing(model))
-        avoid = requirements.failed_on if 0 < len(others) < len(available) else ""
+        failed_on = [requirements.failed_on] if 0 < len(others) < len(available) else []
+        avoid = (*failed_on, *requirements.declined_by.split())
         overflow = min((b.overflow for b in others or available if b.overflow is not None), default=None)
         hosted = any(b.hosted and (b.overflow is None or overflow is not None) for b in available)
         if due := [seconds for seconds in self.overflow_thresholds(requirements) if seconds <= waited]:

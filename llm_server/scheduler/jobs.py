@@ -43,6 +43,7 @@ class Job(NamedTuple):
     opening_bytes: int = 0  # of the prompt's tools and system messages
     prompt_tokens: int = 0  # an estimate; 0 if it takes no room in a KV cache
     most_reply_tokens: int = 0
+    age: float = 0  # seconds since its request arrived, if it takes that request's place in line
 
     @property
     def request(self) -> str:
@@ -149,9 +150,9 @@ class JobState:
         self.yields_to: str | None = None  # it has been asked to pause for that job
 
     @property
-    def order(self) -> tuple[bool, int]:
-        """A paused job goes back ahead of the others in its line."""
-        return not self.job.paused_on, self.seq
+    def order(self) -> tuple[bool, float, int]:
+        """A paused job goes back ahead of the others in its line, and a declined one to where it was."""
+        return not self.job.paused_on, self.submitted - self.job.age, self.seq
 
     @property
     def is_idle(self) -> bool:

@@ -97,7 +97,7 @@ class Slots:
         return (
             context is not None
             and not 0 < context < placement.context
-            and self.id != placement.avoid
+            and self.id not in placement.avoid
             and lane.held_for in ("", self.id)
             and (not lane.continues or lane.continues in state.continues)
             and (state.overflow is None or (placement.overflow is not None and placement.overflow >= state.overflow))

@@ -10,7 +10,7 @@ from llm_server.settings.model import Settings
 LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.internal"})
 PREFLIGHT_SECONDS = 600
 EXPOSED_HEADERS = (
-    "X-Request-Id, X-Queue-Wait-Ms, X-Queue-Waits, X-Hosted-By, Retry-After, x-should-retry, "
+    "X-Request-Id, X-Queue-Wait-Ms, X-Queue-Waits, X-Hosted-By, X-Left-Out, Retry-After, x-should-retry, "
     "x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
     "x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )

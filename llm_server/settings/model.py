@@ -82,6 +82,10 @@ class Backend(Section):
     """Its protocol. Default: recognised by asking it."""
     api_key: Secret | None = Field(default=None, repr=False)
     """Sent to it as a Bearer token."""
+    headers: Annotated[dict[str, str], Field(max_length=32), AfterValidator(values.headers)] = Field(
+        default={}, repr=False
+    )
+    """Sent to it with every request, such as Azure's api-key."""
     models: ModelNames | None = None
     """The models to serve from it: a list, or a mapping from our name to the engine's. Default: all that it lists."""
     kind: ModelKind | dict[Name, ModelKind] | None = None
@@ -494,6 +498,8 @@ class Settings(Section):
     """Other names for models, each with a model's name or with {model, defaults}. A name may be a glob."""
     fallbacks: dict[Name, Names] = {}
     """Model -> the models to try, in order, while none of its backends is up."""
+    priorities: dict[Name, Annotated[int, Field(ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)]] = {}
+    """Model or alias -> what is added to the caller's priority. An alias without an entry has its model's."""
     default_model: Name | None = None
     """For a request that names none. Default: the first model that the caller may use."""
     prices: dict[Name, Price] = {}
@@ -542,7 +548,7 @@ class Settings(Section):
         for backend in cluster:
             same_url = (other for other in cluster if other.public_url == backend.public_url)
             backend._shares_a_url = bool(backend.runs_on) and len({other.location for other in same_url}) > 1
-        engines = [f"{each.backend_url} {each.location} {each.api_key} {each.start}" for each in cluster]
+        engines = [f"{each.backend_url} {each.location} {each.api_key} {each.headers} {each.start}" for each in cluster]
         if (repeat := _first_repeat(engines)) is not None:
             raise ValueError(f"{cluster[repeat].public_url} is listed twice with the same key; keep one entry")
         if (repeat := _first_repeat([backend.label for backend in cluster])) is not None:

@@ -38,6 +38,9 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _HOME = re.compile(rf"^({_ASSIGNMENT.pattern}|)~(?=/)")
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)")
 _NAMED_SECRET = re.compile(r"(?<!\S)([\w-]*(?:key|secret|password))[ =](\S+)", re.IGNORECASE)
+_OWN_HEADERS = ("content-length", "content-type", "transfer-encoding", "connection", "accept-encoding")
+# What is quoted or escaped is matched only to be stepped over.
+_COMMENT = re.compile(r"""('[^']*'|"(?:\\.|[^"\\])*"|\\\S)|(?<!\S)#.*""")
 _SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh", "fish", "ssh", "su")
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -100,7 +103,7 @@ def command(given: Any) -> Any:
 
 
 def _split(text: str) -> list[str]:
-    lines = (line.removesuffix("\\") for line in map(str.rstrip, text.splitlines()) if line.lstrip()[:1] != "#")
+    lines = (line.rstrip().removesuffix("\\") for line in _COMMENT.sub(r"\1", text).splitlines())
     try:
         words = shlex.split(" ".join(lines))
     except ValueError:
@@ -194,6 +197,18 @@ def secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("use ASCII letters, digits and punctuation with no spaces, since it travels in a header")
     return text
+
+
+def headers(given: dict[str, str]) -> dict[str, str]:
+    for header, value in given.items():
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,100}", header):
+            raise ValueError("a header's name may have 1 to 100 letters, digits, dashes and underscores")
+        if header.lower() in _OWN_HEADERS:
+            raise ValueError(f"the proxy writes {header} itself; remove it")
+        if not re.fullmatch(r"[ -~]{1,8192}", value) or value != value.strip():
+            raise ValueError(f"{header} may have 1 to 8192 ASCII characters on one line, with no space at either end")
+        refuse_placeholder(value.split()[-1], header)
+    return given
 
 
 def name(text: str) -> str:

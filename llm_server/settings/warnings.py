@@ -93,6 +93,7 @@ def _unknown_names(settings: Settings, models: list[str]) -> Iterator[ConfigWarn
     real_names: list[tuple[Place, str]] = [
         *((("aliases", name), alias.model) for name, alias in settings.aliases.items()),
         *((("fallbacks", name), name) for name in settings.fallbacks),
+        *((("priorities", name), name) for name in settings.priorities if name not in settings.aliases),
         *((("prices", name), name) for name in settings.prices),
         *(((*place, "per_model", name), name) for place, terms in _allowances(settings) for name in terms.per_model),
     ]

@@ -20,7 +20,7 @@ from llm_server.queue.messages import REASONING_NOT_RESUMED, End, MessageKind, P
 from llm_server.queue.replies import ReplyChannel
 from llm_server.scheduler.events import Ended
 from llm_server.settings.model import Timeouts
-from llm_server.workers.fitting import MOST_AMENDMENTS, amended, fitted, without_cache_counts
+from llm_server.workers.fitting import MOST_AMENDMENTS, REFUSES_A_STREAM, amended, fitted, without_cache_counts
 from llm_server.workers.pausing import SHORT_REPLY_TOKENS, is_worth_keeping
 from llm_server.workers.relay import Relay, read_choices
 from llm_server.workers.served_backend import ServedBackend
@@ -48,6 +48,7 @@ class BackendCall:
         self._held: list[bytes] = []  # a plain reply's events, for the front in case it is interrupted
         self._first_token_seconds: float | None = None
         self._calls_tool = False
+        self._may_stream = True  # a plain request
         self._true_usage: Usage | None = None  # as the engine gave it
         self._uncounted = 0  # by how much the engine's count was last above one token an event
 
@@ -69,6 +70,10 @@ class BackendCall:
                 break
             except ApiError as refusal:
                 error, may_amend = adapter.explain(refusal), amendments < MOST_AMENDMENTS and not self.has_output
+                is_our_stream = self.relay and not payload.stream and error.status in (400, 422)
+                if may_amend and is_our_stream and REFUSES_A_STREAM.search(error.message):
+                    self.relay, self._may_stream = None, False
+                    continue
                 if not may_amend or (body := amended(error, payload, self.body, adapter, context)) is None:
                     raise error from None
                 self.body, amendments = body, amendments + 1
@@ -105,8 +110,10 @@ class BackendCall:
             return self._relay_parts(adapter)
         if self.payload.stream:
             reply = self._stream(adapter, body, None).usage_chunk
-        elif adapter.can_stream(body) and (
-            adapter.always_streams or is_worth_keeping(self.payload, is_alone=self._backend.open_calls == 1)
+        elif (
+            self._may_stream
+            and adapter.can_stream(body)
+            and (adapter.always_streams or is_worth_keeping(self.payload, is_alone=self._backend.open_calls == 1))
         ):
             assembler = Assembler(kind)
             assembler.add(self._stream(adapter, body, assembler).usage_chunk or {})

@@ -5,6 +5,8 @@ import re
 import secrets
 
 from llm_server.backends.base import Adapter
+from llm_server.backends.openai import providers
+from llm_server.backends.openai.fields import without_empty_content
 from llm_server.backends.reading import without
 from llm_server.backends.too_long import CODE, sizes_in, too_long
 from llm_server.protocol.bounds import MAX_COUNTED_BYTES
@@ -19,20 +21,35 @@ _SECRET = secrets.token_bytes(32)
 _SHOW_THE_CACHE = ("timings_per_token", "return_progress", "verbose")  # llama.cpp's
 _TELL_NOTHING = ("prompt_tokens", "completion_tokens", "total_tokens", "completion_tokens_details", "reasoning_tokens")
 
-MOST_AMENDMENTS = 4
+MOST_AMENDMENTS = 8
 # What the proxy adds and a reply can do without, with the words by which engines refuse each.
 _DISPENSABLE = (
-    ("chat_template_kwargs", re.compile("chat_template_kwargs")),
-    ("reasoning_effort", re.compile("reasoning.effort", re.IGNORECASE)),
-    ("top_logprobs", re.compile("logprobs")),
-    ("logprobs", re.compile("logprobs")),
+    ("chat_template_kwargs", re.compile("chat_template_kwargs|enable_thinking")),
+    ("reasoning_effort", re.compile("reasoning.effort|thinking.(level|budget)", re.IGNORECASE)),
+    ("top_logprobs", re.compile("logprobs", re.IGNORECASE)),
+    ("logprobs", re.compile("logprobs", re.IGNORECASE)),
     ("thinking_budget_tokens", re.compile("thinking_(budget_tokens|token_budget)")),
+    ("verbosity", re.compile("verbosity")),
+    ("response_format", re.compile("response_format")),  # of an image
 )
+_PREFILL = ("continue_final_message", "add_generation_prompt")
+_OUR_REASONING = ("reasoning_content", "reasoning")  # in a history that the proxy has translated
+# What a history needs once another model has written it, with the words by which APIs ask for each.
+_REPAIRS = (
+    (re.compile("thought.signature", re.IGNORECASE), providers.with_signatures_waived),
+    (re.compile(r"with a length of 9|tool_call(_id|s\[\d+\]\.id)': string too long"), providers.with_mistrals_ids),
+    (re.compile("role 'user' after role 'tool'"), providers.with_answered_results),
+    (re.compile("Assistant with prefix True"), providers.with_prefix_mark),
+    (re.compile("content blocks must be non-empty"), without_empty_content),
+)
+REFUSES_A_STREAM = re.compile(r"to stream|support(s|ed with)? streaming|streaming is not|'stream'", re.IGNORECASE)
 _TOO_MUCH_MEDIA = re.compile(
     "(image|audio) input is not supported|not a multimodal model|may be provided in one prompt|required for image input"
     "|Failed to load image|reads only text|content of type '(image_url|input_audio)'"
 )
-_LONGEST_REPLY = re.compile(r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most|or equal to|<=) `?(\d+)")
+_LONGEST_REPLY = re.compile(
+    r"max_(?:completion_|new_)?tokens.{0,80}?(?:at most |or equal to |<= |\d > |is \[1, )`?(\d+)"
+)
 
 
 def kept_apart(body: Json, salt: str, can_salt: bool) -> Json:
@@ -66,8 +83,8 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
     if payload.kind == "chat" and _TOO_MUCH_MEDIA.search(error.message):  # llama.cpp says so with a 500
         messages = with_less_media(body["messages"])
         return {**body, "messages": messages} if messages != body["messages"] else None
-    if error.status not in (400, 422):
-        return None
+    if error.status not in (400, 422):  # and so it passes on what a template has raised
+        return _without_ours(error.message, payload, body) if error.status == 500 else None
     if error.code == CODE:
         return _within_context(error, payload, body, adapter, context) if "max_tokens" in payload.chosen else None
     if "max_tokens" in payload.chosen and (longest := _LONGEST_REPLY.search(error.message)):
@@ -75,13 +92,25 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
     may_rename = "max_tokens" in body and ("max_tokens" in payload.chosen or LIMIT_NAME in payload.chosen)
     if may_rename and "max_completion_tokens" in error.message:  # OpenAI's reasoning models know no other name
         return without(body, "max_tokens") | {"max_completion_tokens": body["max_tokens"]}
-    for field, words in _DISPENSABLE:
-        if field in payload.chosen and field in body and words.search(error.message):
-            return without(body, field)
-    if "reasoning_content" in payload.chosen and "reasoning_content" in error.message:
-        messages = [without(message, "reasoning_content") for message in body["messages"]]
-        return {**body, "messages": messages} if messages != body["messages"] else None
-    return None
+    if shorter := _without_ours(error.message, payload, body):
+        return shorter
+    for words, repair in _REPAIRS if payload.kind == "chat" else ():
+        if words.search(error.message) and (messages := repair(body["messages"])) != body["messages"]:
+            return body | {"messages": messages}
+    # Some hosted APIs do not say which field they mind.
+    return _without_ours(None, payload, body) if adapter.config.is_hosted else None
+
+
+def _without_ours(complaint: str | None, payload: Payload, body: Json) -> Json | None:
+    """The request less the fields of the proxy's own that the complaint names, or less all of them."""
+    ours = [field for field, words in _DISPENSABLE if field in payload.chosen and words.search(complaint or field)]
+    if complaint and "continue_final_message" in payload.chosen and any(flag in complaint for flag in _PREFILL):
+        ours += _PREFILL  # such APIs go on with a final message of the assistant's unasked, if they do so at all
+    shorter = without(body, *ours)
+    if "reasoning_content" in payload.chosen:
+        named = [field for field in _OUR_REASONING if re.search(rf"\b{field}\b(?!.effort)", complaint or field)]
+        shorter["messages"] = providers.without_in_messages(body["messages"], *named)
+    return shorter if shorter != body else None
 
 
 def _within_context(error: ApiError, payload: Payload, body: Json, adapter: Adapter, context: int) -> Json | None:

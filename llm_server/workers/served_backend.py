@@ -173,11 +173,12 @@ class ServedBackend:
             self._next_check = time.monotonic() + HOSTED_CHECK_SECONDS * (1 if self.health.is_up else 0.1)
         self.report()
 
-    def _rest(self, seconds: float) -> None:
-        """Gives it no jobs for as long as its Retry-After has asked."""
-        self._resting_until = self._next_check = time.monotonic() + seconds
-        self.health.note_error(f"it asked for no requests for {seconds:g} s (Retry-After)")
-        self.report()
+    def _rest(self, seconds: float, why: str) -> None:
+        """Gives it no jobs for a time."""
+        if (until := time.monotonic() + seconds) > self._resting_until:
+            self._resting_until, self._next_check = until, max(until, self._next_check)
+            self.health.note_error(f"it gets no requests for {seconds:g} s, since {why}")
+            self.report()
 
     def has_died(self) -> bool:
         """Checks it now, after an error that may be the engine's death or just one request's fault."""

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import re
 import struct
 import time
@@ -13,7 +14,7 @@ from llm_server.backends.reading import dig, positive
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, not_served
 from llm_server.protocol.entries import PART_BYTES, EntryReader
-from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
+from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error, bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request_fields import document_texts
 from llm_server.protocol.usage import Usage, usage_for_slot_time
@@ -35,10 +36,11 @@ def relay_embeddings(
 ) -> tuple[bytes, Json]:
     """Returns the bytes that have not been sent, and the reply's fields, of which `usage` is one."""
     wants_base64, reader = body.get("encoding_format") == "base64", EntryReader(pieces)
+    size = positive(body.get("dimensions"))
     if not reader.read_beyond(PART_BYTES):
         reply: Json = _checked(reader.buffer) | {"model": model}
-        if wants_base64:
-            reply["data"] = list(map(_in_base64, reply["data"]))
+        if wants_base64 or size:
+            reply["data"] = [_as_asked(entry, size, wants_base64) for entry in reply["data"]]
         return jsonio.dumps(reply), reply
     before, part, separator = reader.skip_to_list(), bytearray(b'{"data":['), b""
     for entry in reader.entries():
@@ -46,7 +48,8 @@ def relay_embeddings(
             send(bytes(part))
             part.clear()
         part += separator
-        part += jsonio.dumps(_in_base64(jsonio.object_or_none(entry))) if wants_base64 and b"[" in entry else entry
+        must_read = size or (wants_base64 and b"[" in entry)
+        part += jsonio.dumps(_as_asked(jsonio.object_or_none(entry), size, wants_base64)) if must_read else entry
         separator = b","
     reader.read_beyond(PART_BYTES)
     fields = _checked(before + b"]" + reader.buffer) | {"model": model}
@@ -64,16 +67,24 @@ def _checked(data: bytes | bytearray) -> Json:
     return reply
 
 
-def _in_base64(entry: Json | None) -> Json:
-    """Encodes the floats of an engine that ignores `encoding_format`, which the Node SDK would misread."""
+def _as_asked(entry: Json | None, size: int | None, wants_base64: bool) -> Json:
+    """Does what an engine has left undone that ignores `dimensions` or `encoding_format`."""
     if not isinstance(entry, dict) or "embedding" not in entry:
         raise MalformedOutput("the reply holds no list of embeddings")
-    if not isinstance(vector := entry["embedding"], list):
+    if isinstance(vector := entry["embedding"], str) and not size:
         return entry
     try:
-        return entry | {"embedding": base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()}
-    except (OverflowError, struct.error) as error:
+        if isinstance(vector, str):
+            vector = [number for (number,) in struct.iter_unpack("<f", base64.b64decode(vector))]
+        if size and len(vector) < size:
+            raise bad_field("dimensions", f"may be at most {len(vector)} for this model")
+        if size and len(vector) > size:
+            length = math.hypot(*vector[:size]) or 1
+            vector = [number / length for number in vector[:size]]
+        packed = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if wants_base64 else None
+    except (OverflowError, TypeError, ValueError, struct.error) as error:
         raise MalformedOutput("an embedding is not a list of numbers") from error
+    return entry | {"embedding": packed or vector}
 
 
 def ranking(data: bytes, body: Json, model: str, estimated_tokens: int) -> tuple[Json, bool]:
@@ -94,7 +105,8 @@ def ranking(data: bytes, body: Json, model: str, estimated_tokens: int) -> tuple
         for index in best_first[: int(body.get("top_n") or 0) or None]
     ]
     for result in results if body.get("return_documents") else ():
-        result["document"] = {"text": texts[result["index"]]}
+        given = body["documents"][result["index"]]
+        result["document"] = given if isinstance(given, dict) else {"text": given}
     counted = positive(dig(answer, "usage", "prompt_tokens") or dig(answer, "usage", "total_tokens")) or sum(
         positive(dig(entry, "meta_info", "prompt_tokens")) or 0 for entry in scored
     )

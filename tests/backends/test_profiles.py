@@ -61,14 +61,14 @@ def dropped(*names):
 @pytest.mark.parametrize(
     ("model", "given", "sent"),
     [
-        ("unknown", *dropped("input_ids", "prompt_embeds", "stream_interval")),
-        ("unknown", *dropped("adapters", "draft_model", "models", "plugins", "service_tier")),
-        ("vllm", *dropped("vllm_xargs", "ec_transfer_params", "session_id", "mm_processor_kwargs", "media_io_kwargs")),
-        ("sglang", *dropped("routed_dp_rank", "disagg_prefill_dp_rank", "custom_params", "extra_key")),
-        ("llama-swap", *dropped("vllm_xargs", "routed_dp_rank", "adapters")),
+        ("unknown", *dropped("stream_interval", "draft_model", "models", "plugins", "service_tier")),
+        ("vllm", *dropped("ec_transfer_params", "session_id")),
+        ("sglang", *dropped("routed_dp_rank", "disagg_prefill_dp_rank", "extra_key")),
+        ("llama-swap", *dropped("ec_transfer_params", "routed_dp_rank", "draft_model")),
         ("unknown", {"session_id": "s", "brand_new": 1}, {"session_id": "s", "brand_new": 1}),
         ("sglang", {"top_logprobs": 49000, "logprobs": True}, {"top_logprobs": 20, "logprobs": True}),
-        ("llama.cpp", {"n_probs": 49000.0, "prompt_logprobs": -1}, {"n_probs": 20, "prompt_logprobs": 20}),
+        ("llama.cpp", {"n_probs": 49000.0}, {"n_probs": 20}),
+        ("vllm", {"prompt_logprobs": -1}, {"prompt_logprobs": 20}),
         ("llama.cpp", {"repeat_last_n": 250_000_000}, {"repeat_last_n": CONTEXT}),
         (
             "llama.cpp",

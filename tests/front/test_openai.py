@@ -64,7 +64,7 @@ def test_unknown_fields_pass_and_engine_controls_do_not(stack, backend):
         "tools": [{"type": "function", "function": {"name": "f", "parameters": {"z": [], "a": {}}}}],
         "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": {"type": "object"}}},
     }
-    dropped = {"priority": -5, "id_slot": 0, "keep_alive": 0, "chat_template": "{{ x }}"}
+    dropped = {"priority": -5, "id_slot": 0, "keep_alive": 0, "chat_template": ""}
     image = [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]
     assert stack.chat(image, key="client-secret", **kept, **dropped).ok
     call = backend.calls[0]

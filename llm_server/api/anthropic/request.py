@@ -13,6 +13,7 @@ from llm_server.api.content_blocks.reading import (
     without_nulls,
 )
 from llm_server.api.content_blocks.sealed import ASK_FOR_SUMMARY
+from llm_server.api.support import ANTHROPIC
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
@@ -46,16 +47,6 @@ _CLIENT_TOOLS: dict[str, tuple[str, Json]] = {
         },
     ),
 }
-
-_TRANSLATED_OR_DROPPED = frozenset(
-    {
-        *("messages", "system", "max_tokens", "stop_sequences", "tools", "tool_choice", "thinking", "metadata"),
-        *("output_config", "output_format", "context_management", "cache_control", "container", "mcp_servers"),
-        *("service_tier", "inference_geo", "speed", "betas", "anthropic_version", "anthropic_beta"),
-        *("diagnostics", "user_profile_id", "workspace_id", "billing_policy", "compaction", "fallbacks"),
-        *("fallback_credit_token", "resumption", "server_timeout_minutes", "thread"),
-    }
-)
 
 
 def read_tools(body: Json, changes: Iterable[tuple[Json, str]]) -> Json:
@@ -94,12 +85,19 @@ def _function(tool: Json, where: str) -> Json | None:
     return function_tool(required(tool, "name", str, where), description, schema, optional(tool, "strict", bool, where))
 
 
+def left_out(body: Json) -> list[str]:
+    """Of a request that `to_chat` has accepted."""
+    kinds = (str(tool.get("type") or "custom") for tool, _ in objects(body, "tools"))
+    hosted = [kind for kind in kinds if kind != "custom" and kind.rpartition("_")[0] not in _CLIENT_TOOLS]
+    return [*hosted, *ANTHROPIC.left_out_of(body)]
+
+
 def to_chat(body: Json, allow_media_urls: bool, *, only_counts: bool = False) -> Json:
     if (optional(body, "thread", dict) or {}).get("type") == "continue":
         raise bad_field("thread", "cannot be continued, since this server keeps none. Send the whole conversation")
     history = History(allow_media_urls)
     ask = "" if only_counts else _ask_for_summary(body)
-    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | history.read(body, ask) | _thinking(body, history.effort)
+    chat = other_fields(body, ANTHROPIC.own_fields) | history.read(body, ask) | _thinking(body, history.effort)
     if not ask:
         chat |= read_tools(body, history.tool_changes) | without_nulls(response_format=_response_format(body))
     if not only_counts:

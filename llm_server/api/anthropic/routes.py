@@ -3,9 +3,9 @@
 from flask import Blueprint, Response
 
 from llm_server.api.anthropic.reply import CompactionWriter, MessageWriter, Prompt, error_body
-from llm_server.api.anthropic.request import to_chat
+from llm_server.api.anthropic.request import left_out, to_chat
 from llm_server.api.content_blocks.call_ids import ids_in
-from llm_server.api.content_blocks.serve import open_chat, respond
+from llm_server.api.content_blocks.serve import name_left_out, open_chat, respond
 from llm_server.server.context import current_context
 from llm_server.server.errors import answer_errors_with
 from llm_server.server.responses import json_response
@@ -19,6 +19,7 @@ def create_message() -> Response:
     context = current_context()
     body = context.json()
     chat = to_chat(body, context.settings.allow_media_urls)
+    name_left_out(left_out(body))
     inference = open_chat(context, chat)
     prepared = inference.prepared
     length = context.gateway.catalog.context_length(prepared.requirements.model)

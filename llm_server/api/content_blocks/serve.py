@@ -1,8 +1,10 @@
 """The request path that Anthropic Messages and OpenAI Responses share."""
 
+import re
+from collections.abc import Iterable
 from typing import Protocol
 
-from flask import Response
+from flask import Response, after_this_request
 
 from llm_server.accounts.caller import Caller
 from llm_server.gateway.attempt import KeepAlive
@@ -12,6 +14,7 @@ from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.support import LEFT_OUT_HEADER
 from llm_server.protocol.usage import Usage
 from llm_server.server.context import RequestContext
 from llm_server.server.responses import json_response, place_comment, stream_response
@@ -19,7 +22,7 @@ from llm_server.server.responses import json_response, place_comment, stream_res
 # The fields of a translated chat that the daemon may change if the engine refuses them.
 TRANSLATED = (
     *("max_tokens", "chat_template_kwargs", "reasoning_effort", "thinking_budget_tokens", "reasoning_content"),
-    *("logprobs", "top_logprobs"),
+    *("logprobs", "top_logprobs", "verbosity", "continue_final_message"),
 )
 
 
@@ -76,6 +79,18 @@ def open_chat(context: RequestContext, chat: Json, may_truncate: bool = False) -
     inference = context.open("chat", fitted(context.gateway, context.caller, chat), chosen=TRANSLATED)
     inference.may_truncate = may_truncate
     return inference
+
+
+def name_left_out(names: Iterable[str]) -> None:
+    """Has the reply say which of the request's fields and tool types no model is told of."""
+    plain = [re.sub(r"[^\w.-]", "_", name[:64], flags=re.ASCII) for name in list(dict.fromkeys(names))[:32]]
+
+    def add_header(response: Response) -> Response:
+        response.headers[LEFT_OUT_HEADER] = ", ".join(plain)
+        return response
+
+    if plain:
+        after_this_request(add_header)
 
 
 def respond(inference: Inference, writer: Writer) -> Response:

@@ -6,7 +6,8 @@ from flask import Blueprint, Response
 
 from llm_server.api.ollama.request import read_model
 from llm_server.gateway.catalog import Catalog
-from llm_server.protocol.errors import ApiError
+from llm_server.protocol import support
+from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.errors import answer_errors_with
@@ -16,7 +17,9 @@ from llm_server.server.responses import json_response
 VERSION = "0.24.0"  # of the API that is served: clients choose features by it
 _FAMILY = "unknown"
 _LONG_AGO, _NEVER = "1970-01-01T00:00:00Z", "2200-01-01T00:00:00Z"
-_CAPABILITIES = {"chat": ("completion", "tools", "vision", "thinking"), "embedding": ("embedding",)}
+_ABILITIES = ("tools", "vision", "thinking")
+_TEMPLATE_PARTS = {"tools": "{{ .Tools }}", "insert": "{{ .Suffix }}"}  # by which older clients know these
+_CAPABILITIES = {"chat": ("completion", *_ABILITIES), "embedding": ("embedding",)}
 
 
 def ollama_error(error: ApiError) -> Response:
@@ -59,19 +62,30 @@ def show() -> Response:
     facts: Json = {"general.architecture": _FAMILY, "general.basename": name or model}
     if length := catalog.context_length(model):
         facts[f"{_FAMILY}.context_length"] = length
+    capabilities = _capabilities(catalog, model)
     return json_response(
         {
-            **dict.fromkeys(("modelfile", "template", "license"), ""),
+            **dict.fromkeys(("modelfile", "license"), ""),
+            "template": "".join(["{{ .Prompt }}", *(_TEMPLATE_PARTS.get(name, "") for name in capabilities)]),
             "parameters": f"num_ctx {length}" if length else "",
             "details": _details(),
             "model_info": facts,
-            "capabilities": _capabilities(catalog, model),
+            "capabilities": capabilities,
             "modified_at": _LONG_AGO,
         }
     )
 
 
 @routes.post("/api/pull")
+def pull() -> Response:
+    """Some clients pull a model before they use it. One that the caller may use is there already."""
+    context = current_context()
+    if not (name := read_model(context.json())):
+        raise bad_field("model", "is required")
+    context.gateway.find_model(name, context.caller)
+    return json_response(b'{"status":"success"}\n')  # which is also a stream of one line
+
+
 @routes.post("/api/push")
 @routes.post("/api/create")
 @routes.post("/api/copy")
@@ -83,9 +97,17 @@ def manage(digest: str = "") -> Response:
 
 
 def _capabilities(catalog: Catalog, model: str) -> list[str]:
-    """What the model can do. Clients hide what is not claimed, so it claims all that no engine has said it lacks."""
-    lacked = {name for backend in catalog.witnesses(model) for name in backend.lacks.get(model, ())}
-    return [name for name in _CAPABILITIES.get(catalog.kind_of(model), ()) if name not in lacked]
+    """What the model can do. Clients hide what is not claimed, so it claims all that no engine is known to lack.
+
+    Only `insert` must be known, since an editor that is not promised it writes such prompts itself.
+    """
+    backends = catalog.listing(model)
+    lacked = {name for backend in backends for name in backend.lacks.get(model, ())}
+    if any(support.fate(backend.engine, "chat", "tools") == support.REFUSED for backend in backends):
+        lacked.update(_ABILITIES)  # these engines read and write nothing but text
+    can = [name for name in _CAPABILITIES.get(catalog.kind_of(model), ()) if name not in lacked]
+    can_insert = any("insert" not in backend.lacks.get(model, ["insert"]) for backend in backends)
+    return [*can, "insert"] if can_insert and "completion" in can else can
 
 
 def _names(context: RequestContext) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The fields of a Response that repeat its request. Each is whole, with the default where it was not given."""
 
 from llm_server.api.content_blocks.reading import not_one_of, objects
+from llm_server.api.responses.tools import is_hosted
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 
@@ -54,12 +55,12 @@ def _text(given: Json) -> Json:
 
 
 def _tools(parent: Json) -> list[Json]:
-    tools = [dict.fromkeys(_TOOL_FIELDS.get(tool["type"], ())) | tool for tool, _ in objects(parent, "tools")]
+    """Those that the model is told of."""
+    given = (tool for tool, _ in objects(parent, "tools") if not is_hosted(tool))
+    tools = [dict.fromkeys(_TOOL_FIELDS.get(tool["type"], ())) | tool for tool in given]
     for tool in tools:
         if tool["type"] == "namespace":
             tool |= {"description": tool.get("description") or "", "tools": _tools(tool)}
-        elif tool["type"] == "mcp":
-            tool |= {"authorization": None, "headers": None}  # secrets, and a Response may be stored
     return tools
 
 

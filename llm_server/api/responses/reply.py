@@ -43,6 +43,8 @@ class ResponseWriter:
         self.model = model
         included = asked.get("include")
         self._seals_reasoning = not head["store"] or (isinstance(included, list) and _SEALED in included)
+        wishes = head["reasoning"]  # Codex shows no reasoning but a summary, so all of it goes as one
+        self._summarises = (wishes["summary"] or wishes["generate_summary"] or "none") != "none"
         self._reader = PartReader(CallIds(stem, "call", plan.taken_ids))
         self._logprobs_sent = 0  # of the open part
         self._numbers = itertools.count()
@@ -121,7 +123,9 @@ class ResponseWriter:
     def _open(self, part: Part) -> list[bytes]:
         item, self._logprobs_sent = self._item(part, is_new=True), 0
         events = [self.event("response.output_item.added", output_index=part.index, item=item)]
-        if part.kind != "call":
+        if self._is_summary(part):
+            events.append(self._event_of(part, "reasoning_summary_part.added", part=_summary("")))
+        elif part.kind != "call":
             events.append(self._event_of(part, "content_part.added", part=_content(part, "")))
         return events
 
@@ -129,6 +133,8 @@ class ResponseWriter:
         if part.kind == "text":
             sent, self._logprobs_sent = self._logprobs_sent, len(part.logprobs)
             return self._event_of(part, "output_text.delta", delta=text, logprobs=part.logprobs[sent:])
+        if self._is_summary(part):
+            return self._event_of(part, "reasoning_summary_text.delta", delta=text)
         kind = "reasoning_text.delta" if part.kind == "reasoning" else "function_call_arguments.delta"
         return self._event_of(part, kind, delta=text)
 
@@ -143,6 +149,11 @@ class ResponseWriter:
             events = [self._event_of(part, "function_call_arguments.done", name=item["name"], arguments=part.text)]
         elif part.kind == "call":
             events = []
+        elif self._is_summary(part):
+            events = [
+                self._event_of(part, "reasoning_summary_text.done", text=part.text),
+                self._event_of(part, "reasoning_summary_part.done", part=_summary(part.text)),
+            ]
         else:
             if part.kind == "text":
                 events = [self._event_of(part, "output_text.done", text=part.text, logprobs=part.logprobs)]
@@ -160,8 +171,9 @@ class ResponseWriter:
         content = [] if is_new else [_content(part, text)]
         if part.kind == "reasoning":
             sealed = seal(text) if text and self._seals_reasoning else ""  # the published schema allows no null
-            return {"type": "reasoning", **item, "summary": [], "content": content, "encrypted_content": sealed}
-        return {"type": "message", **item, "role": "assistant", "content": content, "phase": None}
+            summary = [_summary(text)] if self._summarises and not is_new else []
+            return {"type": "reasoning", **item, "summary": summary, "content": content, "encrypted_content": sealed}
+        return {"type": "message", **item, "role": "assistant", "content": content}
 
     def _call(self, part: Part, item: Json, text: str) -> Json:
         """A call's item. A built-in tool's whose arguments do not fit is a function's, which the client refuses."""
@@ -182,9 +194,12 @@ class ResponseWriter:
     def _is_sent_whole(self, part: Part) -> bool:
         return part.kind == "call" and self._toolbox.find(part.name).kind != "function"
 
+    def _is_summary(self, part: Part) -> bool:
+        return self._summarises and part.kind == "reasoning"
+
     def _event_of(self, owner: Part, kind: str, **fields: Any) -> bytes:
         if owner.kind != "call":
-            fields["content_index"] = 0
+            fields["summary_index" if self._is_summary(owner) else "content_index"] = 0
         return self.event(f"response.{kind}", item_id=self._id(owner), output_index=owner.index, **fields)
 
     def event(self, kind: str, **fields: Any) -> bytes:
@@ -214,6 +229,10 @@ def _failure_code(error: ApiError) -> str:
     if error.code == "queue_timeout":
         return "server_is_overloaded"
     return "server_error" if error.status >= 500 else "invalid_prompt"
+
+
+def _summary(text: str) -> Json:
+    return {"type": "summary_text", "text": text}
 
 
 def _content(part: Part, text: str) -> Json:

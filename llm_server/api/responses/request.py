@@ -5,7 +5,8 @@ from llm_server.api.content_blocks.reading import not_one_of, objects, other_fie
 from llm_server.api.responses.echo import echo
 from llm_server.api.responses.items import History
 from llm_server.api.responses.reply import ReplyPlan
-from llm_server.api.responses.tools import Toolbox
+from llm_server.api.responses.tools import Toolbox, hosted_types
+from llm_server.api.support import RESPONSES
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
@@ -14,16 +15,6 @@ _NEEDS_STATE = {
     "conversation": "Send the whole conversation in 'input'",
     "prompt": "Send the prompt's text in 'instructions'",
 }
-_TRANSLATED_OR_DROPPED = frozenset(
-    {
-        *_NEEDS_STATE,
-        *("input", "instructions", "max_output_tokens", "max_tokens", "tools", "tool_choice", "parallel_tool_calls"),
-        *("text", "reasoning", "store", "include", "metadata", "client_metadata", "stream_options", "truncation"),
-        *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "max_tool_calls"),
-        *("top_logprobs", "context_management", "access_programs", "background_options", "image", "moderation"),
-        *("prompt_cache_options", "storage_routing", "previous_response_id", "background"),
-    }
-)
 
 
 def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, ReplyPlan]:
@@ -40,8 +31,9 @@ def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, ReplyPlan]:
     length = optional(body, length_field, int)
     if length is not None and length < 1:
         raise bad_field(length_field, "must be at least 1")
-    chat = other_fields(body, _TRANSLATED_OR_DROPPED) | {"messages": messages}
+    chat = other_fields(body, RESPONSES.own_fields) | {"messages": messages}
     chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body))
+    chat |= without_nulls(verbosity=optional(optional(body, "text", dict) or {}, "verbosity", str, "text."))
     shape_of_answer = toolbox.take_chat_fields(body) | without_nulls(response_format=_format(body))
     if not history.ends_in_trigger:
         chat |= shape_of_answer
@@ -49,6 +41,10 @@ def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, ReplyPlan]:
         chat |= {"logprobs": True, "top_logprobs": optional(body, "top_logprobs", int) or 0}
     echo(body)  # refuses now what could not be repeated in the reply
     return chat, ReplyPlan(toolbox, ids_in(messages), history.ends_in_trigger)
+
+
+def left_out(body: Json) -> list[str]:
+    return [*hosted_types(body), *RESPONSES.left_out_of(body)]
 
 
 def _effort(body: Json) -> str | None:

@@ -84,7 +84,7 @@ class Toolbox:
         return tool_fields(functions, choice, optional(body, "parallel_tool_calls", bool))
 
     def _read(self, parent: Json, where: str, namespace: str | None = None) -> Iterator[tuple[Tool, Json, str]]:
-        """Each tool with its function. The model is not told of those that OpenAI runs, such as `web_search`."""
+        """Each tool with its function. The model is not told of hosted ones."""
         for given, inner in objects(parent, "tools", where):
             self._count += 1
             check_count("tools", self._count, MAX_TOOLS, "tools")
@@ -92,7 +92,7 @@ class Toolbox:
             if kind == "namespace":
                 check_count(inner + "name", name := required(given, "name", str, inner), MAX_NAME, "characters")
                 yield from self._read(given, inner, name)
-            elif kind in ("function", "custom") or is_run_by_client(given):
+            elif not is_hosted(given):
                 tool = Tool(kind if kind in CLIENT_TOOLS else required(given, "name", str, inner), namespace, kind)
                 schema = (
                     _free_text_schema(given, inner) if kind == "custom" else optional(given, "parameters", dict, inner)
@@ -101,6 +101,19 @@ class Toolbox:
                 if tool.built_in:
                     description, schema = description or tool.built_in.description, schema or tool.built_in.parameters
                 yield tool, function_tool(tool.flat_name, description, schema, strict), inner
+
+
+def is_hosted(tool: Json) -> bool:
+    """Whether OpenAI itself would run it, as it does `web_search`."""
+    return tool.get("type") not in ("function", "custom", "namespace") and not is_run_by_client(tool)
+
+
+def hosted_types(parent: Json) -> Iterator[str]:
+    for tool, where in objects(parent, "tools"):
+        if required(tool, "type", str, where) == "namespace":
+            yield from hosted_types(tool)
+        elif is_hosted(tool):
+            yield tool["type"]
 
 
 def _chosen_name(choice: Json, where: str) -> str:

@@ -1,4 +1,6 @@
-"""llama.cpp's own completion route, and the properties that its clients ask for first."""
+"""llama.cpp's own routes to complete and to fill in, and the properties that its clients ask for first."""
+
+import itertools
 
 from flask import Blueprint, Response, request
 
@@ -8,6 +10,7 @@ from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.inference import Inference
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.server.context import current_context
 from llm_server.server.responses import json_response, place_comment, stream_response
@@ -45,10 +48,27 @@ class LlamaCppStream:
 
 
 @routes.post("/completion")
+@routes.post("/completions")
 def complete() -> Response:
     context = current_context()
     # With no limit it runs to the end of the context, where some engines would stop after 16 tokens.
-    inference = context.open("completion", read_completion(context.json()), chosen=["max_tokens"])
+    return _answer(context.open("completion", read_completion(context.json()), chosen=["max_tokens"]))
+
+
+@routes.post("/infill")
+def infill() -> Response:
+    context = current_context()
+    return _answer(context.open("completion", _read_infill(context.json()), chosen=["max_tokens"]))
+
+
+def _read_infill(given: Json) -> Json:
+    """Its `prompt` is the start of the middle. At the end of a file, a newline stands in for the suffix."""
+    prefix, suffix, middle = (optional(given, name, str) or "" for name in ("input_prefix", "input_suffix", "prompt"))
+    body = {name: value for name, value in read_completion(given).items() if not name.endswith(("_prefix", "_suffix"))}
+    return body | {"prompt": prefix + middle, "middle_length": len(middle), "suffix": suffix or "\n"}
+
+
+def _answer(inference: Inference) -> Response:
     if inference.prepared.request.stream:
         return stream_response(inference, LlamaCppStream(inference))
     choices = choices_in([sse.parse(inference.reply())])
@@ -69,6 +89,16 @@ def _content(choice: Json) -> Json:
     content = {"index": choice.get("index") or 0, "content": choice.get("text") or ""}
     if isinstance(logprobs := choice.get("logprobs"), dict) and logprobs.get("content"):
         content["completion_probabilities"] = logprobs["content"]
+    elif isinstance(logprobs, dict) and logprobs.get("tokens"):  # OpenAI's lists
+        lists = (logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
+        content["completion_probabilities"] = [
+            {
+                "token": token,
+                "logprob": logprob,
+                "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()],
+            }
+            for token, logprob, top in itertools.zip_longest(*lists)
+        ]
     return content
 
 

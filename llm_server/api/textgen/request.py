@@ -13,9 +13,16 @@ from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind
+from llm_server.protocol.support import is_in_use
 
 DEFAULT_LENGTH = 200  # text-generation-webui's; vLLM alone would stop a completion after 16 tokens
 MAX_GENKEY_CHARACTERS = 200
+# These go on only while they are switched on, for the few engines that have them. The others refuse them by name.
+_RARE_SAMPLERS = (
+    *("top_a", "tfs", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "no_repeat_ngram_size"),
+    *("encoder_repetition_penalty", "num_beams", "guidance_scale"),
+)
+_RARE_OPTIONS = ("json_schema", "banned_strings", "images")
 
 
 def read_generation(given: Json) -> tuple[Kind, Json]:
@@ -23,6 +30,9 @@ def read_generation(given: Json) -> tuple[Kind, Json]:
     kind, body = read_input(given)
     body |= read_samplers(given)
     body |= {name: given[name] for name in ("user", "response_format", "chat_template_kwargs") if given.get(name)}
+    rare: Json = {name: _number(given[name], name) for name in _RARE_SAMPLERS if given.get(name) not in (None, "")}
+    rare |= {name: given.get(name) for name in _RARE_OPTIONS}
+    body |= {name: value for name, value in rare.items() if is_in_use(name, value)}
     if kind == "completion":
         body["prompt"] = (optional(given, "memory", str) or "") + body["prompt"]
     return kind, body | {"stream": True}  # even for a plain reply, so that a stopped one has its text so far

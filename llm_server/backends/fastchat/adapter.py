@@ -16,6 +16,7 @@ from llm_server.backends.translating.native import (
 )
 from llm_server.backends.translating.streams import ChunkWriter, GrowingText
 from llm_server.backends.transport import Transport
+from llm_server.protocol import support
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.fastchat_errors import raise_if_failed
 from llm_server.protocol.jsonio import Json
@@ -23,7 +24,7 @@ from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage
 from llm_server.settings.model import Backend
 
-ENGINE = "a FastChat worker"
+ENGINE = "fastchat"
 # The worker's decoder takes the spaces out of these once they are complete.
 _TIDIED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
@@ -53,7 +54,7 @@ class FastChatAdapter(Adapter):
             can_chat = self._template or all(m.conversation and m.conversation.is_understood for m in models)
             continues = ("chat", "completion") if can_chat else ("completion",)
         contexts = {name: model.context for name, model in self._models.items()}
-        return Description("fastchat", contexts, positive(status.get("slots")), continues=continues)
+        return Description(ENGINE, contexts, positive(status.get("slots")), continues=continues)
 
     def _learn(self, name: str) -> _Model:
         context = positive(post_if_served(self.transport, "/model_details", {"model": name}).get("context_length"))
@@ -75,7 +76,7 @@ class FastChatAdapter(Adapter):
         return model
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
-        options.refuse_lacked(ENGINE, body, ("stop_token_ids",))
+        support.fit(ENGINE, kind, body)
         prompt, samplers = self._prompt(kind, body), options.read_samplers(body)
         if kind == "chat" and (conversation := self._model(body).conversation):
             samplers["stop"] = [*samplers.get("stop", ()), *filter(None, conversation.stop)]
@@ -112,11 +113,11 @@ class FastChatAdapter(Adapter):
         return room if wanted is None else min(wanted, room)
 
     def reply(self, kind: Kind, body: Json) -> Json:
-        options.refuse_lacked(ENGINE, body, ())
+        support.fit(ENGINE, kind, body)
         texts = options.read_texts(ENGINE, body, "input")
         reply = post_if_served(self.transport, "/worker_get_embeddings", {"model": body["model"], "input": texts})
         if not raise_if_failed(reply):
-            raise options.unsupported(ENGINE, "embeddings", "model")
+            raise support.unsupported(ENGINE, "embeddings", "model")
         return embedding_reply(reply.get("embedding"), len(texts), positive(reply.get("token_num")))
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:

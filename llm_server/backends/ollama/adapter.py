@@ -10,11 +10,13 @@ from llm_server.backends.base import Adapter, Description
 from llm_server.backends.ollama import translate
 from llm_server.backends.ollama.translate import ForcedCall
 from llm_server.backends.openai.fields import low_to_high
+from llm_server.backends.openai.infill import cannot_fill_in, with_context_in_prompt
 from llm_server.backends.reading import dig, positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.native import embedding_reply
 from llm_server.backends.translating.streams import ChunkWriter
 from llm_server.backends.transport import BackendBroke, Transport
+from llm_server.protocol import support
 from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.fields import optional
@@ -24,11 +26,11 @@ from llm_server.protocol.request import Kind
 from llm_server.protocol.usage import Usage
 from llm_server.settings.model import Backend
 
-ENGINE = "Ollama"
+ENGINE = "ollama"
 LOOKUPS_PER_CHECK = 4  # so that a server with many models still answers its health check in time
 # Ollama outlives the process that runs a model, and reports that one's death as an error like any other.
 _RUNNER_DIED = ("an error was encountered while running the model", "model runner has unexpectedly stopped")
-_ALWAYS_SUPPORTED = ("response_format", "logprobs", "top_logprobs", "typical_p")
+_ABILITIES = ("tools", "vision", "thinking", "insert")
 
 
 class OllamaAdapter(Adapter):
@@ -53,7 +55,7 @@ class OllamaAdapter(Adapter):
             if in_force := positive(dig(loaded, listed, "context_length")):
                 self._contexts[key] = in_force
             if can := self._capabilities.get(listed):
-                lacks[name] = [ability for ability in ("tools", "vision", "thinking") if ability not in can]
+                lacks[name] = [ability for ability in _ABILITIES if ability not in can]
                 if "embedding" in can and "completion" not in can:
                     kinds[name] = "embedding"
             contexts[name] = self._contexts.get(key, 0)
@@ -85,11 +87,17 @@ class OllamaAdapter(Adapter):
         trained = dig(shown, "model_info", f"{dig(shown, 'model_info', 'general.architecture')}.context_length")
         return min(int(stated[1]), positive(trained) or 2**31) if stated else 0
 
+    def explain(self, error: ApiError) -> ApiError:
+        if error.message.endswith("does not support insert"):
+            return cannot_fill_in()
+        return super().explain(error)
+
     def swapper(self) -> residency.Swapper:
         return residency.Ollama(self.transport)
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
-        request = _chat_request(body) if kind == "chat" else _raw_request(body)
+        support.fit(ENGINE, kind, body)
+        request = _chat_request(body) if kind == "chat" else _raw_request(with_context_in_prompt(body))
         samplers, length, writer = options.read_samplers(body), options.read_length(body), ChunkWriter(kind, body)
         if length == 0:  # which Ollama would read as no limit
             yield writer.end("length")
@@ -118,6 +126,7 @@ class OllamaAdapter(Adapter):
                 request["think"] = True
 
     def reply(self, kind: Kind, body: Json) -> Json:
+        support.fit(ENGINE, kind, body)
         texts = options.read_texts(ENGINE, body, "input")
         request = {"model": body["model"], "input": texts, "truncate": False}
         if dimensions := optional(body, "dimensions", int):
@@ -127,7 +136,6 @@ class OllamaAdapter(Adapter):
 
 
 def _raw_request(body: Json) -> Json:
-    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "suffix"))
     request: Json = {"prompt": options.read_prompt(ENGINE, body)}
     # Filling in the middle needs the model's template.
     request |= {"suffix": suffix} if (suffix := optional(body, "suffix", str)) else {"raw": True}
@@ -137,7 +145,8 @@ def _raw_request(body: Json) -> Json:
 
 
 def _chat_request(body: Json) -> Json:
-    options.refuse_lacked(ENGINE, body, (*_ALWAYS_SUPPORTED, "tools", *(["tool_choice"] if body.get("tools") else [])))
+    if not body.get("tools") and support.is_in_use("tool_choice", body.get("tool_choice")):
+        raise support.unsupported(ENGINE, "'tool_choice' without tools", "tool_choice")
     request: Json = {"messages": _messages(body["messages"])}
     if body.get("tools") and body.get("tool_choice") != "none":
         request["tools"] = body["tools"]

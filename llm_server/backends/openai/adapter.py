@@ -1,20 +1,26 @@
 """Engines that speak OpenAI's API. What differs between them is in profiles.py."""
 
 import contextlib
+import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+from urllib.parse import quote
 
 from llm_server.backends.base import Adapter, Description, Load
 from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
 from llm_server.backends.openai.discovery import Listing
+from llm_server.backends.openai.infill import Infill, cannot_fill_in
 from llm_server.backends.openai.limits import EngineLimits
+from llm_server.backends.openai.providers import ReplyReader, Signatures
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
-from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices
+from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices, rank_in_slices
 from llm_server.backends.transport import Transport
-from llm_server.protocol import sse
+from llm_server.protocol import jsonio, sse, support
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
 from llm_server.protocol.errors import ApiError, MalformedOutput
 from llm_server.protocol.jsonio import Json
@@ -24,16 +30,41 @@ from llm_server.settings.model import Backend
 
 PATHS = {kind: endpoint.path for kind, endpoint in ENDPOINTS.items()}
 MAX_RELAYED_BYTES = 2**30  # such a reply is never held whole
+LOOKUPS_PER_CHECK = 2  # so that an engine with many models still answers its health check in time
+SECONDS_TO_TRUST_A_GATEWAY = 60  # its admin may put another engine behind a name
+
+
+class Route(NamedTuple):
+    path: str
+    read: Callable[[Json], Json] | None = None  # for events that have another API's shape
+
+
+@dataclass
+class _Engine:
+    """What answers for one model: the backend itself, or the engine that a gateway has for it."""
+
+    model: str
+    profile: profiles.Profile
+    transport: Transport
+    known_until: float
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        return self.profile.find_infill(self.transport, self.model)
 
 
 class OpenAIAdapter(Adapter):
     def __init__(self, config: Backend, transport: Transport) -> None:
         super().__init__(config, transport)
         self.profile = profiles.UNKNOWN
-        self._listing = Listing(transport)
+        self._listing = Listing(transport, is_needed=not config.models)
         self._found: Description | None = None
         self._limits: EngineLimits | None = None
         self._kinds: dict[str, ModelKind | None] = {}
+        self._lacks: dict[str, list[str]] = {}
+        self._engines: dict[str, _Engine] = {}
+        self._signatures = Signatures()
+        self._takes_stream_options = True
 
     def describe(self) -> Description:
         if self._found and self.profile.checked_at:
@@ -41,8 +72,9 @@ class OpenAIAdapter(Adapter):
             return self._found
         entries = self._listing.read()
         if self._found is None:
-            owner = dig(entries, 0, "owned_by")
-            self._adopt(profiles.by_owner(owner) or profiles.by_info(checks.optional(self.transport, "/info")))
+            known = profiles.by_owner(dig(entries, 0, "owned_by"))
+            known = known or profiles.by_info(checks.optional(self.transport, "/info"))
+            self._adopt(known or profiles.by_provider(entries))
         profile = self.profile
         listed = Description(
             profile.name,
@@ -58,6 +90,7 @@ class OpenAIAdapter(Adapter):
         if not (found.contexts or self.config.models or self._listing.has_list):
             raise MalformedOutput("it has no list of models; name them in its `models`")
         kinds = self._find_kinds(entries, found)
+        found = replace(found, lacks=self._find_lacks(entries, found))
         self._found = replace(self._with_what_was_known(found), kinds=kinds, listed=self._listing.own_names)
         return self._found
 
@@ -72,11 +105,40 @@ class OpenAIAdapter(Adapter):
         }
         return {name: kind for name, kind in self._kinds.items() if kind}
 
+    def _find_lacks(self, entries: list[Json], found: Description) -> dict[str, list[str]]:
+        """What each model cannot do. One that could not be asked is not taken to fill in the middle."""
+        if (lacks_of := self.profile.lacks_of) is None:
+            return found.lacks
+        listed, names = {entry["id"]: entry for entry in entries}, self.config.models or found.contexts
+        due = [
+            name
+            for name in names
+            if not (name in self._lacks or name in found.unloaded or self._kinds[name] not in (None, "chat"))
+        ]
+        for name in due[:LOOKUPS_PER_CHECK]:
+            self._lacks[name] = ["insert"]
+            with contextlib.suppress(ApiError, MalformedOutput):
+                entry = (listed.get(name) or dig(entries, 0) or {}) | {"id": name}
+                if (lacks := lacks_of(self.transport, entry)) is not None:
+                    self._lacks[name] = lacks if self._engine_of(name).infill else [*lacks, "insert"]
+        return {name: [*found.lacks.get(name, ()), *self._lacks.get(name, ["insert"])] for name in names}
+
+    def _engine_of(self, model: str) -> _Engine:
+        if (engine := self._engines.get(model)) and time.monotonic() < engine.known_until:
+            return engine
+        engine = _Engine(model, self.profile, self.transport, float("inf"))
+        if self.profile.engines_under:
+            behind = self.transport.under(f"{self.profile.engines_under}/{quote(self.transport.names.theirs(model))}")
+            profile = profiles.by_owner(dig(checks.optional(behind, "/v1/models"), "data", 0, "owned_by"))
+            engine = _Engine(model, profile or self.profile, behind, time.monotonic() + SECONDS_TO_TRUST_A_GATEWAY)
+        self._engines[model] = engine
+        return engine
+
     def _adopt(self, profile: profiles.Profile) -> None:
         self.profile, self.always_streams = profile, not profile.stops_after_hang_up
         self.always_finishes, self.cuts_prompts = profile.always_finishes, profile.cuts_prompts
         self.salts_cache, self.running_usage = profile.salts_cache, profile.running_usage
-        self.reasoning_forms = profile.reasoning_forms
+        self.reasoning_forms, self._engines = profile.reasoning_forms, {}
 
     def _with_what_was_known(self, found: Description) -> Description:
         """Keeps the context and slots of a model that has been unloaded, since the engine no longer tells them."""
@@ -86,27 +148,48 @@ class OpenAIAdapter(Adapter):
         return replace(found, contexts=contexts, slots=found.slots or before.slots)
 
     def stream(self, kind: Kind, body: Json) -> Generator[bytes, None, None]:
-        options = {**(body.get("stream_options") or {}), "include_usage": True}
-        request = {**body, "stream": True, "stream_options": options}
-        self._prepare(kind, request)
-        if self.running_usage:
+        own_options = without(body.get("stream_options") or {}, "include_usage")
+        request = {**body, "stream": True, "stream_options": own_options | {"include_usage": True}}
+        if not self._takes_stream_options:
+            del request["stream_options"]
+        elif self.running_usage:
             self.running_usage.switch_on(request)
+        request, route = self._prepare(kind, request)
         try:
-            yield from self._events(kind, request)
+            yield from self._events(route, request)
         except ApiError as error:
-            if error.status not in (400, 422) or "stream_options" not in error.message:
+            if (
+                error.status not in (400, 422)
+                or "stream_options" not in error.message
+                or "stream_options" not in request
+            ):
                 raise
-            del request["stream_options"]  # a strict server that does not know it
-            yield from self._events(kind, request)
+            for events in self._events(route, without(request, "stream_options")):  # a strict server
+                self._takes_stream_options &= bool(own_options or self.running_usage)
+                yield events
 
-    def _prepare(self, kind: Kind, request: Json) -> None:
-        context = self._found.contexts.get(request.get("model", ""), 0) if self._found else 0
-        self.profile.guard(self.transport, request, context)
-        self.profile.translate(kind, request)
+    def _prepare(self, kind: Kind, request: Json) -> tuple[Json, Route]:
+        """The request in its engine's words, and where it goes. It changes the top level of `request`."""
+        engine = self._engine_of(model := request["model"])
+        support.fit(engine.profile.name, kind, request)
+        engine.profile.guard(engine.transport, request, self._found.contexts.get(model, 0) if self._found else 0)
+        self._signatures.restore(request)
+        engine.profile.translate(kind, request)
+        if kind != "completion" or not request.get("suffix"):
+            return request, Route(PATHS[kind])
+        if engine.infill is None:
+            raise cannot_fill_in()
+        return engine.infill.ask(request), Route(engine.infill.path, engine.infill.read)
 
-    def _events(self, kind: Kind, request: Json) -> Generator[bytes, None, None]:
+    def _events(self, route: Route, request: Json) -> Generator[bytes, None, None]:
+        events = self._events_as_sent(route.path, request)
+        if route.read or self.profile.may_differ:
+            return _read_with(route, ReplyReader(self._signatures), events)
+        return events
+
+    def _events_as_sent(self, path: str, request: Json) -> Generator[bytes, None, None]:
         reader = sse.EventReader()
-        pieces = self.transport.stream(PATHS[kind], request, reuse=self.profile.keeps_connections)
+        pieces = self.transport.stream(path, request, reuse=self.profile.keeps_connections)
         with contextlib.closing(pieces):
             for piece in pieces:
                 if events := reader.feed(piece):
@@ -115,30 +198,29 @@ class OpenAIAdapter(Adapter):
             yield last if last == sse.DONE or last.endswith(b"}\n\n") else b""
 
     def reply(self, kind: Kind, body: Json) -> Json:
-        request = without(body, "stream", "stream_options")
-        self._prepare(kind, request)
-        return self.transport.post(PATHS[kind], request)
+        request, route = self._prepare(kind, without(body, "stream", "stream_options"))
+        reply = self.transport.post(route.path, request)
+        return ReplyReader(self._signatures).whole(reply) if self.profile.may_differ else reply
 
     def send(
         self, kind: Kind, body: Json, uploads: Sequence[Upload], on_media_type: Callable[[str], None]
     ) -> Generator[bytes, None, None]:
-        path, request = PATHS[kind], body
+        most = self._found.most_inputs if self._found else None
         if kind == "embedding":
-            request = without(body, "stream", "stream_options")
-            self._prepare(kind, request)
-            if self._found and (most := self._found.most_inputs):
-                return embed_in_slices(
-                    lambda part: self.transport.post(path, part), request, min(most, INPUTS_PER_SLICE)
-                )
-        elif kind == "rerank":
-            path, field = self.profile.rerank
-            request = without(body, "documents", "top_n", "return_documents")
-            request[field] = document_texts(body)
-        if kind == "embedding":
-            return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
-        self.profile.guard(self.transport, request, 0)
+            request, (path, _) = self._prepare(kind, without(body, "stream", "stream_options"))
+            if not most:
+                return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
+            return embed_in_slices(lambda part: self.transport.post(path, part), request, min(most, INPUTS_PER_SLICE))
         if kind == "rerank":
-            return self.transport.stream(path, request)
+            (path, field), texts = self.profile.rerank, document_texts(body)
+            request, _ = self._prepare(kind, without(body, "documents", "rank_fields", "top_n", "return_documents"))
+            if not most or len(texts) <= most:
+                return self.transport.stream(path, request | {field: texts})
+            return rank_in_slices(
+                lambda part: self.transport.read(path, request | {field: part}, method="POST"), texts, most
+            )
+        path, request = PATHS[kind], body
+        self.profile.guard(self.transport, request, 0)
         sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request
         return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
 
@@ -161,3 +243,13 @@ class OpenAIAdapter(Adapter):
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None
         return None if tokens is None else {"count": len(tokens), "tokens": tokens}
+
+
+def _read_with(route: Route, reader: ReplyReader, sent: Generator[bytes, None, None]) -> Generator[bytes, None, None]:
+    def read(data: bytes) -> bytes:
+        event = jsonio.object_or_none(data)
+        return sse.event(route.read(event)) if route.read and event and "error" not in event else b"data: %b\n\n" % data
+
+    with contextlib.closing(sent):
+        for events in sent:
+            yield reader.events(b"".join(map(read, sse.split(events))) if route.read else events)

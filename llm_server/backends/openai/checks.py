@@ -3,6 +3,8 @@
 Each function gets the entries of that list and what they say, and returns all that is known.
 """
 
+import itertools
+import re
 from dataclasses import replace
 from urllib.parse import quote
 
@@ -15,6 +17,8 @@ from llm_server.protocol.jsonio import Json
 from llm_server.scheduler.backends import Cache
 
 LLAMA_CPP_DEFAULT_SLOTS = 4
+_CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "max_input_tokens")
+_REASONS = re.compile("think|reasoning|analysis|thought", re.IGNORECASE)  # in the template of a model that can
 
 
 def optional(transport: Transport, path: str) -> Json:
@@ -31,7 +35,7 @@ def optional(transport: Transport, path: str) -> Json:
 
 def listed_contexts(entries: list[Json]) -> dict[str, int]:
     """Each model's context length, or 0. A LoRA adapter states none, and has its parent's."""
-    own = {entry["id"]: positive(entry.get("max_model_len") or entry.get("context_length")) for entry in entries}
+    own = {entry["id"]: positive(next(filter(None, map(entry.get, _CONTEXT_KEYS)), None)) for entry in entries}
     return {entry["id"]: own[entry["id"]] or own.get(str(entry.get("parent"))) or 0 for entry in entries}
 
 
@@ -71,20 +75,32 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         else:
             unloaded.append(name)
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
-        contexts[name] = positive(context) or found.contexts[name]
-        slots.append(positive(props.get("total_slots")))
-        if (count := slots[-1]) and contexts[name]:
+        stated_context, stated_slots = _stated_in(dig(entry, "status", "args"))
+        contexts[name] = positive(context) or found.contexts[name] or stated_context
+        slots.append(positive(props.get("total_slots")) or stated_slots)
+        if props and (count := slots[-1]) and contexts[name]:
             # Its default slots share one pool, and each states the whole size. Nothing tells them from `-np 4`.
             caches.append(Cache(contexts[name] * (1 if count == LLAMA_CPP_DEFAULT_SLOTS else count), is_strict=True))
         can = {
             "tools": dig(props, "chat_template_caps", "supports_tools"),
             "vision": dig(props, "modalities", "vision"),
+            "thinking": bool(_REASONS.search(str(template))) if (template := props.get("chat_template")) else None,
         }
         lacks[name] = [ability for ability, stated in can.items() if stated is False]
     found = replace(found, lacks=lacks, cache=caches[0] if len(caches) == 1 else None)
     if dig(entries, 0, "status"):  # a max_instances of 0 is no limit
         found = replace(found, max_loaded=positive(optional(transport, "/props").get("max_instances")))
     return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))
+
+
+def _stated_in(arguments: object) -> tuple[int, int | None]:
+    """A slot's context and the slots, from the arguments with which a router would start a model."""
+    words = list(map(str, arguments)) if isinstance(arguments, list) else []
+    numbers = {flag: int(word) for flag, word in itertools.pairwise(words) if re.fullmatch("[0-9]{1,9}", word)}
+    context = numbers.get("--ctx-size") or numbers.get("-c") or 0
+    slots = numbers.get("--parallel") or numbers.get("-np") or None
+    is_shared = slots is None or "--kv-unified" in words or "-kvu" in words
+    return context if is_shared else context // (slots or 1), slots
 
 
 def tgi(transport: Transport, entries: list[Json], found: Description) -> Description:

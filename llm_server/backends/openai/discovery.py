@@ -1,4 +1,6 @@
-"""Finds out where an engine keeps OpenAI's routes, and what kind each of its models is. None of it takes a slot."""
+"""Finds out where an engine keeps OpenAI's routes, what kind each model is and what it lacks. It takes no slot."""
+
+import re
 
 from llm_server.backends.openai.checks import optional
 from llm_server.backends.reading import dig
@@ -17,14 +19,19 @@ _ROUTES = (
     *("/v1/audio/transcriptions", "/v1/audio/speech", "/v1/images/generations"),
 )
 
+_ANTHROPICS_REFUSAL = re.compile("invalid bearer token|x-api-key|anthropic-version", re.IGNORECASE)
+_DOT = "data:image/gif;base64,R0lGODlhAQABAIAAAP///wAAACwAAAAAAQABAAACAkQBADs="
 _POOLED: tuple[Kind, ...] = ("rerank", "embedding")
 _ENCODER_VOCABULARIES = (3, 4)  # llama.cpp's numbers for WordPiece and Unigram, which chat models do not use
 
 
 class Listing:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, is_needed: bool) -> None:
+        """The list is not needed where the admin has named the models."""
         self.own_names: tuple[str, ...] = ()  # the engine's, as last listed
         self._transport = transport
+        self._is_needed = is_needed
+        self._wants_anthropics_headers = False
         self._route: str | None = None  # the one that showed that the API is there
 
     @property
@@ -53,11 +60,14 @@ class Listing:
 
     def _list(self) -> list[Json] | None:
         try:
-            answer = jsonio.object_or_none(self._transport.read(MODELS)) or {}
+            data = self._read_list()
         except ApiError as error:
-            if error.status not in _NO_LIST:
+            # A key may be good for requests alone, which one of the other routes will then show.
+            is_barred = error.status in (401, 403) and not (self._is_needed or self.has_list)
+            if error.status not in _NO_LIST and not is_barred:
                 raise
             return None
+        answer = jsonio.object_or_none(b'{"data":%b}' % data if data.startswith(b"[") else data) or {}  # Together's
         if "data" not in answer:  # some servers answer 200 on any path
             return None
         if not isinstance(listed := answer["data"] or [], list):
@@ -65,6 +75,17 @@ class Listing:
         named = [entry for entry in listed if isinstance(dig(entry, "id"), str)]
         self.own_names = tuple(entry["id"] for entry in named)
         return self._transport.names.incoming(named, "id")
+
+    def _read_list(self) -> bytes:
+        if self._wants_anthropics_headers:
+            return self._transport.with_anthropics_headers().read(f"{MODELS}?limit=1000")
+        try:
+            return self._transport.read(MODELS)
+        except ApiError as error:
+            if not _ANTHROPICS_REFUSAL.search(error.message):
+                raise
+        self._wants_anthropics_headers = True
+        return self._read_list()
 
     def _exists(self, route: str) -> bool:
         """Whether the route refuses an empty request, as one that exists does without generating."""
@@ -118,3 +139,40 @@ def tei(transport: Transport, entry: Json) -> ModelKind | None:
 
 def infinity(transport: Transport, entry: Json) -> ModelKind | None:
     return "rerank" if "rerank" in str(entry.get("capabilities")) else "embedding"
+
+
+def tokenizer_lacks(transport: Transport, entry: Json) -> list[str] | None:
+    """Nothing is known to be lacking, but its tokenizer can be asked about filling in the middle."""
+    return [] if probe(transport, "/tokenize") == 405 else None
+
+
+def vllm_lacks(transport: Transport, entry: Json) -> list[str] | None:
+    """Has it render a request with a tool and one with an image, which it refuses as it would refuse a chat."""
+    if tokenizer_lacks(transport, entry) is None:
+        return None
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    image = [{"type": "image_url", "image_url": {"url": _DOT}}]
+    lacks = []
+    for ability, content, fields, words in (
+        ("tools", "Hi", {"tools": tools, "tool_choice": "auto"}, "tool-call-parser"),
+        ("vision", image, {}, "not a multimodal model"),
+    ):
+        try:
+            body = {"model": entry["id"], "messages": [{"role": "user", "content": content}], **fields}
+            transport.read("/v1/chat/completions/render", body, method="POST")
+        except ApiError as error:
+            lacks += [ability] if words in error.message else []
+    return lacks
+
+
+def sglang_lacks(transport: Transport, entry: Json) -> list[str] | None:
+    if tokenizer_lacks(transport, entry) is None:
+        return None
+    info = optional(transport, "/model_info")
+    stated = {"tools": "tool_call_parser", "vision": "has_image_understanding", "thinking": "reasoning_parser"}
+    return [ability for ability, key in stated.items() if not info.get(key, True)]
+
+
+def llama_cpp_lacks(transport: Transport, entry: Json) -> list[str] | None:
+    """Its health check reads the rest, from /props."""
+    return [] if dig(entry, "meta", "vocab_type") is not None or dig(entry, "status", "args") else None

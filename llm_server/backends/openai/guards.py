@@ -11,25 +11,25 @@ from llm_server.backends.statuses import TRY_AGAIN
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.support import PAID_EXTRAS
 
 Guard = Callable[[Transport, Json, int], None]
 
 LONGEST_WINDOW = 2**17  # tokens that a penalty looks back on, where the context is unknown
 MOST_LIST_ENTRIES = 64
 _VLLM = (
-    *("vllm_xargs", "ec_transfer_params", "session_id", "mm_processor_kwargs", "media_io_kwargs", "mm_payload"),
-    *("return_mm_kwargs", "routed_experts_prompt_start", "watermarking"),
+    *("ec_transfer_params", "session_id", "mm_payload", "return_mm_kwargs"),
+    *("routed_experts_prompt_start", "watermarking"),
 )
 _SGLANG = (
-    *("routed_dp_rank", "disagg_prefill_dp_rank", "session_id", "custom_params", "extra_key", "custom_labels"),
-    *("mm_processor_kwargs", "images_config", "video_config", "max_dynamic_patch", "min_dynamic_patch"),
-    *("doc_split_options", "embed_override_token_id", "embed_overrides", "watermark"),
+    *("routed_dp_rank", "disagg_prefill_dp_rank", "session_id", "extra_key", "custom_labels"),
+    *("doc_split_options", "embed_override_token_id", "watermark"),
     *("return_hidden_states", "return_routed_experts", "return_sampling_mask"),
     *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"),
 )
 _LLAMA_CPP = ("speculative", "speculative.n_max", "speculative.n_min", "n_cache_reuse")
-_LOADS_WEIGHTS = ("adapters", "draft_model")
-_COSTS_MONEY = ("models", "route", "plugins", "service_tier", "web_search_options")
+_LOADS_WEIGHTS = ("draft_model",)
+_COSTS_MONEY = (*PAID_EXTRAS, "service_tier")
 
 
 def nothing(transport: Transport, body: Json, context: int) -> None:
@@ -43,18 +43,14 @@ def vllm(transport: Transport, body: Json, context: int) -> None:
 
 
 def sglang(transport: Transport, body: Json, context: int) -> None:
-    _sglang_options(body)
-    for field in ("prompt", "input"):
-        if ids := list(_token_ids(body.get(field))):
-            _require_known_ids(transport, body["model"], field, ids)
-
-
-def _sglang_options(body: Json) -> None:
     _drop(body, _SGLANG)
     if body.get("stop_regex"):  # its scheduler runs it after every token, with no limit on time
         raise bad_field("stop_regex", "is not allowed on a shared engine; use 'stop'")
     if body.get("min_tokens"):  # it then widens a table of every request's stop ids, and never narrows it
         _require_few(body, "stop_token_ids")
+    for field in ("prompt", "input"):
+        if ids := list(_token_ids(body.get(field))):
+            _require_known_ids(transport, body["model"], field, ids)
 
 
 def llama_cpp(transport: Transport, body: Json, context: int) -> None:
@@ -76,9 +72,9 @@ def tgi(transport: Transport, body: Json, context: int) -> None:
 
 
 def any_engine(transport: Transport, body: Json, context: int) -> None:
-    """For a server that passes requests on to engines which it does not name."""
-    _drop(body, _LOADS_WEIGHTS)
-    _sglang_options(body)
+    """For an engine behind a gateway, which could be any of them."""
+    _drop(body, (*_LOADS_WEIGHTS, *PAID_EXTRAS))
+    sglang(transport, body, context)
     vllm(transport, body, context)
     llama_cpp(transport, body, context)
 

@@ -1,11 +1,12 @@
 """What sets one engine that speaks OpenAI's API apart from another. The defaults are for a server we do not know."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from llm_server.backends import residency
 from llm_server.backends.base import Description, Load
-from llm_server.backends.openai import checks, discovery, fields, guards, limits, load, tgi_errors, tokenize
+from llm_server.backends.openai import checks, discovery, fields, guards, infill, limits, load, tgi_errors, tokenize
 from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
 from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
@@ -27,12 +28,15 @@ class Profile:
     read_limits: Callable[[Transport], limits.EngineLimits] | None = None
     guessed_slots: int = 4
     kind_of: Callable[[Transport, Json], ModelKind | None] = discovery.unknown
+    lacks_of: Callable[[Transport, Json], list[str] | None] | None = None  # None if that cannot be asked
     read_load: Callable[[Transport], Load | None] | None = None
 
     # What it is sent
     guard: guards.Guard = guards.nothing
     translate: Callable[[Kind, Json], None] = fields.unchanged
     tokenize: Callable[[Transport, Json], list[int] | None] | None = None
+    find_infill: Callable[[Transport, str], infill.Infill | None] = infill.as_a_suffix
+    engines_under: str | None = None  # the path at which a gateway has each model's engine
     rerank: tuple[str, str] = ("/v1/rerank", "documents")  # the route, and its field for the documents
     salts_cache: bool = False
     refused_in_a_stream: tuple[str, ...] = ()  # fields that it takes together only in a plain request
@@ -42,6 +46,7 @@ class Profile:
     keeps_connections: bool = True  # after a stream
     cuts_prompts: bool = False  # or may do so
     always_finishes: bool = True
+    may_differ: bool = False  # in the shape of its replies, from OpenAI's
     running_usage: RunningUsage | None = None
     read_error: Callable[[ApiError], ApiError] | None = None
 
@@ -54,7 +59,11 @@ class Profile:
     sleeper: type[residency.VllmSleep] | None = None
 
 
-UNKNOWN = Profile("openai", guard=guards.unknown, always_finishes=False, cuts_prompts=True)
+UNKNOWN = Profile("openai", guard=guards.unknown, always_finishes=False, cuts_prompts=True, may_differ=True)
+PROVIDERS = (
+    replace(UNKNOWN, name="mistral", owners=("mistralai",), translate=fields.for_mistral, find_infill=infill.mistral),
+    replace(UNKNOWN, name="gemini", owners=("google",), translate=fields.for_gemini),
+)
 PROFILES = (
     Profile(
         "vllm",
@@ -66,6 +75,8 @@ PROFILES = (
         guessed_slots=32,
         guard=guards.vllm,
         translate=fields.for_vllm,
+        lacks_of=discovery.vllm_lacks,
+        find_infill=partial(infill.by_special_tokens, tokenize.with_vllm),
         tokenize=tokenize.with_vllm,
         salts_cache=True,
         stops_after_hang_up=True,
@@ -83,6 +94,8 @@ PROFILES = (
         guessed_slots=32,
         guard=guards.sglang,
         translate=fields.for_sglang,
+        lacks_of=discovery.sglang_lacks,
+        find_infill=partial(infill.by_special_tokens, tokenize.with_sglang),
         tokenize=tokenize.with_sglang,
         salts_cache=True,
         stops_after_hang_up=True,
@@ -98,6 +111,8 @@ PROFILES = (
         guard=guards.llama_cpp,
         swapper=residency.LlamaCppRouter,
         translate=fields.for_llama_cpp,
+        lacks_of=discovery.llama_cpp_lacks,
+        find_infill=infill.llama_cpp,
         tokenize=tokenize.with_llama_cpp,
         refused_in_a_stream=("tools", "logprobs"),
         keeps_connections=False,  # and it does not say that it will close them
@@ -109,6 +124,8 @@ PROFILES = (
         owners=("llm-server",),
         translate=fields.for_bundled,
         tokenize=tokenize.with_vllm,
+        lacks_of=discovery.tokenizer_lacks,
+        find_infill=partial(infill.by_special_tokens, tokenize.with_vllm),
         stops_after_hang_up=True,
         continues_chats=True,
     ),
@@ -119,6 +136,8 @@ PROFILES = (
         guard=guards.tgi,
         translate=fields.for_tgi,
         tokenize=tokenize.with_tgi,
+        lacks_of=discovery.tokenizer_lacks,
+        find_infill=partial(infill.by_special_tokens, tokenize.with_tgi),
         stops_after_hang_up=True,
         read_error=tgi_errors.read,
     ),
@@ -144,13 +163,21 @@ PROFILES = (
     Profile(
         "llama-swap",
         owners=("llama-swap",),
+        engines_under="/upstream",
+        may_differ=True,
         guard=guards.any_engine,
         translate=fields.for_any_engine,
         always_finishes=False,
         swapper=residency.LlamaSwap,
     ),
-    Profile("koboldcpp", owners=("koboldcpp",), always_finishes=False, cuts_prompts=True),
-    Profile("fastchat-api", owners=("fastchat",), translate=fields.for_bundled, always_finishes=False),
+    Profile("koboldcpp", owners=("koboldcpp",), find_infill=infill.never, always_finishes=False, cuts_prompts=True),
+    Profile(
+        "fastchat-api",
+        owners=("fastchat",),
+        find_infill=infill.never,
+        translate=fields.for_bundled,
+        always_finishes=False,
+    ),
 )
 
 
@@ -158,5 +185,11 @@ def by_owner(owner: object) -> Profile | None:
     return next((profile for profile in PROFILES if owner in profile.owners), None)
 
 
-def by_info(info: Json) -> Profile:
-    return next((profile for profile in PROFILES if profile.info_key in info), UNKNOWN)
+def by_info(info: Json) -> Profile | None:
+    return next((profile for profile in PROFILES if profile.info_key in info), None)
+
+
+def by_provider(entries: list[Json]) -> Profile:
+    """Every model must be the provider's, since resellers name each model's maker as its owner."""
+    owners = tuple({str(entry.get("owned_by")) for entry in entries})
+    return next((profile for profile in PROVIDERS if profile.owners == owners), UNKNOWN)

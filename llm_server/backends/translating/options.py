@@ -1,14 +1,14 @@
-"""Reads an OpenAI request for an engine with a protocol of its own, and refuses what that engine cannot do."""
+"""Reads an OpenAI request for an engine with a protocol of its own."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from llm_server.protocol.errors import ApiError, bad_field
+from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS
-from llm_server.protocol.special_options import first_lacked
+from llm_server.protocol.support import unsupported
 
 # Name -> type, least, most, and the value that means "not in use". These engines answer a bad value with a 500.
 _SAMPLERS: Mapping[str, tuple[type, float, float, float | None]] = MappingProxyType(
@@ -25,16 +25,6 @@ _SAMPLERS: Mapping[str, tuple[type, float, float, float | None]] = MappingProxyT
         "min_tokens": (int, 0, 2**31 - 1, 0),
     }
 )
-
-
-def unsupported(engine: str, what: str, field: str) -> ApiError:
-    message = f"This model runs on {engine}, which does not support {what}. Leave it out, or use another model."
-    return ApiError(400, message, "unsupported_parameter", param=field)
-
-
-def refuse_lacked(engine: str, body: Json, supported: Collection[str]) -> None:
-    if name := first_lacked(body, supported):
-        raise unsupported(engine, f"'{name}'" + (" above 1" if name in ("n", "best_of") else ""), name)
 
 
 def read_samplers(body: Json) -> Json:

@@ -12,7 +12,8 @@ from aiohttp import web
 from llm_server.engine.errors import InvalidRequest
 from llm_server.engine.model_card import Prompt
 from llm_server.engine.sampling import Sampling
-from llm_server.protocol.special_options import first_lacked
+from llm_server.protocol.endpoints import Kind
+from llm_server.protocol.support import first_refused
 
 Body = dict[str, Any]
 
@@ -26,8 +27,6 @@ OTHER_NAMES = MappingProxyType(
         "ignore_eos": ("ban_eos_token",),
     }
 )
-
-_SUPPORTED_SPECIAL_OPTIONS = ("logit_bias", "stop_token_ids", "ignore_eos", "min_tokens")
 
 
 async def read_body(request: web.Request) -> Body:
@@ -86,7 +85,8 @@ def read_sampling(body: Body, default_max_tokens: int | None) -> Sampling:
 
 
 def _refuse_lacked_options(body: Body) -> None:
-    if name := first_lacked(body, _SUPPORTED_SPECIAL_OPTIONS):
+    kind: Kind = "chat" if "messages" in body else "completion"  # the roles are checked with the template
+    if name := first_refused("llm-server", kind, body | {"messages": []}) or ("suffix" if body.get("suffix") else None):
         message = f"This engine does not support `{name}`. Leave it out, or use an engine such as vLLM or llama.cpp."
         raise InvalidRequest(message, name, "unsupported_parameter")
 

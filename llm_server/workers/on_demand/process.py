@@ -84,6 +84,7 @@ def _keys(settings: Settings, own: Backend) -> Iterator[str | None]:
     yield from settings.service_keys.values()
     yield from (key.key for key in settings.keys)
     yield from (backend.api_key for backend in settings.cluster if backend.id != own.id)
+    yield from (value for backend in settings.cluster if backend.id != own.id for value in backend.headers.values())
     if settings.sign_on and settings.sign_on.oidc:
         yield settings.sign_on.oidc.client_secret
 

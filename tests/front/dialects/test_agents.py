@@ -1,7 +1,9 @@
-"""The real Claude Code, Codex and opencode, with the settings of docs/clients.md, work through the proxy."""
+"""The real coding agents, with the settings of docs/clients.md, work through the proxy."""
 
 import base64
 import json
+import re
+import shlex
 import subprocess
 import sys
 import threading
@@ -12,7 +14,7 @@ import pytest
 from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, answers, fragment, streams
 from tests.front.dialects.manual import documented, exported, loopback_only
 from tests.front.dialects.pdfs import page, pdf
-from tests.support.installs import node_modules, path_with_node
+from tests.support.installs import node_modules, path_with_node, python_env
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.opt_in, pytest.mark.slow, pytest.mark.timeout(900)]
@@ -104,6 +106,38 @@ def opencode(stack, work):
     (work / "opencode.json").write_text(documented("opencode", stack, KEY))
     offline = (f"OPENCODE_DISABLE_{name}" for name in ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "SHARE"))
     return run([program, "run", "--title", "Looking", "Look."], work, PWD=str(work), **dict.fromkeys(offline, "1"))
+
+
+def cline(stack, work):
+    (program,) = node_modules("cline", "cline").glob("@cline/cli-*/bin/cline")
+    offline = {"CLINE_TELEMETRY_DISABLED": "1", "CLINE_NO_AUTO_UPDATE": "1", "CLINE_SESSION_BACKEND_MODE": "local"}
+    run([program, *shlex.split(documented("Cline", stack, KEY))[1:]], work, **offline)
+    return run([program, "Have a look."], work, **offline)
+
+
+def continue_cli(stack, work):
+    launcher = node_modules("continue", "@continuedev/cli") / "@continuedev/cli/dist/cn.js"
+    (config := work.parent / "config.yaml").write_text(documented("Continue", stack, KEY))
+    offline = {"CONTINUE_CLI_ENABLE_TELEMETRY": "0", "CONTINUE_METRICS_ENABLED": "0"}
+    return run(["node", launcher, "--config", config, "-p", "Look."], work, **offline)
+
+
+def aider(stack, work):
+    offline = ("--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-show-model-warnings")
+    command = [python_env("aider", "aider-chat") / "bin/aider", *offline, "--no-git", "--no-pretty", "-m", "Look."]
+    return run(command, work, LITELLM_LOCAL_MODEL_COST_MAP="True", **exported(documented("aider", stack, KEY)))
+
+
+@pytest.mark.parametrize("agent", [opencode, cline, continue_cli, aider])
+def test_an_editors_agent_shows_the_reply(stack, backend, work, agent):
+    streamed, plain = streams("It is ", "marmalade."), answers({"content": "It is marmalade."})
+    backend.script = lambda call: (streamed if call.body.get("stream") else plain)(call)
+    assert "It is marmalade." in re.sub(r"\x1b\[[\d;]*m", "", agent(stack, work))
+
+
+def test_codex_shows_the_models_reasoning(stack, backend, work):
+    backend.script = streams({"reasoning_content": "Perhaps marmalade."}, "Yes.")
+    assert "Perhaps marmalade." in codex(stack, work, "--json")
 
 
 def test_agents_that_wait_five_minutes_for_room_neither_leave_nor_ask_again(rig, tmp_path, background):

@@ -171,10 +171,9 @@ def test_a_context_keeps_only_the_newest_turns_that_fit(client, backend):
     assert [message["content"][0] for message in backend.calls[-1].body["messages"]] == list("bYcYd")
 
 
-@pytest.mark.parametrize("given", [{"raw": True}, {"suffix": "end"}])
-def test_a_raw_prompt_or_one_with_a_suffix_is_a_completion(client, backend, given):
-    assert client.generate("m", "hi", options={"num_predict": 2}, **given).response == counting(2)
-    assert (backend.calls[0].body["prompt"], backend.calls[0].body.get("suffix")) == ("hi", given.get("suffix"))
+def test_a_raw_prompt_is_a_completion(client, backend):
+    assert client.generate("m", "hi", options={"num_predict": 2}, raw=True).response == counting(2)
+    assert backend.calls[0].body["prompt"] == "hi"
 
 
 def test_loading_and_unloading_only_check_the_name(client, backend):
@@ -264,7 +263,7 @@ def test_a_client_may_add_the_latest_tag(client, backend, name):
     assert backend.calls[0].body["model"] == "m"
 
 
-@pytest.mark.parametrize("action", ["pull", "push", "create"])
+@pytest.mark.parametrize("action", ["push", "create"])
 def test_models_cannot_be_managed(client, action):
     with pytest.raises(ollama.ResponseError, match="only its admin") as raised:
         getattr(client, action)("m")
