@@ -100,9 +100,9 @@ function summary(request) {
   return `${ending}Of ${duration(seconds)}, it spent ${spent}.${pauses ? ` It had ${plural(pauses, "pause")}.` : ""}`;
 }
 
-function chiefCause({ waits, seconds }) {
+function chiefCause({ waits, seconds, code }) {
   const [why, waited] = ranked(waits)[0] ?? [];
-  return waited > seconds / 4 && el("p", { class: "note" }, advice(why));
+  return waited > seconds / 4 && code !== "model_load_failed" && el("p", { class: "note" }, advice(why));
 }
 
 // The time since its first token that it spent on a backend, so that a pause does not count against the engine.
