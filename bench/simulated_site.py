@@ -3,13 +3,13 @@
 import itertools
 import math
 from collections import defaultdict
+from dataclasses import replace
 from random import Random
 from statistics import mean
 
 from llm_server.planner.history import read_records
 from llm_server.planner.plan import make_plan
 from llm_server.scheduler import events
-from llm_server.scheduler.backends import BackendState
 from llm_server.settings.model import Settings
 from llm_server.simulator.batcher import BLOCK_TOKENS
 from llm_server.simulator.checks import Observer
@@ -39,9 +39,10 @@ class Witness(Observer):
 
 
 class Site:
-    def __init__(self, engine, count, clients, streams=True, reports_cache=False, models="m"):
-        """The engines take turns at the `models`."""
+    def __init__(self, engine, count, clients, streams=True, reports_cache=False, models="m", beside=()):
+        """The engines take turns at the `models`. Those `beside` them are added as they are."""
         self.engines = [engine._replace(name=f"gpu{n}", models=[models[n % len(models)]]) for n in range(count)]
+        self.engines += beside
         self.world = World(Scenario(self.engines, (), agents=clients, heartbeat=1), Settings(), observer=Witness)
         self.lives = self.world.run(longest=math.inf)
         self.mean_seconds = mean(life.ended - life.arrived for life in self.lives)
@@ -57,15 +58,17 @@ class Site:
         sizes = request.prompt_tokens, size, request.opening_tokens * BYTES_PER_TOKEN
         overlap = witness.overlaps.get(life.id, ("", 0))
         traits = Traits(account, 1, most_running, "site", *sizes, *overlap, request.is_pausable, request.calls_tool)
+        waits = life.waits if life.started else {"slot": life.ended - life.arrived}
         return history.Request(**dict.fromkeys(history.Request._fields))._replace(
             id=life.id,
             time=round(NOON + life.arrived - self.world.began, 3),
             model=request.model,
             priority=0,
+            batch="batch" if request.is_batch else None,
             outcome="ok" if life.ending == "whole" else "cancelled",
             seconds=round(life.ended - life.arrived, 3),
-            waited_seconds=sum(life.waits.values()),
-            waits=life.waits,
+            waited_seconds=sum(waits.values()),
+            waits=waits,
             first_token_seconds=round(life.first_token - life.arrived, 3) if streams and life.first_token else None,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=life.cached * reports_cache,
@@ -75,10 +78,8 @@ class Site:
         )
 
     def plan(self, **question):
-        backends = [
-            BackendState(e.name, name=e.name, slots=e.slots, contexts=dict.fromkeys(e.models, 0), cache=e.stated_cache)
-            for e in self.engines
-        ]
+        states = (engine.as_backend() for engine in self.world.engines.values())
+        backends = [replace(state, name=state.id) for state in states]
         return make_plan(read_records(self.history), backends, Settings(), Question(**question))
 
 

@@ -22,6 +22,7 @@ from llm_server.backends.ticks import TickedReads
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, MalformedOutput, backend_error
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.trace_context import OUTGOING_TRACE
 from llm_server.settings.model import Backend
 
 CONNECT_SECONDS = 5
@@ -164,6 +165,8 @@ class Transport:
         head = (
             f"{method} {target} HTTP/1.1\r\n{self._head}Content-Type: {media_type}\r\nContent-Length: {len(data)}\r\n"
         )
+        if traced := OUTGOING_TRACE.get():
+            head += "".join(f"{name}: {value}\r\n" for name, value in traced.items())
         request = head.encode() + (b"\r\n" if reuse else b"Connection: close\r\n\r\n") + data
         idle = self._idle
         while idle and time.monotonic() - idle[0].idle_since > IDLE_SECONDS:

@@ -70,6 +70,8 @@ def _lines(made: Json) -> Iterator[str]:
         yield from (*textwrap.wrap(sentence, TEXT_WIDTH), "")
     if not made["scenarios"]:
         return
+    since, until = (time.strftime("%Y-%m-%d %H:%M", time.localtime(made[end])) for end in ("since", "until"))
+    yield from (f"From {since} to {until}:", "")
     cases = [("What happened", made["observed"]), *((engines(each["engines"]), each) for each in made["scenarios"])]
     cases += [("Twice the cache", made["twice_the_cache"])] if made["twice_the_cache"] else []
     longest = max(figures["mean_seconds"] for _, figures in cases)

@@ -9,7 +9,7 @@ from llm_server.scheduler.jobs import Waits
 from llm_server.telemetry.history import Request
 from llm_server.telemetry.outcome import AttemptRecord, Traits
 
-MOST_READ = 300_000  # the latest requests
+MOST_READ = 200_000  # the latest requests
 STRETCH_REQUESTS, WARM_UP_SHARE = 800, 0.25
 
 

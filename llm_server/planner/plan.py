@@ -97,7 +97,9 @@ def _fits(records: Sequence[Record], backends: Sequence[BackendState], settings:
         if sum(each.is_measured for each in itertools.chain.from_iterable(work)) >= FEWEST_PER_ENGINE:
             state = known.get(name) or BackendState(name, name=name)
             offered = {model: 0 for model in sorted(models) if served[name, model] or model in state.contexts}
-            fits.append(fit_engine(replace(state, contexts=offered, slots=state.slots or peak(work, False)), work))
+            is_settled = state.slots and not state.slots_guessed  # a guess moves with the load
+            slots = state.slots if is_settled else max(state.slots, peak(work, in_tokens=False))
+            fits.append(fit_engine(replace(state, contexts=offered, slots=slots), work))
     return {fit.engine.name: fit for fit in sorted(fits, key=lambda fit: -fit.measured)}
 
 

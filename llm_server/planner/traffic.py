@@ -66,7 +66,7 @@ def requests_for(records: Sequence[Record], block_tokens: int, patience: float) 
             block_tokens=block_tokens,
             known=Known(len(start), shared) if start else NOTHING,
             delay=sum(seconds for reason, seconds in record.waits.items() if reason in KEPT_WAITS),
-            patience=None if record.is_batch else patience if record.runs else record.seconds,
+            patience=patience if record.runs else record.seconds,
         )
     return requests
 

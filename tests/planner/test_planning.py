@@ -102,6 +102,21 @@ def test_a_wait_for_a_load_is_named_and_kept():
     assert (made["limit"]["cause"], made["scenarios"][0]["mean_wait_seconds"] > 4) == ("loading", True)
 
 
+def test_a_batch_an_overflow_backend_and_those_who_left_are_all_replayed():
+    def crowd():
+        lines = [(each._replace(is_batch=True) for each in worker) for worker in script(6, 80, Client.named("batch"))]
+        return [*lines, *((each._replace(patience=4) for each in turns) for turns in chats(0.7, 80))]
+
+    api = CPU._replace(name="api", slots=2, overflow_after=2)
+    one, three = (Site(CPU, count, crowd(), beside=[api]) for count in (1, 3))
+    made, live = one.plan(engines=[1, 3], wait=1e-3), [life for life in one.lives if not life.request.is_batch]
+    assert (made["engines"], len(made["fits"]), made["observed"]["requests"]) == (1, 2, len(live))
+    assert made["observed"]["gave_up_share"] > 0.1 > made["scenarios"][1]["gave_up_share"]
+    for real, planned in zip((one, three), made["scenarios"], strict=True):
+        seconds = [life.ended - life.arrived for life in real.lives if not life.request.is_batch]
+        assert planned["mean_seconds"] == pytest.approx(sum(seconds) / len(seconds), rel=0.25)
+
+
 def test_the_traffic_that_is_said_to_fit_does_and_much_more_does_not():
     def slow_share(per_second):
         lives = Site(CPU, 2, chats(per_second, 300)).lives
