@@ -1,14 +1,58 @@
-"""The users behind per_user keys: their ids, their names, and the bound on how many one key can name."""
+"""The users behind per_user keys: how a request names one, their ids, and the bound on how many one key can name."""
 
+import base64
 import collections
-from collections.abc import Iterable
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+from urllib.parse import unquote
 
 from llm_server.accounts.records import periods
+from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Key
 
 OTHERS = "others"  # in place of a hash: everyone beyond max_users
 OTHERS_NAME = "(further users)"
 LONGEST_NAME = 100
+USER_FIELDS = ("user", "safety_identifier")  # of a body in OpenAI's form, in order
+LONGEST_CLAUDE_CODE_ID = 2000
+
+
+class Claim(NamedTuple):
+    """Whom a front end says that a request is for. The name and the email are only ever shown."""
+
+    user: str = ""
+    name: str = ""
+    email: str = ""
+
+
+def claim_in_headers(header: Callable[[str], str]) -> Claim:
+    if user := header("X-OpenWebUI-User-Id"):
+        return Claim(user, unquote(header("X-OpenWebUI-User-Name")), header("X-OpenWebUI-User-Email"))
+    if token := header("X-OpenWebUI-User-Jwt"):  # sent in their place. The key vouches for it, as it does for them
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+            return Claim(str(claims["sub"]), str(claims.get("name", "")), str(claims.get("email", "")))
+    return Claim(header("anthropic-user-profile-id"))
+
+
+def claim_in_body(body: Json) -> Claim:
+    user = next((text for field in USER_FIELDS if isinstance(text := body.get(field), str) and text), "")
+    if "session" in user and len(user) <= LONGEST_CLAUDE_CODE_ID and (person := _claude_codes_person(user)):
+        return Claim(f"claude-code:{person}", f"Claude Code {person[:8]}")
+    return Claim(user)
+
+
+def _claude_codes_person(user: str) -> str:
+    """Claude Code's `metadata.user_id` changes with each session. Its account, or else its installation, does not."""
+    if earlier_form := re.fullmatch(r"user_(\w+?)_account_([\w-]*)_session_[\w-]+", user):
+        return earlier_form[2] or earlier_form[1]
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parts := json.loads(user), dict) and "session_id" in parts:
+            return str(parts.get("account_uuid") or parts.get("device_id") or "")
+    return ""
 
 
 def user_id(key_name: str, user: str) -> str:

@@ -173,6 +173,11 @@ class Keyring:
         stored = read_keys_and_bans(self._store)
         return self._describe(stored, self._select(Grants(self._settings, stored), names, group, exact=False))
 
+    def name_of(self, secret: str) -> str | None:
+        """Of the key that has, or has had, this secret."""
+        grant = Grants(self._settings, read_keys_and_bans(self._store)).of_key(key_digest(secret))
+        return grant.key.name if grant and (self._by.groups is None or grant.key.group in self._by.groups) else None
+
     def _change(
         self,
         action: str,

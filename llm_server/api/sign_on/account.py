@@ -70,6 +70,7 @@ def me() -> Response:
     )
     return json_response(
         {
+            "id": member.id,
             "name": member.name,
             "email": member.email,
             "admin": role.is_admin or bool(group_admins.groups_of_member(grants, member)),

@@ -22,6 +22,13 @@ const STATUSES = {
   banned: ["Banned", "bad"],
   no_group: ["Ask the admin", "bad"],
 };
+const KEY_ACTIONS = {
+  Rotate: [
+    "It gets a new secret, and keeps its usage. The old secret stops working at once.",
+    async (query) => showSecret((await call("POST", `account/api/keys/rotate?${query}`)).key),
+  ],
+  Revoke: ["Programs that use this key stop working at once. This cannot be undone.", (query) => call("DELETE", `account/api/keys?${query}`)],
+};
 const DAY = new Intl.DateTimeFormat("en", { day: "numeric", month: "short", year: "numeric", timeZone: "UTC" });
 const NEAR_DAY = new Intl.DateTimeFormat("en", { day: "numeric", month: "short", timeZone: "UTC" });
 const DAY_MS = 86_400_000;
@@ -29,16 +36,29 @@ const DAY_MS = 86_400_000;
 const day = (text) => DAY.format(new Date(text));
 const nearDay = (text) => NEAR_DAY.format(new Date(text));
 
-async function load() {
-  let me = null;
-  try {
-    me = await call("GET", "account/api/me");
-  } catch (error) {
-    if (error.status !== 401) return showMessage(byId("problem"), error.message);
+const tabs = new BroadcastChannel("llm-server:sign-in"); // the cookie is every tab's
+let whose; // the id of the person on show
+let newest = 0;
+
+// `problem` stays up if all goes well. Any other banner is of the past.
+async function load(problem = "") {
+  const turn = ++newest;
+  const [me, error] = await call("GET", "account/api/me").then((value) => [value], (reason) => [null, reason]);
+  if (turn !== newest) return;
+  const [isBanned, isSignedOut] = [error?.code === "banned", error?.status === 401];
+  showMessage(byId("problem"), error && !isSignedOut ? error.message : problem);
+  showMessage(byId("keys-problem"), "");
+  if (error && !isBanned && !isSignedOut) return;
+  if (me?.id !== whose) {
     forgetSecret();
+    byId("confirm").close("");
+    byId("add").reset();
+    tabs.postMessage("");
   }
-  byId("signed-out").hidden = Boolean(me);
-  byId("signed-in").hidden = byId("sign-out").hidden = !me;
+  whose = me?.id;
+  byId("signed-out").hidden = !isSignedOut;
+  byId("sign-out").hidden = isSignedOut;
+  byId("signed-in").hidden = !me;
   byId("admin").hidden = !me?.admin;
   if (!me) return;
   const email = me.email !== me.name && el("span", { class: "note name" }, me.email);
@@ -61,16 +81,18 @@ function showKeys(me) {
   const lapse = `They work until ${day(me.lapses_after)}; each sign-in moves that on.`;
   patch(byId("keys-note"), `${me.keys.length} of ${me.max_keys}. ${lapse}`);
   byId("add").hidden = me.keys.length >= me.max_keys;
-  const revoke = (key) =>
-    el("button", { class: "small", type: "button", "data-label": key.label, "aria-label": `Revoke ${key.label}` }, "Revoke");
+  const buttonsOf = ({ label }) =>
+    Object.keys(KEY_ACTIONS).map((verb) =>
+      el("button", { class: "small", type: "button", "data-verb": verb, "data-label": label, "aria-label": `${verb} ${label}` }, verb),
+    );
   const columns = [
     ["Name", "name", (key) => key.label],
-    ["Ends in", "", (key) => el("code", null, key.hint)],
+    ["Ends in", "wide-only", (key) => el("code", null, key.hint)],
     ["Status", "", (key) => pill(...STATUSES[key.status])],
     ["Models", "name wide-only", (key) => key.models?.join(", ") ?? "All"],
     ["Made", "wide-only", (key) => day(key.created)],
     ["This month", "number wide-only", (key) => whole(key.tokens_this_month)],
-    ["", "number", revoke],
+    ["", "number buttons", buttonsOf],
   ];
   patch(byId("keys"), table(me.keys, (key) => key.name, columns, "You have no keys yet."));
 }
@@ -118,21 +140,23 @@ function forgetSecret() {
   patch(byId("example"));
 }
 
-async function change(button, action) {
+async function change(button, action, banner = byId("keys-problem")) {
   button.disabled = true;
-  showMessage(byId("keys-problem"), "");
-  try {
-    await action();
-  } catch (error) {
-    showMessage(byId("keys-problem"), error.message);
-  }
+  const error = await action().then(() => null, (reason) => reason);
   await load();
+  if (error) showMessage(banner, error.message);
   button.disabled = false;
+  if (byId("made").hidden) [button, byId("keys-title"), byId("sign-in")].find((node) => node.checkVisibility())?.focus();
+}
+
+function isSecretOnShow() {
+  if (!byId("made").hidden) showMessage(byId("keys-problem"), "Copy the key above first, and say that you have.");
+  return !byId("made").hidden;
 }
 
 byId("add").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!byId("made").hidden) return showMessage(byId("keys-problem"), "Copy the key above first, and say that you have.");
+  if (isSecretOnShow()) return;
   change(byId("make"), async () => {
     showSecret((await call("POST", "account/api/keys", null, { label: byId("label").value })).key);
     byId("add").reset();
@@ -140,26 +164,26 @@ byId("add").addEventListener("submit", (event) => {
 });
 
 byId("keys").addEventListener("click", ({ target }) => {
-  const label = target.dataset.label;
-  if (label == null) return;
-  const dialog = byId("confirm");
-  patch(byId("confirm-title"), `Revoke “${label}”?`);
+  const { verb, label } = target.dataset;
+  if (!verb || (verb === "Rotate" && isSecretOnShow())) return;
+  const [dialog, [warning, act]] = [byId("confirm"), KEY_ACTIONS[verb]];
+  patch(byId("confirm-title"), `${verb} “${label}”?`);
+  patch(byId("confirm-text"), warning);
+  patch(byId("confirm-yes"), `${verb} key`);
   dialog.returnValue = "";
-  dialog.onclose = () => {
-    if (dialog.returnValue !== "revoke") return;
-    change(target, () => call("DELETE", `account/api/keys?${new URLSearchParams({ label })}`));
-  };
+  dialog.onclose = () => dialog.returnValue === "yes" && change(target, () => act(new URLSearchParams({ label })));
   dialog.showModal();
 });
 
 byId("done").addEventListener("click", () => {
   forgetSecret();
   showMessage(byId("keys-problem"), "");
+  byId("keys-title").focus();
 });
-byId("sign-out").addEventListener("click", ({ target }) => change(target, () => call("POST", "account/api/sign-out")));
+byId("sign-out").addEventListener("click", ({ target }) => change(target, () => call("POST", "account/api/sign-out"), byId("problem")));
 copyOnClick(byId("copy"), byId("secret"));
 document.addEventListener("visibilitychange", () => document.hidden || load());
+tabs.addEventListener("message", () => load());
 
-showMessage(byId("problem"), PROBLEMS.get(new URLSearchParams(location.search).get("problem")) ?? "");
+load(PROBLEMS.get(new URLSearchParams(location.search).get("problem")));
 history.replaceState(null, "", location.pathname);
-load();

@@ -3,7 +3,7 @@
 import { byId, el, patch } from "../dom.js";
 import { button, toast } from "./actions.js";
 import { queryOf } from "./address.js";
-import { clientCell, clientName, inConfig } from "./cells.js";
+import { below, clientCell, clientName, inConfig } from "./cells.js";
 import { field, input, mistake, openForm, warning } from "./dialogs.js";
 import { listing } from "./listing.js";
 import { admin, change } from "./session.js";
@@ -11,19 +11,22 @@ import { admin, change } from "./session.js";
 const REFRESH_MS = 10_000;
 const KEYS_NAMED = 5;
 
-const liftButton = ({ client, name, source }) =>
-  source === "config" ? inConfig() : button("Lift", `Lift the ban on ${clientName({ client, name })}`, { action: "lift", client, name });
+// Two people may have one name. They differ in their address, or else in their id.
+const fullName = ({ client, name, email }) => (name ? `${name} (${email && email !== name ? email : client})` : clientName({ client }));
+
+const liftButton = (ban) =>
+  ban.source === "config" ? inConfig() : button("Lift", `Lift the ban on ${fullName(ban)}`, { action: "lift", client: ban.client });
 
 const LIST = {
   noun: ["ban"],
   keyOf: (ban) => `${ban.source} ${ban.client}`,
   columns: [
-    { title: "Client", style: "name", cell: clientCell, sortBy: clientName },
+    { title: "Client", style: "name", cell: (ban) => [clientCell(ban), ban.name && below(ban.email !== ban.name && ban.email, ban.client)], sortBy: clientName },
     { title: "Reason", style: "name", cell: (ban) => ban.reason || "–" },
     { title: "Since", style: "nowrap", cell: (ban) => ban.created?.slice(0, 10) ?? "–", sortBy: (ban) => ban.created },
     { style: "actions beside", cell: liftButton },
   ],
-  searched: (ban) => [ban.client, ban.name, ban.reason],
+  searched: (ban) => [ban.client, ban.name, ban.email, ban.reason],
   whenEmpty: "Nobody is banned.",
 };
 
@@ -38,28 +41,27 @@ async function warnOfKeysFrom(client) {
 }
 
 const actions = {
-  ban({ client, name }) {
+  ban({ client, name, email }) {
     const content = [
       el("p", null, "Its open requests end now, and new ones are refused."),
       !client && field("Client", input("client", { required: "" }), "an address, a range, key:NAME or group:NAME"),
       field("Reason", input("reason", { autocapitalize: null, spellcheck: null }), "optional"),
     ];
     let warnedOf;
-    openForm(client ? `Ban ${clientName({ client, name })}?` : "Ban a client", content, { yes: "Ban", tone: "danger" }, async (form) => {
+    openForm(client ? `Ban ${fullName({ client, name, email })}?` : "Ban a client", content, { yes: "Ban", tone: "danger" }, async (form) => {
       const target = client ?? form.elements.client.value.trim();
       if (target !== warnedOf) await warnOfKeysFrom((warnedOf = target));
       try {
         const ban = await change("POST", "bans", { client: target, reason: form.elements.reason.value.trim() || undefined });
-        toast(`${clientName(ban)} is banned.`);
+        toast(`${fullName(ban)} is banned.`);
       } catch (error) {
         if (error.param !== "client" || error.status !== 400) throw error;
         throw mistake("client", "Write an address such as 192.0.2.7, a range such as 10.0.0.0/8, or key: or group: and a name.");
       }
     });
   },
-  async lift({ client, name }) {
-    await change("DELETE", `bans${queryOf({ client })}`);
-    toast(`${clientName({ client, name })} is no longer banned.`);
+  async lift({ client }) {
+    toast(`${fullName(await change("DELETE", `bans${queryOf({ client })}`))} is no longer banned.`);
   },
 };
 

@@ -1,4 +1,4 @@
-// Keys: the list, and making, editing and revoking them.
+// Keys: the list, and making, editing, rotating and revoking them.
 
 import { byId, copyOnClick, el, patch } from "../dom.js";
 import { plural } from "../format.js";
@@ -7,23 +7,29 @@ import { addressOf, exactly } from "./address.js";
 import { below, inConfig, link, statePill, statusColumn, tokenColumns } from "./cells.js";
 import { buttons, confirm, field, input, mistake, openDialog, openForm } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { admin, change } from "./session.js";
+import { actor, admin, change } from "./session.js";
 import { changedTerms, describeTerms, termFields } from "./terms.js";
 
 const REFRESH_MS = 10_000;
 const LARGEST_LIST_BYTES = 2 ** 20;
+const GRACES = { 0: "No longer", 3600: "For an hour", 86400: "For a day", 604800: "For a week" };
+const WHEN = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 const WHOSE_QUOTA = { group: "its group's", user: "its owner's" };
 
 let latest = { keys: [], groups: [] };
 
 const pathOf = (name) => `keys/${encodeURIComponent(name)}`;
 
+const graceOf = ({ grace_ends }) => grace_ends && `old secret works until ${WHEN.format(new Date(grace_ends))}`;
+
 function rowButtons({ name, source, status }) {
   const isLive = status !== "revoked";
+  const mayRotate = source === "managed" || (source === "config" && !actor.groups);
   return [
     source === "config" && inConfig(),
-    source === "managed" && isLive && button("Edit", `Edit ${name}`, { action: "editKey", name }),
-    link("Requests", addressOf("requests", { key: exactly(name) }), `Requests of ${name}`),
+    source !== "config" && isLive && button("Edit", `Edit ${name}`, { action: "editKey", name }),
+    mayRotate && isLive && button("Rotate", `Rotate ${name}`, { action: "rotateKey", name, source }),
+    !actor.groups && link("Requests", addressOf("requests", { key: exactly(name) }), `Requests of ${name}`),
     link("Usage", addressOf("usage", { key: exactly(name), by: "model" }), `Usage of ${name}`),
     source !== "config" && isLive && button("Revoke", `Revoke ${name}`, { action: "revokeKey", name }),
   ];
@@ -31,7 +37,7 @@ function rowButtons({ name, source, status }) {
 
 const COLUMNS = [
   { title: "Name", style: "name", cell: (key) => [key.name, below(key.hint && `…${key.hint}`, key.user)], sortBy: (key) => key.name },
-  { ...statusColumn, cell: (key) => [statePill(key.status), below(WHOSE_QUOTA[key.over_quota?.split(":")[0]])] },
+  { ...statusColumn, cell: (key) => [statePill(key.status), below(WHOSE_QUOTA[key.over_quota?.split(":")[0]], graceOf(key))] },
   { title: "Group", style: "name", cell: (key) => key.group ?? "–", sortBy: (key) => key.group },
   { title: "Terms", style: "name terms", cell: describeTerms },
   ...tokenColumns,
@@ -47,7 +53,7 @@ function show(data, params) {
   latest = data;
   const list = {
     noun: ["key"],
-    keyOf: (key) => `${key.source} ${key.name} ${key.hint}`,
+    keyOf: (key) => `${key.source} ${key.name}`,
     columns: COLUMNS,
     searched: (key) => [key.name, key.hint, key.user, key.group],
     sort: "name",
@@ -57,16 +63,16 @@ function show(data, params) {
 }
 
 function groupField(chosen = "") {
-  const names = new Set(["", ...latest.groups.map((group) => group.name), chosen]);
+  const names = new Set([...(actor.groups ? [] : [""]), ...latest.groups.map((group) => group.name), ...(chosen ? [chosen] : [])]);
   const option = (name) => el("option", { value: name, selected: name === chosen ? "" : null }, name || "None");
   return names.size > 1 && field("Group", el("select", { name: "group", "data-term": "" }, [...names].map(option)), "for what is left empty below");
 }
 
 function openNewKeys(title, firstField, yes, readNames) {
   const firstKey = "This is the first key. From now on clients need one, unless the config says auth_required: false.";
-  const content = [!latest.keys.length && el("p", { class: "banner" }, firstKey), firstField, groupField(), termFields()];
+  const content = [!latest.keys.length && !actor.groups && el("p", { class: "banner" }, firstKey), firstField, groupField(), termFields()];
   openForm(title, content, { yes }, async (form) => {
-    const made = await change("POST", "keys", { ...(await readNames(form)), ...changedTerms(form) });
+    const made = await change("POST", "keys", { group: form.elements.group?.value || undefined, ...(await readNames(form)), ...changedTerms(form) });
     return () => showNewKeys(made);
   });
 }
@@ -111,9 +117,22 @@ const actions = {
     openNewKeys("Add a class list", el("div", {}, ...fields), "Create keys", readClassList);
   },
   editKey({ name }) {
-    const key = latest.keys.find((each) => each.name === name && each.source === "managed" && each.status !== "revoked");
+    const key = latest.keys.find((each) => each.name === name && each.source !== "config" && each.status !== "revoked");
     openForm(`Edit ${name}`, [groupField(key.group ?? ""), termFields(key.own_terms, key)], { yes: "Save" }, async (form) => {
       saved(name, await change("PATCH", pathOf(name), changedTerms(form)));
+    });
+  },
+  rotateKey({ name, source }) {
+    const adopt = source === "config";
+    const graces = Object.entries(GRACES).map(([value, text]) => el("option", { value }, text));
+    const content = [
+      el("p", null, "It gets a new secret, and keeps its terms, its usage and what it has stored."),
+      adopt && el("p", { class: "banner" }, "This key is in the config file. Rotating makes it a managed key, on the same terms."),
+      field("The old secret works", el("select", { name: "grace" }, graces)),
+    ];
+    openForm(`Rotate ${name}?`, content, { yes: "Rotate key" }, async (form) => {
+      const key = await change("POST", `${pathOf(name)}/rotate`, { grace: Number(form.elements.grace.value), adopt });
+      return () => showNewKeys({ keys: [key], warnings: adopt ? [`Now delete ${name} from the config file.`] : [] });
     });
   },
   revokeKey({ name }) {

@@ -5,8 +5,9 @@
 
 import { call } from "../api.js";
 import { byId, patch, showMessage } from "../dom.js";
-import { handleActions } from "./actions.js";
+import { handleActions, toast } from "./actions.js";
 import { changeFilters, readAddress } from "./address.js";
+import audit from "./audit.js";
 import bans from "./bans.js";
 import batches from "./batches.js";
 import groups from "./groups.js";
@@ -14,11 +15,14 @@ import keys from "./keys.js";
 import overview from "./overview.js";
 import people from "./people.js";
 import requests from "./requests.js";
-import { forgetKey, saveKey, savedKey } from "./session.js";
+import { actor, admin, forgetKey, saveKey, savedKey } from "./session.js";
 import usage from "./usage.js";
 
-const SECTIONS = { overview, requests, keys, people, groups, bans, usage, batches };
-const LISTS = ["keys", "people", "groups", "bans"];
+const SECTIONS = { audit, overview, requests, keys, people, groups, bans, usage, batches };
+const LISTS = ["keys", "people", "groups", "bans", "audit"];
+const FOR_GROUP_ADMINS = ["keys", "groups", "usage"];
+const MAY_BE_A_KEY = /^[!-~]{12,}$/;
+const HAS_A_KEY = /\b(sk-[\w-]{16,}|admin-[\w-]{40,})/;
 const TYPING_MS = 200;
 const RETRY_MS = 3000;
 
@@ -41,12 +45,22 @@ async function load() {
   byId("dashboard").ariaBusy = false;
   const pause = error ? !isMistake && RETRY_MS : section.everyMs?.(data);
   if (pause && !document.hidden) timer = setTimeout(load, pause);
-  if (!error) section.show((shown.data = data), readAddress().params);
+  if (!error) keepingFocus(() => section.show((shown.data = data), readAddress().params));
 }
+
+// Where drawing removes the button that had the focus, as after Revoke, its row takes it, or else the section.
+function keepingFocus(draw) {
+  const focused = document.activeElement;
+  const [row, panel] = [focused.closest("tr"), focused.closest("[data-section]")];
+  draw();
+  if (!focused.isConnected) ((row?.isConnected && row.querySelector("a, button")) || panel)?.focus({ preventScroll: true });
+}
+
+const mayOpen = (name) => Object.hasOwn(SECTIONS, name) && (!actor.groups || FOR_GROUP_ADMINS.includes(name));
 
 function followAddress() {
   const { name: asked, params } = readAddress();
-  const name = Object.hasOwn(SECTIONS, asked) ? asked : "overview";
+  const name = [asked, "overview", "keys"].find(mayOpen);
   const [section, panel] = [SECTIONS[name], document.querySelector(`[data-section=${name}]`)];
   const isNew = name !== shown.name;
   for (const field of all(".filters [name]", panel)) {
@@ -59,7 +73,7 @@ function followAddress() {
     }
     byId("lists").hidden = !LISTS.includes(name);
     document.title = `${panel.ariaLabel} · Admin · llm-server`;
-    if (shown.name) {
+    if (shown.name || shown.takesFocus) {
       panel.focus({ preventScroll: true });
       scrollTo(0, 0);
     }
@@ -73,11 +87,23 @@ function followAddress() {
   }
 }
 
+// Filters go into the address, and so into the browser's history. A pasted key gives way to its name first.
+async function withoutKeys(field) {
+  const text = field.value.trim();
+  const key = text.match(HAS_A_KEY)?.[0] ?? text.match(MAY_BE_A_KEY)?.[0];
+  if (!key) return;
+  const { name } = await admin("POST", "keys/lookup", { key }).catch(() => ({}));
+  if (field.value.trim() !== text || !(name || HAS_A_KEY.test(text))) return;
+  field.value = name ?? "";
+  if (!name) toast("No key that you may see has that secret.", "bad");
+}
+
 for (const form of all(".filters")) {
   let typing;
-  function apply() {
-    clearTimeout(typing);
-    if (form.checkVisibility()) changeFilters({ ...Object.fromEntries(new FormData(form)), before: "", rows: "" });
+  async function apply() {
+    const turn = typing;
+    await Promise.all(all("[type=search]", form).map(withoutKeys));
+    if (turn === typing && form.checkVisibility()) changeFilters({ ...Object.fromEntries(new FormData(form)), before: "", rows: "" });
   }
   form.addEventListener("input", ({ target }) => {
     clearTimeout(typing);
@@ -91,19 +117,26 @@ for (const form of all(".filters")) {
   });
 }
 
-function setSignedIn(value, reason = "") {
+// `me` is what admin/api/me answered, or null to sign out.
+function setSignedIn(me, reason = "") {
+  const value = Boolean(me);
+  const takesFocus = !byId("sign-in").hidden;
   isSignedIn = value;
+  Object.assign(actor, { id: null, groups: null }, me);
+  for (const link of all("nav a")) link.hidden = !mayOpen(link.hash.slice(1));
+  for (const node of all("[data-action=newGroup]")) node.hidden = Boolean(actor.groups);
+  for (const dialog of all("dialog")) dialog.close();
+  for (const node of all("[data-live]")) patch(node);
+  showMessage(byId("trouble"), "");
   byId("sign-in").hidden = value;
   byId("dashboard").hidden = byId("sign-out").hidden = byId("sections").hidden = !value;
   showMessage(byId("sign-in-error"), reason);
-  shown = {};
+  shown = { takesFocus };
   if (value) {
     followAddress();
   } else {
     newest++;
     forgetKey();
-    for (const dialog of all("dialog")) dialog.close();
-    for (const node of all("[data-live]")) patch(node);
     byId("admin-key").focus();
   }
 }
@@ -111,35 +144,46 @@ function setSignedIn(value, reason = "") {
 byId("sign-in").addEventListener("submit", async (event) => {
   event.preventDefault();
   const key = byId("admin-key").value.trim();
-  const error = await call("GET", "admin/api/overview", key).then(() => null, (reason) => reason);
-  // A 503 comes only after the key was accepted. Keys and usage can be seen while the queue is away.
-  if (error && error.code !== "queue_unavailable") {
-    showMessage(byId("sign-in-error"), error.status === 401 ? "This is not the admin key." : error.message);
-    return;
+  try {
+    const me = await call("GET", "admin/api/me", key);
+    saveKey(key);
+    byId("admin-key").value = "";
+    setSignedIn(me);
+  } catch (error) {
+    showMessage(byId("sign-in-error"), error.code === "invalid_admin_key" ? "This is not the admin key." : error.message);
   }
-  saveKey(key);
-  byId("admin-key").value = "";
-  setSignedIn(true);
 });
 byId("sign-out").addEventListener("click", async () => {
   try {
     if (!savedKey()) await call("POST", "account/api/sign-out");
-    setSignedIn(false);
+    tabs.postMessage("");
+    setSignedIn(null);
   } catch (error) {
     showMessage(byId("trouble"), `You are still signed in. ${error.message}`);
   }
 });
 addEventListener("signed-out", () => {
-  if (isSignedIn) setSignedIn(false, savedKey() ? "The admin key has changed. Enter the new one." : "Please sign in again.");
+  if (isSignedIn) setSignedIn(null, savedKey() ? "The admin key has changed. Enter the new one." : "Please sign in again.");
 });
 addEventListener("hashchange", () => isSignedIn && followAddress());
 addEventListener("refresh", load);
 document.addEventListener("visibilitychange", () => !document.hidden && SECTIONS[shown.name]?.everyMs && load());
 handleActions(Object.assign({ refresh: load }, ...Object.values(SECTIONS).map((section) => section.actions)));
 
-if (savedKey()) setSignedIn(true);
+// The cookie is every tab's, so somebody else may have signed in since this one last looked.
+async function checkWho() {
+  const me = isSignedIn && (await admin("GET", "me").catch(() => null));
+  if (me && isSignedIn && (me.id !== actor.id || String(me.groups) !== String(actor.groups))) setSignedIn(me);
+}
+const tabs = new BroadcastChannel("llm-server:sign-in");
+tabs.addEventListener("message", checkWho);
+addEventListener("focus", checkWho);
+
 const signOn = await call("GET", "account/api/sign-on").catch(() => ({}));
 if (signOn.enabled) Object.assign(byId("sign-on"), { href: "account/sign-in?next=admin", hidden: false });
-if (!isSignedIn && byId("sign-in").hidden) {
-  setSignedIn(Boolean(signOn.enabled) && (await call("GET", "admin/api/overview").then(() => true, () => false)));
+try {
+  setSignedIn(savedKey() || signOn.enabled ? await call("GET", "admin/api/me", savedKey()) : null);
+  tabs.postMessage("");
+} catch (error) {
+  setSignedIn(null, error.status !== 401 ? error.message : savedKey() ? "The admin key has changed. Enter the new one." : "");
 }

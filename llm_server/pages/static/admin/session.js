@@ -17,6 +17,9 @@ const withSession = (request) => async (method, path, body) => {
   }
 };
 
+// Whom the page is signed in as. A group's own admin has `groups`, and sees only those.
+export const actor = { id: null, groups: null };
+
 export const admin = withSession(call);
 export const adminFile = withSession(send);
 
