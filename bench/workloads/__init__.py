@@ -4,6 +4,7 @@ from bench.workloads import (
     agents,
     batches,
     bounds,
+    changes,
     decisions,
     history,
     isolation,
@@ -38,6 +39,7 @@ WORKLOADS = (
     *bounds.WORKLOADS,
     *scale.WORKLOADS,
     *decisions.WORKLOADS,
+    *changes.WORKLOADS,
     *usage_report.WORKLOADS,
     *history.WORKLOADS,
 )

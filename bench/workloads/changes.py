@@ -97,9 +97,9 @@ WORKLOADS = (
     Workload(
         "changes",
         "Changes to the records",
-        f"The large site has {KEYS:,} keys and members and {PEOPLE:,} people, and the small one a hundredth of that. On "
-        f"two fronts, the admin makes, edits, rotates, bans and revokes {CHANGES} keys. Then {SIGN_INS} people sign in "
-        f"within {SECONDS} s, and each makes a key and opens their page. The CPU time is the fronts' and Redis's.",
+        f"The large site has {KEYS:,} keys and members and {PEOPLE:,} people, and the small one a hundredth of that. "
+        f"On two fronts, the admin makes, edits, rotates, bans and revokes {CHANGES} keys. Then {SIGN_INS} people sign "
+        f"in within {SECONDS} s, and each makes a key and opens their page. The CPU time is the fronts' and Redis's.",
         None,
         measure,
         checks,

@@ -11,7 +11,7 @@ from typing import Any
 from llm_server.accounts.access import Address
 from llm_server.accounts.records.grants import Account, Grants, Person
 from llm_server.accounts.records.owners import NameHolders, Owner, opaque_id
-from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Roster, shown, user_id
+from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Claim, Roster, claim_in_body, shown, user_id
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.scheduler.cluster import is_named_by
@@ -106,12 +106,20 @@ class Caller:
         lists = (self.models, self.linked_group.models if self.linked_group else None)
         return all(names is None or any(map(fits, names)) for names in lists)
 
-    def as_user(self, user: object, name: str = "", email: str = "") -> "Caller":
-        """Acting for a user of its front end. The first that is named stands: a header's, else the body's."""
-        if not user or not isinstance(user, str) or self.user or self.key is None or not self.key.per_user:
+    @property
+    def may_name_a_user(self) -> bool:
+        """The first that is named stands: a header's, else the body's."""
+        return self.key is not None and self.key.per_user and not self.user
+
+    def as_user_in(self, body: Json) -> "Caller":
+        """Acting for the user of its front end whom this body names, if any."""
+        return self.as_claimed(claim_in_body(body)) if self.may_name_a_user else self
+
+    def as_claimed(self, claim: Claim) -> "Caller":
+        if not claim.user:
             return self
-        digest = user_digest(user)
-        return self.as_hashed_user(digest, shown(name) or shown(email) or shown(user) or digest, shown(email))
+        digest, email = user_digest(claim.user), shown(claim.email)
+        return self.as_hashed_user(digest, shown(claim.name) or email or shown(claim.user) or digest, email)
 
     def as_hashed_user(self, user: str, name: str, email: str) -> "Caller":
         if not user or self.key is None or not self.key.per_user:

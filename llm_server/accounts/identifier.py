@@ -1,8 +1,11 @@
 """Finds out who is calling, from a request's headers."""
 
+import base64
+import contextlib
 import dataclasses
 import functools
 import ipaddress
+import json
 import logging
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +22,7 @@ from llm_server.accounts.caller import (
 )
 from llm_server.accounts.records.grants import Account, Grant, Grants, limits_per_ip
 from llm_server.accounts.records.owners import NameHolders, holder_id, opaque_id
+from llm_server.accounts.roster import Claim
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import LOWEST_PRIORITY, Allowance, KeyLimits, Settings, key_digest
@@ -65,10 +69,7 @@ class Identifier:
 
     def _named_in(self, environ: Environ, settings: Settings, digest: str) -> Caller:
         caller = self._holder_of(digest, self.address_of(environ, settings), settings)
-        if not (user := environ.get("HTTP_X_OPENWEBUI_USER_ID")):
-            return caller
-        name = unquote(header_text(environ, "X-OpenWebUI-User-Name"))
-        return caller.as_user(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
+        return caller.as_claimed(_claim_in_headers(environ)) if caller.may_name_a_user else caller
 
     def _holder_of(self, digest: str, address: Address, settings: Settings) -> Caller:
         grants = self.access.grants(settings)
@@ -113,6 +114,17 @@ class Identifier:
                 break
             address = earlier
         return address
+
+
+def _claim_in_headers(environ: Environ) -> Claim:
+    if user := environ.get("HTTP_X_OPENWEBUI_USER_ID"):
+        name = unquote(header_text(environ, "X-OpenWebUI-User-Name"))
+        return Claim(user, name, header_text(environ, "X-OpenWebUI-User-Email"))
+    if token := environ.get("HTTP_X_OPENWEBUI_USER_JWT"):  # sent in their place. The key vouches for it, as for them
+        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+            return Claim(str(claims["sub"]), str(claims.get("name", "")), str(claims.get("email", "")))
+    return Claim(environ.get("HTTP_ANTHROPIC_USER_PROFILE_ID", ""))
 
 
 def _read_priority(text: str) -> int:

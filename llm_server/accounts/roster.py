@@ -1,13 +1,11 @@
 """The users behind per_user keys: how a request names one, their ids, and the bound on how many one key can name."""
 
-import base64
 import collections
 import contextlib
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from llm_server.accounts.records import periods
 from llm_server.protocol.jsonio import Json
@@ -26,16 +24,6 @@ class Claim(NamedTuple):
     user: str = ""
     name: str = ""
     email: str = ""
-
-
-def claim_in_headers(header: Callable[[str], str]) -> Claim:
-    if user := header("X-OpenWebUI-User-Id"):
-        return Claim(user, unquote(header("X-OpenWebUI-User-Name")), header("X-OpenWebUI-User-Email"))
-    if token := header("X-OpenWebUI-User-Jwt"):  # sent in their place. The key vouches for it, as it does for them
-        with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
-            claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-            return Claim(str(claims["sub"]), str(claims.get("name", "")), str(claims.get("email", "")))
-    return Claim(header("anthropic-user-profile-id"))
 
 
 def claim_in_body(body: Json) -> Claim:

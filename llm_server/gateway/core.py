@@ -142,7 +142,7 @@ class Gateway:
         `chosen` names the fields that a dialect chose for the client, which may change if an engine refuses them.
         A request that another front admitted comes with the events that it had sent. No quota refuses it again.
         """
-        caller = caller.as_user(body.get("user"))
+        caller = caller.as_user_in(body)
         if sent_elsewhere is None:
             self.records.admit(caller)
         body = self.with_files_read(caller, body)

@@ -5,6 +5,7 @@ import time
 from typing import Literal, NamedTuple
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.roster import USER_FIELDS
 from llm_server.protocol import money
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
@@ -134,14 +135,14 @@ class Outcome(NamedTuple):
 
 def names_in(body: Json) -> Json:
     """The little of a body that a refusal's outcome needs."""
-    return {field: body[field] for field in ("model", "user") if isinstance(body.get(field), str)}
+    return {field: body[field] for field in ("model", *USER_FIELDS) if isinstance(body.get(field), str)}
 
 
 def refused_outcome(
     request_id: str, caller: Caller, error: ApiError, names: Json | None = None, client_request_id: str | None = None
 ) -> Outcome:
     """For a request that ended before it had an inference. `names` is from `names_in`, if its body was read."""
-    model, caller = (names or {}).get("model"), caller.as_user((names or {}).get("user"))
+    model, caller = (names or {}).get("model"), caller.as_user_in(names or {})
     result: Result = "refused" if error.status < 500 else "error"
     outcome = Outcome(request_id, caller, None, None, result, error.status, error.code, 0, None, None, 0, Usage())
     asked_model = model and model[:LONGEST_NAME]

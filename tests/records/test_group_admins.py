@@ -142,7 +142,7 @@ def test_other_groups_keys_and_usage_do_not_exist_for_them(stack, tutor):
     assert {key["group"] for key in tutor("GET", "keys").json()["keys"]} == {"cs*"}
     assert [group["name"] for group in tutor("GET", "groups").json()["groups"]] == ["cs*"]
     assert [tutor("POST", "keys/lookup", {"key": key}).json()["name"] for key in (own, other)] == ["x-own", None]
-    for query in ({}, {"group": "*"}, {"group": "cs"}, {"key": "x-*"}):
+    for query in ({}, {"group": "*"}, {"group": "cs?*"}, {"key": "x-*"}):
         assert {row["group"] for row in tutor("GET", "usage", by="group", **query).json()["usage"]} == {"cs*"}
     assert tutor("GET", "usage", group="cs-other").json()["usage"] == []
     assert "x-other" not in tutor("GET", "usage", format="csv").text

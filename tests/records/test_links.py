@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from llm_server.accounts.roster import claim_in_body, claim_in_headers
+from llm_server.accounts.roster import claim_in_body
 from tests.front.sign_on.people import Person
 from tests.front.test_owners import EVERYTHING, reached, store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict
@@ -178,8 +178,8 @@ def test_whom_a_body_names(body, user):
 
 
 @pytest.mark.parametrize("token", ["x", "a.!.c", "a.W10.c", "a.e30.c", "é.é.é"])
-def test_a_token_that_names_nobody_is_no_error(token):
-    assert claim_in_headers(lambda name: token if name.endswith("Jwt") else "").user == ""
+def test_a_token_that_names_nobody_is_no_error(stack, token):
+    assert stack.get("/v1/usage", key="site-key", headers={"X-OpenWebUI-User-Jwt": token}).json().get("user") is None
 
 
 def test_each_clients_way_of_naming_a_person_reaches_one_quota(stack):

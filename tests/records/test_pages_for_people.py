@@ -123,7 +123,7 @@ def test_the_admin_finds_a_pasted_key_then_edits_and_revokes_it(tabs, stack):
     expect(page.locator("#key-list")).to_contain_text("123")
     button(page, f"Revoke {name}").click()
     button(page, "Revoke key").click()
-    expect(page.get_by_role("link", name=f"Requests of {name}")).to_be_focused()
+    expect(page.locator("#key-list")).to_be_focused()
 
 
 def test_the_admin_rotates_with_a_grace_and_reads_of_it_in_the_audit_trail(tabs, stack):

@@ -171,7 +171,8 @@ class Keyring:
     def find(self, names: Sequence[str], group: str | None = None) -> list[Json]:
         """The keys that `update` or `revoke` would change now."""
         stored = read_keys_and_bans(self._store)
-        return self._describe(stored, self._select(Grants(self._settings, stored), names, group, exact=False))
+        found = self._select(Grants(self._settings, stored), names, group, exact=False)
+        return self._describe(stored, sorted(found, key=lambda key: key.name))
 
     def name_of(self, secret: str) -> str | None:
         """Of the key that has, or has had, this secret."""

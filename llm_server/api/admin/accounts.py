@@ -111,6 +111,13 @@ def revoke_key(name: str) -> Response:
     return _applied(_open(Keyring).revoke([name], exact=True)[0])
 
 
+@admin.post("/keys/lookup")
+@for_group_admins
+def look_up_key() -> Response:
+    """A POST, so that the secret is in no address."""
+    return json_response({"name": _open(Keyring).name_of(required(_body(), "key", str))})
+
+
 @admin.post("/keys/<path:name>/rotate")
 @for_group_admins
 def rotate_key(name: str) -> Response:
@@ -207,6 +214,7 @@ def lift_ban() -> Response:
 
 
 @admin.get("/usage")
+@for_group_admins
 def usage() -> Response:
     asked = request.args.to_dict()
     refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "statement", "format")

@@ -45,7 +45,7 @@ def generation_in(gateway: Gateway, given: Json) -> tuple[Kind, Json, str]:
 
 def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:
     """What a request must match to be the one that this caller means. None if that could be another person's."""
-    caller = context.caller.as_user(optional(given, "user", str))
+    caller = context.caller.as_user_in({"user": optional(given, "user", str)})
     owner = {"client": caller.id, "person": caller.principal.person}
     if genkey := read_genkey(given):
         return owner | {"tag": genkey}

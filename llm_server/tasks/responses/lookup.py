@@ -37,7 +37,7 @@ def find(store: ResponseStore, caller: Caller, response_id: str, with_inputs: bo
 
 def resolve(store: ResponseStore, caller: Caller, settings: Settings, body: Json) -> tuple[list[Json], Any]:
     """The items of the earlier turns, and this one's own. An `input` of the wrong type is left for `to_chat`."""
-    caller = caller.as_user(body.get("user"))
+    caller = caller.as_user_in(body)
     previous, given = optional(body, "previous_response_id", str), body.get("input")
     earlier = _conversation_of(store, caller, settings, previous) if previous else []
     if isinstance(given, str):

@@ -42,7 +42,7 @@ def create_response() -> Response:
 
 
 def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Response:
-    gateway, caller = context.gateway, context.caller.as_user(turn.asked.get("user"))
+    gateway, caller = context.gateway, context.caller.as_user_in(turn.asked)
     ref = new_ref(caller)
     with current_responses().tasks.beginning(ref.task, lambda: response.run()):
         chat = fitted(gateway, caller, chat)

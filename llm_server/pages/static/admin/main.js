@@ -45,15 +45,7 @@ async function load() {
   byId("dashboard").ariaBusy = false;
   const pause = error ? !isMistake && RETRY_MS : section.everyMs?.(data);
   if (pause && !document.hidden) timer = setTimeout(load, pause);
-  if (!error) keepingFocus(() => section.show((shown.data = data), readAddress().params));
-}
-
-// Where drawing removes the button that had the focus, as after Revoke, its row takes it, or else the section.
-function keepingFocus(draw) {
-  const focused = document.activeElement;
-  const [row, panel] = [focused.closest("tr"), focused.closest("[data-section]")];
-  draw();
-  if (!focused.isConnected) ((row?.isConnected && row.querySelector("a, button")) || panel)?.focus({ preventScroll: true });
+  if (!error) section.show((shown.data = data), readAddress().params);
 }
 
 const mayOpen = (name) => Object.hasOwn(SECTIONS, name) && (!actor.groups || FOR_GROUP_ADMINS.includes(name));

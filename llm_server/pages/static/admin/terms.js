@@ -140,7 +140,7 @@ function read({ name, value, defaultValue, type, dataset }) {
   const text = value.trim();
   if (name.endsWith("per_model")) return readPerModel(name, defaultValue, text);
   if (!text) return isLimit(name) ? "default" : null;
-  if (name === "models") return text.split(",").map((model) => model.trim()).filter(Boolean);
+  if (name === "models" || name === "admins") return text.split(",").map((each) => each.trim()).filter(Boolean);
   if (type === "number") return Number(text);
   if (type === "select-one") return name === "group" ? text : text === "true";
   if (!("count" in dataset)) return text;
