@@ -39,7 +39,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--azure", type=FILE, nargs=2, metavar="CONV CODE", help="For `mixed-day`: Azure's two .csv files.")
 @click.option("--sessions", type=FILE, help="For the workloads `agents*`: recorded sessions, as .csv.")
 @click.option(
-    "--scale", default=1.0, type=click.FloatRange(0.01, 1), help="For `bounds`: smaller requests and records."
+    "--scale", default=1.0, type=click.FloatRange(0.01, 1), help="For `bounds` and `changes`: a smaller load."
 )
 @click.option("--minutes", type=click.FloatRange(min=1), help="For `soak`: how long it runs, such as 60.")
 def main(workloads, targets, repeats, write, **options):

@@ -1,5 +1,6 @@
 """What a change to the records costs on a small site and on a large one."""
 
+import math
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from statistics import median
 
 import psutil
 
-from bench.seed_records import KEYS, PEOPLE, seed
+from bench.seed_records import KEYS, PEOPLE, ROWS, seed
 from bench.workloads.base import OURS, Bound, Check, Workload, ratio
 from tests.front.sign_on.people import Person
 from tests.records.helpers import ADMIN_KEY, admin
@@ -18,7 +19,8 @@ from tests.support.waiting import wait_until
 
 SIGN_INS, SECONDS, CHANGES = 200, 20, 50
 SIZES = {"Small": 100, "Large": 1}  # what the large site's numbers are divided by
-FAILED, SIGN_IN, CHANGE, CPU = "sign-ins that failed", "a sign-in, ms", "an admin's change, ms", "CPU for a change, ms"
+FAILED, SIGN_IN, PAGE = "sign-ins that failed", "a sign-in and a new key, ms", "a person's page, ms"
+CHANGE, CPU = "an admin's change, ms", "CPU for a change, ms"
 SETTINGS = {
     "admin_key": ADMIN_KEY,
     "trusted_proxies": ["127.0.0.1"],
@@ -27,12 +29,13 @@ SETTINGS = {
 
 
 def sign_in(stack, number, due):
-    """Signs a new person in, who makes a key and sees it. Returns the seconds that took, or None if it failed."""
+    """A new person signs in, makes a key and opens their page. Returns the seconds of both, or None for a failure."""
     time.sleep(max(0, due - time.monotonic()))
     person, front = Person(stack), number % len(stack.fronts)
     person.call("GET", "account/sign-in", headers={"Remote-User": f"new-{number}"}, front=front)
-    works = person.ask_for_key(front=front).ok and person.me(front=front).json().get("keys")
-    return time.monotonic() - due if works else None
+    has_key, changed = person.ask_for_key(front=front).ok, time.monotonic()
+    works = has_key and person.me(front=front).json().get("keys")
+    return (changed - due, time.monotonic() - changed) if works else None
 
 
 def changes_by_the_admin(stack, number):
@@ -56,8 +59,8 @@ def cpu_seconds(stack):
 
 
 def measure_site(folder, divisor, scale):
-    redis, people = RedisServer(folder), int(PEOPLE * scale / divisor)
-    seed(redis.url, int(KEYS * scale / divisor), people, people)
+    redis = RedisServer(folder)
+    seed(redis.url, *(int(count * scale / divisor) for count in (KEYS, PEOPLE, ROWS)))
     stack = Stack(folder, [], fronts=2, daemons=0, redis=redis, **SETTINGS)
     try:
         for front in range(2):
@@ -71,7 +74,8 @@ def measure_site(folder, divisor, scale):
         stack.close()
     return {
         FAILED: took.count(None),
-        SIGN_IN: 1000 * median(seconds or float("inf") for seconds in took),
+        SIGN_IN: 1000 * median(seconds[0] if seconds else math.inf for seconds in took),
+        PAGE: 1000 * median(seconds[1] if seconds else math.inf for seconds in took),
         CHANGE: 1000 * median(changes),
         CPU: 1000 * cpu / len(changes),
     }
@@ -97,15 +101,17 @@ WORKLOADS = (
     Workload(
         "changes",
         "Changes to the records",
-        f"The large site has {KEYS:,} keys and members and {PEOPLE:,} people, and the small one a hundredth of that. "
-        f"On two fronts, the admin makes, edits, rotates, bans and revokes {CHANGES} keys. Then {SIGN_INS} people sign "
-        f"in within {SECONDS} s, and each makes a key and opens their page. The CPU time is the fronts' and Redis's.",
+        f"The large site has {KEYS:,} keys and members, {PEOPLE:,} people and {ROWS:,} rows of usage, and the small "
+        f"one a hundredth of that. On two fronts, the admin makes, edits, rotates, bans and revokes {CHANGES} keys. "
+        f"Then {SIGN_INS} people sign in within {SECONDS} s, and each makes a key and opens their page, which searches "
+        "the last 30 days of usage. The CPU time is the fronts' and Redis's.",
         None,
         measure,
         checks,
         (OURS,),
         repeats=1,
         is_in_process=True,
+        most_seconds=900,
         prepare=lambda options: {"scale": options["scale"]},
     ),
 )

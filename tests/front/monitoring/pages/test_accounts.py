@@ -85,6 +85,7 @@ def test_any_key_is_a_few_keystrokes_away(admin):
         raise AssertionError(f"{target} was never reached")
 
     admin.reload()
+    expect(admin.get_by_role("heading", name="Backends")).to_be_visible()
     tabs = press_until_focused("Tab", admin.get_by_role("link", name="People and keys"))
     admin.keyboard.press("Enter")
     expect(rows(admin).first).to_be_visible()
@@ -245,9 +246,10 @@ def test_a_person_whose_name_is_markup_is_banned_and_let_back_in(admin, stack):
     expect(rows(admin).locator(".pill")).to_have_text("Banned")
     assert status() == 403
     admin.goto("admin#bans?search=onerror")
-    expect(rows(admin)).to_contain_text([MARKUP * 2])
+    person = api(stack, "bans")["bans"][-1]["client"]
+    expect(rows(admin)).to_contain_text([MARKUP + person + MARKUP])
     expect(admin.locator("main img, main b")).to_have_count(0)
-    button(admin, f"Lift the ban on {MARKUP}").click()
+    button(admin, f"Lift the ban on {MARKUP} ({person})").click()
     expect(rows(admin)).to_have_count(0)
     assert status() == 200
 
@@ -288,7 +290,7 @@ def test_on_a_phone_a_keys_terms_show_and_no_section_overflows(admin, stack):
     admin.goto("admin#keys?search=longlong")
     for term in ("widewide", "priority 7", "until 2099-01-02", "1,000,000,000,000"):
         expect(rows(admin).get_by_text(term)).to_be_in_viewport()
-    for section in ("keys", "people", "groups", "bans", "requests", "usage", "batches"):
+    for section in ("keys", "people", "groups", "bans", "audit", "requests", "usage", "batches"):
         admin.goto(f"admin#{section}")
         expect(admin.locator(f"[data-section={section}] .listing > *").first).to_be_visible()
         assert page_width(admin) == PHONE["width"], section
