@@ -143,6 +143,7 @@ def test_bans_tell_two_people_of_one_name_apart_and_a_banned_person_can_sign_out
         admin(stack, "POST", "bans", {"client": twin.browser.me().json()["id"]})
     bans = [ban for ban in admin(stack, "GET", "bans").json()["bans"] if ban["name"] == "Wei Wang"]
     assert {ban["email"] for ban in bans} == {twin.email for twin in twins}
+    assert admin(stack, "GET", "audit", search=twins[1].email).json()["entries"][0]["action"] == "ban.add"
     cookie = twins[0].browser.cookies.get_dict()
     assert twins[0].browser.call("POST", "account/api/sign-out").ok
     assert verdict(twins[0].browser.me(cookies=cookie)) == (401, "not_signed_in")

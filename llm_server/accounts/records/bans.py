@@ -10,7 +10,7 @@ from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
 from llm_server.accounts.records.keyring import no_such_key
 from llm_server.accounts.records.keys_and_bans import Ban, Edit, KeysAndBans, change_keys_and_bans, read_keys_and_bans
-from llm_server.accounts.records.listings import people_among
+from llm_server.accounts.records.listings import people_among, person_in_audit
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, read_client
 from llm_server.protocol.errors import ApiError, bad_field
@@ -44,7 +44,8 @@ class Bans:
         def add_ban(stored: KeysAndBans) -> list[Edit]:
             require_known(self._store, self._settings, stored, ban.client)
             old = stored.bans.get(ban.client, ban)  # banning again changes only the reason, and only to a new one
-            return [Edit("ban.add", dataclasses.replace(old, reason=reason or old.reason))]
+            details = person_in_audit(self._store, stored, ban.client)
+            return [Edit("ban.add", dataclasses.replace(old, reason=reason or old.reason), details=details)]
 
         after = change_keys_and_bans(self._store, self._by, add_ban)
         return self._describe(after, [after.bans.get(ban.client, ban)])[0]
@@ -56,7 +57,7 @@ class Bans:
         def remove_ban(stored: KeysAndBans) -> list[Edit]:
             if client in stored.bans:
                 lifted[:] = [stored.bans[client]]
-                return [Edit("ban.lift", stored.bans[client], removes=True)]
+                return [Edit("ban.lift", lifted[0], True, person_in_audit(self._store, stored, client))]
             if client in map(read_client, self._settings.banned):
                 raise ApiError(409, f"{client} is under `banned` in the config file. Remove it there.", "in_config")
             raise ApiError(404, f"There is no ban on {client}. Name it as the list of bans does.", "not_found")

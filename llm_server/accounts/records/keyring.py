@@ -48,7 +48,7 @@ def rotation(stored: KeysAndBans, old: ManagedKey, made: ManagedKey, grace: floa
     new = dataclasses.replace(old, sha256=made.sha256, hint=made.hint, created=made.created, first_sha256=old.identity)
     return [
         *(Edit("", key) for key in ended),
-        Edit("key.rotate", new, details={"hint": new.hint, "grace_seconds": grace}),
+        Edit("key.rotate", new, details={"grace_seconds": grace}),
     ]
 
 

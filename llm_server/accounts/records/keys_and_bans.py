@@ -179,7 +179,7 @@ class Edit(NamedTuple):
     action: str  # as the audit trail names it, such as "key.add". Empty for what is nobody's decision
     record: Record
     removes: bool = False
-    details: Json | None = None  # what the trail shows, in place of the fields that changed
+    details: Json | None = None  # what the trail shows beside the fields that changed
 
 
 class KeysAndBans:
@@ -359,9 +359,9 @@ def _changes_by(edit: Edit, stored: KeysAndBans) -> Json:
         terms = fields.get("terms", {})
         return {**{name: value for name, value in fields.items() if value and name not in _NOT_AUDITED}, **terms}
 
-    if edit.details is not None:
-        return audit.differences({}, edit.details)
-    return audit.differences(shown(stored.stored_as(edit.record)), shown(None if edit.removes else edit.record))
+    record = edit.record
+    before = stored.stored_as(record) or (stored.current(record.identity) if isinstance(record, ManagedKey) else None)
+    return audit.differences(shown(before), shown(None if edit.removes else record) | (edit.details or {}))
 
 
 def _encode(record: Record) -> str:

@@ -8,7 +8,7 @@ from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.bans import require_known
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.keys_and_bans import Edit, KeysAndBans, Link, change_keys_and_bans, read_keys_and_bans
-from llm_server.accounts.records.listings import Listings
+from llm_server.accounts.records.listings import Listings, person_in_audit
 from llm_server.accounts.records.owners import opaque_id
 from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Store
@@ -46,7 +46,7 @@ class Links:
             joined = list(dict.fromkeys([*(each for link in earlier.values() for each in link.clients), *clients]))
             if len(joined) > MOST_CLIENTS:
                 raise bad_field("clients", f"would make a person of more than {MOST_CLIENTS} clients")
-            return _replacing(list(earlier.values()), joined, "person.link")
+            return self._named(stored, _replacing(list(earlier.values()), joined, "person.link"))
 
         stored = change_keys_and_bans(self._store, self._by, join)
         return Listings(self._store, self._settings, stored).describe_link(stored.link_of[clients[0]])
@@ -68,10 +68,13 @@ class Links:
             if (link := stored.link_of.get(client)) is None:
                 raise UnknownName(f"{client[:200]!r} is linked to nobody.", "users", "client")
             rest = [each for each in link.clients if each != client] if client in link.clients else []
-            return _replacing([link], rest, "person.unlink")
+            return self._named(stored, _replacing([link], rest, "person.unlink"))
 
         change_keys_and_bans(self._store, self._by, part)
         return {"client": client, "linked": False}
+
+    def _named(self, stored: KeysAndBans, edits: list[Edit]) -> list[Edit]:
+        return [edit._replace(details=person_in_audit(self._store, stored, edit.record.id)) for edit in edits]
 
     def _by_email(self) -> dict[str, list[str]]:
         """The clients that have each address: keys that are named by it, sign-ins, and front ends' users."""

@@ -193,6 +193,12 @@ def names_of(store: Store, stored: KeysAndBans | None, clients: Iterable[str]) -
     return {user_id: user.name for user_id, user in people_among(store, stored, clients).items()}
 
 
+def person_in_audit(store: Store, stored: KeysAndBans, client: str) -> Json:
+    """Details by which the audit trail can be read and searched, where its target is a person's id."""
+    user = people_among(store, stored, [client]).get(client)
+    return {"person": f"{user.name} {user.email}".strip()} if user else {}
+
+
 def people_among(store: Store, stored: KeysAndBans | None, clients: Iterable[str]) -> dict[str, ledger.User]:
     """Those of these clients who are people."""
     ids = [client for client in set(clients) if client.startswith("user:")]
