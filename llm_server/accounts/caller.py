@@ -87,6 +87,13 @@ class Caller:
         return all(terms.overflow for terms in (self.key, self.linked_group) if terms)
 
     @property
+    def may_use_joined(self) -> bool:
+        """Where `joined` is not set, it follows `overflow`."""
+        return all(
+            each.overflow if each.joined is None else each.joined for each in (self.key, self.linked_group) if each
+        )
+
+    @property
     def is_system(self) -> bool:
         return self.key is not None and self.key.system
 

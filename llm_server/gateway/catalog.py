@@ -163,9 +163,7 @@ class Catalog(Cluster):
 
 def open_to(caller: Caller, model: str) -> Requirements:
     """Any backend of the model to which the caller's prompts may go."""
-    joined = caller.key.joined if caller.key else None
-    may_use_joined = caller.may_overflow if joined is None else joined
-    return Requirements(model, may_use_hosted=caller.may_overflow, may_use_joined=may_use_joined)
+    return Requirements(model, may_use_hosted=caller.may_overflow, may_use_joined=caller.may_use_joined)
 
 
 def _is_glob(name: str) -> bool:

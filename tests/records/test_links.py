@@ -81,6 +81,16 @@ def test_a_group_that_has_ended_ends_for_the_front_ends_user_too(stack):
     assert [code for _, code in ada.verdicts()] == ["expired_key", "expired_key", "expired_group"]
 
 
+def test_a_group_that_keeps_prompts_from_hosted_backends_does_so_through_a_front_end(rig, backend):
+    hosted = {"backend_url": backend.url, "hosted": True, "models": ["m"], "concurrent_gens": 2}
+    stack = rig.stack(hosted, groups=[{"name": "clinic", "overflow": False}], **SETTINGS)
+    ada = Somebody(stack, group="clinic")
+    ada.link()
+    backend.forget()
+    assert OK not in ada.verdicts()
+    assert backend.calls == []
+
+
 def test_a_ban_on_any_of_them_holds_for_all(stack):
     ada = Somebody(stack)
     for client in ada.link()["linked"]:

@@ -34,6 +34,7 @@ def to_chat(body: Json, allow_media_urls: bool) -> tuple[Json, ReplyPlan]:
     chat = other_fields(body, RESPONSES.own_fields) | {"messages": messages}
     chat |= without_nulls(max_tokens=length, reasoning_effort=_effort(body))
     chat |= without_nulls(verbosity=optional(optional(body, "text", dict) or {}, "verbosity", str, "text."))
+    chat |= without_nulls(user=body.get("user") or optional(body, "safety_identifier", str))  # either names a person
     shape_of_answer = toolbox.take_chat_fields(body) | without_nulls(response_format=_format(body))
     if not history.ends_in_trigger:
         chat |= shape_of_answer

@@ -10,7 +10,7 @@ _GUESSED_CONTEXT = 32768
 
 
 def summary_request(body: Json, items: list[Json]) -> Json:
-    asked = {name: body[name] for name in ("model", "instructions", "user") if name in body}
+    asked = {name: body[name] for name in ("model", "instructions", "user", "safety_identifier") if name in body}
     return asked | {"input": [*items, {"type": "compaction_trigger"}], "max_output_tokens": SUMMARY_TOKENS}
 
 
