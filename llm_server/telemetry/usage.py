@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from llm_server.accounts.records import ledger, periods
 from llm_server.accounts.records.grants import Account
 from llm_server.accounts.records.ledger import NO_COUNTS, NO_SPENDING, Counts, Spending
+from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.roster import Roster
 from llm_server.protocol import money
@@ -95,12 +96,12 @@ class UsageBuffer:
         changed: ledger.Spent = {}
         for period in running:
             changed |= ledger.read_spent_since(store, period, 0 if starts_over else self._tick)
+        names = [name.partition("\t") for period, name in in_slices(changed) if period == running[1]]
+        self._roster.learn(account for account, _, model in names if not model)
+        self._models.update({model for _, _, model in names if model})
         if starts_over:
             self._stored.clear()
         self._stored.update(changed)
-        names = [name.partition("\t") for period, name in changed if period == running[1]]
-        self._roster.learn(account for account, _, model in names if not model)
-        self._models.update(model for _, _, model in names if model)
         self._tick, self._day = tick, running[0]
         if self._is_sealed_stored:
             self._sealed = ledger.UsageBatch()

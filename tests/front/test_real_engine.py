@@ -3,8 +3,10 @@
 import openai
 import pytest
 
+from tests.records.helpers import run_json
 from tests.support.batches import chat_line, ended, lines_of, start, text_in
 from tests.support.real_engines import llama_server
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -41,6 +43,24 @@ def test_the_same_greedy_text_as_a_direct_connection(engine, proxy, route, strea
     direct = ask(openai.OpenAI(base_url=f"{engine.url}/v1", api_key="none"), route, stream)
     assert "Paris" in direct[0]
     assert ask(proxy.openai(), route, stream) == direct
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_conversations_next_turn_is_counted_mostly_as_cached(proxy, stream):
+    def used():
+        found = run_json(proxy.path, "usage", "--by", "model")["usage"]
+        return found[0] if found else dict.fromkeys(("requests", "prompt_tokens", "cached_tokens"), 0)
+
+    messages, turns = [{"role": "user", "content": f"{stream}: " + "The river is long and wide. " * 60}], []
+    for question in ("And then?", ""):
+        before = used()
+        assert proxy.chat(messages=messages, max_tokens=2, stream=stream).content
+        turns.append(
+            wait_until(lambda old=before: (new := used())["prompt_tokens"] > old["prompt_tokens"] + 400 and new, "it")
+        )
+        messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": question}]
+    prompt, cached = (turns[1][name] - turns[0][name] for name in ("prompt_tokens", "cached_tokens"))
+    assert 0.9 * prompt < cached < prompt
 
 
 def test_slots_and_context_are_discovered(proxy):

@@ -8,6 +8,8 @@ from decimal import Decimal
 
 import pytest
 
+from llm_server.accounts.records import ledger
+from llm_server.accounts.records import redis_keys as names
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict
 from tests.support import batches
 from tests.support.waiting import wait_until
@@ -80,6 +82,8 @@ def test_money_adds_up_exactly_and_a_new_price_leaves_the_past(stack, backend):
     assert all(chat(stack, key, "odd", front=turn % 2).ok for turn in range(30))
     each = (3 * Decimal("0.1") + 1000 * Decimal("0.000001") + 7 * Decimal("0.2")) / 10**6
     assert Decimal(rows(stack, 30, key="exact")[0]["cost"]) == 30 * each
+    scraped = f'llm_server_cost_total{{model="odd"}} {float(30 * round(each, 8))}'
+    wait_until(lambda: scraped in stack.get("/metrics", key=ADMIN_KEY).text, "the metrics to show it")
     stack.save(prices=PRICES | {"odd": {"output": 1}})
     made = []
 
@@ -186,6 +190,50 @@ def test_a_token_rate_makes_a_request_wait_and_admits_a_larger_prompt(stack, bac
     assert verdict(refused) == (429, "rate_limit_exceeded")
     assert "600 tokens a minute (tokens_per_minute)" in refused.text
     assert 45 < int(refused.headers["Retry-After"]) <= 63
+
+
+def test_a_wait_for_a_rate_that_runs_out_names_the_rate(rig, background):
+    backend = rig.backend()
+    backend.script = lambda call: call.wait()
+    stack = rig.stack(backend, slots=4, limits={"tokens_per_minute": 50}, timeouts={"queue": 2.5})
+    background(stack.chat)
+    wait_until(lambda: backend.open_calls, "the first request to take all of the rate")
+    assert verdict(stack.chat()) == (429, "rate_limit_exceeded")
+
+
+def test_a_reply_that_fails_over_is_not_charged_as_cached(rig):
+    def script(call):
+        if call.counted_so_far:
+            call.send(" 2", finish="stop")
+            call.send_usage(102, 1, prompt_tokens_details={"cached_tokens": 100})
+            return call.end()
+        for text in (" 0", " 1"):
+            call.send(text)
+        wait_until(lambda: call.has_been_read, "the proxy to have the first tokens")
+        return call.reset()
+
+    backends = [rig.backend(), rig.backend()]
+    for each in backends:
+        each.script = script
+    stack = rig.stack(*backends, admin_key=ADMIN_KEY)
+    assert "[DONE]" in stack.chat(stream=True).text
+    (row,) = rows(stack, 1)
+    assert row["prompt_tokens"] == "100"
+    assert row["cached_tokens"] == "0"
+
+
+def test_what_format_2_had_counted_goes_on(rig, redis):
+    row = ledger.Source("ann", "m").encode()
+    redis.client.hset(names.META, "format", 2)
+    redis.client.sadd(names.DAYS, day())
+    for period in (day(), day()[:7]):
+        redis.client.hset(names.USAGE + period, row, "1 60 30 0 0")
+        redis.client.hset(names.SPENT + period, "key:ann", 90)
+    terms = {"tokens_per_month": 200, "per_model": {"m": {"tokens_per_day": 100}}}
+    stack = rig.stack(rig.backend(), redis=redis, keys=[{"name": "ann", "key": "key-of-ann", **terms}])
+    assert stack.chat(key="key-of-ann").ok
+    assert verdict(stack.chat(key="key-of-ann")) == USED_UP
+    assert stack.get("/v1/usage", key="key-of-ann").json()["month"]["remaining"] == 100
 
 
 def test_a_fallback_has_its_own_price_and_limits(rig):

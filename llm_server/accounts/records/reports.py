@@ -168,7 +168,12 @@ def _sums(
                     values = tuple([source[place] for place in places])
                     sums[values] = sums[values].plus(counts) if values in sums else counts
         rows = ((period + named(values), counts) for values, counts in sums.items())
-        yield from sorted_in_runs(rows, lambda row: "\0".join([value or "" for value in row[0]]))
+        runs = [sorted(piece, key=_by_columns) for piece in ledger.pieces(in_slices(rows))]  # one sort could not pause
+        yield from heapq.merge(*runs, key=_by_columns)
+
+
+def _by_columns(row: Sum) -> str:
+    return "\0".join([value or "" for value in row[0]])
 
 
 def _largest_first(sums: Iterator[Sum], figure: str, limit: int | None) -> Iterator[Sum]:

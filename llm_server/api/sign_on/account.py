@@ -1,9 +1,11 @@
 """A person's own page and its API. Every route finds the person by their cookie, and takes no name or id."""
 
+import itertools
+
 from flask import Blueprint, Response, redirect, request
 from werkzeug.wrappers import Response as AnyResponse
 
-from llm_server.accounts.records import group_admins, members, reports
+from llm_server.accounts.records import group_admins, members, periods, reports
 from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.grants import Role
 from llm_server.accounts.records.keys_and_bans import Member
@@ -18,6 +20,7 @@ from llm_server.server import sessions
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.guards import address_of, guarded_by, public
 from llm_server.server.responses import forbid_caching, json_response
+from llm_server.settings.model import Group
 from llm_server.telemetry.usage import allowance
 
 LARGEST_BODY = 4096
@@ -65,9 +68,13 @@ def me() -> Response:
     context, (member, role) = current_context(), _person()
     records = context.gateway.records
     grants = records.access.grants(context.settings)
-    keys = Listings(records.store, context.settings, grants.stored).describe_managed(
-        members.keys_of(grants.stored, member)
-    )
+    own, group = members.keys_of(grants.stored, member), grants.group(role.group)
+    listed = Listings(records.store, context.settings, grants.stored).describe_managed(own)
+    keys = [
+        _shown(entry, role) | allowance(grants.of_managed(key).accounts, records.usage)
+        for entry, key in zip(listed, own, strict=True)
+    ]
+    refusal = _why_no_key_works(role, group)
     return json_response(
         {
             "id": member.id,
@@ -77,18 +84,22 @@ def me() -> Response:
             "group": role.group,
             "lapses_after": role.last_day,
             "max_keys": require_sign_on(context).max_keys,
-            **allowance(grants.accounts_of(member), records.usage),
-            "keys": [_shown(key) for key in keys],
-            **reports.report(records.store, by=("day", "model"), only_user=member.id).as_json(),
+            "last_day": min(role.last_day, str(group.expires)) if group and group.expires else role.last_day,
+            "no_new_keys": refusal and refusal.message,
+            **_within_keys(allowance(grants.accounts_of(member), records.usage), keys),
+            "keys": keys,
+            **reports.report(records.store, by=("day", "model"), only_user=grants.accounts_of(member)[0].id).as_json(),
         }
     )
 
 
 @api.post("/keys")
 def add_key() -> Response:
-    context, (member, _) = current_context(), _person()
+    context, (member, role) = current_context(), _person()
     body, records = parse_object(context.read_body(None, LARGEST_BODY)), context.gateway.records
     refuse_unknown(body, "label")
+    if refusal := _why_no_key_works(role, records.access.grants(context.settings).group(role.group)):
+        raise refusal
     label, most = required(body, "label", str), require_sign_on(context).max_keys
     name, secret = members.add_own_key(records.store, context.settings, _actor(), member, label, most)
     records.sync()
@@ -132,5 +143,25 @@ def _actor() -> Actor:
     return Actor(member.id, member.email or member.name, address_of(current_context()))
 
 
-def _shown(key: Json) -> Json:
-    return {"label": members.label_of(key["name"]), **{field: key[field] for field in SHOWN_OF_A_KEY}}
+def _shown(key: Json, role: Role) -> Json:
+    shown = {field: key[field] for field in SHOWN_OF_A_KEY}
+    return {"label": members.label_of(key["name"]), "last_day": min(role.last_day, key["expires"] or "9"), **shown}
+
+
+def _why_no_key_works(role: Role, group: Group | None) -> ApiError | None:
+    if role.group and group is None:
+        return ApiError(403, f"Your group {role.group!r} does not exist. Tell the admin.", "no_group")
+    if group and group.expires and str(group.expires) < periods.current()[0]:
+        return ApiError(403, f"Your group {group.name!r} ended on {group.expires}. Ask the admin.", "expired_group")
+    return None
+
+
+def _within_keys(left: Json, keys: list[Json]) -> Json:
+    """A person has no more left than their best key has. `limited_by_keys` names the figures that this lowered."""
+    in_force, lowered = [key for key in keys if key["status"] in ("active", "over_quota")], []
+    for period, figure in itertools.product(("day", "month"), ("remaining", "budget_remaining")):
+        own, of_keys = left[period][figure], [key[period][figure] for key in in_force]
+        if of_keys and None not in of_keys and (own is None or max(of_keys) < own):
+            left[period][figure] = max(of_keys)
+            lowered.append(f"{period}.{figure}")
+    return left | {"limited_by_keys": lowered}

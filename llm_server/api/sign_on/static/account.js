@@ -2,7 +2,7 @@
 
 import { call } from "../../static/api.js";
 import { byId, copyOnClick, el, figure, patch, pill, showMessage, table } from "../../static/dom.js";
-import { sum, tokensOf, whole } from "../../static/format.js";
+import { countedOf, duration, money, sum, whole } from "../../static/format.js";
 
 const PROBLEMS = new Map([
   ["stale", "That sign-in took too long, or began in another browser. Sign in again."],
@@ -63,24 +63,48 @@ async function load(problem = "") {
   if (!me) return;
   const email = me.email !== me.name && el("span", { class: "note name" }, me.email);
   patch(byId("who"), el("h2", { class: "name" }, me.name), email, me.group && pill(me.group));
-  patch(byId("figures"), allowance(me.day, "today"), allowance(me.month, "this month"));
+  patch(byId("figures"), allowance(me, "day", "today"), allowance(me, "month", "this month"));
+  patch(byId("per-model"), Object.keys(me.per_model).length > 0 && perModel(me.per_model));
   showKeys(me);
   showUsage(me);
 }
 
-function allowance({ tokens, limit, remaining, resets }, when) {
-  const isShared = remaining != null && (limit == null || remaining < limit - tokens);
-  const note = isShared ? "Shared with your group" : `Starts again ${nearDay(resets)}`;
+function allowance(me, period, when) {
+  const { tokens, limit, remaining, cost, budget, budget_remaining } = me[period];
+  const again = (field, ownRest) => {
+    const left = me[period][field];
+    if (left == null) return "";
+    if (me.limited_by_keys.includes(`${period}.${field}`)) return "By your keys' own limits";
+    if (period === "day" && left === me.month[field] && !(left >= ownRest)) return `The month's rest, until ${nearDay(me.month.resets)}`;
+    return left >= ownRest ? `Starts again ${nearDay(me[period].resets)}` : "Shared with your group";
+  };
+  const ownBudget = budget == null ? Infinity : budget - cost - 1e-9;
   return [
     figure(`Used ${when}`, whole(tokens), limit ? `of ${whole(limit)} tokens` : "tokens"),
-    figure(`Left ${when}`, remaining == null ? "No limit" : whole(remaining), remaining == null ? "" : note),
+    figure(`Left ${when}`, remaining == null ? "No limit" : whole(remaining), again("remaining", (limit ?? Infinity) - tokens)),
+    (cost > 0 || budget_remaining != null) && figure(`Cost ${when}`, money(cost), budget == null ? "" : `of ${money(budget)}`),
+    budget_remaining != null && figure(`Budget left ${when}`, money(budget_remaining), again("budget_remaining", ownBudget)),
   ];
 }
 
+function rest({ remaining, budget_remaining }) {
+  const parts = [remaining != null && `${whole(remaining)} tokens`, budget_remaining != null && `budget ${money(budget_remaining)}`];
+  return parts.filter(Boolean).join(", ") || "No limit";
+}
+
+function perModel(byGlob) {
+  const columns = [
+    ["Limits for", "name", ([glob]) => glob],
+    ["Left today", "number", ([, left]) => rest(left.day)],
+    ["Left this month", "number", ([, left]) => rest(left.month)],
+  ];
+  return el("section", { class: "card", "aria-label": "Limits for some models" }, table(Object.entries(byGlob), ([glob]) => glob, columns));
+}
+
 function showKeys(me) {
-  const lapse = `They work until ${day(me.lapses_after)}; each sign-in moves that on.`;
-  patch(byId("keys-note"), `${me.keys.length} of ${me.max_keys}. ${lapse}`);
-  byId("add").hidden = me.keys.length >= me.max_keys;
+  const why = me.last_day === me.lapses_after ? "; each sign-in moves that on" : ", your group's last day";
+  patch(byId("keys-note"), me.no_new_keys ?? `${me.keys.length} of ${me.max_keys}. They work until ${day(me.last_day)}${why}.`);
+  byId("add").hidden = me.keys.length >= me.max_keys || me.no_new_keys != null;
   const buttonsOf = ({ label }) =>
     Object.keys(KEY_ACTIONS).map((verb) =>
       el("button", { class: "small", type: "button", "data-verb": verb, "data-label": label, "aria-label": `${verb} ${label}` }, verb),
@@ -89,6 +113,8 @@ function showKeys(me) {
     ["Name", "name", (key) => key.label],
     ["Ends in", "wide-only", (key) => el("code", null, key.hint)],
     ["Status", "", (key) => pill(...STATUSES[key.status])],
+    ...(me.keys.some((key) => key.last_day !== me.last_day) ? [["Last day", "", (key) => day(key.last_day)]] : []),
+    ...(me.keys.some((key) => rest(key.day) !== rest(me.day)) ? [["Left today", "number", (key) => rest(key.day)]] : []),
     ["Models", "name wide-only", (key) => key.models?.join(", ") ?? "All"],
     ["Made", "wide-only", (key) => day(key.created)],
     ["This month", "number wide-only", (key) => whole(key.tokens_this_month)],
@@ -100,12 +126,16 @@ function showKeys(me) {
 function showUsage({ usage, since, until }) {
   const models = [...new Set(usage.map((row) => row.model))].map((model) => {
     const rows = usage.filter((row) => row.model === model);
-    return { model, requests: sum(rows, (row) => row.requests), tokens: sum(rows, tokensOf) };
+    const fields = ["requests", "cached_tokens", "estimated_cached_tokens", "engine_seconds", "cost"];
+    return { model, tokens: sum(rows, countedOf), ...Object.fromEntries(fields.map((field) => [field, sum(rows, (row) => row[field])])) };
   });
   const columns = [
     ["Model", "name", (row) => row.model],
     ["Requests", "number", (row) => whole(row.requests)],
     ["Tokens", "number", (row) => whole(row.tokens)],
+    ["Cached", "number wide-only", (row) => (row.estimated_cached_tokens ? "about " : "") + whole(row.cached_tokens)],
+    ["Engine time", "number wide-only", (row) => duration(row.engine_seconds)],
+    ...(models.some((row) => row.cost) ? [["Cost", "number", (row) => money(row.cost)]] : []),
   ];
   models.sort((one, other) => other.tokens - one.tokens);
   const byModel = table(models, (row) => row.model, columns, "You have made no requests yet.");
@@ -114,7 +144,7 @@ function showUsage({ usage, since, until }) {
 
 function chart(usage, since, until) {
   const totals = Array((new Date(until) - new Date(since)) / DAY_MS + 1).fill(0);
-  for (const row of usage) totals[(new Date(row.day) - new Date(since)) / DAY_MS] += tokensOf(row);
+  for (const row of usage) totals[(new Date(row.day) - new Date(since)) / DAY_MS] += countedOf(row);
   const most = Math.max(...totals);
   const bars = totals.map((tokens, index) => {
     const height = tokens && Math.max(2, (100 * tokens) / most);

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from llm_server.accounts.records import ledger
+from llm_server.accounts.records import ledger, redis_keys
 from llm_server.accounts.records.store import Store
 from tests.front.monitoring.figures import ADMIN_KEY
 from tests.records.helpers import day
@@ -16,7 +16,9 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.large
 
 TOP = f"={MARKUP}"
+FIGURES_OF_TOP = ["", "1,000", "7", "0", "993", re.compile("s$"), "9.93", "1", "0"]
 SETTINGS = {
+    "prices": {"m": {"output": 10_000}},
     "admin_key": ADMIN_KEY,
     "slots": 8,
     "keys": [
@@ -50,7 +52,7 @@ def _500_people(_shared):
 def test_the_weeks_top_user_is_found_among_500(admin):
     admin.get_by_role("link", name="Usage", exact=True).click()
     admin.get_by_label("List by").select_option("Person")
-    expect(rows(admin).first.get_by_role("cell")).to_have_text([f"{TOP} webui", "", "1,000", "7", "993", "1", "0"])
+    expect(rows(admin).first.get_by_role("cell")).to_have_text([f"{TOP} webui", *FIGURES_OF_TOP])
     expect(admin.locator("#usage-figures .card", has_text="Active people").locator(".value")).to_have_text("500")
     expect(admin.locator("main img, main b")).to_have_count(0)
     with admin.expect_download() as download:
@@ -59,7 +61,41 @@ def test_the_weeks_top_user_is_found_among_500(admin):
     assert len(saved) == 500
     assert saved[0]["user"] == f"'{TOP}"
     rows(admin).first.get_by_role("link").click()
-    expect(rows(admin).get_by_role("cell")).to_have_text(["m", "", "1,000", "7", "993", "1", "0"])
+    expect(rows(admin).get_by_role("cell")).to_have_text(["m", *FIGURES_OF_TOP])
+
+
+def test_a_part_of_a_name_is_enough_and_namesakes_can_be_told_apart(admin, stack):
+    when, people = (
+        day(-20),
+        {f"user:webui/{letter * 16}": email for letter, email in zip("abc", ("a@x", "", ""), strict=True)},
+    )
+    usage = [((when, ledger.Source("webui", "m", user)), ledger.Counts(1, 10)) for user in (*people, None)]
+    users = {user: ledger.User("Ada Öberg", email, when) for user, email in people.items()}
+    ledger.raise_to(Store(stack.redis.url, 10), usage, users)
+    admin.goto(f"admin#usage?by=user&period=chosen&since={when}&until={when}")
+    expect(rows(admin)).to_have_count(4)
+    expect(admin.locator("#usage-figures .card", has_text="Requests").locator(".value")).to_have_text("4")
+    admin.locator("[data-section=usage] [name=user]").fill("öBER")
+    names = ["Ada Öberg webui · a@x", "Ada Öberg webui · …bbbbbb", "Ada Öberg webui · …cccccc"]
+    expect(rows(admin).locator(".name")).to_have_text(names)
+    with admin.expect_download() as download:
+        button(admin, "Month's statement").click()
+    assert download.value.path().read_text("utf-8-sig").splitlines()[-1].startswith('"Total","",3,30,')
+    stack.redis.client.delete(redis_keys.USAGE + when, redis_keys.TOTALS + when)
+
+
+def test_budgets_and_limits_for_a_model_are_set_in_a_keys_form(admin, stack):
+    made = {"name": "payer", "per_model": {"old": {"tokens_per_day": 1}}}
+    assert stack.post("/admin/api/keys", made, key=ADMIN_KEY).ok
+    admin.goto("admin#keys?search=payer")
+    button(admin, "Edit payer").click()
+    admin.get_by_label("Budget per month").fill("12.5")
+    admin.get_by_text("Limits and share").click()
+    admin.locator("[name=per_model]").fill("m: budget_per_day=0.5\nm: tokens_per_minute=900")
+    button(admin, "Save").click()
+    expect(rows(admin)).to_contain_text(["budget 12.50 a month · limits on m"])
+    (key,) = (key for key in stack.get("/admin/api/keys", key=ADMIN_KEY).json()["keys"] if key["name"] == "payer")
+    assert key["per_model"] == {"m": {"budget_per_day": 0.5, "tokens_per_minute": 900}}
 
 
 def test_any_period_is_charted(admin):
