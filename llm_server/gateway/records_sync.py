@@ -18,6 +18,7 @@ from llm_server.accounts.records.keys_and_bans import (
     Record,
     change_keys_and_bans,
     read_keys_and_bans,
+    renamed_drains,
 )
 from llm_server.accounts.records.store import Meta, RecordsUnavailable, Store, records_url
 from llm_server.gateway.open_requests import OpenRequests
@@ -158,6 +159,8 @@ class RecordsSync:
         if known is not None and known is not stored and _repairs(stored, known):
             stored = change_keys_and_bans(self.store, audit.server_actor(), lambda latest: _repairs(latest, known))
             log.warning("The records' Redis at %s lost keys or bans; this front has put them back.", self.store.where)
+        if known is None and renamed_drains(stored, cluster := self._settings.current.cluster):
+            stored = change_keys_and_bans(self.store, audit.server_actor(), lambda now: renamed_drains(now, cluster))
         with self.store.parsing():
             self.access.apply(stored)
         self._followed = stored.revision
@@ -202,8 +205,8 @@ class RecordsSync:
 
 
 def _repairs(stored: KeysAndBans, known: KeysAndBans) -> list[Edit]:
-    """The edits that put back what Redis has lost. Keys and members are never removed, nor revocations undone."""
+    """The edits that put back what Redis has lost. Keys, members and tokens stay, and so do revocations."""
     has_gone_back = stored.origin != known.origin or stored.revision < known.revision
-    lasting: list[Record] = [*known.keys.values(), *known.members.values()]
+    lasting: list[Record] = [*known.keys.values(), *known.members.values(), *known.join_tokens.values()]
     edits, clashing = stored.missing_from(known if has_gone_back else lasting, "repair")
     return [*edits, *(Edit("repair", key.as_revoked()) for key in clashing)]

@@ -18,6 +18,7 @@ from typing import IO, Annotated, Any, NamedTuple
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from llm_server.accounts.records import audit, ledger, periods
+from llm_server.accounts.records.join_tokens import checked_terms
 from llm_server.accounts.records.keys_and_bans import (
     TABLES,
     Edit,
@@ -32,6 +33,7 @@ from llm_server.accounts.records.validation import GROUP_TERMS, changed_terms, c
 from llm_server.protocol import money
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
+from llm_server.settings.model import ShortName
 
 KIND = "llm-server-backup"
 FORMAT = 3
@@ -187,6 +189,13 @@ _NARROWER: MappingProxyType[str, dict[str, Any]] = MappingProxyType(
         "members": {"id": UserId, "signed_in": Day},
         "links": {"id": UserId, "clients": list[Client]},
         "bans": {"client": Client},
+        "join_tokens": {
+            "sha256": Digest,
+            "name": ShortName,
+            "created": Time,
+            "revoked": Time | None,
+            "terms": Annotated[Json, AfterValidator(checked_terms)],
+        },
     }
 )
 _OTHER_LISTS: MappingProxyType[str, dict[str, Any]] = MappingProxyType(

@@ -38,7 +38,7 @@ class JoinTokens:
         """The answer holds the token itself, which is not stored."""
         secret = f"join-{secrets.token_hex(24)}"
         made = ManagedToken(
-            key_digest(secret), name, secret[-4:], periods.timestamp(), None, checked_terms(terms, name)
+            key_digest(secret), name, secret[-4:], periods.timestamp(), None, checked_terms(terms, name=name)
         )
 
         def add_token(stored: KeysAndBans) -> list[Edit]:
@@ -68,7 +68,7 @@ class JoinTokens:
         return any(token.name == name for token in self._settings.join_tokens)
 
 
-def checked_terms(terms: Json, name: str = "any") -> Json:
+def checked_terms(terms: Json, *, name: str = "any") -> Json:
     """A managed token's terms, as they are stored."""
     refuse_unknown(terms, "models", "max_workers")
     given = {term: value for term, value in terms.items() if value is not None}

@@ -15,6 +15,7 @@ GROUPS = PREFIX + "groups"  # hash: name -> JSON
 MEMBERS = PREFIX + "members"  # hash: the id of a person who has signed in -> JSON. Entries are never removed
 DRAINED = PREFIX + "drained"  # set of the backends that the admin has drained
 LINKS = PREFIX + "links"  # hash: the id of a person who is several clients -> JSON
+JOIN_TOKENS = PREFIX + "join_tokens"  # hash: SHA-256 of a token -> JSON. Entries are never removed
 LOG = PREFIX + "log"  # stream of the latest edits to those tables. An entry's id is its revision
 CHANGES = PREFIX + "changes"  # not a key: the channel on which each change to them is announced
 AUDIT = PREFIX + "audit"  # sorted set: an entry of the audit trail, as JSON -> its id

@@ -11,6 +11,7 @@ import audit from "./audit.js";
 import bans from "./bans.js";
 import batches from "./batches.js";
 import groups from "./groups.js";
+import tokens from "./join-tokens.js";
 import keys from "./keys.js";
 import overview from "./overview.js";
 import people from "./people.js";
@@ -18,7 +19,7 @@ import requests from "./requests.js";
 import { actor, admin, forgetKey, saveKey, savedKey } from "./session.js";
 import usage from "./usage.js";
 
-const SECTIONS = { audit, overview, requests, keys, people, groups, bans, usage, batches };
+const SECTIONS = { audit, overview, requests, keys, people, groups, bans, tokens, usage, batches };
 const LISTS = ["keys", "people", "groups", "bans", "audit"];
 const FOR_GROUP_ADMINS = ["keys", "groups", "usage"];
 const MAY_BE_A_KEY = /^[!-~]{12,}$/;
