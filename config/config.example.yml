@@ -68,18 +68,18 @@ scheduler:
   swap_wait: 30                        # how long a request waits before a busy model must give up its device
 
 batches:
-  enabled: true                        # a batch's files are the one place where prompts reach the disk
+  enabled: true                        # a batch's files put prompts and replies on the disk
   folder: batches                      # restart. Starts at data_dir. All fronts must share it
   max_file_mb: 200                     # one upload
   max_mb_per_client: 2048              # uploads and results
   max_mb: 20480
   keep_days: 30
 
-responses:                             # stored and background Responses, in the queue's Redis
+responses:                             # stored and background Responses. They are written to batches.folder
   enabled: true
   keep_hours: 24
   max_mb_per_client: 64                # beyond this, a client's oldest are dropped
-  max_mb: 256                          # and never over a quarter of Redis's maxmemory
+  max_mb: 256                          # and beyond this, the oldest of whoever has most
 
 history:                               # ended requests, in the records' Redis: names and addresses, but no text
   keep_days: 14

@@ -35,6 +35,7 @@ from llm_server.tasks.batches import routes as batches
 from llm_server.tasks.batches.service import Batches
 from llm_server.tasks.responses import routes as responses
 from llm_server.tasks.responses.service import StoredResponses
+from llm_server.tasks.service import Tasks
 
 
 def dialect_blueprints() -> tuple[Blueprint, ...]:
@@ -62,7 +63,8 @@ def create_app(settings: LiveSettings) -> Flask:
     app = Flask(__name__, static_folder=None)
     gateway = app.extensions["gateway"] = Gateway(settings)
     Reporter(gateway).attach()
-    app.extensions |= {"batches": Batches(gateway), "responses": StoredResponses(gateway)}
+    tasks = Tasks(gateway)
+    app.extensions |= {"batches": Batches(tasks), "responses": StoredResponses(tasks)}
     app.wsgi_app = _with_contexts(app.wsgi_app, gateway)  # type: ignore[method-assign, assignment]
 
     @app.before_request

@@ -22,7 +22,7 @@ from llm_server.runtime.files import replacing
 from llm_server.runtime.logs import printable
 from llm_server.settings import values
 from llm_server.settings.loading import Source
-from llm_server.tasks.batches.records import ENDINGS
+from llm_server.tasks.records import ENDINGS
 
 POLL_SECONDS = 0.5
 _LONGEST_FIRST_LINE = 2**26

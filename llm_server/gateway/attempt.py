@@ -94,7 +94,7 @@ class Attempt:
             return limits.refusal(self.token_rate.limit, self.plan.prepared.caller, 60)
         return None
 
-    def next_piece(self) -> Piece:
+    def next_piece(self, on_start: Callable[[], None] | None = None) -> Piece:
         """Waits for a piece that is for the client. Raises AttemptFailed, or ApiError if the request is over."""
         while True:
             piece = self.mailbox.take()
@@ -109,6 +109,8 @@ class Attempt:
             backend, waits = started.split(b" ", 1)
             self.overlap = Overlap(*jsonio.loads(overlap)) if overlap else None
             self.backend, self.started_at, self._waits = backend.decode(), time.monotonic(), jsonio.loads(waits)
+            if on_start:
+                on_start()
 
     def _fetch(self, blob: bytes) -> Piece:
         try:

@@ -1,5 +1,6 @@
 """Wires up what all requests in one front process share, and starts and stops it."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -61,8 +62,8 @@ class Gateway:
         self._documents = Documents()
         self.is_draining = False
         self.on_start: list[Callable[[], None]] = []
-        self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome, self.records.count]  # none may block
-        self.on_stop: list[Callable[[], None]] = [self.records.stop]
+        self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome]  # none may block
+        self.on_stop: list[Callable[[], None]] = [self.records.flush]
 
     @property
     def catalog(self) -> Catalog:
@@ -136,11 +137,13 @@ class Gateway:
         chosen: Sequence[str] = (),
         is_batch: bool = False,
         sent_elsewhere: bytes | None = None,
+        charge: Callable[[Outcome], None] | None = None,
     ) -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets.
 
         `chosen` names the fields that a dialect chose for the client, which may change if an engine refuses them.
         A request that another front admitted comes with the events that it had sent. No quota refuses it again.
+        `charge` gets its outcome in the records' place, for a task that counts only the work that it has saved.
         """
         caller = caller.as_user_in(body)
         if sent_elsewhere is None:
@@ -149,15 +152,17 @@ class Gateway:
         settings, spent = self.settings.current, self.records.usage.spent
         prepared = prepare(self.live_catalog, settings, spent, request_id, caller, kind, body, chosen, is_batch)
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
-        inference = Inference(self.queue, self.live_catalog, request_id, prepared, self.record, tag)
+        on_close = functools.partial(self.record, charge=charge) if charge else self.record
+        inference = Inference(self.queue, self.live_catalog, request_id, prepared, on_close, tag)
         if sent_elsewhere is not None:
             inference.resume(sent_elsewhere)
         self.requests.add(inference)
         return inference
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: Outcome, charge: Callable[[Outcome], None] | None = None) -> None:
         """Takes note that a request has ended."""
         self.requests.remove(outcome.id)
+        (charge or self.records.count)(outcome)
         for listener in self.on_outcome:
             listener(outcome)
 

@@ -61,6 +61,7 @@ class Inference:
         self.tag = tag  # a name that the client gave it, to stop it by
         self.client_request_id: str | None = None
         self.may_truncate = False  # a prompt that proves too long is then shortened, and not refused
+        self.on_start: Callable[[], None] | None = None  # called whenever it gets a slot
         self.headers: dict[str, str] = {}
         self.rate: Rate | None = None  # set once it has been counted against one
         self.timeline = Timeline()
@@ -236,7 +237,7 @@ class Inference:
         splice = None if transcript.is_empty else Splice(transcript, self.prepared.request)
         try:
             while True:
-                kind, data = attempt.next_piece()
+                kind, data = attempt.next_piece(self.on_start)
                 if kind is _DATA:
                     if splice and not (data := splice.trim(data)):
                         continue
@@ -357,7 +358,7 @@ class Inference:
     def hand_over(self, reason: ApiError) -> None:
         """Aborts it and counts no tokens, since the front that resumes it will count the whole reply."""
         self.abort(reason)
-        self.usage = self.usage or Usage()
+        self.usage = Usage()
 
     def _fell_behind(self) -> None:
         self.abort(ApiError(408, "The client read the reply too slowly, and fell over 8 MB behind.", "slow_client"))

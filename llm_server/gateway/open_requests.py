@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from llm_server.gateway.inference import Inference
 from llm_server.gateway.refusals import StoppedByAdmin, StoppedByCaller
+from llm_server.protocol.errors import ApiError
 from llm_server.queue.cluster import MOST_PLACES
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import Cancellation
@@ -44,7 +45,8 @@ class OpenRequests:
 
     def cancel(self, cancellation: Cancellation, announced: float) -> None:
         """Ends what a cancellation names. News can come late, so a client's later requests are spared."""
-        error_class = StoppedByCaller if cancellation.by_caller else StoppedByAdmin
+        by_others = StoppedByAdmin if "request" in cancellation.match else ApiError  # or with its whole task
+        error_class = StoppedByCaller if cancellation.by_caller else by_others
         for inference in self.matching(cancellation.match):
             if inference.timeline.arrived <= announced or "request" in cancellation.match:
                 inference.abort(error_class(409, cancellation.message, "cancelled"))

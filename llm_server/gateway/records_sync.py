@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gevent.event import Event
 from gevent.lock import RLock
@@ -54,7 +54,7 @@ class RecordsSync:
         self._lock = RLock()
         self._next_sync = Event()
         self._changed = Event()
-        self._subscription = Subscription(url, redis_keys.CHANGES, self._changed)
+        self._subscription = Subscription(url, redis_keys.CHANGES, lambda _: self._changed.set())
         self._problems: dict[str, str] = {}  # step -> why it last failed
         self._followed = 0  # the revision that `access` was last given
         self._settings_seen: Settings | None = None
@@ -80,7 +80,7 @@ class RecordsSync:
         start_loop("Following the records", self.sync, SYNC_SECONDS, wake=self._changed)
         self._wait_for_sync()
 
-    def stop(self) -> None:
+    def flush(self) -> None:
         with self._lock, self._logging_problems("write"):
             for _ in range(2):  # a batch that failed earlier, then the rest
                 self.usage.send(self.store)
@@ -93,6 +93,13 @@ class RecordsSync:
 
     def count(self, outcome: Outcome) -> None:
         self.usage.count(outcome)
+
+    def count_now(self, outcomes: Sequence[Outcome]) -> None:
+        """Stores their usage at once. It is for results that are on the disk, which a crash would leave uncharged."""
+        for outcome in outcomes:
+            self.count(outcome)
+        if "write" not in self._problems:
+            self.flush()
 
     def names_of(self, user_ids: list[str]) -> dict[str, str]:
         """These people's names, as far as known. One whose first request is still open here has no record yet."""

@@ -29,9 +29,10 @@ Listener = Callable[[Cancellation, float], None]  # with the time of its announc
 
 
 class Subscription:
-    """Sets `wake` at each message on a channel, and whenever it has subscribed, since it may have missed some."""
+    """Calls `wake` with each message on a channel, and with None once it has subscribed, having missed any before."""
 
-    def __init__(self, url: str, channel: str, wake: Event) -> None:
+    def __init__(self, url: str, channel: str, wake: Callable[[str | None], object]) -> None:
+        self.is_listening = False
         self._redis = connect(url, TIMEOUT_SECONDS)
         self._where = without_credentials(url)
         self._channel = channel
@@ -46,9 +47,13 @@ class Subscription:
         try:
             with self._redis.pubsub() as listener:
                 listener.subscribe(self._channel)
-                while listener.get_message(timeout=QUIET_SECONDS):
-                    self._wake.set()
-        except NoPermissionError:
+                while message := listener.get_message(timeout=QUIET_SECONDS):
+                    self.is_listening = True
+                    self._wake(message["data"].decode(errors="replace") if message["type"] == "message" else None)
+        except (RedisError, OSError) as error:
+            self.is_listening = False
+            if not isinstance(error, NoPermissionError):
+                raise
             if not self._has_been_denied:
                 log.info("Redis at %s does not let this user subscribe to %s; polling.", self._where, self._channel)
             self._has_been_denied = True
@@ -60,7 +65,7 @@ class News:
         self._link = link
         self._listener = listener
         self._announced = Event()
-        self._subscription = Subscription(url, redis_keys.NEWS, self._announced)
+        self._subscription = Subscription(url, redis_keys.NEWS, lambda _: self._announced.set())
         self._last_id = b"0-0"
         self._read_as = ""
 

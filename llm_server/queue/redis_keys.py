@@ -63,17 +63,9 @@ PLAN_LEASE = PREFIX + "plan-lease"  # present while a front is making one. Expir
 
 TASK_LEASE = PREFIX + "task-lease:"  # + batch or background response. The front that runs it. Expires
 
-# Stored responses have a format of their own, so that they outlast a change to the queue's. All of these expire.
-RESPONSES_PREFIX = "{llm-server}:responses:1:"
-RESPONSES = RESPONSES_PREFIX + "of:"  # + client. Hash: see lua/includes/responses.lua
-RESPONSE_ITEMS = RESPONSES_PREFIX + "items:"  # + client. Sorted set of each item's name, followed by its digest
-RESPONSE_AGES = RESPONSES_PREFIX + "ages:"  # + client. Sorted set: response that has ended -> when
-RESPONSE_BYTES = RESPONSES_PREFIX + "bytes"  # sorted set: client, or * for all -> what its responses take up
-RESPONSE_EXPIRY = RESPONSES_PREFIX + "expiry"  # sorted set: "response client" -> when it is removed
-RESPONSES_RUNNING = RESPONSES_PREFIX + "running"  # set of "response client", for those that run in the background
-RESPONSE_EVENTS = RESPONSES_PREFIX + "events:"  # + response. List of runs of its events
-RESPONSE_CHUNKS = RESPONSES_PREFIX + "chunks:"  # + response. List of the engine's chunks for each run, while it runs
-RESPONSE_NEWS = RESPONSES_PREFIX + "news"  # not a key: the channel on which new events are announced
+UNSTORED = PREFIX + "unstored:"  # + path. A file of a background response with `store: false`. Expires
+RESPONSE_NEWS = PREFIX + "response-news"  # not a key: the channel that names a response when it has new events
+RESPONSES_OF_0_2 = "{llm-server}:responses:1:"  # see tasks/responses/migration.py
 
 
 def safe(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -34,6 +35,13 @@ done
 exit $status
 """
 
+# Runs a command without the reaper's locks, which a helper that it detaches would keep. sh can close only 0 to 9.
+_WITHOUT_LOCKS = (
+    sys.executable,
+    "-Ic",
+    "import os, sys; os.closerange(3, int(sys.argv[1])); os.execvp(sys.argv[2], sys.argv[2:])",
+)
+
 
 class Reaper:
     """A small process that outlives this one. It runs `stop_command`, sends SIGTERM, and after `grace` SIGKILL."""
@@ -48,6 +56,8 @@ class Reaper:
     ) -> None:
         """`held_files` (locks) stay open until the last group is gone."""
         polls = (str(int(seconds * POLLS_PER_SECOND)) for seconds in (grace, STOP_COMMAND_SECONDS))
+        if stop_command and held_files:
+            stop_command = (*_WITHOUT_LOCKS, str(max(held_files) + 1), *stop_command)
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, "reaper", *polls, *stop_command],
             stdin=subprocess.PIPE,

@@ -60,6 +60,7 @@ class Residency:
         self.since = resident.since
         self._worked: dict[int, float] = {0: now} if resident.state == "ready" else {}  # by priority
         self._wanted: tuple[float, int] | None = None  # since when, and at which priority
+        self._loads_for: int | None = None  # the highest priority that has wanted it during this load
 
     def follow(self, daemon: str, resident: Resident, now: float) -> None:
         if resident.state != self.resident.state:
@@ -68,6 +69,7 @@ class Residency:
 
     def enter(self, state: State, now: float) -> None:
         self.state, self.since = state, now
+        self._loads_for = self._wanted[1] if self._wanted and state == "loading" else None
         if state == "ready":  # those that it was loaded for count as its work, until they have started
             self.had_work(self._wanted[1] if self._wanted and self._wanted[1] != ADMIN_PRIORITY else 0, now)
             self._wanted = None
@@ -89,6 +91,8 @@ class Residency:
             self._wanted = None
         else:
             self._wanted = self._wanted[0] if self._wanted else now, priority
+            if self.state == "loading" and (self._loads_for is None or priority > self._loads_for):
+                self._loads_for = priority
 
     def needs(self, job: JobState) -> bool:
         return self.resident.is_engine or job.model in self.resident.models
@@ -102,7 +106,7 @@ class Residency:
             now - self.since,
             resident.load_seconds,
             waited=now - self._wanted[0] if self._wanted else None,
-            priority=self._wanted[1] if self._wanted else 0,
+            priority=self._loads_for or (self._wanted[1] if self._wanted and self.state != "loading" else 0),
             quiet=tuple((priority, now - moment) for priority, moment in self._worked.items()),
             must_go=resident.must_go,
             is_stuck=resident.is_stuck,
@@ -219,14 +223,17 @@ class Loader:
 
     def _as_engine(self, engine: Residency, now: float) -> Contender:
         """An engine counts as loading until the model that it has loaded has had its first jobs."""
-        is_loading = any(
-            each.state == "loading" or (each.state == "ready" and now - each.since < each.resident.load_seconds)
+        fresh = [
+            each.contender(now)
             for each in self._on_backend[engine.resident.backend]
             if each is not engine
-        )
-        if engine.state == "ready" and is_loading:
-            engine.had_work(0, now)
-            return engine.contender(now)._replace(state="loading", must_go=False)
+            if each.state == "loading" or (each.state == "ready" and now - each.since < each.resident.load_seconds)
+        ]
+        if engine.state == "ready" and fresh:
+            backend = self._backends.get(engine.resident.backend)
+            priority = 0 if backend and backend.jobs else min(0, max(each.priority for each in fresh))
+            engine.had_work(priority, now)
+            return engine.contender(now)._replace(state="loading", priority=priority, must_go=False)
         return engine.contender(now)
 
     def _undescribed(self, config: Configured, now: float) -> Iterator[Contender]:
@@ -246,6 +253,8 @@ class Loader:
                 yield self._order(residency, "load", now)
             elif residency.state == "stopped" and contender.waited is not None and stuck & set(contender.devices):
                 yield self._order(residency, "refuse", now)
+            elif contender.state == "loading" and contender.name in plan.leave:
+                yield self._order(residency, "unload", now)
             elif contender.state in ("ready", "yielding"):
                 yield from self._leave_or_stay(residency, contender.name in plan.leave, now)
             if residency.state != "ready":

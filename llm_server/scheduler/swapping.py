@@ -23,7 +23,7 @@ class Contender(NamedTuple):
     seconds: float = 0  # in this state
     load_seconds: float = 0  # what its load took, or what its next is expected to take
     waited: float | None = None  # since jobs began to wait for it, or since it was unloaded; None if none wants it
-    priority: int = 0  # the highest among those
+    priority: int = 0  # the highest among those; while it loads, the highest that has wanted it since that began
     quiet: tuple[tuple[int, float], ...] = ()  # for each priority, the time since it last had such work
     must_go: bool = False  # whether or not another wants its place
     is_stuck: bool = False  # it cannot be unloaded
@@ -116,12 +116,17 @@ def _outranks(resident: Contender, challenger: Contender, swap_wait: float) -> b
 
 def _gives_way(resident: Contender, challenger: Contender, swap_wait: float) -> bool:
     if resident.state != "ready":
-        return resident.state == "yielding"
+        return resident.state == "yielding" or _is_load_given_up(resident, challenger)
     return _rest_of_stay(resident, challenger, swap_wait) <= 0
 
 
+def _is_load_given_up(resident: Contender, challenger: Contender) -> bool:
+    """A load that only a batch wants keeps no person waiting. It may well hang."""
+    return resident.state == "loading" and resident.priority < LOWEST_PRIORITY <= challenger.priority
+
+
 def _rest_of_stay(resident: Contender, challenger: Contender, swap_wait: float) -> float:
-    if resident.state in ("yielding", "stopping"):
+    if resident.state in ("yielding", "stopping") or _is_load_given_up(resident, challenger):
         return 0
     patience = swap_wait - (challenger.waited or 0)
     if resident.state == "loading":

@@ -455,7 +455,7 @@ class Batches(Section):
     enabled: bool = True
     """Accept files and batches. Their prompts and replies are written to the disk."""
     folder: Folder = Path("batches")
-    """Where their files are kept. A relative path starts at data_dir. All fronts must share it."""
+    """For their files and stored responses. A relative path starts at data_dir. All fronts must share it."""
     max_file_mb: Positive = 200
     """The size of one upload."""
     max_mb_per_client: Positive = 2048
@@ -468,12 +468,12 @@ class Batches(Section):
 
 class Responses(Section):
     enabled: bool = True
-    """Store Responses in the queue's Redis, and run them in the background when asked."""
+    """Store Responses on the disk, in batches.folder, and run them in the background when asked."""
     keep_hours: Annotated[float, Field(gt=0, le=10**4)] = 24
     max_mb_per_client: Positive = 64
     """Beyond this, a client's oldest are dropped."""
     max_mb: Positive = 256
-    """Beyond this, or a quarter of Redis's maxmemory, the client with most loses its oldest."""
+    """Beyond this, the client with most loses its oldest."""
 
 
 class History(Section):

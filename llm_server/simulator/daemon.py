@@ -141,17 +141,18 @@ class Daemon(Process):
         engine, self._obeyed = self._engines[order.resident], order.number
         if (order.verb, engine.state) == ("load", "stopped"):
             self._change_state(engine, "loading", "ready", engine.model.load_seconds)
-        elif (order.verb, engine.state) == ("unload", "ready"):
+        elif order.verb == "unload" and engine.state in ("loading", "ready"):
             self._change_state(engine, "stopping", "stopped", UNLOAD_SECONDS)
         self.report(engine)
 
     def _change_state(self, engine: Engine, state: ResidentState, then: ResidentState, seconds: float) -> None:
         def arrive() -> None:
-            if not self.is_dead:
+            if not self.is_dead and (engine.state, engine.since) == (state, began):  # else its load was given up
                 engine.state, engine.since = then, self._clock.now
                 self.later(self._clock.now, self.report, engine)
 
-        engine.state, engine.since = state, self._clock.now
+        began = self._clock.now
+        engine.state, engine.since = state, began
         self._observer.engine_changed(engine)
         self._clock.at(self._clock.now + seconds, arrive)
 

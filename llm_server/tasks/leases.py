@@ -1,7 +1,6 @@
-"""Tasks: work that outlives a connection. One front runs each under a lease, and another takes over if that lapses.
+"""Who runs each task. One front does under a lease, and another takes over if that lapses.
 
-A lease only decides who should be working. A frozen front can wake up and write once more, so each task also names
-its holder in its own record, and writes only while that name stands.
+A lease only decides who should be working. What keeps a frozen front that wakes from writing is in `holder.py`.
 """
 
 import contextlib
@@ -18,25 +17,19 @@ from llm_server.gateway.core import Gateway
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.task_leases import TaskLeases
 from llm_server.runtime.loops import start_loop
+from llm_server.tasks.holder import TakenOver
 
 log = logging.getLogger(__name__)
 
 OUTAGES = (QueueUnavailable, RecordsUnavailable)
 
 
-class TakenOver(Exception):
-    """The task's record names another holder, or is gone."""
+class Leases:
+    """`unfinished` lists the tasks' ids, and `resume` carries one on from wherever it stands."""
 
-
-class Tasks:
-    """The tasks of one kind. `unfinished` lists their ids, and `resume` carries one on from wherever it stands."""
-
-    def __init__(
-        self, gateway: Gateway, kind: str, unfinished: Callable[[], Iterable[str]], resume: Callable[[str], None]
-    ) -> None:
+    def __init__(self, gateway: Gateway, unfinished: Callable[[], Iterable[str]], resume: Callable[[str], None]):
         self.look_now = Event()
         self._gateway = gateway
-        self._kind = kind
         self._unfinished = unfinished
         self._resume = resume
         self._held: dict[str, gevent.Greenlet[..., Any] | None] = {}  # None until its work has begun
@@ -49,8 +42,8 @@ class Tasks:
 
     def _start(self) -> None:
         seconds = self._gateway.link.interval
-        start_loop(f"Renewing the leases on {self._kind}", self._renew, seconds, expected=OUTAGES)
-        start_loop(f"Looking for {self._kind} to run", self._adopt, seconds, wake=self.look_now, expected=OUTAGES)
+        start_loop("Renewing the leases on tasks", self._renew, seconds, expected=OUTAGES)
+        start_loop("Looking for tasks to run", self._adopt, seconds, wake=self.look_now, expected=OUTAGES)
 
     @contextlib.contextmanager
     def beginning(self, task: str, work: Callable[[], None]) -> Iterator[None]:

@@ -158,6 +158,16 @@ def test_the_container_s_command_starts_closed_and_keeps_a_new_key_in_its_volume
         assert status(key.strip()) == 200
 
 
+@pytest.mark.parametrize("name", UNITS)
+def test_a_unit_may_write_the_folders_that_the_manual_gives_it(name):
+    manual = (REPOSITORY / "docs/deployment.md").read_text()
+    needed = {*re.findall(r"data_dir: (/[\w/-]+)", manual)}
+    needed |= set() if "daemon" in name else {*re.findall(r"folder: (/[\w/-]+)", manual)}
+    writable = {f"/var/lib/{folder}" for folder in unit_values(name, "StateDirectory")}
+    writable |= {path.removeprefix("-") for path in unit_values(name, "ReadWritePaths")}
+    assert needed == writable
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", UNITS)
 def test_a_unit_has_time_to_end_a_stream_that_outlasts_its_drain(rig, tmp_path, name):

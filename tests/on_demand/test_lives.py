@@ -200,6 +200,26 @@ def test_daemons_that_die_or_leave_neither_orphan_an_engine_nor_start_it_twice(r
     assert not journal.alive()
 
 
+@pytest.mark.parametrize("command", ["start", "stop"])
+def test_a_helper_that_a_command_detaches_does_not_keep_the_device(rig, journal, tmp_path, command):
+    entry, pids = journal.entry("a"), tmp_path / "helpers"
+    detach = (
+        "import subprocess, sys; print(subprocess.Popen(['sleep', '100'], close_fds=False, start_new_session=True).pid)"
+    )
+    script = f'"$0" -c "{detach}" >> {pids}; exec env "$@"'
+    entry[command] = ["sh", "-c", script, sys.executable, *(entry["start"] if command == "start" else ["true"])]
+    stack = rig.stack(entry, timeouts={"load": 15})
+    try:
+        assert stack.chat(model="a").ok
+        stack.daemons[0].kill()
+        journal.wait_for("a exit")
+        stack.add_daemon()
+        wait_until(lambda: stack.chat(model="a").ok, "the engine to be started again", 30)
+    finally:
+        stack.daemons[-1].terminate()
+        subprocess.run(["kill", *pids.read_text().split()], check=True)
+
+
 def test_daemons_on_two_machines_share_a_device_and_run_only_their_own_commands(rig, journal, tmp_path):
     entries = [journal.entry(name, "--exit", 0.3, runs_on=f"host-{name}") for name in "ab"]
     stack = rig.stack(*entries, daemons=0, ready=False)

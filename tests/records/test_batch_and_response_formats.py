@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.batches import ended, lines_of, text_in
+from tests.support.processes import RedisServer
 from tests.support.scripted import counting
 
 FIXTURE = Path(__file__).with_name("fixtures") / "batches-and-responses-v1"
@@ -17,14 +18,12 @@ COMMANDS = [json.loads(line) for line in (FIXTURE / "redis.jsonl").read_text().s
 
 
 @pytest.fixture(scope="module")
-def restored(module_rig):
-    backend = module_rig.backend()
-    stack = module_rig.stack(backend, keys=[{"name": "ann", "key": "key-of-ann"}])
-    shutil.copytree(FIXTURE / "folder", stack.folder / "data/batches")
-    with stack.redis.client.pipeline() as together:
-        for command in COMMANDS:
-            together.execute_command(*command)
-        together.execute()
+def restored(module_rig, tmp_path_factory):
+    backend, redis = module_rig.backend(), RedisServer(folder := tmp_path_factory.mktemp("restored"))
+    for command in COMMANDS:
+        redis.client.execute_command(*command)
+    batches = {"folder": str(shutil.copytree(FIXTURE / "folder", folder / "batches"))}
+    stack = module_rig.stack(backend, redis=redis, keys=[{"name": "ann", "key": "key-of-ann"}], batches=batches)
     return stack.openai("key-of-ann"), backend
 
 

@@ -34,6 +34,8 @@ def wanted(name="b", devices="0", *, waited=0, priority=0):
         (loaded(seconds=9), wanted(waited=99), False),
         (loaded(seconds=3, quiet=((0, 3),)), wanted(), True),
         (loaded(state="loading", quiet=()), wanted(waited=99, priority=9), False),
+        (loaded(state="loading", quiet=(), priority=BATCH_PRIORITY), wanted(), True),
+        (loaded(state="loading", quiet=(), priority=BATCH_PRIORITY), wanted(waited=99, priority=BATCH_PRIORITY), False),
         (loaded(), wanted(priority=1), True),
         (loaded(seconds=9), wanted(priority=1), False),
         (loaded(quiet=((1, 0),)), wanted(waited=99), False),
@@ -52,7 +54,9 @@ def wanted(name="b", devices="0", *, waited=0, priority=0):
         "a gap between requests is not idleness",
         "a turn repays its load",
         "unless nobody uses it",
-        "a load is never cut short",
+        "a load is not cut short",
+        "unless only a batch wants it",
+        "and a person wants its place",
         "a higher priority does not wait for swap_wait",
         "but lets the turn repay its load",
         "a lower priority never ends a turn",
@@ -121,7 +125,7 @@ def test_a_plan_is_safe_and_the_same_in_any_order(contenders, room):
             assert each.waited is not None
             assert all(sum(device in other.devices for other in present) <= room for device in each.devices)
         if each.name in result.leave:
-            assert each.state in ("ready", "yielding")
+            assert each.state in ("ready", "yielding") or (each.state, each.priority) == ("loading", BATCH_PRIORITY)
 
 
 def test_one_that_was_slow_to_leave_does_not_cut_the_next_stay_short():

@@ -14,7 +14,7 @@ import yaml
 from llm_server.accounts.records import migration
 from llm_server.accounts.records.redis_keys import META
 from llm_server.accounts.records.store import Store
-from llm_server.tasks.batches.records import ENTRIES
+from llm_server.tasks.records import ENTRIES
 from tests.records.helpers import coming_from, comparable, in_format_3, new_key, run, verdict
 from tests.support.batches import chat_line, ended, lines_of, text_in, upload
 from tests.support.installs import REPOSITORY
@@ -144,6 +144,10 @@ def test_an_unfinished_batch_runs_only_what_it_lacks(proxy, engine):
 def test_a_background_stream_goes_on(proxy):
     events = proxy.openai(PEOPLE["in the file"]["key"]).responses.retrieve(SITE["running_response"], stream=True)
     assert "".join(getattr(event, "delta", "") for event in events) == counting(6)
+
+
+def test_no_text_of_a_response_is_left_in_redis(proxy):
+    wait_until(lambda: not proxy.redis.client.keys("{llm-server}:responses:1:*"), "the old keys to go")
 
 
 def test_a_list_has_the_old_and_the_new_in_order(proxy):

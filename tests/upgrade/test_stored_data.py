@@ -1,20 +1,24 @@
-"""A config, a data folder and a backup that 0.1.0 made, served by this release."""
+"""A config, a data folder and a backup that earlier releases made, served by this release."""
 
 import json
 import os
 import shutil
 import subprocess
+import threading
 import tomllib
 from types import SimpleNamespace
 
+import openai
 import pytest
 import requests
 from packaging.version import Version
 
 from llm_server.settings.loading import Source
 from tests.records.helpers import coming_from, run, run_json, verdict
+from tests.support.batches import chat_line, ended, lines_of, start, text_in, wait_for
 from tests.support.installs import REPOSITORY
 from tests.support.processes import LLM_SERVER, Process
+from tests.support.scripted import counting
 from tests.support.waiting import free_port, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
@@ -115,6 +119,27 @@ def test_the_data_folder_is_served_whole(before, tmp_path):
         assert verdict(site.chat(before.keys["ann"])) == (200, None)
         assert verdict(site.chat("key-in-the-file")) == (200, None)
         assert refusals(site, before.keys) == before.refusals
+
+
+def test_the_batches_of_a_real_0_2_0_open_whole_and_an_unfinished_one_goes_on(release, rig, tmp_path):
+    backend, go_on, lines = rig.backend(), threading.Event(), [chat_line(number) for number in range(20)]
+    (folder := tmp_path / "site").mkdir()
+    settings = {"data_dir": "data", "keys": [{"name": "ann", "key": "ann"}], "cluster": [{"backend_url": backend.url}]}
+    (folder / "config.yml").write_text(json.dumps(settings))
+    with Site(folder, release("0.2.0")) as site:
+        client = openai.OpenAI(base_url=f"{site.url}/v1", api_key="ann")
+        finished = ended(client, start(client, [chat_line("a"), chat_line("b") | {"body": {"messages": []}}]))
+        backend.script = lambda call: (int(call.text) < 10 or call.wait(go_on), call.count())
+        unfinished = wait_for(client, start(client, lines), lambda batch: batch.request_counts.completed == 10)
+        files = {file.id: (file, client.files.content(file.id).content) for file in client.files.list()}
+    backend.forget()
+    with Site(folder, REPOSITORY) as site:
+        client = openai.OpenAI(base_url=f"{site.url}/v1", api_key="ann")
+        assert client.batches.retrieve(finished.id) == finished
+        assert {name: (client.files.retrieve(name), client.files.content(name).content) for name in files} == files
+        results = lines_of(client, ended(client, unfinished).output_file_id)
+        assert [(each["custom_id"], text_in(each)) for each in results] == [(str(n), counting(3)) for n in range(20)]
+        assert sorted(int(call.text) for call in backend.calls) == list(range(10, 20))
 
 
 def test_the_backup_restores_into_an_empty_folder(before, tmp_path):

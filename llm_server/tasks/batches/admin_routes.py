@@ -10,8 +10,8 @@ from llm_server.protocol.jsonio import Json
 from llm_server.server.context import current_context
 from llm_server.server.responses import json_response
 from llm_server.tasks.batches.objects import batch_object
-from llm_server.tasks.batches.records import Batch
 from llm_server.tasks.batches.service import current_batches
+from llm_server.tasks.records import Batch
 
 NEWEST = 50
 
@@ -22,7 +22,7 @@ routes = admin_blueprint("admin_batches")
 def list_batches() -> Response:
     """Every unfinished batch, and then the newest of the others."""
     records = current_batches().records
-    batches = {batch.id: batch for batch in reversed(records.unfinished())}
+    batches = {batch.id: batch for batch in reversed(records.unfinished_batches())}
     batches |= {batch.id: batch for batch in itertools.islice(records.listed(Batch, None), NEWEST)}
     members = [batch.client for batch in batches.values() if batch.client.startswith("user:")]
     names = current_context().gateway.records.names_of(members) if members else {}
@@ -40,4 +40,4 @@ def cancel_batch(batch_id: str) -> Response:
 
 def _shown(batch: Batch) -> Json:
     """A batch as the admin sees it: with its client, and without its metadata, which is the owner's own text."""
-    return batch_object(batch) | {"client": batch.client, "metadata": None}
+    return batch_object(batch) | {"client": batch.client, "metadata": None, "unrun": batch.unrun}

@@ -1,9 +1,10 @@
 """Feeds a batch's lines to the queue, a few at a time, and their results to its journal."""
 
-import contextlib
 import functools
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import gevent
@@ -17,13 +18,13 @@ from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.server.context import new_request_id
+from llm_server.server.bodies import BodyBudget
 from llm_server.server.responses import as_api_error
-from llm_server.tasks.batches.folder import Folder
 from llm_server.tasks.batches.journal import Journal, Verdict
-from llm_server.tasks.batches.lines import LineRequest, is_worth_waiting_out, result_of
+from llm_server.tasks.batches.lines import LineRequest, engine_obstacle, is_in_doubt, obstacle_in
 from llm_server.tasks.batches.plan import Plan, read_line
-from llm_server.tasks.batches.records import Batch
+from llm_server.tasks.records import Batch
+from llm_server.tasks.service import Tasks
 
 MOST_WAITING = 64
 MOST_BYTES = 16 * 2**20
@@ -63,6 +64,7 @@ class Windows:
     """A client's or a user's batches on one model share a window, so more of them win no more of the queue."""
 
     def __init__(self, gateway: Gateway) -> None:
+        self.budget = BodyBudget()  # for the stored conversations that lines go on from
         self._gateway = gateway
         self._in_use: weakref.WeakValueDictionary[tuple[str, str, str], Window] = weakref.WeakValueDictionary()
 
@@ -78,52 +80,74 @@ class Windows:
         slots = sum(backend.slots for backend in own if not backend.removed)
         return max(2, slots + min(2 * slots, MOST_WAITING))
 
-    def side_by_side(self, models: Iterable[str]) -> list[list[str]]:
-        """Groups of models that may run at the same time. Those that load on demand share one, and load once."""
-        catalog = self._gateway.catalog
-        loads = {model: [load for b in catalog.listing(model) if (load := b.pending_load(model))] for model in models}
-        on_demand = [model for model, pending in loads.items() if pending]
-        on_demand.sort(key=lambda model: min(load.ready_in for load in loads[model]))  # what is loaded goes first
-        return [on_demand, *([model] for model, pending in loads.items() if not pending)]
+
+@dataclass
+class Model:
+    """One of a batch's models. Those that load on demand in the same place run one after another, and load once."""
+
+    name: str
+    places: set[str]  # the devices and backends where it is loaded on demand
+    ready_in: int
+    rivals: list[Event] = field(default_factory=list)  # the `gives_way` of each that shares one of them
+    gives_way: Event = field(default_factory=Event)  # it is done, or cannot be had
+    failing_since: float | None = None  # when lines began to fail in a way that may be the engine's fault
+
+
+def _models(gateway: Gateway, names: Iterable[str]) -> list[Model]:
+    """What is loaded comes first."""
+    devices, models = {backend.id: backend.own_devices for backend in gateway.settings.current.cluster}, []
+    for name in names:
+        backends = [backend for backend in gateway.catalog.listing(name) if backend.loads]
+        places = {place for backend in backends for place in (backend.id, *devices.get(backend.id, ()))}
+        waits = (load.ready_in if (load := backend.pending_load(name)) else 0 for backend in backends)
+        models.append(Model(name, places, min(waits, default=0)))
+    return sorted(models, key=lambda model: model.ready_in)
 
 
 class Feeder:
     def __init__(
-        self, gateway: Gateway, folder: Folder, batch: Batch, plan: Plan, journal: Journal, on_news: Callable[[], None]
+        self, tasks: Tasks, windows: Windows, batch: Batch, plan: Plan, journal: Journal, on_news: Callable[[], None]
     ) -> None:
         """`on_news` is called when the batch should be looked at before its next checkpoint is due."""
-        self.obstacle: ApiError | None = None  # what lines are waiting out
         self.may_go_on = Event()  # no line begins while this is clear
-        self._gateway = gateway
-        self._folder = folder
+        self._tasks = tasks
+        self._windows = windows
         self._batch = batch
         self._plan = plan
         self._journal = journal
         self._on_news = on_news
+        self._obstacles: dict[int, ApiError] = {}  # by request, the latest last
         self._greenlets = Group()
+        models = _models(tasks.gateway, plan.by_model)
+        for place, model in enumerate(models):
+            model.rivals = [other.gives_way for other in models if other.places & model.places]
+            ahead = [other.gives_way for other in models[:place] if other.places & model.places]
+            self._greenlets.spawn(self._feed, model, ahead).link(lambda _: on_news())
 
     @property
     def is_done(self) -> bool:
         return not self._greenlets
 
-    def start(self, models: list[str], window_for: Callable[[str], Window]) -> None:
-        """Runs the lines of these models, one model after another."""
-        self._greenlets.spawn(self._feed, models, window_for).link(lambda _: self._on_news())
+    @property
+    def obstacle(self) -> ApiError | None:
+        """What lines are waiting out."""
+        return next(reversed(self._obstacles.values()), None)
 
     def stop(self) -> None:
         self._greenlets.kill()
 
-    def _feed(self, models: list[str], window_for: Callable[[str], Window]) -> None:
-        for model in models:
-            window, running = window_for(model), Group()
-            for request, data in self._unanswered(model):
-                self.may_go_on.wait()
-                window.enter(size := len(data))
-                line: gevent.Greenlet[..., Any] = self._greenlets.spawn(self._run, request, data)
-                running.add(line)
-                line.rawlink(functools.partial(_leave, window, size))
-                gevent.sleep(0)  # lets the client's other batches at the window
-            running.join()
+    def _feed(self, model: Model, ahead: list[Event]) -> None:
+        gevent.wait(ahead)
+        window, running = self._windows.of(self._batch, model.name), Group()
+        for request, data in self._unanswered(model.name):
+            self.may_go_on.wait()
+            window.enter(size := len(data))
+            line: gevent.Greenlet[..., Any] = self._greenlets.spawn(self._run, model, request, data)
+            running.add(line)
+            line.rawlink(functools.partial(_leave, window, size))
+            gevent.sleep(0)  # lets the client's other batches at the window
+        running.join()
+        model.gives_way.set()
 
     def _unanswered(self, model: str) -> Iterator[tuple[int, bytes]]:
         requests, size = [], 0
@@ -141,45 +165,58 @@ class Feeder:
         spans = [(self._plan.offsets[each], self._plan.sizes[each]) for each in requests]
         while spans:
             try:
-                return self._folder.read(self._batch.input_path, spans)
+                lines = self._tasks.folder.read(self._batch.input_path, spans)
+                self._obstacles.pop(requests[0], None)
+                return lines
             except OSError as error:
-                self.obstacle = ApiError(503, f"The batch's input cannot be read: {error.strerror}.")
+                self._obstacles[requests[0]] = self._tasks.fault(error)
                 gevent.sleep(1)
         return []
 
-    def _run(self, request: int, data: bytes) -> None:
-        pause = FIRST_PAUSE_SECONDS
-        while (obstacle := self._try(request, data)) is not None:
-            self.obstacle = obstacle
-            if obstacle.code in ("cancelled", "revoked_key"):
-                self._on_news()
-            gevent.sleep(pause)
+    def _run(self, model: Model, request: int, data: bytes) -> None:
+        pause, doubted_since = FIRST_PAUSE_SECONDS, None
+        while True:
+            line = LineRequest(self._tasks, self._batch, read_line(data, self._batch.endpoint))
+            try:
+                reply, usage = line.run(self._windows.budget)
+                model.failing_since = None
+                self._journal.add(request, Verdict.ANSWERED, line.result(200, reply), usage, line.outcomes)
+                break
+            except QueueUnavailable as error:
+                failure = refusals.queue_unavailable(error)
+            except Exception as raised:
+                failure = as_api_error(raised)
+            obstacle = obstacle_in(failure)
+            if not obstacle and is_in_doubt(failure) and self._may_be_the_engine(model, doubted_since):
+                obstacle, doubted_since = engine_obstacle(failure), model.failing_since
+            if not obstacle:
+                result = line.result(failure.status, jsonio.dumps(failure.openai_body()))
+                self._journal.add(request, Verdict.REFUSED, result, Usage(), line.outcomes)
+                break
+            self._wait_out(model, request, obstacle, pause)
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
-            self.may_go_on.wait()
+        self._obstacles.pop(request, None)
         if self._journal.unsaved_bytes > MOST_UNSAVED_BYTES:
             self.may_go_on.clear()
             self._on_news()
 
-    def _try(self, request: int, data: bytes) -> ApiError | None:
-        """Gives the line a result, or returns what it has to wait out."""
-        gateway, batch, request_id = self._gateway, self._batch, new_request_id()
-        line = read_line(data, batch.endpoint)
-        try:
-            caller = gateway.identifier.restore(batch.caller, gateway.settings.current)
-            with contextlib.closing((attempt := LineRequest(gateway, batch, caller, request_id, line.body)).inference):
-                self.obstacle = None
-                line.body.clear()  # it may have long to wait
-                reply, usage = attempt.reply()
-        except QueueUnavailable as error:
-            return refusals.queue_unavailable(error)
-        except Exception as raised:
-            if is_worth_waiting_out(failure := as_api_error(raised)):
-                return failure
-            result = result_of(line, request_id, failure.status, jsonio.dumps(failure.openai_body()))
-            self._journal.add(request, Verdict.REFUSED, Usage(), result)
-        else:
-            self._journal.add(request, Verdict.ANSWERED, usage, result_of(line, request_id, 200, reply))
-        return None
+    def _may_be_the_engine(self, model: Model, doubted_since: float | None) -> bool:
+        """It is the line's fault if another was answered since it last failed, or all have failed for too long."""
+        if doubted_since not in (None, model.failing_since):
+            return False
+        model.failing_since = model.failing_since or time.monotonic()
+        return time.monotonic() < model.failing_since + self._tasks.gateway.settings.current.timeouts.outage
+
+    def _wait_out(self, model: Model, request: int, obstacle: ApiError, pause: float) -> None:
+        self._obstacles.pop(request, None)
+        self._obstacles[request] = obstacle
+        if obstacle.code in ("cancelled", "revoked_key"):
+            self._on_news()
+        if obstacle.code in ("model_load_failed", "no_backend", "model_not_found"):  # so it goes to the back
+            model.gives_way.set()
+            gevent.wait(model.rivals)
+        gevent.sleep(pause)
+        self.may_go_on.wait()
 
 
 def _leave(window: Window, size: int, _: Any) -> None:

@@ -1,21 +1,26 @@
 """A batch's results as they come in. This is what makes each line count exactly once.
 
-Each holder of a batch appends to a journal of its own, so a frozen one can damage nobody else's. A new holder reads
-them all and keeps the first result of each request. A journal's line is
-`CRC request verdict prompt-tokens generated-tokens cached-tokens JSON`.
+A new holder reads the logs of all earlier ones, and keeps the first result of each request. An entry is
+`request verdict prompt-tokens generated-tokens cached-tokens reasoning-tokens JSON`; 0.2.0 left out the last count.
 """
 
 import contextlib
 import enum
-import zlib
+import errno
+import itertools
+import os
+import shutil
 from array import array
 from collections import Counter
 
 from llm_server.protocol.usage import Usage
-from llm_server.tasks.batches.folder import Folder, in_thread, sync
+from llm_server.tasks.folder import Folder, in_thread, sync
+from llm_server.tasks.holder import Holder
+from llm_server.tasks.log import Log, read_log, size_in_log
+from llm_server.tasks.records import Batch
+from llm_server.telemetry.outcome import Outcome
 
 SUFFIX = ".journal"
-_CRC_BYTES = 9
 
 
 class Verdict(enum.IntEnum):
@@ -25,62 +30,68 @@ class Verdict(enum.IntEnum):
 
 
 class Journal:
-    """Methods that touch the folder raise OSError."""
+    """Methods that touch the folder raise OSError, and may be called again."""
 
-    def __init__(self, folder: Folder, batch_id: str, holder: str, requests: int) -> None:
+    def __init__(self, folder: Folder, holder: Holder[Batch], requests: int) -> None:
         self.counts: Counter[int] = Counter()  # by verdict. This and `tokens` cover only what is on the disk
-        self.tokens = [0, 0, 0]
+        self.tokens = [0, 0, 0, 0]
         self.bytes = 0
-        self.unsaved_bytes = 0
         self._folder = folder
-        self._batch_id = batch_id
-        self._paths = [f"{batch_id}/{holder}{SUFFIX}"]  # its own comes first
-        self._own_bytes = 0
-        self._unsaved: list[bytes] = []
+        self._holder = holder
+        self._log = Log(folder, f"{holder.task.id}/{holder.name}{SUFFIX}")
+        self._paths = [self._log.path]
+        self._unsaved: list[Outcome] = []
+        self._uncharged: list[Outcome] = []
+        self._sizes: Counter[int] = Counter()  # by verdict
         self._verdicts = bytearray(requests)
         self._journals, self._offsets = array("I", [0]) * requests, array("Q", [0]) * requests
-
-    def read_earlier(self) -> None:
-        for name in self._folder.names_in(self._batch_id):
+        for name in folder.names_in(holder.task.id):
             if name.endswith(SUFFIX):
-                self._paths.append(f"{self._batch_id}/{name}")
-                for offset, entry in self._folder.lines(self._paths[-1]):
-                    if entry[:_CRC_BYTES] == _checksum(memoryview(entry)[_CRC_BYTES:]):  # else a crash tore it
-                        self._index(len(self._paths) - 1, offset, entry)
+                self._paths.append(f"{holder.task.id}/{name}")
+                for offset, entry in read_log(folder, self._paths[-1]):
+                    self._index(len(self._paths) - 1, offset, entry)
+
+    @property
+    def unsaved_bytes(self) -> int:
+        return self._log.unsaved_bytes
 
     def has(self, request: int) -> bool:
         return bool(self._verdicts[request])
 
-    def add(self, request: int, verdict: Verdict, usage: Usage, result: bytes) -> None:
-        """`result` is JSON, in which a raw line break can only be white space."""
+    def add(self, request: int, verdict: Verdict, result: bytes, usage: Usage, outcomes: list[Outcome]) -> None:
+        """`result` is JSON, in which a raw line break can only be white space. Saving it charges `outcomes`."""
         text = result.replace(b"\n", b" ").replace(b"\r", b" ")
-        entry = b"%d %d %d %d %d %b\n" % (request, verdict, usage.prompt, usage.generated, usage.cached, text)
-        self._unsaved.append(_checksum(entry) + entry)
-        self.unsaved_bytes += len(self._unsaved[-1])
+        tokens = usage.prompt, usage.generated, usage.cached, usage.reasoning
+        self._log.add(b"%d %d %d %d %d %d %b" % (request, verdict, *tokens, text))
+        self._unsaved += outcomes
 
     def save(self) -> None:
-        """After a failure nothing is lost, and it may be called again."""
-        if not (entries := self._unsaved.copy()):
-            return
-        self._folder.write(self._paths[0], self._own_bytes, b"".join(entries), durably=True)
-        del self._unsaved[: len(entries)]
-        for entry in entries:
-            self._index(0, self._own_bytes, entry)
-            self._own_bytes += len(entry)
-            self.unsaved_bytes -= len(entry)
+        """May also raise TakenOver."""
+        count = len(self._unsaved)  # more may come meanwhile
+        for offset, entry in self._log.save():
+            self._index(0, offset, entry)
+        self._uncharged += self._unsaved[:count]
+        del self._unsaved[:count]
+        self._holder.charge(self._uncharged)
 
     def _index(self, journal: int, offset: int, entry: bytes) -> None:
-        request, verdict, *tokens = map(int, entry[:128].split(b" ", 6)[1:6])
-        self.bytes += len(entry)
+        request, verdict, *tokens = map(int, entry[: entry.index(b"{")].split())
+        self.bytes += size_in_log(entry)
         if not self._verdicts[request]:
             self._verdicts[request], self._journals[request], self._offsets[request] = verdict, journal, offset
             self.counts[verdict] += 1
-            self.tokens = [total + count for total, count in zip(self.tokens, tokens, strict=True)]
+            self._sizes[verdict] += len(entry)
+            self.tokens = [*map(sum, itertools.zip_longest(self.tokens, tokens, fillvalue=0))]
 
     def export(self, path: str, *verdicts: Verdict) -> int:
-        """Writes the results that have these verdicts as JSONL, in the order of the input. Returns the size."""
+        """Writes the results that have these verdicts as JSONL, in the order of the input. Returns the size.
+
+        It leaves nothing if it fails, and does not begin without room, since it would take what others need.
+        """
 
         def export() -> int:
+            if shutil.disk_usage(self._folder.root).free < sum(self._sizes[verdict] for verdict in verdicts):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             with contextlib.ExitStack() as files:
                 target = files.enter_context(self._folder.open_to_write(path))
                 sources = {}
@@ -89,12 +100,13 @@ class Journal:
                         if (journal := self._journals[request]) not in sources:
                             sources[journal] = files.enter_context(open(self._folder.root / self._paths[journal], "rb"))
                         sources[journal].seek(self._offsets[request])
-                        target.write(sources[journal].readline().split(b" ", 6)[6])
+                        line = sources[journal].readline()
+                        target.write(line[line.index(b"{") :])
                 sync(target)
                 return target.tell()
 
-        return in_thread(export)
-
-
-def _checksum(data: bytes | memoryview) -> bytes:
-    return b"%08x " % zlib.crc32(data)
+        try:
+            return in_thread(export)
+        except OSError:
+            self._folder.remove(path)
+            raise

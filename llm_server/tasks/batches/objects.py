@@ -11,7 +11,8 @@ from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import MEGABYTE, Settings
 from llm_server.tasks.batches import storage
 from llm_server.tasks.batches.lines import KINDS
-from llm_server.tasks.batches.records import ENDINGS, Batch, File
+from llm_server.tasks.batches.plan import full_path
+from llm_server.tasks.records import ENDINGS, Batch, File
 
 MOST_UNFINISHED, MOST_UNFINISHED_PER_CLIENT = 256, 32
 LONGEST_WINDOW = 7 * storage.DAY
@@ -32,7 +33,7 @@ def file_object(file: File) -> Json:
 
 
 def batch_object(batch: Batch) -> Json:
-    prompt, generated, cached = batch.tokens
+    prompt, generated, cached, *reasoning = batch.tokens
     shown = {
         "id": batch.id,
         "object": "batch",
@@ -50,7 +51,7 @@ def batch_object(batch: Batch) -> Json:
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": cached},
             "output_tokens": generated,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": sum(reasoning)},
             "total_tokens": prompt + generated,
         },
         "created_at": batch.created,
@@ -60,13 +61,13 @@ def batch_object(batch: Batch) -> Json:
             for status in ("in_progress", "finalizing", "cancelling", *ENDINGS)
         },
     }
-    return shown | {"hold_reason": batch.hold_reason} if batch.hold_reason and batch.status == "in_progress" else shown
+    return shown | {"hold_reason": batch.hold_reason} if batch.hold_reason and not batch.has_ended else shown
 
 
 def new_batch(body: Json, file: File, caller: Caller, settings: Settings) -> Batch:
     if file.purpose != "batch":
         raise bad_field("input_file_id", "must name a file that was uploaded with the purpose batch")
-    if (endpoint := required(body, "endpoint", str)) not in KINDS:
+    if (endpoint := full_path(required(body, "endpoint", str))) not in KINDS:
         raise bad_field("endpoint", f"must be one of {', '.join(KINDS)}")
     window, now = optional(body, "completion_window", str) or "24h", int(time.time())
     deadline = now + _seconds_in(window)

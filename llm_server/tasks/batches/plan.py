@@ -49,6 +49,11 @@ def requests_in(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, int, 
             yield number, offset, data
 
 
+def full_path(url: str) -> str:
+    """An endpoint as we spell it. Files for Azure and others leave out /v1, or either slash."""
+    return "/v1/" + url.strip().strip("/").removeprefix("v1/")
+
+
 def read_line(data: bytes, endpoint: str) -> Line:
     """Parses one line, or raises ApiError. What is wrong with its body is left for its own result to say."""
     try:
@@ -62,7 +67,7 @@ def read_line(data: bytes, endpoint: str) -> Line:
             raise bad_field(name, f"may have at most {MAX_NAME} characters")
     if (optional(given, "method", str) or "POST").upper() != "POST":
         raise bad_field("method", "must be POST")
-    if (optional(given, "url", str) or endpoint) != endpoint:
+    if full_path(optional(given, "url", str) or endpoint) != endpoint:
         raise ApiError(400, f"'url' must be {endpoint}, the batch's endpoint.", "mismatched_url", param="url")
     if line.body.get("stream"):
         raise bad_field("body.stream", "cannot be set in a batch. Leave it out")

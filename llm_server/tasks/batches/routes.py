@@ -14,9 +14,9 @@ from llm_server.server.paging import page_of, wants_oldest_first
 from llm_server.server.responses import json_response
 from llm_server.tasks.batches import storage
 from llm_server.tasks.batches.objects import batch_object, file_object, new_batch, refuse_too_many
-from llm_server.tasks.batches.records import Batch, File
 from llm_server.tasks.batches.service import current_batches
 from llm_server.tasks.batches.upload import receive_file
+from llm_server.tasks.records import Batch, File
 
 E = TypeVar("E", File, Batch)
 
@@ -47,7 +47,7 @@ def get_file(file_id: str) -> Response:
 def download_file(file_id: str) -> Response:
     file, folder = _own(File, file_id), current_batches().folder
     if not folder.has(file.path):
-        raise ApiError(500, "This front cannot find the file. Fronts must share batches.folder.", "file_missing")
+        raise current_batches().tasks.fault(FileNotFoundError())
     current_context().set_busy(True)
     headers = {"Content-Length": str(file.bytes), "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
     return Response(folder.pieces(file.path), headers=headers, content_type="application/octet-stream")
@@ -56,10 +56,10 @@ def download_file(file_id: str) -> Response:
 @routes.delete("/files/<file_id>")
 def delete_file(file_id: str) -> Response:
     file, batches = _own(File, file_id), current_batches()
-    for batch in batches.records.unfinished():
+    for batch in batches.records.unfinished_batches():
         if batch.input_file_id == file.id and not batch.has_ended:
             raise ApiError(409, f"{batch.id} still needs this file. Wait for it, or cancel it.", "file_in_use")
-    storage.remove(batches.records, batches.folder, file)
+    batches.tasks.remove(file)
     return json_response({"id": file.id, "object": "file", "deleted": True})
 
 
@@ -69,9 +69,9 @@ def create_batch() -> Response:
     _admit(context)
     body = context.json()
     batch = new_batch(body, _own(File, required(body, "input_file_id", str)), context.caller, context.settings)
-    refuse_too_many(batches.records.unfinished(), context.caller)
+    refuse_too_many(batches.records.unfinished_batches(), context.caller)
     storage.add(batches.records, batch, context.settings)
-    batches.tasks.look_now.set()
+    batches.tasks.leases.look_now.set()
     return json_response(batch_object(batch))
 
 

@@ -1,67 +1,73 @@
 """A batch's life on the front that holds it: from wherever it stands, to its end."""
 
+import contextlib
 import dataclasses
 import logging
-import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from gevent.event import Event
 
 from llm_server.accounts.records.store import RecordsUnavailable
-from llm_server.gateway.core import Gateway
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.usage import Usage
+from llm_server.scheduler.cluster import Requirements, spellings
 from llm_server.tasks.batches import storage
 from llm_server.tasks.batches.feeder import Feeder, Windows
-from llm_server.tasks.batches.folder import Folder
-from llm_server.tasks.batches.journal import Journal, Verdict
+from llm_server.tasks.batches.journal import SUFFIX, Journal, Verdict
 from llm_server.tasks.batches.lines import not_run
 from llm_server.tasks.batches.plan import Plan, make_plan, read_line, requests_in
-from llm_server.tasks.batches.records import Batch, BatchRecords, File
-from llm_server.tasks.leases import TakenOver
+from llm_server.tasks.holder import Holder
+from llm_server.tasks.records import Batch, File
+from llm_server.tasks.service import Tasks
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 CHECKPOINT_SECONDS = 0.5
 _UNSAVED_BYTES = 2**20
 
 
 class BatchRun:
-    def __init__(self, gateway: Gateway, records: BatchRecords, folder: Folder, windows: Windows, batch: Batch) -> None:
-        self._gateway = gateway
-        self._records = records
-        self._folder = folder
+    """It raises TakenOver or RecordsUnavailable. Whoever holds the batch next carries on from there."""
+
+    def __init__(self, tasks: Tasks, windows: Windows, batch: Batch) -> None:
+        self._tasks = tasks
+        self._gateway, self._records, self._folder = tasks.gateway, tasks.records, tasks.folder
         self._windows = windows
-        self._batch = batch
-        self._holder = secrets.token_hex(6)
+        self._earlier_files = self._folder.names_in(batch.id)  # listed first, so that none is a later holder's
+        self._holder = Holder.seize(tasks.gateway, tasks.records, batch)
+        self._change = self._holder.change
         self._news = Event()
 
+    @property
+    def _batch(self) -> Batch:
+        return self._holder.task
+
     def run(self) -> None:
-        """Raises TakenOver, RecordsUnavailable or OSError. Whoever holds the batch next carries on from there."""
-        self._batch = self._records.change(Batch, self._batch.id, self._seized) or self._batch
         if not self._batch.has_ended:
-            plan = make_plan(self._input(), self._batch.endpoint, self._batch.longest_line, self._model_of)
+            self._patiently(self._remove_earlier_exports)
+            endpoint, longest = self._batch.endpoint, self._batch.longest_line
+            plan = self._patiently(lambda: make_plan(self._input(), endpoint, longest, self._model_of))
             if self._batch.status == "validating":
                 self._check_models(plan)
             if plan.errors:
                 self._change(lambda batch: dataclasses.replace(batch.moved_to("failed"), errors=plan.errors))
             else:
                 self._carry_out(plan)
-        self._tidy_up()
+        self._patiently(self._tidy_up)
 
-    def _seized(self, batch: Batch) -> Batch:
-        return dataclasses.replace(batch, holder=self._holder)
+    def _patiently(self, step: Callable[[], T]) -> T:
+        return self._holder.patiently(
+            step, lambda error: self._holder.set(hold_reason=self._tasks.fault(error).message)
+        )
 
-    def _change(self, edit: Callable[[Batch], Batch], adding: Sequence[File] = ()) -> None:
-        def edit_if_ours(batch: Batch) -> Batch:
-            if batch.holder != self._holder:
-                raise TakenOver
-            return edit(batch)
-
-        if (changed := self._records.change(Batch, self._batch.id, edit_if_ours, adding)) is None:
-            raise TakenOver
-        self._batch = changed
+    def _remove_earlier_exports(self) -> None:
+        for name in self._earlier_files:
+            if not name.endswith(SUFFIX):
+                self._folder.remove(f"{self._batch.id}/{name}")
 
     def _input(self) -> Iterator[tuple[int, bytes]]:
         return self._folder.lines(self._batch.input_path, self._batch.longest_line + 1)
@@ -77,73 +83,75 @@ class BatchRun:
             return name
 
     def _check_models(self, plan: Plan) -> None:
+        """Refuses only what will not pass. A model whose machine is away is waited for."""
         for name, line in plan.first_lines.items():
             try:
                 self._find_model(name)
             except ApiError as error:
-                if error.code in ("model_not_found", "model_not_allowed"):  # anything else may pass
+                if error.code == "model_not_allowed" or (error.code == "model_not_found" and not self._may_come(name)):
                     plan.add_error(error, line)
+
+    def _may_come(self, name: str) -> bool:
+        catalog = self._gateway.catalog
+        model = catalog.target_of(name, self._gateway.settings.current)
+        return bool(catalog.configured.intersection(spellings(model)) or catalog.awaited(Requirements(model, 0, 0)))
 
     def _carry_out(self, plan: Plan) -> None:
         total, model = len(plan.offsets), next(iter(plan.first_lines)) if len(plan.first_lines) == 1 else ""
-        journal = Journal(self._folder, self._batch.id, self._holder, total)
-        journal.read_earlier()
+        journal = self._patiently(lambda: Journal(self._folder, self._holder, total))
         self._change(
             lambda batch: dataclasses.replace(_advanced(batch, "in_progress"), total=total, model=model or None)
         )
         if self._should_run():
             self._feed(plan, journal)
-        journal.save()
+        self._patiently(journal.save)
         self._change(lambda batch: _with_progress(_advanced(batch, "finalizing"), journal, None))
-        self._report_the_rest(journal)
+        self._patiently(lambda: self._report_the_rest(journal))
         self._publish(journal)
 
     def _should_run(self) -> bool:
         return self._batch.status == "in_progress" and time.time() < self._batch.deadline
 
     def _feed(self, plan: Plan, journal: Journal) -> None:
-        feeder = Feeder(self._gateway, self._folder, self._batch, plan, journal, self._news.set)
+        feeder = Feeder(self._tasks, self._windows, self._batch, plan, journal, self._news.set)
         try:
-            for models in self._windows.side_by_side(plan.by_model):
-                feeder.start(models, lambda model: self._windows.of(self._batch, model))
             while self._should_run() and not feeder.is_done:
                 self._news.clear()
                 self._checkpoint(feeder, journal)
                 self._news.wait(CHECKPOINT_SECONDS)
         finally:
             feeder.stop()
+            with contextlib.suppress(OSError):  # if this front is stopping, the next need not run these again
+                journal.save()
         if self._should_run():
-            while not self._checkpoint(feeder, journal):  # the last results must not be run again for a full disk
-                time.sleep(CHECKPOINT_SECONDS)
+            self._patiently(journal.save)
             assert journal.counts.total() == self._batch.total, "a line has no result"
 
-    def _checkpoint(self, feeder: Feeder, journal: Journal) -> bool:
-        """Saves the results and then the counts, reads the batch's status, and says whether the results were saved."""
+    def _checkpoint(self, feeder: Feeder, journal: Journal) -> None:
+        """Saves the results and then the counts, and reads the batch's status."""
         settings, obstacle = self._gateway.settings.current, feeder.obstacle
         stop = None if settings.batches.enabled else storage.turned_off().message
         try:
             journal.save()
         except OSError as error:
-            stop = f"Results cannot be written to batches.folder: {error.strerror}."
-        is_saved = stop is None or not journal.unsaved_bytes
-        try:
-            stop = stop or storage.lack_of_room(self._records.taken(self._batch.client), settings)
+            stop = self._tasks.fault(error).message
+        with contextlib.suppress(RecordsUnavailable):  # lines go on, as live requests do
+            stop = stop or storage.lack_of_room(self._records, self._batch.client, settings)
             reason = stop or (obstacle.message if obstacle else None)
             self._change(lambda batch: _with_progress(batch, journal, reason))
             if obstacle and obstacle.code == "revoked_key":
                 self._change(lambda batch: _advanced(batch, "cancelling"))
-        except RecordsUnavailable:
-            pass  # lines go on, as live requests do
         feeder.may_go_on.clear() if stop else feeder.may_go_on.set()
-        return is_saved
 
     def _report_the_rest(self, journal: Journal) -> None:
+        journal.save()
         if journal.counts.total() == self._batch.total:
             return
         ending = "cancelled" if self._batch.status == "cancelling" else "expired"
         for request, (_, _, data) in enumerate(requests_in(self._input())):
             if not journal.has(request):
-                journal.add(request, Verdict.NOT_RUN, Usage(), not_run(read_line(data, self._batch.endpoint), ending))
+                result = not_run(read_line(data, self._batch.endpoint), ending)
+                journal.add(request, Verdict.NOT_RUN, result, Usage(), [])
             if journal.unsaved_bytes > _UNSAVED_BYTES:
                 journal.save()
         journal.save()
@@ -169,15 +177,15 @@ class BatchRun:
     def _export(self, journal: Journal, name: str, *verdicts: Verdict) -> File | None:
         if not any(journal.counts[verdict] for verdict in verdicts):
             return None
-        batch, now = self._batch, int(time.time())
-        path = f"{batch.id}/{self._holder}.{name}"
+        batch, path = self._batch, f"{self._batch.id}/{self._holder.name}.{name}"
+        size, now = self._patiently(lambda: journal.export(path, *verdicts)), int(time.time())
         return File(
             id=File.new_id(),
             client=batch.client,
             user=batch.user,
             created=now,
             kept_until=now + batch.output_seconds,
-            bytes=journal.export(path, *verdicts),
+            bytes=size,
             path=path,
             filename=f"{batch.id}_{name}.jsonl",
             purpose="batch_output",
@@ -190,7 +198,7 @@ class BatchRun:
         for path in paths - {file.path for file in results if file}:
             self._folder.remove(path)
         kept_until = int(time.time()) + max(batch.output_seconds, storage.kept_seconds(self._gateway.settings.current))
-        self._change(lambda batch: dataclasses.replace(batch, is_finished=True, kept_until=kept_until))
+        self._holder.set(is_finished=True, kept_until=kept_until)
         log.info(
             "%s of %s: %s, %d of %d lines answered", batch.id, batch.client, batch.status, batch.completed, batch.total
         )
@@ -208,6 +216,7 @@ def _with_progress(batch: Batch, journal: Journal, hold_reason: str | None) -> B
         batch,
         completed=answered,
         failed=journal.counts.total() - answered,
+        unrun=journal.counts[Verdict.NOT_RUN],
         tokens=journal.tokens,
         bytes=journal.bytes,
         hold_reason=hold_reason,

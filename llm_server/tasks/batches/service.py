@@ -1,27 +1,18 @@
-"""What all files and batches in one front process share: their records, their folder and the tasks that run them."""
+"""What all files and batches in one front process share."""
 
 import contextlib
 import dataclasses
-import logging
 import time
 
 import flask
 
-from llm_server.accounts.records.store import RecordsUnavailable
-from llm_server.gateway.core import Gateway
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.runtime.loops import start_loop
-from llm_server.tasks.batches import storage
 from llm_server.tasks.batches.feeder import Windows
-from llm_server.tasks.batches.folder import Folder
-from llm_server.tasks.batches.records import Batch, BatchRecords
 from llm_server.tasks.batches.run import BatchRun
-from llm_server.tasks.leases import Tasks
+from llm_server.tasks.records import Batch
+from llm_server.tasks.service import NOT_SHARED, Tasks
 
-log = logging.getLogger(__name__)
-
-SWEEP_SECONDS, STRAY_SECONDS = 5, 3600
 SECONDS_TO_FIND_INPUT = 600  # after a batch should have ended; another front may be the one that has its input
 
 
@@ -31,24 +22,12 @@ def current_batches() -> "Batches":
 
 
 class Batches:
-    def __init__(self, gateway: Gateway) -> None:
-        self.records = BatchRecords(gateway.records.store)
-        self.folder = Folder(gateway.settings.current)
-        self.tasks = Tasks(gateway, "batches", self.records.unfinished_ids, self._resume)
-        self._gateway = gateway
-        self._windows = Windows(gateway)
-        self._has_warned = False
-        gateway.on_start.append(self._start)
-
-    def _start(self) -> None:
-        records, folder, settings, expected = self.records, self.folder, self._gateway.settings, (RecordsUnavailable,)
-        start_loop("Expiring files", lambda: storage.remove_overdue(records, folder), SWEEP_SECONDS, expected=expected)
-        start_loop(
-            "Removing stray files",
-            lambda: storage.remove_strays(records, folder, settings.current),
-            STRAY_SECONDS,
-            expected=expected,
-        )
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+        self.records = tasks.records
+        self.folder = tasks.folder
+        self._windows = Windows(tasks.gateway)
+        tasks.resumers[Batch] = self._resume
 
     def cancel(self, batch: Batch) -> Batch:
         """Marks a batch as cancelling. Its holder hears of it at once, or else at its next checkpoint."""
@@ -63,26 +42,26 @@ class Batches:
         changed = self.records.change(Batch, batch.id, cancelling) or batch
         if batch.status == "in_progress":
             with contextlib.suppress(QueueUnavailable):
-                self._gateway.cancel(None, "The batch was cancelled.", tag=batch.id)
+                self.tasks.gateway.cancel(None, "The batch was cancelled.", tag=batch.id)
         return changed
 
-    def _resume(self, batch_id: str) -> None:
-        if (batch := self.records.get(Batch, batch_id)) is None or batch.is_finished:
-            return
-        if batch.has_ended or self.folder.has(batch.input_path):
-            BatchRun(self._gateway, self.records, self.folder, self._windows, batch).run()
+    def _resume(self, batch: Batch) -> None:
+        try:
+            if not batch.has_ended and not self.folder.has(batch.input_path):
+                raise FileNotFoundError
+            run = BatchRun(self.tasks, self._windows, batch)
+        except OSError as error:
+            self._leave_to_others(batch, self.tasks.fault(error).message)
         else:
-            self._do_without_input(batch)
+            run.run()
 
-    def _do_without_input(self, batch: Batch) -> None:
-        if not self._has_warned:
-            log.warning("The input of %s is not in %s. Fronts must share batches.folder.", batch.id, self.folder.root)
-        self._has_warned = True
-        if time.time() > batch.reached.get("cancelling", batch.deadline) + SECONDS_TO_FIND_INPUT:
-            message = "No front could find the input file. Fronts must share batches.folder."
-            errors = [{"code": "input_file_missing", "message": message, "param": "input_file_id", "line": None}]
+    def _leave_to_others(self, batch: Batch, reason: str) -> None:
+        message = f"No front could find the input file. {NOT_SHARED}"
+        errors = [{"code": "input_file_missing", "message": message, "param": "input_file_id", "line": None}]
 
-            def failed(batch: Batch) -> Batch:
-                return batch if batch.has_ended else dataclasses.replace(batch.moved_to("failed"), errors=errors)
+        def held(batch: Batch) -> Batch:
+            if time.time() < batch.reached.get("cancelling", batch.deadline) + SECONDS_TO_FIND_INPUT:
+                return dataclasses.replace(batch, hold_reason=reason)
+            return batch if batch.has_ended else dataclasses.replace(batch.moved_to("failed"), errors=errors)
 
-            self.records.change(Batch, batch.id, failed)
+        self.records.change(Batch, batch.id, held)

@@ -1,11 +1,8 @@
-"""How much may be stored and for how long, and the removal of what is past its time."""
-
-import time
+"""How much may be stored in files and batches, and for how long."""
 
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.settings.model import MEGABYTE, Settings
-from llm_server.tasks.batches.folder import Folder
-from llm_server.tasks.batches.records import Batch, BatchRecords, Entry, File, Room
+from llm_server.tasks.records import FILES_BOOK, Entry, NoRoom, Records, Room
 
 DAY = 86400
 
@@ -22,15 +19,17 @@ def kept_seconds(settings: Settings, asked: int | None = None, field: str = "") 
     return min(asked or most, most)
 
 
-def add(records: BatchRecords, entry: Entry, settings: Settings) -> None:
+def add(records: Records, entry: Entry, settings: Settings) -> None:
     """Stores a new entry, or raises ApiError if there is no room for it."""
-    if full := records.add(entry, _room(settings)):
-        raise ApiError(413, _explain(full, settings), "storage_limit_exceeded")
+    try:
+        records.write([(None, entry)], _room(settings))
+    except NoRoom as error:
+        raise ApiError(413, _explain(error.args[0], settings), "storage_limit_exceeded") from None
 
 
-def lack_of_room(taken: Room, settings: Settings) -> str | None:
-    full = (name for name, used, most in zip(Room._fields, taken, _room(settings), strict=True) if used > most)
-    return next((_explain(name, settings) for name in full), None)
+def lack_of_room(records: Records, client: str, settings: Settings) -> str | None:
+    full = records.lacking(FILES_BOOK, client, _room(settings))
+    return full and _explain(full, settings)
 
 
 def _room(settings: Settings) -> Room:
@@ -45,25 +44,3 @@ def _explain(full: str, settings: Settings) -> str:
             "A finished batch also takes a little room until it expires (batches.keep_days)."
         )
     return f"The server's {limits.max_mb:g} MB for files are taken (batches.max_mb). Delete some, or ask the admin."
-
-
-def remove(records: BatchRecords, folder: Folder, entry: File | Batch) -> None:
-    """Removes the record, and then what is on the disk. Should that fail, `remove_strays` finds it."""
-    if records.remove(entry):
-        folder.remove(entry.path if isinstance(entry, File) else entry.id)
-
-
-def remove_overdue(records: BatchRecords, folder: Folder) -> None:
-    if not (overdue := records.overdue()):
-        return
-    needed = {name for batch in records.unfinished() for name in (batch.id, batch.input_file_id)}
-    for entry in overdue:
-        if entry.id not in needed:
-            remove(records, folder, entry)
-
-
-def remove_strays(records: BatchRecords, folder: Folder, settings: Settings) -> None:
-    """Removes what has lost its record, once it would have expired in any case."""
-    for name in folder.untouched_since(time.time() - kept_seconds(settings)):
-        if not records.has(name):
-            folder.remove(name)

@@ -16,9 +16,9 @@ from llm_server.server.bodies import read_coding, read_form
 from llm_server.server.context import RequestContext
 from llm_server.settings.model import MEGABYTE, Settings
 from llm_server.tasks.batches import storage
-from llm_server.tasks.batches.folder import Folder
-from llm_server.tasks.batches.records import File
 from llm_server.tasks.batches.service import Batches
+from llm_server.tasks.records import File
+from llm_server.tasks.service import Tasks
 
 LONGEST_SECONDS = 3600
 FORM_BYTES = 2**16  # for what surrounds the file
@@ -51,14 +51,14 @@ def receive_file(context: RequestContext, batches: Batches) -> File:
         with contextlib.suppress(RecordsUnavailable, OSError):  # then it expires
             batches.folder.remove(name)
             if stored := batches.records.get(File, name):
-                batches.records.remove(stored)
+                batches.tasks.remove(stored)
         raise
 
 
 def _fill(context: RequestContext, batches: Batches, reserved: File, most: int) -> File:
     settings = context.settings
     source = _Source(context.environ["wsgi.input"], most + FORM_BYTES, settings)
-    sink = _Sink(batches.folder, reserved.path)
+    sink = _Sink(batches.tasks, reserved.path)
     slow = ApiError(408, f"The upload took over {LONGEST_SECONDS} s.", "slow_client")
     with gevent.Timeout(LONGEST_SECONDS, slow):
         content_type = context.environ.get("CONTENT_TYPE", "")
@@ -111,9 +111,9 @@ class _Source:
 
 
 class _Sink(io.IOBase):
-    def __init__(self, folder: Folder, path: str) -> None:
+    def __init__(self, tasks: Tasks, path: str) -> None:
         self.size = 0
-        self._folder = folder
+        self._tasks = tasks
         self._path = path
         self._unsaved = b""
 
@@ -126,10 +126,9 @@ class _Sink(io.IOBase):
     def save(self, durably: bool) -> None:
         data, self._unsaved = self._unsaved, b""
         try:
-            self._folder.write(self._path, self.size - len(data), data, durably)
+            self._tasks.folder.write(self._path, self.size - len(data), data, durably)
         except OSError as error:
-            message = f"The server cannot write to batches.folder: {error.strerror}. Tell the admin."
-            raise ApiError(507, message, "storage_failed") from None
+            raise self._tasks.fault(error) from None
 
     def seek(self, offset: int, whence: int = 0) -> int:
         """The parser rewinds a file that it has finished."""

@@ -1,185 +1,278 @@
 """A background response on the front that holds it.
 
-A streamed one logs each run of the engine's chunks. Whoever takes it over feeds those to a new writer, which then
-stands where the old one did, and has a backend continue the reply. A plain one has shown nothing, and starts again.
+A streamed one logs each run of the engine's chunks, with the events that were made of them. Whoever takes it over feeds
+the chunks to a new writer, which then stands where the old one did, and has a backend continue the reply. A plain one
+has shown nothing, and starts again.
 """
 
 import contextlib
-import secrets
-from typing import Any, Self
+import dataclasses
+import time
+from typing import NamedTuple
 
 import gevent
-from gevent.event import Event
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.api.content_blocks.serve import TRANSLATED, fitted, whole_reply
 from llm_server.api.responses.reply import ResponseWriter
 from llm_server.api.responses.request import to_chat
-from llm_server.gateway.core import Gateway
 from llm_server.gateway.inference import Inference
 from llm_server.gateway.prepare import with_defaults
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.responses import Ref, ResponseStore, Run
 from llm_server.server.context import new_request_id
 from llm_server.server.responses import as_api_error
-from llm_server.tasks.leases import TakenOver
-from llm_server.tasks.responses.log import Log, no_room
-from llm_server.tasks.responses.turn import Turn, as_items, room_in
+from llm_server.tasks.holder import Holder, TakenOver, new_holder
+from llm_server.tasks.log import Log, read_log
+from llm_server.tasks.records import RUNNING_BOOK, NoRoom, StoredResponse
+from llm_server.tasks.responses.reading import Readers, Run
+from llm_server.tasks.responses.store import Packed, ResponseStore, as_items, new_record, room_in
+from llm_server.tasks.responses.turn import Turn
+from llm_server.tasks.service import Tasks
+from llm_server.telemetry.outcome import Outcome
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
+UNSTORED_SECONDS = 600  # how long one with `store: false` can be fetched
 SECONDS_BETWEEN_WRITES = 0.025
-QUIET_SECONDS = 1  # between checks that it has not been cancelled or taken over
+SECONDS_BEFORE_HANDING_OVER = 1
+UNCOUNTED_BYTES = 2**16  # by which a log may outgrow its record
 _NEVER = float("inf")
 _THIS_FRONT_CANNOT = ("shutting_down", "queue_unavailable", "records_unavailable")
 
 
-def _no_longer_ours() -> ApiError:
-    return ApiError(409, "The response was cancelled, or another front has taken it over.", "cancelled")
+class Shared(NamedTuple):
+    tasks: Tasks
+    store: ResponseStore
+    readers: Readers
+
+
+def no_room() -> ApiError:
+    limits = "responses.max_mb_per_client, responses.max_mb"
+    message = f"Running background responses take up all the room for them ({limits}). Wait for some to end."
+    return ApiError(429, message, "storage_limit_exceeded", retry_after=5)
 
 
 class BackgroundResponse:
-    def __init__(self, gateway: Gateway, ref: Ref, user: str, turn: Turn, writer: ResponseWriter, holder: str) -> None:
-        self.writer = writer
-        self._gateway = gateway
-        self._store = ResponseStore(gateway.link)
-        self._log = Log(self._store, gateway.settings, ref, holder)
-        self._user = user
-        self._inputs = turn.inputs
-        self._may_truncate = turn.may_truncate
-        self._is_streamed = turn.asked.get("stream") is True
+    """Call `begin`, or `take_over` and `resume`, and then `run`."""
+
+    _holder: Holder[StoredResponse]
+    _writer: ResponseWriter
+    _log: Log | None  # if it is streamed
+
+    def __init__(self, shared: Shared) -> None:
+        self._tasks, self._store, self._readers = shared
+        self._gateway = shared.tasks.gateway
         self._inference: Inference | None = None
-        self._generating: gevent.Greenlet[..., Any] | None = None
         self._failure: ApiError | None = None
-        self._last_events = b""
-        self._has_news = Event()
-        self._add_run(b"", writer.queued())
+        self._outcomes: list[Outcome] = []  # charged once it is sure not to run again
+        self._counted_bytes = 0  # of its log
 
-    @classmethod
-    def new(cls, gateway: Gateway, ref: Ref, user: str, turn: Turn, inference: Inference) -> Self:
-        prepared = inference.prepared
-        writer = ResponseWriter(
-            ref.id.removeprefix("resp_"), prepared.shown_model, prepared.created, turn.asked, turn.plan
+    @property
+    def is_cancelled(self) -> bool:
+        return self._holder.task.status == "cancelled"
+
+    def open(self, request_id: str, caller: Caller, response_id: str, chat: Json, sent: bytes | None) -> Inference:
+        gateway = self._gateway
+        chat, charge = fitted(gateway, caller, chat), self._outcomes.append
+        self._inference = gateway.open(
+            request_id, caller, "chat", chat, response_id, chosen=TRANSLATED, sent_elsewhere=sent, charge=charge
         )
-        return cls(gateway, ref, user, turn, writer, secrets.token_hex(8))
+        self._inference.on_start = self._note_start
+        return self._inference
 
-    @classmethod
-    def seize(cls, gateway: Gateway, ref: Ref, to_cancel: bool = False) -> tuple[Self, Json, Json] | None:
-        """Takes it from its holder. Returns it with its chat request and its stored caller, unless it has ended."""
-        store, holder = ResponseStore(gateway.link), secrets.token_hex(8)
-        logged = store.seize(ref, holder, to_cancel)
-        if logged is None or (stored := store.read(ref, with_inputs=True)) is None:
-            return None
-        request, items = jsonio.loads(stored.request), [jsonio.loads(data) for _, data in stored.inputs]
-        chat, plan = to_chat(request["asked"] | {"input": items}, request["allow_media_urls"])
-        turn, head = Turn(request["asked"], as_items(items), plan), stored.response
-        writer = ResponseWriter(ref.id.removeprefix("resp_"), head["model"], head["created_at"], turn.asked, plan)
-        seized = cls(gateway, ref, stored.user, turn, writer, holder)
-        if first := next(iter(sse.chunks(b"".join(logged[1:2]))), None):  # a fallback may have begun the reply
+    def begin(self, turn: Turn, inference: Inference) -> tuple[StoredResponse, Json]:
+        """Waits a moment for the queue to admit it, and stores it. Raises ApiError if either is refused."""
+        try:
+            return self._admit(turn, inference)
+        except BaseException as error:
+            inference.close(error if isinstance(error, ApiError) else None)
+            self._count()
+            raise
+
+    def _admit(self, turn: Turn, inference: Inference) -> tuple[StoredResponse, Json]:
+        tasks, prepared, settings = self._tasks, inference.prepared, inference.prepared.settings
+        stored = new_record(prepared.caller.owner, inference.tag, prepared.created, LONGEST_SECONDS)
+        inference.may_truncate, self._writer = turn.may_truncate, turn.writer(stored, prepared.shown_model)
+        queued, name = self._writer.snapshot("queued"), new_holder()
+        head = {"asked": turn.asked, "caller": prepared.caller.stored(), "allow_media_urls": settings.allow_media_urls}
+        files = {
+            stored.request_path: Packed(jsonio.dumps(head), [item.data for item in turn.inputs]).encode(),
+            stored.queued_path: Packed(jsonio.dumps(queued)).encode(),
+        }
+        stored = dataclasses.replace(
+            stored,
+            holder=name,
+            model=prepared.requirements.model,
+            path=stored.queued_path,
+            log=f"{stored.id}/{name}.log" if turn.asked.get("stream") is True else "",
+            is_on_disk=turn.asked["store"],
+            bytes=sum(map(len, files.values())),
+            input_bytes=len(files[stored.request_path]),
+            reply_bytes=len(files[stored.queued_path]),
+        )
+        if tasks.records.lacking(RUNNING_BOOK, stored.client, room_in(settings), stored.bytes + stored.OVERHEAD):
+            raise no_room()
+        inference.confirm_admission()
+        place, self._holder = tasks.place_of(stored), Holder(self._gateway, tasks.records, stored)
+        self._log = Log(place, stored.log) if stored.log else None
+        try:
+            for path, data in files.items():
+                place.write(path, 0, data, durably=True)
+            if self._log:
+                self._log.add(Run(b"", self._writer.queued()).encode())
+                self._log.save()
+            tasks.records.write([(None, stored)], room_in(settings))
+        except (OSError, NoRoom) as error:
+            tasks.remove_files(stored)
+            raise tasks.fault(error) if isinstance(error, OSError) else no_room() from None
+        return stored, queued
+
+    def take_over(self, stored: StoredResponse, **changes: str) -> tuple[Json, Json, bytes, bool]:
+        """Takes it from its holder. Returns the arguments for `resume`. Raises TakenOver, ApiError or OSError."""
+        tasks, gateway, place = self._tasks, self._gateway, self._tasks.place_of(stored)
+        request, queued = self._store.file_of(stored, stored.request_path), self._store.response(stored)
+        head = jsonio.loads(request.head)
+        chat, plan = to_chat(
+            head["asked"] | {"input": list(map(jsonio.loads, request.items))}, head["allow_media_urls"]
+        )
+        turn = Turn(head["asked"], [], plan)
+        writer = self._writer = turn.writer(stored, queued["model"])
+        holder = self._holder = Holder.seize(gateway, tasks.records, stored, **changes)
+        self._log, chunks = None, []
+        if earlier := holder.task.log:
+            self._log = Log(place, f"{stored.id}/{holder.name}.log")
+            try:
+                for _, entry in read_log(place, earlier):
+                    self._log.add(entry)
+                    chunks.append(Run.decode(entry).chunks)
+                self._log.save()
+            except OSError:
+                place.remove(self._log.path)
+                raise
+            holder.set(log=self._log.path)
+            place.remove(earlier)
+            self._counted_bytes = self._log.bytes
+            writer.queued()
+        if first := next(iter(sse.chunks(b"".join(chunks[1:2]))), None):  # a fallback may have begun the reply
             defaults = gateway.catalog.defaults_for(chat.get("model"), gateway.settings.current)
             chat, writer.model = with_defaults(chat, defaults) | {"model": first["model"]}, first["model"]
-        for chunks in logged[1:]:
-            seized._add_run(chunks, writer.events(chunks))
-        seized._log.saved = len(logged)
-        return seized, chat, request["caller"]
+        for run in chunks[1:]:
+            writer.events(run)
+        return chat, head["caller"], b"".join(chunks), turn.may_truncate
 
-    def begin(self, caller: Caller, asked: Json, inference: Inference) -> Json:
-        """Waits a moment for the queue to admit it, and stores it. Raises ApiError if either is refused."""
-        log, settings, queued = self._log, self._gateway.settings.current, self.writer.snapshot("queued")
-        request = {"asked": asked, "caller": caller.stored(), "allow_media_urls": settings.allow_media_urls}
+    def resume(self, chat: Json, stored_caller: Json, sent: bytes, may_truncate: bool) -> None:
+        """Opens the rest of a response that was taken over."""
         try:
-            self._inference = inference
-            inference.confirm_admission()
-            self._generate(inference)
-            what = (log.ref, self._user, self._inputs, queued, room_in(settings), LONGEST_SECONDS)
-            if self._store.save(*what, holder=log.holder, request=jsonio.dumps(request)) != "done":
-                raise no_room()
-        except BaseException as error:
-            self._stop(error if isinstance(error, ApiError) else None)
-            raise
-        return queued
-
-    def resume(self, chat: Json, stored_caller: Json) -> None:
-        """Queues the rest of a response that was taken over. Call `run` next."""
-        gateway, sent = self._gateway, b"".join(run.chunks for run in self._log.runs)
-        try:
-            caller = gateway.identifier.restore(stored_caller, gateway.settings.current)
-            chat = fitted(gateway, caller, chat)
-            inference = gateway.open(
-                new_request_id(), caller, "chat", chat, self._log.ref.id, chosen=TRANSLATED, sent_elsewhere=sent
-            )
+            caller = self._gateway.identifier.restore(stored_caller, self._gateway.settings.current)
+            self.open(new_request_id(), caller, self._holder.task.id, chat, sent).may_truncate = may_truncate
         except ApiError as error:
             self._failure = error
-        else:
-            self._generate(inference)
 
     def run(self) -> None:
-        """Copies what is generated to Redis, until the response ends. Raises TakenOver or QueueUnavailable."""
+        """Generates the response, and stores it. Raises TakenOver."""
+        is_over = False
         try:
-            while self._generating:
-                self._has_news.clear()
-                has_started = self._inference is not None and self._inference.status == "running"
-                if not self._log.flush(has_started) and self._generating:
-                    self._stop(failure := no_room())
-                    self._failure = failure
-                gevent.sleep(SECONDS_BETWEEN_WRITES)
-                self._has_news.wait(QUIET_SECONDS)
-        except gevent.GreenletExit:  # this front is stopping, or has lost the lease
-            if self._inference:
-                self._inference.hand_over(_no_longer_ours())
-            raise
-        except TakenOver:  # by a cancel, or by a front that went on with it while this one was frozen
-            if self._inference and (stored := self._store.read(self._log.ref)) and not stored.is_cancelled:
-                self._inference.hand_over(_no_longer_ours())
+            last_events = self._generate(self._inference) if self._inference else b""
+            if self._failure and self._failure.code in _THIS_FRONT_CANNOT:
+                gevent.sleep(SECONDS_BEFORE_HANDING_OVER)
+                raise TakenOver
+            last_events = self._writer.error(self._failure) if self._failure else last_events
+            self._holder.patiently(lambda: self._finish(last_events), self._tasks.fault)
+            is_over = True
+        except TakenOver:
+            is_over = self._was_cancelled()
             raise
         finally:
-            self._stop(_no_longer_ours())
-        if self._failure and self._failure.code in _THIS_FRONT_CANNOT:
-            gevent.sleep(QUIET_SECONDS)
-            raise TakenOver
-        self._finish(self._last_events if self._failure is None else self.writer.error(self._failure))
+            if self._inference:
+                reason = ApiError(409, "The response was cancelled, or another front has taken it over.", "cancelled")
+                (self._inference.abort if is_over else self._inference.hand_over)(reason)
+                self._inference.close()
+            if is_over:
+                self._count()
 
     def cancel(self) -> None:
-        self.writer.last = self.writer.snapshot("cancelled")
-        self._finish(self.writer.event("response.incomplete", response=self.writer.last))
+        """Ends one that was taken over for that. Raises TakenOver or OSError."""
+        self._writer.last = self._writer.snapshot("cancelled")
+        self._finish(self._writer.event("response.incomplete", response=self._writer.last))
+
+    def _generate(self, inference: Inference) -> bytes:
+        """Returns a stream's last events, unless it sets `_failure`."""
+        writer = self._writer
+        try:
+            if self._log is None:
+                whole_reply(inference, writer)
+                return b""
+            for chunks in inference.events(_NEVER, _NEVER):
+                if isinstance(chunks, bytes):
+                    writer.model = inference.prepared.shown_model
+                    self._append(self._log, Run(chunks, writer.events(chunks)))
+                    gevent.sleep(SECONDS_BETWEEN_WRITES)  # chunks gather meanwhile, and make one run
+            assert inference.usage is not None
+            return writer.end(inference.usage)
+        except TakenOver:
+            raise
+        except Exception as error:
+            inference.abort(failure := as_api_error(error))
+            self._failure = failure
+            return b""
+
+    def _note_start(self) -> None:
+        with contextlib.suppress(RecordsUnavailable):
+            self._holder.set(status="in_progress")
+
+    def _append(self, log: Log, run: Run) -> None:
+        holder = self._holder
+        log.add(run.encode())
+        holder.patiently(log.save, self._tasks.fault)
+        self._readers.announce(holder.task.id)
+        if (growth := log.bytes - self._counted_bytes) > UNCOUNTED_BYTES:
+            with contextlib.suppress(RecordsUnavailable):
+                holder.set(bytes=holder.task.bytes + growth)
+                self._counted_bytes = log.bytes
+                if self._tasks.records.lacking(
+                    RUNNING_BOOK, holder.task.client, room_in(self._gateway.settings.current)
+                ):
+                    raise no_room()
 
     def _finish(self, last_events: bytes) -> None:
-        assert self.writer.last is not None
-        self._log.finish(self._user, self._inputs, self.writer.last, last_events if self._is_streamed else b"")
+        """Its last events are in no log, so a reader sees them only once the response can be built on."""
+        holder, place, response = self._holder, self._tasks.place_of(self._holder.task), self._writer.last
+        assert response is not None
+        if (running := holder.confirm()).is_finished:  # the last try went through, though its answer was lost
+            return
+        request, log_bytes = self._request(running), self._log.bytes if self._log else 0
+        seconds = self._gateway.settings.current.responses.keep_hours * 3600
+        ended = dataclasses.replace(
+            running,
+            path=f"{running.id}/{holder.name}.response",
+            ended=(now := time.time()),
+            kept_until=int(now + 1 + (seconds if running.is_on_disk else min(seconds, UNSTORED_SECONDS))),
+            log_bytes=log_bytes,
+            bytes=log_bytes + running.reply_bytes + (0 if running.is_on_disk else len(request)),
+        )
+        inputs = as_items([jsonio.loads(item) for item in Packed.decode(request).items])
+        self._store.save(ended, inputs, response, last_events if self._log else b"", holder.confirm)
+        self._readers.announce(running.id)
+        if running.is_on_disk:
+            place.remove(running.request_path)
 
-    def _add_run(self, chunks: bytes, events: bytes) -> None:
-        if self._is_streamed:
-            self._log.runs.append(Run(chunks, events))
-            self._has_news.set()
+    def _request(self, running: StoredResponse) -> bytes:
+        try:
+            return self._tasks.place_of(running).get(running.request_path)
+        except FileNotFoundError:
+            if not running.is_on_disk and self._tasks.remove(running):  # the queue's Redis has restarted
+                raise TakenOver from None
+            raise
 
-    def _generate(self, inference: Inference) -> None:
-        inference.may_truncate = self._may_truncate
-        self._inference, self._generating = inference, gevent.spawn(self._follow, inference)
+    def _was_cancelled(self) -> bool:
+        """Then what it has used is ours to count. If it was deleted too, what we wrote since is ours to remove."""
+        with contextlib.suppress(RecordsUnavailable):
+            if (stored := self._tasks.records.get(StoredResponse, self._holder.task.id)) is None:
+                self._tasks.remove_files(self._holder.task)
+            return stored is None or stored.status == "cancelled"
+        return False
 
-    def _follow(self, inference: Inference) -> None:
-        writer = self.writer
-        with contextlib.closing(inference):
-            try:
-                if self._is_streamed:
-                    for chunks in inference.events(_NEVER, _NEVER):
-                        if isinstance(chunks, bytes):
-                            writer.model = inference.prepared.shown_model
-                            self._add_run(chunks, writer.events(chunks))
-                            gevent.sleep(SECONDS_BETWEEN_WRITES)  # chunks gather meanwhile, and make one run
-                    assert inference.usage is not None
-                    self._last_events = writer.end(inference.usage)
-                else:
-                    whole_reply(inference, writer)
-            except Exception as error:
-                self._failure = as_api_error(error)
-                end = inference.hand_over if self._failure.code in _THIS_FRONT_CANNOT else inference.abort
-                end(self._failure)
-        self._has_news.set()
-
-    def _stop(self, reason: ApiError | None) -> None:
-        if self._inference:
-            self._inference.close(reason)
-        if self._generating:
-            self._generating.kill()
-            self._has_news.set()
+    def _count(self) -> None:
+        self._gateway.records.count_now(self._outcomes)

@@ -1,18 +1,27 @@
 """What all stored and background responses in one front process share."""
 
 import contextlib
+import time
 
 import flask
+import gevent
+from gevent.lock import Semaphore
 
-from llm_server.gateway.core import Gateway
+from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.response_news import ResponseNews
-from llm_server.queue.responses import Ref, ResponseStore
 from llm_server.runtime.loops import start_loop
-from llm_server.tasks.leases import TakenOver, Tasks
-from llm_server.tasks.responses.background import BackgroundResponse
+from llm_server.scheduler.cluster import Requirements
+from llm_server.tasks.holder import TakenOver
+from llm_server.tasks.leases import OUTAGES
+from llm_server.tasks.records import StoredResponse
+from llm_server.tasks.responses.background import BackgroundResponse, Shared
+from llm_server.tasks.responses.migration import migrate
+from llm_server.tasks.responses.reading import Readers
+from llm_server.tasks.responses.store import ResponseStore
+from llm_server.tasks.service import Tasks
 
-SWEEP_SECONDS = 5
+SECONDS_BETWEEN_TRIES = 1
+RESUMED_AT_ONCE = 4  # after a restart there may be thousands
 
 
 def current_responses() -> "StoredResponses":
@@ -21,26 +30,71 @@ def current_responses() -> "StoredResponses":
 
 
 class StoredResponses:
-    def __init__(self, gateway: Gateway) -> None:
-        self.store = ResponseStore(gateway.link)
-        self.news = ResponseNews(gateway.settings.current.queue_url, self.store)
-        self.tasks = Tasks(gateway, "background responses", self.store.running, self._resume)
-        self._gateway = gateway
-        gateway.on_start.append(self._start)
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+        self.store = ResponseStore(tasks)
+        self.readers = Readers(tasks)
+        self._gateway = tasks.gateway
+        self._resuming = Semaphore(RESUMED_AT_ONCE)
+        tasks.resumers[StoredResponse] = self._resume
+        tasks.gateway.on_start.append(self._start)
 
     def _start(self) -> None:
-        start_loop("Expiring responses", self.store.drop_expired, SWEEP_SECONDS, expected=(QueueUnavailable,))
+        def move() -> None:
+            migrate(self.tasks, self.store)
+            self.tasks.has_migrated.set()
+            moving.kill()
 
-    def _resume(self, task: str) -> None:
-        if seized := BackgroundResponse.seize(self._gateway, Ref.of_task(task)):
-            response, chat, caller = seized
-            response.resume(chat, caller)
-            del seized, chat  # only its bytes are kept while it waits
-            response.run()
+        moving = start_loop("Moving the responses of 0.2.0", move, SECONDS_BETWEEN_TRIES, expected=OUTAGES)
 
-    def cancel(self, ref: Ref) -> None:
+    def background(self) -> BackgroundResponse:
+        return BackgroundResponse(Shared(self.tasks, self.store, self.readers))
+
+    def _resume(self, stored: StoredResponse) -> None:
+        self._wait_for_engine(stored)
+        response = self.background()
+        with self._resuming:
+            try:
+                taken = response.take_over(stored)
+                if response.is_cancelled:  # by a front that died before it had stored that
+                    response.cancel()
+                    return
+            except OSError as error:
+                self.tasks.fault(error)
+                return
+            except ApiError:  # its files cannot be read here, or not now
+                return
+            response.resume(*taken)
+            del taken  # only its bytes are kept while it waits
+        response.run()
+
+    def _wait_for_engine(self, stored: StoredResponse) -> None:
+        """After a restart of the whole machine, engines take far longer to come back than timeouts.outage."""
+        gateway, wanted = self._gateway, Requirements(stored.model, 0, 0)
+        deadline = time.monotonic() + gateway.settings.current.timeouts.queue
+        is_awaited = stored.model and stored.model not in gateway.settings.current.fallbacks
+        while is_awaited and time.monotonic() < deadline and not gateway.catalog.can_serve_request(wanted):
+            gevent.sleep(SECONDS_BETWEEN_TRIES)
+
+    def cancel(self, stored: StoredResponse) -> None:
         """Ends a background response, whether or not its holder is alive. The news only frees its slot sooner."""
-        while seized := BackgroundResponse.seize(self._gateway, ref, to_cancel=True):
-            with contextlib.suppress(TakenOver):
-                seized[0].cancel()
-        self._gateway.cancel(None, "The response was cancelled.", tag=ref.id)
+        try:
+            with contextlib.suppress(TakenOver):  # it has ended, or whoever has it now sees that it is cancelled
+                (response := self.background()).take_over(stored, status="cancelled")
+                response.cancel()
+        except OSError as error:
+            raise self.tasks.fault(error) from None
+        finally:
+            self._stop(stored)
+
+    def delete(self, stored: StoredResponse) -> None:
+        latest: StoredResponse | None = stored
+        while latest and not self.tasks.remove(latest):
+            latest = self.tasks.records.get(StoredResponse, stored.id)
+        if not stored.is_finished:
+            self._stop(stored)
+
+    def _stop(self, stored: StoredResponse) -> None:
+        self.readers.announce(stored.id)
+        with contextlib.suppress(QueueUnavailable):
+            self._gateway.cancel(None, "The response was cancelled.", tag=stored.id)

@@ -123,6 +123,10 @@ class Loadable(ABC):
             self.begin_loading(seconds)
         elif (verb, self.state) == ("unload", "ready"):
             self.begin_unloading(seconds)
+        elif (verb, self.state) == ("unload", "loading"):
+            log.info("Giving up the load of %s, which only a batch wants", self.label)
+            self.obey_admin("unload")
+            self.enter("stopping")
         elif verb == "refuse":
             advice = "A backend that shares its device has no `start`, and neither slept nor unloaded its models."
             self.fail(LoadFailed("its device is held by an engine that cannot be stopped", (advice,)))
@@ -171,7 +175,8 @@ class Loadable(ABC):
             self._load(seconds)
         except Exception as error:
             failure = self._as_failure(error, seconds)
-            if not self.is_retired:  # a stop counts as a failure, or whoever waits would have it started again at once
+            # The admin's stop counts as a failure, or whoever waits would have it started again at once.
+            if not self.is_retired and self.state == "loading":
                 self.fail(LoadFailed(STOPPED, failure.lines) if self.order == "unload" else failure)
             self.enter("stopped")
         else:

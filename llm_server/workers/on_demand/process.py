@@ -29,7 +29,10 @@ LONGEST_LINE = 400
 
 
 class Locks:
-    """A set of locks. The engine and its reaper inherit them, so they outlast a daemon until both are gone."""
+    """A set of locks. An engine's reaper inherits them, so they outlast a daemon until the engine is gone.
+
+    The engine does not, or any helper that it detaches would hold them for good.
+    """
 
     def __init__(self, folder: Path, names: Iterable[str]) -> None:
         """Raises OSError."""
@@ -117,7 +120,6 @@ class EngineProcess:
                 cwd=folder,
                 env=environment,
                 start_new_session=True,
-                pass_fds=held_files,
             )
         except OSError:
             self._reaper.reap()

@@ -90,6 +90,30 @@ def test_the_other_endpoints(client, backend, endpoint, body, script, read, expe
     assert read(lines_of(client, batch.output_file_id)[0]["response"]["body"]) == expected
 
 
+@pytest.mark.parametrize(
+    ("endpoint", "url"), [("/chat/completions", CHAT), (CHAT, "/chat/completions"), (CHAT, CHAT[1:])]
+)
+def test_an_endpoint_may_be_written_without_v1(client, endpoint, url):
+    batch = ended(client, start(client, [chat_line("a") | {"url": url}], endpoint))
+    assert batch.request_counts.completed == 1
+
+
+def test_a_batchs_usage_sums_its_lines_reasoning_tokens(client, backend):
+    usage = {"prompt_tokens": 1, "completion_tokens": 5, "completion_tokens_details": {"reasoning_tokens": 3}}
+    choice = {"index": 0, "message": {"role": "assistant", "content": "a"}, "finish_reason": "stop"}
+
+    def reply(call):
+        if not call.body.get("stream"):
+            return call.json({"object": "chat.completion", "choices": [choice], "usage": usage})
+        call.send("a", "stop")
+        call.send_usage(1, 5, completion_tokens_details=usage["completion_tokens_details"])
+        return call.end()
+
+    backend.script = reply
+    batch = ended(client, start(client, [chat_line(name) for name in "ab"]))
+    assert batch.usage.output_tokens_details.reasoning_tokens == 6
+
+
 def test_a_file_as_people_save_it(client):
     first, second = (json.dumps(chat_line(name, "a\u2028b"), ensure_ascii=False).encode() for name in "ab")
     batch = ended(client, start(client, codecs.BOM_UTF8 + first + b"\r\n\r\n  \r\n" + second))

@@ -1,22 +1,26 @@
 """A batch outlives its front, its engine and the whole server, and each line is reported once."""
 
 import json
+import resource
 import signal
 import subprocess
 import threading
 
 import openai
 import psutil
+import pytest
 
+from tests.front.dialects.chat_scripts import streams
 from tests.support.batches import chat_line, ended, jsonl, lines_of, start, text_in, wait_for
 from tests.support.processes import LLM_SERVER
-from tests.support.scripted import counting
+from tests.support.scripted import Call, counting
 from tests.support.serve import Serve
 from tests.support.waiting import wait_until
 
 LINES = [chat_line(number, max_tokens=1 + number % 7) for number in range(40)]
 EXPECTED = [(line["custom_id"], counting(line["body"]["max_tokens"])) for line in LINES]
-SETTINGS = {"slots": 4, "timeouts": {"outage": 0.5}}
+BACKEND = {"owner": "llamacpp"}
+SETTINGS = {"slots": 4, "timeouts": {"outage": 0.5}, "admin_key": "the-admin-key-of-this-test"}
 
 
 def stop_half_way(backend):
@@ -67,10 +71,82 @@ def test_results_that_cannot_be_written_are_kept_until_they_can(stack, backend):
     wait_until(lambda: backend.calls)
     (obstacle := stack.folder / "data/batches/v1" / batch.id).touch()
     go_on.set()
-    wait_for(client, batch, lambda latest: "cannot be written" in getattr(latest, "hold_reason", ""))
+    wait_for(client, batch, lambda latest: "cannot use batches.folder" in getattr(latest, "hold_reason", ""))
     obstacle.unlink()
     assert_every_line_once(client, batch)
     assert len(backend.calls) == 40
+
+
+@pytest.mark.parametrize(("ending", "stuck"), [("completed", "finalizing"), ("cancelled", "cancelling")])
+def test_on_a_full_disk_a_batch_says_why_it_cannot_end_and_leaves_no_part_of_its_results(stack, backend, ending, stuck):
+    """Each of two holders' journals fits under the limit on a file's size, and the results of both do not."""
+    client, gates = stack.openai(), [threading.Event(), threading.Event()]
+
+    def reply(call):
+        call.wait(gates[0]) if int(call.text) >= 20 else None
+        call.wait(gates[1]) if int(call.text) == 39 else None
+        streams("x" * 50_000)(call)
+
+    backend.script = reply
+    batch = half_done(client)
+    assert stack.fronts[0].terminate() == 0
+    stack.fronts[0].start()
+    stack.wait_ready()
+    (worker,) = psutil.Process(stack.fronts[0].popen.pid).children()
+    worker.rlimit(resource.RLIMIT_FSIZE, (1_500_000, resource.RLIM_INFINITY))
+    gates[0].set()
+    wait_for(client, batch, lambda latest: latest.request_counts.completed == 39)
+    gates[1].set() if ending == "completed" else client.batches.cancel(batch.id)
+    held = wait_for(client, batch, lambda latest: "File too large" in getattr(latest, "hold_reason", ""))
+    assert held.status == stuck
+    folder = stack.folder / "data/batches/v1" / batch.id
+    wait_until(lambda: {path.suffix for path in folder.iterdir()} == {".journal"}, "only the journals to be left")
+    worker.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    batch = ended(client, batch)
+    assert batch.status == ending
+    assert len(lines_of(client, batch.output_file_id) + lines_of(client, batch.error_file_id)) == 40
+
+
+@pytest.mark.parametrize("status", [429, 529])
+def test_a_batch_outlasts_an_engine_that_turns_every_line_away(stack, backend, status):
+    client = stack.openai()
+    backend.script = lambda call: call.json({"error": {"message": f"No room for {call.text}", "code": "busy"}}, status)
+    batch = start(client, LINES)
+    held = wait_for(client, batch, lambda latest: getattr(latest, "hold_reason", None) or latest.request_counts.failed)
+    assert held.hold_reason == f"The model's engine answers with the status {status}."
+    backend.script = Call.count
+    assert_every_line_once(client, batch)
+
+
+def test_an_error_500_fails_a_line_only_if_it_is_not_the_engines_passing_fault(stack, backend):
+    client = stack.openai()
+
+    def reply(call):
+        is_failing = call.text == "7" or call in backend.calls[:8]
+        call.json({"error": {"message": "Out of memory"}}, 500) if is_failing else call.count()
+
+    backend.script = reply
+    (failed,) = lines_of(client, ended(client, start(client, LINES)).error_file_id)
+    assert (failed["custom_id"], failed["response"]["status_code"]) == ("7", 500)
+
+
+@pytest.mark.parametrize("end", ["terminate", "kill"])
+def test_lines_that_a_restart_interrupts_are_charged_once(stack, backend, end):
+    client, go_on = stack.openai(), threading.Event()
+
+    def charged():
+        rows = stack.get("/admin/api/usage?by=model", key=SETTINGS["admin_key"]).json()["usage"]
+        return sum(row["prompt_tokens"] + row["generated_tokens"] for row in rows)
+
+    backend.script = lambda call: call.count(0, lambda number: number < 5 or int(call.text) < 20 or call.wait(go_on))
+    before, lines = charged(), [chat_line(number, max_tokens=10) for number in range(40)]
+    batch = wait_for(client, start(client, lines), lambda latest: latest.request_counts.completed == 20)
+    getattr(stack.fronts[0], end)()
+    go_on.set()
+    stack.fronts[0].start()
+    stack.wait_ready()
+    used = ended(client, batch).usage.total_tokens
+    assert charged() - before == used
 
 
 def test_a_batch_and_the_command_that_follows_it_outlive_a_kill_of_everything(rig, tmp_path):

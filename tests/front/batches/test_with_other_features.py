@@ -4,7 +4,7 @@ import threading
 
 from tests.support.batches import chat_line, ended, start, wait_for
 from tests.support.on_demand import Journal
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 
 def test_each_model_is_loaded_once_while_another_engine_works_beside_them(rig, tmp_path):
@@ -17,6 +17,33 @@ def test_each_model_is_loaded_once_while_another_engine_works_beside_them(rig, t
     assert journal.events("start") == ["a start", "b start"]
     go_on.set()
     assert ended(client, batch).request_counts.completed == 60
+
+
+def test_a_model_that_fails_or_hangs_as_it_loads_keeps_neither_other_lines_nor_people_waiting(rig, tmp_path):
+    journal = Journal(tmp_path)
+    entries = [journal.entry("broken", start="false"), journal.entry("same")]
+    entries += [journal.entry("hangs", "--load", 600, devices=["gpu1"]), journal.entry("live", devices=["gpu1"])]
+    stack = rig.stack(*entries, journal.entry("apart", devices=["gpu2"]), scheduler={"swap_wait": 0})
+    client, models = stack.openai(), ["broken", "hangs", *["same", "apart"] * 5]
+    batch = start(client, [chat_line(number, "hi", model=model) for number, model in enumerate(models)])
+    wait_for(client, batch, lambda latest: latest.request_counts.completed == 10)
+    journal.wait_for("hangs start")
+    assert stack.chat(model="live").ok
+    assert journal.times("hangs exit")[0] < journal.times("live start")[0]
+
+
+def test_a_batch_waits_for_a_model_whose_machine_is_away(rig):
+    away = rig.backend(("far",), started=False)
+    away.port = free_port()
+    stack = rig.stack(
+        rig.backend(), {"backend_url": f"http://127.0.0.1:{away.port}"}, ready=False, timeouts={"outage": 0}
+    )
+    client = stack.wait_ready(1).openai()
+    batch = start(client, [chat_line(1, model="far")])
+    held = wait_for(client, batch, lambda latest: getattr(latest, "hold_reason", None) or latest.errors)
+    assert held.status == "in_progress"
+    away.start()
+    assert ended(client, batch).request_counts.completed == 1
 
 
 def test_a_batch_waits_for_its_own_engine_and_not_for_a_hosted_api_or_a_fallback(rig):

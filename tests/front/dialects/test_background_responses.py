@@ -1,16 +1,22 @@
 """Background responses, on two fronts."""
 
 import itertools
+import json
 import signal
 import threading
 
 import httpx
 import openai
+import psutil
 import pytest
+import requests
 
 from llm_server.queue import redis_keys
+from llm_server.tasks.records import ENTRIES, UNFINISHED
 from tests.front.dialects.chat_scripts import fragment
 from tests.support.scripted import counting
+from tests.support.serve import Serve
+from tests.support.stored import text_on_disk
 from tests.support.waiting import wait_until
 
 SETTINGS = {
@@ -75,14 +81,19 @@ def assert_whole(events):
     assert events[-1].response.usage.output_tokens == TOKENS
 
 
-def test_a_reader_is_told_when_events_that_it_has_read_were_lost_and_written_anew(stack, here, there, go_on):
-    response_id = read_ten_tokens(begin(here, stream=True))[0].response.id
-    read_ten_tokens(reader := there.responses.retrieve(response_id, stream=True))
-    log = redis_keys.RESPONSE_EVENTS + response_id
-    stack.redis.client.lset(log, -1, stack.redis.client.lindex(log, -1) + b"event: another\ndata: {}\n\n")
-    with pytest.raises(openai.APIError, match="lost some events"):
-        next(reader)
+def test_those_that_wait_cost_redis_nothing(stack, here, go_on):
+    responses = [begin(here) for _ in range(22)]
+    stack.wait_for_waiting(20)
+    with stack.redis.client.monitor() as monitor:
+        commands = (each["command"] for each in monitor.listen() if each["client_type"] != "lua")
+        renewals = 0
+        while renewals < 2:  # which name them all at once
+            command = next(commands)
+            named = sum(response.id in command for response in responses[2:])
+            assert named in (0, 20)
+            renewals += named == 20
     go_on.set()
+    wait_for_status(here, responses[-1], "incomplete")
 
 
 def test_it_is_queued_at_once_and_polled_through_any_front(here, there, backend, go_on):
@@ -133,13 +144,14 @@ def test_a_cancel_through_another_front_keeps_the_text_and_frees_the_slot(here, 
     wait_until(lambda: not backend.open_calls, "the engine to be left alone")
 
 
-def test_deleting_a_running_response_stops_it(here, there, backend, go_on):
+def test_deleting_a_running_response_stops_it(stack, here, there, backend, go_on):
     response = begin(here)
     wait_until(lambda: backend.open_calls)
     there.responses.delete(response.id)
     wait_until(lambda: not backend.open_calls, "the engine to be left alone")
     with pytest.raises(openai.NotFoundError):
         here.responses.retrieve(response.id)
+    assert not list(stack.folder.glob(f"data/batches/v1/{response.id}"))
 
 
 def test_a_refusal_has_its_true_status_and_stores_nothing(stack):
@@ -149,7 +161,7 @@ def test_a_refusal_has_its_true_status_and_stores_nothing(stack):
         begin(client)
     with pytest.raises(openai.NotFoundError):
         begin(stack.openai("ann"), model="unknown")
-    assert stack.redis.client.smembers(redis_keys.RESPONSES_RUNNING) == set()
+    assert stack.redis.client.smembers(UNFINISHED) == set()
 
 
 def test_an_engines_error_is_stored(here, backend):
@@ -166,10 +178,55 @@ def test_a_reply_that_outgrows_its_room_fails_and_says_why(here, backend):
     assert [event.sequence_number for event in events] == list(range(len(events)))
 
 
-def test_without_store_it_is_kept_for_ten_minutes(stack, here):
-    response = wait_for_status(here, begin(here, store=False), "incomplete")
-    expires = stack.redis.client.zscore(redis_keys.RESPONSE_EXPIRY, f"{response.id} key:ann") / 1000
-    assert 595 < expires - response.created_at < 660
+def test_without_store_it_never_reaches_the_disk_and_is_kept_for_ten_minutes(stack, here, there, go_on):
+    first = read_ten_tokens(begin(here, stream=True, store=False, instructions="Unstored."))
+    assert "Unstored." not in text_on_disk(stack)
+    go_on.set()
+    assert_whole([*first, *rest_after(there, first)])
+    response = there.responses.retrieve(first[0].response.id)
+    assert response.instructions == "Unstored."
+    assert "Unstored." not in text_on_disk(stack)
+    assert 595 < json.loads(stack.redis.client.hget(ENTRIES, response.id))["kept_until"] - response.created_at < 660
+    there.responses.delete(response.id)
+    assert stack.redis.client.keys(redis_keys.UNSTORED + "*") == []
+
+
+@pytest.mark.parametrize("end", ["restart", "crash"])
+def test_responses_outlive_the_whole_server_and_are_charged_once(rig, tmp_path, end):
+    backend, go_on = rig.backend(), threading.Event()
+    serve = Serve(tmp_path, backend, keys=[{"name": "ann", "key": "ann"}], timeouts={"drain": 0.2})
+    try:
+        client = openai.OpenAI(base_url=f"{serve.url}/v1", api_key="ann", max_retries=0)
+
+        def spent():
+            return requests.get(f"{serve.url}/v1/usage", headers={"Authorization": "Bearer ann"}, timeout=30).json()[
+                "day"
+            ]["tokens"]
+
+        stored = client.responses.create(input="one")
+        backend.script = lambda call: call.count(0.003, lambda number: number < 10 or call.wait(go_on))
+        with begin(client, stream=True) as stream:
+            first = read_ten_tokens(stream)
+        plain = begin(client, previous_response_id=stored.id)
+        wait_until(lambda: serve.run("usage", "--json").stdout.count('"requests": 1'), "the first to be in the records")
+        everything = serve.descendants()
+        if end == "restart":
+            assert serve.terminate() == 0
+        else:
+            for process in (serve.popen, *everything):
+                process.kill()
+        psutil.wait_procs(everything, timeout=1)
+        go_on.set()
+        serve.start()
+        assert client.responses.retrieve(stored.id) == stored
+        assert_whole(events := [*first, *rest_after(client, first)])
+        plain = wait_for_status(client, plain, "incomplete")
+        assert plain.output_text == counting(TOKENS)
+        total = sum(response.usage.total_tokens for response in (stored, plain, events[-1].response))
+        wait_until(lambda: spent() >= total, "all to be counted")
+        assert spent() == total
+    finally:
+        serve.terminate()
 
 
 def test_when_its_front_is_killed_another_carries_on(stack, here, there, backend, go_on):
@@ -234,15 +291,17 @@ def test_a_frozen_front_that_wakes_adds_nothing(stack, here, there, backend, go_
 
 def test_a_frozen_front_that_wakes_after_the_end_counts_nothing(stack, backend, go_on):
     here, there = (stack.openai("wakes", front) for front in range(2))
-    with begin(here, stream=True) as stream:
+    with begin(here, stream=True, instructions="Mine.") as stream:
         first = read_ten_tokens(stream)
     stack.fronts[0].signal_group(signal.SIGSTOP)
     try:
-        wait_until(lambda: len(backend.calls) == 2, "the other front to take over")
+        wait_until(
+            lambda: sum("Mine." in str(call.body) for call in backend.calls) == 2, "the other front to take over"
+        )
         go_on.set()
         rest_after(there, first)
     finally:
         stack.fronts[0].signal_group(signal.SIGCONT)
     request = f"request id={stream.response.headers['X-Request-Id']} "
     logged = wait_until(lambda: [line for line in stack.fronts[0].log.splitlines() if request in line], "its log line")
-    assert " prompt_tokens=0 tokens=0 " in logged[0]
+    assert {"prompt_tokens=0", "tokens=0"} <= set(logged[0].split())

@@ -1,11 +1,14 @@
 """Responses that are kept: chains, references, owners and limits."""
 
+import shutil
+import threading
+
 import openai
 import pytest
 import requests
 
-from llm_server.queue import redis_keys
 from tests.front.dialects.chat_scripts import SCHEMA, fragment, streams
+from tests.support.stored import stored_files, stored_keys, text_on_disk
 from tests.support.waiting import wait_until
 
 LIMITS = {"max_mb_per_client": 1, "max_mb": 1.5}
@@ -13,6 +16,7 @@ BACKEND = {"owner": "llamacpp"}
 SETTINGS = {
     "keys": [*({"name": name, "key": name} for name in ("ann", "bob")), {"name": "ui", "key": "ui", "per_user": True}],
     "responses": LIMITS,
+    "queue": {"max_mb_per_client": 8},
 }
 TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
 
@@ -22,15 +26,16 @@ def client(stack, backend):
     backend.script = streams("Hello")
     for key in stored_keys(stack):
         stack.redis.client.delete(key)
+    shutil.rmtree(stack.folder / "data/batches", ignore_errors=True)
     return stack.openai("ann")
 
 
-def stored_keys(stack):
-    return stack.redis.client.keys(redis_keys.RESPONSES_PREFIX + "*")
-
-
 def stored_bytes(stack):
-    return sum(stack.redis.client.memory_usage(key, samples=0) for key in stored_keys(stack))
+    return sum(path.stat().st_size for path in stored_files(stack))
+
+
+def everything(stack):
+    return [*stored_keys(stack), *stored_files(stack)]
 
 
 def sent(backend):
@@ -59,14 +64,15 @@ def test_a_response_is_stored_by_default_and_comes_back_the_same(stack, client, 
     response = list(created)[-1].response if stream else created
     assert response.store is True
     assert client.responses.retrieve(response.id).to_dict() == response.to_dict()
+    assert {path.stat().st_mode & 0o077 for file in stored_files(stack) for path in (file, file.parent)} == {0}
     client.responses.delete(response.id)
     assert not is_kept(stack, response)
-    assert stored_keys(stack) == []
+    assert everything(stack) == []
 
 
 def test_store_false_keeps_nothing(stack, client):
     assert client.responses.create(input="a", store=False).store is False
-    assert stored_keys(stack) == []
+    assert everything(stack) == []
 
 
 def test_a_chain_carries_its_items_but_not_its_instructions_and_may_fork(client, backend):
@@ -78,6 +84,68 @@ def test_a_chain_carries_its_items_but_not_its_instructions_and_may_fork(client,
     client.responses.delete(first.id)
     client.responses.create(input="three", instructions="New.", previous_response_id=second.id)
     assert [text for _, text in sent(backend)] == ["New.", "one", "Hello", "two", "Hello", "three"]
+
+
+def test_a_deleted_turn_leaves_the_disk_but_for_what_a_later_one_includes(stack, client, backend):
+    backend.script = lambda call: streams(f"reply-{len(backend.calls)}")(call)
+    first = client.responses.create(input="ask-1", instructions="rule-1", metadata={"note": "note-1"})
+    again = client.responses.create(input="ask-1")
+    second = client.responses.create(input="ask-3", previous_response_id=first.id)
+    third = client.responses.create(input="ask-4", previous_response_id=second.id)
+
+    def left_after(deleted):
+        client.responses.delete(deleted.id)
+        words = ("rule-1", "note-1", "ask-1", "reply-1", "reply-2", "ask-3", "reply-3", "ask-4", "reply-4")
+        return " ".join(word for word in words if word in text_on_disk(stack))
+
+    assert left_after(first) == "ask-1 reply-1 reply-2 ask-3 reply-3 ask-4 reply-4"
+    client.responses.input_tokens.count(model="m", input=[{"id": first.output[0].id}])
+    assert left_after(again) == "ask-1 reply-1 ask-3 reply-3 ask-4 reply-4"
+    assert left_after(third) == "ask-1 reply-1 ask-3 reply-3"
+    assert left_after(second) == ""
+    assert everything(stack) == []
+
+
+@pytest.mark.parametrize("by", ["previous_response_id", "item_reference"])
+def test_what_a_small_request_loads_counts_against_its_clients_bytes(stack, client, backend, background, by):
+    first, go_on = (
+        client.responses.create(input=[{"id": "big", "role": "user", "content": "x" * 900_000}]),
+        threading.Event(),
+    )
+    backend.script = lambda call: (call.wait(go_on), streams("Hello")(call))
+    body = {"input": "a", by: first.id} if by == "previous_response_id" else {"input": [{"type": by, "id": "big"}]}
+    asked = [background(stack.post, "/v1/responses", body | {"store": False}, key="ann") for _ in range(30)]
+    wait_until(lambda: sum(each.done() for each in asked) >= 21, "all that 8 MB cannot hold to be refused")
+    go_on.set()
+    refusals = {each.result().json()["error"]["message"] for each in asked if not each.result().ok}
+    assert refusals == {"Your open requests exceed 8 MB (queue.max_mb_per_client)."}
+    assert any(each.result().ok for each in asked)
+
+
+def test_a_refused_background_request_costs_nobody_a_conversation(stack, client, backend):
+    kept, go_on = (
+        {key: stack.openai(key).responses.create(input=key * 100_000) for key in ("ann", "bob")},
+        threading.Event(),
+    )
+    backend.script = lambda call: (call.wait(go_on), streams("Hello")(call))
+    running = client.responses.create(input="x" * 700_000, background=True)
+    with pytest.raises(openai.RateLimitError, match=r"responses\.max_mb_per_client"):
+        client.responses.create(input="y" * 700_000, background=True)
+    assert [is_kept(stack, response, key) for key, response in kept.items()] == [True, True]
+    assert "yyy" not in text_on_disk(stack)
+    client.responses.delete(running.id)
+    go_on.set()
+
+
+def test_a_response_that_cannot_be_written_is_still_answered(stack, client):
+    (obstacle := stack.folder / "data/batches").touch()
+    try:
+        assert client.responses.create(input="a").store is False
+        with pytest.raises(openai.InternalServerError, match=r"batches\.folder"):
+            client.responses.create(input="a", background=True)
+    finally:
+        obstacle.unlink()
+    assert everything(stack) == []
 
 
 def test_references_stand_for_the_items_of_a_tool_loop(client, backend):
@@ -138,19 +206,24 @@ def test_somebody_elses_id_answers_as_an_unknown_one_does(stack, client, method,
     assert stack.get(f"/v1/responses/{kept['id']}", headers=own).ok
 
 
-@pytest.mark.parametrize("resends", [False, True])
-def test_a_long_conversation_costs_memory_in_proportion_to_its_text(stack, client, resends):
+@pytest.mark.parametrize("way", ["chained", "in the background", "sent again", "sent again with a passing reminder"])
+def test_a_long_conversation_takes_room_in_proportion_to_its_text(stack, client, limits, way):
+    limits(max_mb_per_client=20, max_mb=20)
     history, responses = [], []
-    for turn in range(40):
-        history.append({"role": "user", "content": f"{turn:5000}"})
-        chained = {"input": history[-1:], "previous_response_id": responses[-1].id if responses else None}
-        responses.append(client.responses.create(instructions="x" * 5000, **{"input": history} if resends else chained))
+    for turn in range(20):
+        history.append({"role": "user", "content": f"{turn:20000}"})
+        if way.startswith("sent"):
+            asked = {"input": history + [{"role": "user", "content": f"Turn {turn}."}] * way.endswith("reminder")}
+        else:
+            asked = {"input": history[-1:], "previous_response_id": responses[-1].id if responses else None}
+        responses.append(client.responses.create(instructions="x" * 5000, background="background" in way, **asked))
+        wait_until(lambda: client.responses.retrieve(responses[-1].id).status == "completed")
         history.append({"role": "assistant", "content": "Hello"})
     assert all(is_kept(stack, response) for response in responses)
-    assert stored_bytes(stack) < 2 * 40 * 5000  # its square would be 20 times the text
+    assert stored_bytes(stack) < 2.5 * 20 * 20_000  # its square would be 10 times the text
     for response in responses:
         client.responses.delete(response.id)
-    assert stored_keys(stack) == []
+    assert everything(stack) == []
 
 
 def test_a_client_loses_its_own_oldest_and_a_full_store_takes_from_whoever_has_most(stack, client):
@@ -171,21 +244,11 @@ def test_a_response_too_large_to_keep_is_still_answered_and_costs_no_other(stack
     assert is_kept(stack, small)
 
 
-def test_responses_take_at_most_a_quarter_of_maxmemory(stack, client, limits):
-    limits(max_mb_per_client=100, max_mb=100)
-    stack.redis.client.config_set("maxmemory", 16 * 2**20)
-    try:
-        responses = [client.responses.create(input=f"{number:900000}") for number in range(7)]
-    finally:
-        stack.redis.client.config_set("maxmemory", 0)
-    assert [is_kept(stack, response) for response in responses] == [False] * 3 + [True] * 4
-
-
 def test_a_response_expires_while_its_clients_later_ones_stay(stack, client, limits):
     lasting = client.responses.create(input="a")
     limits(keep_hours=1 / 3600)
     before, passing = stored_bytes(stack), client.responses.create(input="x" * 100_000)
-    wait_until(lambda: stored_bytes(stack) < before + 50_000, "its memory to be freed")
+    wait_until(lambda: stored_bytes(stack) < before + 50_000, "its files to go")
     assert not is_kept(stack, passing)
     assert is_kept(stack, lasting)
 
@@ -194,7 +257,7 @@ def test_with_storing_off_requests_are_answered_and_what_needs_it_names_the_sett
     limits(enabled=False)
     response = client.responses.create(input="a")
     assert (response.output_text, response.store) == ("Hello", False)
-    assert stored_keys(stack) == []
+    assert everything(stack) == []
     for needs in ({"previous_response_id": response.id}, {"background": True}, {"input": [{"id": "msg_1"}]}):
         with pytest.raises(openai.BadRequestError, match=r"responses\.enabled"):
             client.responses.create(**{"input": "a", **needs})

@@ -1,29 +1,35 @@
-"""The batches' folder: the one place where prompts and replies reach the disk.
+"""The folder: the one place where prompts and replies reach the disk.
 
-An uploaded file is named by its id. A batch has a folder of that kind of name, for its journals and its results.
+Each entry of the records has a file or a folder that is named by its id.
 The disk may be a slow network share, so it is only ever touched from a thread. Each call opens its file for itself,
 so a greenlet that is killed meanwhile leaves nothing open.
 """
 
 import contextlib
+import errno
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, ParamSpec, TypeVar
+from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 import gevent
 
+from llm_server.queue import redis_keys
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.link import Link
+from llm_server.queue.scripts import Argument
 from llm_server.settings.model import Settings
-from llm_server.tasks.batches.records import FORMAT
+from llm_server.tasks.records import FORMAT
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 PIECE_BYTES = 2**18
 _LINES_AT_ONCE, _LINE_BYTES_AT_ONCE = 100, 2**17  # what the caller works through before other greenlets get a turn
-_OUR_NAMES = re.compile(r"(file-|batch_)[0-9a-f]{30}")
+_OUR_NAMES = re.compile(r"(file-|batch_|items_)[0-9a-f]{30}|resp_[0-9a-f]{24}")
+_LONGEST_IN_MEMORY_SECONDS = 2 * 86400  # in case no front is there to remove it
 
 
 def in_thread(function: Callable[P, T], *arguments: P.args, **named: P.kwargs) -> T:
@@ -53,14 +59,21 @@ class Folder:
             return sorted(in_thread(os.listdir, self.root / path))
         return []
 
-    def untouched_since(self, moment: float) -> list[str]:
-        """The ids of files and batches that were last written before then."""
+    def ages(self) -> dict[str, float]:
+        """When each id's file or folder was last written."""
 
-        def find() -> list[str]:
-            ours = (path for path in self.root.glob("*") if _OUR_NAMES.fullmatch(path.name))
-            return [path.name for path in ours if path.stat().st_mtime < moment]
+        def find() -> dict[str, float]:
+            ages: dict[str, float] = {}
+            for path in self.root.glob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if _OUR_NAMES.fullmatch(path.name):
+                        ages[path.name] = path.stat().st_mtime
+            return ages
 
         return in_thread(find)
+
+    def get(self, path: str) -> bytes:
+        return in_thread((self.root / path).read_bytes)
 
     def read(self, path: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         """The bytes of each span, which is an offset and a size."""
@@ -77,7 +90,7 @@ class Folder:
             offset += len(piece)
             yield piece
 
-    def lines(self, path: str, longest: int = -1) -> Iterator[tuple[int, bytes]]:
+    def lines(self, path: str, longest: int = -1, offset: int = 0) -> Iterator[tuple[int, bytes]]:
         """Each line with its offset and its line break. One that is longer than `longest` comes in parts."""
 
         def read(offset: int) -> list[bytes]:
@@ -90,7 +103,6 @@ class Folder:
                     lines.append(line)
                 return lines
 
-        offset = 0
         while lines := in_thread(read, offset):
             for line in lines:
                 yield offset, line
@@ -117,6 +129,40 @@ class Folder:
 
     def remove(self, path: str) -> None:
         in_thread(_remove, self.root / path)
+
+
+class Memory:
+    """Takes the folder's place for what must not reach the disk. Its files are strings in the queue's Redis."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def get(self, path: str) -> bytes:
+        data: bytes | None = self._command("GET", path)
+        if data is None:
+            raise FileNotFoundError(errno.ENOENT, "the queue's Redis has lost it")
+        return data
+
+    def lines(self, path: str, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+        for line in self._command("GETRANGE", path, offset, -1).splitlines(keepends=True):
+            yield offset, line
+            offset += len(line)
+
+    def write(self, path: str, offset: int, data: bytes, durably: bool = False) -> None:
+        self._command("SET", path, "", "NX", "EX", _LONGEST_IN_MEMORY_SECONDS)
+        self._command("SETRANGE", path, offset, data)
+
+    def remove(self, path: str) -> None:
+        self._command("UNLINK", path)
+
+    def _command(self, name: str, path: str, *arguments: Argument) -> Any:
+        try:
+            return self._link.command(name, redis_keys.UNSTORED + path, *arguments)
+        except QueueUnavailable:
+            raise OSError(errno.EIO, "the queue's Redis is away, or out of memory") from None
+
+
+Place = Folder | Memory
 
 
 def sync(file: BinaryIO) -> None:
