@@ -15,11 +15,12 @@ import tokens from "./join-tokens.js";
 import keys from "./keys.js";
 import overview from "./overview.js";
 import people from "./people.js";
+import plan from "./plan.js";
 import requests from "./requests.js";
 import { actor, admin, forgetKey, saveKey, savedKey } from "./session.js";
 import usage from "./usage.js";
 
-const SECTIONS = { audit, overview, requests, keys, people, groups, bans, tokens, usage, batches };
+const SECTIONS = { audit, overview, requests, keys, people, groups, bans, tokens, usage, batches, plan };
 const LISTS = ["keys", "people", "groups", "bans", "audit"];
 const FOR_GROUP_ADMINS = ["keys", "groups", "usage"];
 const MAY_BE_A_KEY = /^[!-~]{12,}$/;

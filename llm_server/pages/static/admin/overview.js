@@ -3,11 +3,10 @@
 import { byId, el, figure, patch, pill, table } from "../dom.js";
 import { plural, rate, roughly, sum, wait, whole } from "../format.js";
 import { button, toast } from "./actions.js";
+import { loadActivity, showActivity } from "./activity.js";
 import { backendActions, backendList, cancelButton } from "./backends.js";
 import { below, clientCell, clientName, requestsOf } from "./cells.js";
-import { addChart } from "./charts.js";
 import { confirm } from "./dialogs.js";
-import { HOURLY_CHARTS } from "./hourly-charts.js";
 import { admin, change } from "./session.js";
 import { awaited, byReason, ranked } from "./waits.js";
 
@@ -16,28 +15,27 @@ const BANS_MS = 10_000;
 const OUTCOME_TRIES = 12;
 const OUTCOME_PAUSE_MS = 300;
 
-const charts = HOURLY_CHARTS.map((kind) => addChart(byId("charts"), kind));
 let state;
 let bans = { list: [], staleAt: 0 };
 
-async function load() {
+async function load(params) {
   // Bans are in the records' Redis, which can be away while the queue's is not.
   if (Date.now() > bans.staleAt) {
     bans.staleAt = Date.now() + BANS_MS;
     admin("GET", "bans").then((answer) => (bans.list = answer.bans), () => {});
   }
-  return admin("GET", "overview");
+  return Promise.all([admin("GET", "overview"), loadActivity(params)]);
 }
 addEventListener("refresh", () => (bans.staleAt = 0));
 
-function show(latest) {
+function show([latest, activity], params) {
   state = latest;
   const { waiting, requests } = state.queue;
   const problem = (subject) => (text) => el("p", { class: "banner" }, el("strong", null, `${subject}: `), text);
   patch(byId("processes"), `${plural(state.fronts, "front")} · ${plural(state.daemons, "daemon")}`);
   patch(byId("problems"), state.config_problems.map(problem("Config")), state.records_problems.map(problem("Records")));
   patch(byId("figures"), figures(state));
-  for (const draw of charts) draw(state.minutes);
+  showActivity(activity, state.minutes, params);
   patch(byId("backends"), backendList(state));
   patch(byId("queue"), queue(requests));
   patch(
