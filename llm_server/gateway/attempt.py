@@ -13,6 +13,7 @@ from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.prepare import Plan
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.trace_context import TraceHeaders
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
@@ -53,6 +54,7 @@ class Attempt:
         self.submitted_at: float | None = None
         self.started_at: float | None = None
         self.backend = ""
+        self.traced: TraceHeaders = {}  # for its engine
         self.overlap: Overlap | None = None
         self.place: Place | None = None  # as last heard
         self.rate: limits.Rate | None = None
@@ -80,7 +82,7 @@ class Attempt:
         windows = [limits.window_of(limit, limits.used_of(limit, prepared.spent), longest_wait) for limit in windowed]
         if has_started_before:  # a quota never ends a reply that has begun
             windows = [window._replace(amount=UNLIMITED) for window in windows]
-        payload = self.plan.payload(transcript).encode()
+        payload = self.plan.payload(transcript, self.traced).encode()
         verdict = self._queue.submit(job, windows, payload, self.mailbox, longest_wait)
         self.submitted_at, self.rate = time.monotonic(), limits.Rate.nearest(windowed, verdict)
         self.token_rate = limits.Rate.nearest(windowed, verdict, "token_rate")

@@ -1,6 +1,7 @@
 """Wires up what all requests in one front process share, and starts and stops it."""
 
 import functools
+import logging
 import time
 from collections.abc import Callable, Sequence
 
@@ -23,7 +24,8 @@ from llm_server.gateway.prepare import prepare
 from llm_server.gateway.records_sync import RecordsSync
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind, Upload
+from llm_server.protocol.request import Kind, Request, Upload
+from llm_server.protocol.trace_context import TraceHeaders
 from llm_server.queue import ownership
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.front_client import FrontClient
@@ -35,6 +37,9 @@ from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import JoinToken
 from llm_server.telemetry.outcome import Outcome, log_outcome
+from llm_server.telemetry.traces import Trace, are_spans_wanted
+
+log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_TRIES = 5
 SECONDS_TO_FIRST_CATALOG = 2
@@ -61,6 +66,7 @@ class Gateway:
         self.body_pacer = Pacer(BYTES_PER_SLICE)
         self._documents = Documents()
         self.is_draining = False
+        self.begin_trace: Callable[[TraceHeaders, Request | None], Trace] = Trace
         self.on_start: list[Callable[[], None]] = []
         self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome]  # none may block
         self.on_stop: list[Callable[[], None]] = [self.records.flush]
@@ -77,6 +83,8 @@ class Gateway:
         return [*self.settings.current.join_tokens, *(each.token for each in managed)]
 
     def start(self) -> None:
+        if are_spans_wanted():
+            self._send_spans()
         keep_memory_flat()
         self.settings.follow()
         prepare_admin_key(self.settings.current)
@@ -121,6 +129,19 @@ class Gateway:
         ):
             ownership.forget(self.link, backend)
 
+    def _send_spans(self) -> None:
+        try:
+            from llm_server.telemetry.spans import Spans
+
+            spans = Spans()
+        except ImportError:
+            log.warning("No traces are sent, since OpenTelemetry is missing. Install llm-server with its `otel` extra.")
+        except ValueError as error:
+            log.warning("No traces are sent, since a variable of OpenTelemetry's is wrong: %s", error)
+        else:
+            self.begin_trace = spans.begin
+            self.on_stop.append(spans.flush)
+
     def stop(self) -> None:
         for step in self.on_stop:
             step()
@@ -138,6 +159,7 @@ class Gateway:
         is_batch: bool = False,
         sent_elsewhere: bytes | None = None,
         charge: Callable[[Outcome], None] | None = None,
+        traced: TraceHeaders | None = None,
     ) -> Inference:
         """Begins a request. `body` is in the OpenAI form, and its `stream` field says which kind of reply it gets.
 
@@ -154,6 +176,7 @@ class Gateway:
         prepared = prepared._replace(request=prepared.request.packed(uploads))  # it may have long to wait
         on_close = functools.partial(self.record, charge=charge) if charge else self.record
         inference = Inference(self.queue, self.live_catalog, request_id, prepared, on_close, tag)
+        inference.trace = self.begin_trace(traced or {}, prepared.request)
         if sent_elsewhere is not None:
             inference.resume(sent_elsewhere)
         self.requests.add(inference)

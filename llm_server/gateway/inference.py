@@ -31,6 +31,7 @@ from llm_server.queue.messages import End, Failure, MessageKind
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.overlaps import Overlap
 from llm_server.telemetry.outcome import Outcome, Timeline, Traits
+from llm_server.telemetry.traces import Trace
 
 SECONDS_BETWEEN_TRIES = 0.25  # while Redis is away or out of memory
 SECONDS_TO_HEAR_OF_A_REFUSAL = 1
@@ -65,6 +66,7 @@ class Inference:
         self.headers: dict[str, str] = {}
         self.rate: Rate | None = None  # set once it has been counted against one
         self.timeline = Timeline()
+        self.trace = Trace({}, None)
         self.attempt: Attempt | None = None  # None before the first, and between two
         self.transcript = Transcript()
         self.parts = Parts()
@@ -203,6 +205,7 @@ class Inference:
             self.headers.pop("X-Hosted-By", None)
         self._jobs += 1
         self.attempt = Attempt(self._queue, self._catalog, f"{self.id}.{self._jobs}", self._plan, self._fell_behind)
+        self.attempt.traced = self.trace.begin_attempt()
         return self.attempt
 
     def _try_again(self, after_seconds: float) -> Generator[bytes | KeepAlive, None, Failure | None]:
@@ -320,6 +323,7 @@ class Inference:
         if cause != "moved":  # it has only waited, and waits on
             ending = ending_of(error, cause)
             self.timeline.add_attempt(backend.name if backend else None, attempt.started_at, ending)
+            self.trace.end_attempt(self.timeline.attempts[-1])
 
     # What other greenlets call. None of it blocks
 
@@ -378,6 +382,7 @@ class Inference:
             # Before the usage is counted here, or Redis could hear of these tokens twice.
             self._queue.settle(self.id, quotas, metered(outcome.usage, outcome.cost))
         report(outcome)
+        self.trace.end(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
 
     def _outcome(self) -> Outcome:

@@ -20,6 +20,7 @@ from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME, Kind, Request, check_request, encode_body
 from llm_server.protocol.support import may_be_left_out
+from llm_server.protocol.trace_context import TraceHeaders
 from llm_server.protocol.usage import Usage, usage_for_slot_time
 from llm_server.queue.messages import Payload
 from llm_server.scheduler.backends import BackendState
@@ -118,7 +119,7 @@ class Plan(NamedTuple):
             age=self.age,
         )
 
-    def payload(self, transcript: Transcript) -> Payload:
+    def payload(self, transcript: Transcript, traced: TraceHeaders | None = None) -> Payload:
         """What the daemon needs. A reply that has begun goes on as events."""
         prepared, request, has_begun = self.prepared, self.prepared.request, not transcript.is_empty
         return Payload(
@@ -138,6 +139,7 @@ class Plan(NamedTuple):
             fewest_tokens=prepared.fewest_tokens,
             chosen=[*prepared.chosen, "continue_final_message"] if has_begun else prepared.chosen,
             cache_salt=prepared.cache_salt,
+            traced=traced,
             resumes_reasoning=has_begun and bool(transcript.prefill(request).reasoning),
         )
 

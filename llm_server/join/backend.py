@@ -15,6 +15,7 @@ from llm_server.join.hello import MODEL_NAME, MOST_MODELS, MOST_SLOTS, MOST_TOKE
 from llm_server.join.tunnel import Stream, Tunnel
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.trace_context import OUTGOING_TRACE
 from llm_server.queue.link import Link
 from llm_server.queue.messages import BackendNotes
 from llm_server.scheduler.backends import Cache, CacheCounts
@@ -102,7 +103,7 @@ class TunnelTransport(Transport):
         stream = None
         try:
             stream = self._tunnel.open()
-            stream.write_head([method, target, media_type, len(data), reuse], data)
+            stream.write_head([method, target, media_type, len(data), reuse, OUTGOING_TRACE.get() or {}], data)
             head, piece = stream.read_head()
             reply = _TunnelReply(stream, head)
             return reply, reply.counted(piece) or reply.read()

@@ -31,6 +31,7 @@ from llm_server.join.tunnel import (
 )
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput
+from llm_server.protocol.trace_context import OUTGOING_TRACE, trace_headers
 from llm_server.settings.model import Backend
 from llm_server.settings.values import is_loopback
 
@@ -74,12 +75,13 @@ class Engine(Transport):
 def _read_request(stream: Stream) -> tuple[str, str, str, bytes, bool]:
     head, start = stream.read_head()
     match head:
-        case ["GET" | "POST" as method, str(path), str(media_type), int(size), bool(reuse)] if (
+        case ["GET" | "POST" as method, str(path), str(media_type), int(size), bool(reuse), dict(traced)] if (
             re.fullmatch(r"/(?!/)[!-~]*", path)
             and ".." not in re.split(r"[/\\;]", unquote(path.partition("?")[0]))
             and re.fullmatch("[ -~]*", media_type)
             and size <= MOST_REQUEST_BYTES
         ):
+            OUTGOING_TRACE.set(trace_headers(traced.get("traceparent"), traced.get("tracestate")))
             body = bytearray(start)
             while len(body) < size and (more := stream.read()):
                 body += more

@@ -23,7 +23,7 @@ BLOCKS_PER_PROMPT = 48  # on average. More are slower to replay
 LONGEST_GAP = 300  # a request that comes later than this after a reply did not wait for it
 LATE_RECORD_SECONDS = 0.05  # by which a reply's end may be noted after its client has sent the next request
 KEPT_WAITS = ("loading", "down", "quota")  # more engines of the same kind are not taken to shorten these
-FEWEST_MISSED_OVERLAPS = 5
+FEWEST_MISSED_OVERLAPS = 5  # that chance would have brought, before their absence shows a script
 LONGEST_SHIFT = 600  # between a client and its copy
 BLOCKS_PER_COPY = 10**9
 
@@ -102,8 +102,12 @@ def _threads_of_one(records: Sequence[Record]) -> list[Thread]:
             next_turns.setdefault(earlier.id, record)
     threads: list[Thread] = []
     awaiting: dict[str, Thread] = {}  # by the id of their next turn
-    between_jobs: list[Thread] = []  # of those that keep working
-    is_script = _waits_for_replies(records)
+    between_jobs: list[Thread] = []  # that a request with a new prompt may continue
+    span = max(each.end for each in records) - records[0].arrival
+    is_busy = len(records) * sum(each.seconds for each in records) > FEWEST_MISSED_OVERLAPS * span
+    is_script = is_busy and _keeps_a_number_open(records)
+    # Too few requests to tell are taken to be one person's, who waits for each answer.
+    is_patient = not is_busy and all(_delivered(a) <= b.arrival for a, b in itertools.pairwise(records))
     for record in records:
         if (thread := awaiting.pop(record.id, None)) is None:
             between_jobs = [each for each in between_jobs if each.records[-1].end + LONGEST_GAP > record.arrival]
@@ -116,7 +120,7 @@ def _threads_of_one(records: Sequence[Record]) -> list[Thread]:
         thread.keeps_working |= record.traits.calls_tool
         if following := next_turns.get(record.id):
             awaiting[following.id] = thread
-        elif thread.keeps_working:
+        elif thread.keeps_working or is_patient:
             between_jobs.append(thread)
     return threads
 
@@ -135,11 +139,8 @@ def _is_next_turn(record: Record, earlier: Record) -> bool:
     return 2 * shared > opening + earlier.traits.prompt_bytes and _could_follow(record, earlier)
 
 
-def _waits_for_replies(records: Sequence[Record]) -> bool:
+def _keeps_a_number_open(records: Sequence[Record]) -> bool:
     """Whether someone keeps a fixed number of requests open, more steadily than chance or a timer would."""
-    span = max(each.end for each in records) - records[0].arrival
-    if len(records) * sum(each.seconds for each in records) <= FEWEST_MISSED_OVERLAPS * span:
-        return False
     ends, levels, gaps = sorted(map(_delivered, records)), [], []
     for index, record in enumerate(records):
         if ended := bisect.bisect(ends, record.arrival):

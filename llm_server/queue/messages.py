@@ -14,6 +14,7 @@ from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
+from llm_server.protocol.trace_context import TraceHeaders
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.backends import Cache, CacheCounts, LoadState
 
@@ -135,6 +136,7 @@ class Payload(NamedTuple):
     chosen: Sequence[str] = ()  # the fields that the proxy, not the client, put into the body
     cache_salt: str = ""  # keeps a person's prefix cache apart
     resumes_reasoning: bool = False  # the last message is this reply so far, and has reasoning
+    traced: TraceHeaders | None = None
 
     def encode(self) -> bytes:
         fields = self._asdict()

@@ -19,6 +19,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_and_weigh
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import Kind, Upload
+from llm_server.protocol.trace_context import TraceHeaders, trace_headers
 from llm_server.runtime.pacing import HUGE_BYTES, SECONDS_BETWEEN_SLICES
 from llm_server.server.bodies import BodyBudget, Held, expand, read_coding, read_uploads
 from llm_server.server.connections import READ_BYTES, ClientSocket, on_hang_up
@@ -65,6 +66,10 @@ class RequestContext:
     @property
     def client_request_id(self) -> str | None:
         return self.environ.get("HTTP_X_REQUEST_ID", "")[:LONGEST_NAME] or None
+
+    @property
+    def traced(self) -> TraceHeaders:
+        return trace_headers(self.environ.get("HTTP_TRACEPARENT"), self.environ.get("HTTP_TRACESTATE"))
 
     def identify(self, offered_key: str | None = None) -> Caller:
         """Finds the caller, or raises ApiError. `offered_key` is for a protocol that carries its key elsewhere."""
@@ -175,7 +180,9 @@ class RequestContext:
     ) -> Inference:
         """Start an inference that ends with this context, or as soon as the client hangs up."""
         self._names = names_in(body)
-        inference = self.inference = self.gateway.open(self.id, self.caller, kind, body, tag, uploads, chosen)
+        inference = self.inference = self.gateway.open(
+            self.id, self.caller, kind, body, tag, uploads, chosen, traced=self.traced
+        )
         inference.client_request_id = self.client_request_id
         self._undo.append(lambda: inference.close(self._write_failure()))
         held = self._held_by(self.caller)
@@ -213,7 +220,9 @@ class RequestContext:
             self.inference.abort(error)
         elif self.environ["REQUEST_METHOD"] == "POST" and self.is_traffic:
             caller = self._caller or self.gateway.identifier.presented(self.environ, self.settings)
-            self.gateway.record(refused_outcome(self.id, caller, error, self._names, self.client_request_id))
+            outcome = refused_outcome(self.id, caller, error, self._names, self.client_request_id)
+            self.gateway.record(outcome)
+            self.gateway.begin_trace(self.traced, None).end(outcome)
 
     def close(self) -> None:
         if self.inference is not None:

@@ -12,6 +12,7 @@ from llm_server.backends.transport import BackendBroke
 from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ENDPOINTS
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.trace_context import OUTGOING_TRACE
 from llm_server.protocol.usage import Usage
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.link import Link
@@ -132,6 +133,7 @@ class JobRunner:
             if not self._channel.holds_slot or self._backend.adapter is None:
                 raise QueueUnavailable
             self._calling = gevent.getcurrent()
+            OUTGOING_TRACE.set(self.payload.traced)
             self._backend.open_calls += 1
             try:
                 if self._interruption:

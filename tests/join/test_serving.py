@@ -192,3 +192,9 @@ def test_the_admin_sees_it_and_it_is_neither_a_front_nor_a_daemon(site, engine):
     assert shown["holder"]
     assert (overview["fronts"], overview["daemons"]) == (1, 1)
     assert site.leader().startswith("daemon")
+
+
+def test_a_clients_traceparent_reaches_a_joined_engine(site, engine):
+    traced = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "tracestate": "lab=7"}
+    assert site.chat(model="m", headers=traced).ok
+    assert {name: engine.calls[-1].headers[name] for name in traced} == traced

@@ -159,6 +159,12 @@ def test_only_a_client_that_waits_for_replies_is_taken_to_send_more(clients, kee
     assert {thread.keeps_working for thread in threads} == {keeps_working}
 
 
+def test_a_person_with_a_few_questions_waits_for_each_answer_and_asks_no_more():
+    questions = iter([Request(2, Client.named("ann"))] * 3)
+    (thread,) = traffic.threads_in(history.read_records(Site(CPU, 1, [questions]).history))
+    assert (len(thread.records), thread.keeps_working) == (3, False)
+
+
 def test_a_sample_stands_for_the_whole_and_has_the_worst_stretch():
     (one, *_) = history.read_records(site("chats", 2).history)
     records = [one._replace(arrival=n, seconds=60 if 40_000 <= n < 41_000 else 1 + n // 20_000) for n in range(100_000)]

@@ -126,7 +126,8 @@ class Session:
             caller = gateway.identifier.identify(self._context.environ, gateway.settings.current, _key_in(given))
             self._is_known = True
             wants_places = optional(given, "queue_updates", bool) or self._details
-            self._inference = gateway.open(request_id, caller, *common.generation_in(gateway, given))
+            generation = common.generation_in(gateway, given)
+            self._inference = gateway.open(request_id, caller, *generation, traced=self._context.traced)
             del given  # only its bytes are kept while it waits
             gained.release()
             gained.grow_to_fit(self._inference.prepared.request, len(frame))

@@ -22,6 +22,7 @@ from llm_server.gateway.prepare import with_defaults
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
+from llm_server.protocol.trace_context import TraceHeaders
 from llm_server.server.context import new_request_id
 from llm_server.server.responses import as_api_error
 from llm_server.tasks.holder import Holder, TakenOver, new_holder
@@ -73,11 +74,27 @@ class BackgroundResponse:
     def is_cancelled(self) -> bool:
         return self._holder.task.status == "cancelled"
 
-    def open(self, request_id: str, caller: Caller, response_id: str, chat: Json, sent: bytes | None) -> Inference:
+    def open(
+        self,
+        request_id: str,
+        caller: Caller,
+        response_id: str,
+        chat: Json,
+        sent: bytes | None,
+        traced: TraceHeaders | None = None,
+    ) -> Inference:
         gateway = self._gateway
         chat, charge = fitted(gateway, caller, chat), self._outcomes.append
         self._inference = gateway.open(
-            request_id, caller, "chat", chat, response_id, chosen=TRANSLATED, sent_elsewhere=sent, charge=charge
+            request_id,
+            caller,
+            "chat",
+            chat,
+            response_id,
+            chosen=TRANSLATED,
+            sent_elsewhere=sent,
+            charge=charge,
+            traced=traced,
         )
         self._inference.on_start = self._note_start
         return self._inference

@@ -41,7 +41,7 @@ def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Res
     responses, response_id = current_responses(), StoredResponse.new_id()
     response, caller = responses.background(), context.caller.as_user_in(turn.asked)
     with responses.tasks.leases.beginning(response_id, response.run):
-        context.inference = response.open(context.id, caller, response_id, chat, None)
+        context.inference = response.open(context.id, caller, response_id, chat, None, context.traced)
         chat.clear()  # only its bytes are kept while it waits
         stored, queued = response.begin(turn, context.inference)
     return _stream(stored, -1) if stored.log else json_response(queued)
