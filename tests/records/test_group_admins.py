@@ -120,6 +120,7 @@ def test_nor_by_a_class_list_by_leaving_the_group_or_by_taking_over_a_better_key
     assert verdict(tutor("POST", "keys", {"class_list": "name,priority\ngreedy,50"})) == FORBIDDEN
     tutor("POST", "keys", {"name": "plain"})
     assert verdict(tutor("PATCH", "keys/plain", {"group": None})) == FORBIDDEN
+    assert verdict(tutor("PATCH", "keys/plain", {"models": ["m"] * 500})) == FORBIDDEN
     new_key(stack, "monitor", group="cs*", system=True)
     assert verdict(tutor("POST", "keys/monitor/rotate")) == FORBIDDEN
     assert tutor("DELETE", "keys/monitor").ok

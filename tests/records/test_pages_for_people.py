@@ -20,9 +20,10 @@ SETTINGS = {
 
 
 @pytest.fixture
-def tabs(browser, stack):
+def tabs(browser, stack, request):
     """Opens a tab, in which somebody may first sign in. They all share their cookies."""
-    context, faults = browser.new_context(viewport=DESKTOP, base_url=stack.url), []
+    device = getattr(request, "param", {"viewport": DESKTOP})
+    context, faults = browser.new_context(base_url=stack.url, **device), []
 
     def open_tab(path, user=None, name=None):
         if user:
@@ -87,9 +88,9 @@ def test_a_banner_clears_and_a_banned_person_signs_out(tabs, stack):
     expect(page.locator("#problem")).to_be_hidden()
 
 
+@pytest.mark.parametrize("tabs", [{"viewport": {"width": 320, "height": 700}, "is_mobile": True}], indirect=True)
 def test_a_person_makes_rotates_and_revokes_a_key_on_a_narrow_phone(tabs, stack):
     page = tabs("/account", "dee")
-    page.set_viewport_size({"width": 320, "height": 700})
     old = make_own_key(page, "workstation-in-the-lab")
     button(page, "I have copied it").click()
     make = button(page, "Make key")

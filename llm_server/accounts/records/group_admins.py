@@ -1,6 +1,7 @@
 """Who is a group's own admin, and how far their say goes. Whatever is not allowed here is refused."""
 
 import dataclasses
+import json
 from fnmatch import fnmatchcase
 
 from llm_server.accounts.records.grants import Grant, Grants, limits_per_ip, matches
@@ -10,6 +11,7 @@ from llm_server.settings.model import EachUser
 
 # Beside `group` and `models`, they may set these, to no more than the key would have without them.
 CEILINGS = frozenset({"priority", "expires", *EachUser.model_fields})
+LONGEST_TERMS = 2000  # as JSON. Revoked keys are kept for good, so what they can store must be bounded
 
 
 def groups_of_member(grants: Grants, member: Member) -> frozenset[str]:
@@ -44,6 +46,8 @@ def require_within_terms(grants: Grants, groups: frozenset[str], key: ManagedKey
     group = key.terms.get("group") or grants.of_managed(key).key.group
     if group not in groups:
         raise forbidden(f"A key's group must be {' or '.join(map(repr, sorted(groups)))}")
+    if len(json.dumps(key.terms)) > LONGEST_TERMS:
+        raise forbidden(f"The terms of {key.name!r} are over {LONGEST_TERMS:,} characters")
     plain = grants.of_managed(dataclasses.replace(key, terms={"group": group}))
     if plain.key.per_user or plain.key.system:
         raise forbidden(f"The keys of {group!r} are per_user or system keys")

@@ -14,6 +14,7 @@ import pytest
 from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, answers, fragment, streams
 from tests.front.dialects.manual import documented, exported, loopback_only
 from tests.front.dialects.pdfs import page, pdf
+from tests.records.helpers import ADMIN_KEY, admin
 from tests.support.installs import node_modules, path_with_node, python_env
 from tests.support.waiting import wait_until
 
@@ -194,6 +195,16 @@ def test_claude_code_compacts_its_history_after_an_overflow(stack, backend, work
     backend.script = lambda call: scripts.pop(0)(call)
     assert claude_code(stack, work) == ANSWER
     assert "It is about quinces." in backend.calls[-1].text
+
+
+def test_two_sessions_of_claude_code_are_one_person(rig, backend, work):
+    backend.script = streams(*ANSWER)
+    stack = rig.stack(backend, slots=2, keys=[{"name": "lab", "key": KEY, "per_user": True}], admin_key=ADMIN_KEY)
+    for _ in range(2):
+        assert claude_code(stack, work) == ANSWER
+    (row,) = admin(stack, "GET", "usage", by="user").json()["usage"]
+    assert row["user"].startswith("Claude Code ")
+    assert row["requests"] >= 2
 
 
 def test_claude_code_reads_a_pdf(stack, backend, work):
