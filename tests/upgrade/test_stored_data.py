@@ -133,7 +133,7 @@ def test_the_batches_of_a_real_0_2_0_open_whole_and_an_unfinished_one_goes_on(re
         unfinished = wait_for(client, start(client, lines), lambda batch: batch.request_counts.completed == 10)
         files = {file.id: (file, client.files.content(file.id).content) for file in client.files.list()}
     backend.forget()
-    with Site(folder, REPOSITORY) as site:
+    with Site(shutil.copytree(folder, tmp_path / "upgraded"), REPOSITORY) as site:
         client = openai.OpenAI(base_url=f"{site.url}/v1", api_key="ann")
         assert client.batches.retrieve(finished.id) == finished
         assert {name: (client.files.retrieve(name), client.files.content(name).content) for name in files} == files
