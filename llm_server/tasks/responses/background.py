@@ -105,7 +105,7 @@ class BackgroundResponse:
             return self._admit(turn, inference)
         except BaseException as error:
             inference.close(error if isinstance(error, ApiError) else None)
-            self._count()
+            self._gateway.records.count_now(self._outcomes)
             raise
 
     def _admit(self, turn: Turn, inference: Inference) -> tuple[StoredResponse, Json]:
@@ -198,8 +198,8 @@ class BackgroundResponse:
             last_events = self._writer.error(self._failure) if self._failure else last_events
             self._holder.patiently(lambda: self._finish(last_events), self._tasks.fault)
             is_over = True
-        except TakenOver:
-            is_over = self._was_cancelled()
+        except (TakenOver, gevent.GreenletExit):
+            is_over = self._is_over()
             raise
         finally:
             if self._inference:
@@ -207,7 +207,7 @@ class BackgroundResponse:
                 (self._inference.abort if is_over else self._inference.hand_over)(reason)
                 self._inference.close()
             if is_over:
-                self._count()
+                self._gateway.records.count_now(self._outcomes)
 
     def cancel(self) -> None:
         """Ends one that was taken over for that. Raises TakenOver or OSError."""
@@ -283,13 +283,11 @@ class BackgroundResponse:
                 raise TakenOver from None
             raise
 
-    def _was_cancelled(self) -> bool:
-        """Then what it has used is ours to count. If it was deleted too, what we wrote since is ours to remove."""
+    def _is_over(self) -> bool:
+        """Whether nobody will run it again, nor has. If it was deleted, what we have written since is removed."""
         with contextlib.suppress(RecordsUnavailable):
             if (stored := self._tasks.records.get(StoredResponse, self._holder.task.id)) is None:
                 self._tasks.remove_files(self._holder.task)
-            return stored is None or stored.status == "cancelled"
+                return True
+            return stored.status == "cancelled" or (stored.is_finished and stored.holder == self._holder.name)
         return False
-
-    def _count(self) -> None:
-        self._gateway.records.count_now(self._outcomes)
