@@ -1,5 +1,6 @@
 """The request history and the log line: why a request was slow, or failed."""
 
+import json
 import random
 import threading
 import time
@@ -157,6 +158,27 @@ def test_a_wait_that_runs_out_names_what_it_was_for(rig, background):
     background(stack.chat)
     wait_until(lambda: backend.calls)
     assert "limit of simultaneous requests" in stack.chat().json()["error"]["message"]
+
+
+def test_a_held_batch_adds_no_failures_and_a_line_that_fails_is_listed(rig):
+    backend = rig.backend()
+    stack = rig.stack(backend, admin_key=ADMIN_KEY, timeouts={"outage": 0})
+    drain = f"/admin/api/backends/{stack.backends()[0]['id']}"
+    assert stack.post(f"{drain}/drain", {}, key=ADMIN_KEY).ok
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"model": "m", "prompt": "hi"}}
+    client = stack.openai()
+    file = client.files.create(file=("in.jsonl", json.dumps(line).encode()), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+    wait_until(lambda: stack.get(f"/v1/batches/{batch.id}", key="none").json().get("hold_reason"), "the hold")
+    backend.script = lambda call: call.json({"error": {"message": "No"}}, 400)
+    assert stack.post(f"{drain}/resume", {}, key=ADMIN_KEY).ok
+    (entry,) = wait_until(lambda: find(stack)["requests"], "its entry")
+    assert (entry["batch"], entry["status"]) == (batch.id, 400)
+    counted = once(
+        lambda: [minute["requests"] for minute in overview(stack)["minutes"]],
+        lambda each: any(minute["refused"] for minute in each),
+    )
+    assert sum(sum(minute.values()) for minute in counted) == 1
 
 
 def test_a_refused_model_is_named(stack):

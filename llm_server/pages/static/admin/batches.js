@@ -12,12 +12,15 @@ import { admin, change } from "./session.js";
 const REFRESH_MS = 3000;
 const OPEN = ["validating", "in_progress"];
 
-function progress({ request_counts: { total, completed, failed } }) {
+// The API counts as failed the lines that never ran, because the batch was cancelled or expired.
+function progress({ request_counts: { total, completed, failed }, unrun, status }) {
+  const done = completed + failed - unrun;
   return [
-    whole(completed + failed),
+    whole(done),
     el("small", null, ` / ${whole(total)}`),
-    bar(total ? (completed + failed) / total : 0),
-    failed > 0 && el("small", { class: "below bad" }, `${whole(failed)} failed`),
+    bar(total ? done / total : 0, ["cancelled", "cancelling", "expired", "failed"].includes(status) ? "halted" : ""),
+    failed > unrun && el("small", { class: "below bad" }, `${whole(failed - unrun)} failed`),
+    below(unrun && `${whole(unrun)} not run`),
   ];
 }
 

@@ -78,10 +78,19 @@ def test_a_batch_shows_its_progress_and_its_requests_and_is_cancelled(admin, sta
     row.get_by_role("link").click()
     expect(admin.locator("#request-list .pill")).to_have_text(["Served"] * 3)
     assert stack.get("/admin/api/requests?key=*", key=ADMIN_KEY).json()["requests"] == []
-    admin.go_back()
+    admin.goto("admin#overview")
+    calls = len(backend.calls)
+    admin.locator(".slot button").first.click()
+    button(admin, "Cancel request").click()
+    expect(admin.locator("#toast")).to_have_text("The request is cancelled.")
+    admin.goto("admin#batches")
+    expect(row).to_contain_text("4 / 51 failed")
+    assert len(backend.calls) == calls
     button(admin, f"Cancel batch {batch.id}").click()
     button(admin, "Cancel batch").click()
     expect(row.locator(".pill")).to_have_text("Cancelled")
+    expect(row).to_contain_text("4 / 51 failed1 not run")
+    expect(row.locator(".bar.halted")).to_have_count(1)
     assert client.batches.retrieve(batch.id).status == "cancelled"
 
 
