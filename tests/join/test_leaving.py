@@ -136,8 +136,12 @@ def test_a_model_whose_workers_are_away_says_so_and_its_batch_waits(rig, join):
     assert overview["models"][0]["away"]
     assert "No worker has joined with it" in stack.chat(model="qwen-2").text
 
-    join(stack, engine, "back")
-    assert batches.ended(client, batch).request_counts.completed == 3
+    never_seen = batches.start(client, [batches.chat_line(n, model="qwen-2") for n in range(3)])
+    batches.wait_for(client, never_seen, lambda latest: latest.status != "validating")
+
+    join(stack, rig.backend(models=["qwen-1", "qwen-2"]), "back")
+    for each in (batch, never_seen):
+        assert batches.ended(client, each).request_counts.completed == 3
 
 
 def test_removing_its_token_disconnects_it_in_mid_reply(rig, join):
@@ -157,7 +161,6 @@ ENGINE = """
 import os, sys, time
 from tests.support.scripted import ScriptedBackend
 assert "LLM_SERVER_JOIN_TOKEN" not in os.environ
-time.sleep(0.7)
 backend = ScriptedBackend(["qwen-own"])
 backend.port = int(sys.argv[1])
 backend.start()
@@ -170,7 +173,6 @@ def test_it_starts_the_engine_and_neither_outlives_the_other(site, join, ending)
     port = free_port()
     worker = join(site, f"127.0.0.1:{port}", f"own-{port}", "--", sys.executable, "-c", ENGINE, port)
     assert content_of(site.chat(model="qwen-own")) == counting(3)
-    assert "Waiting for the engine" in worker.log
     engine = next(child for child in psutil.Process(worker.popen.pid).children() if ENGINE in child.cmdline())
     if ending == "SIGTERM":
         assert worker.terminate() == 0
@@ -186,4 +188,5 @@ def test_it_starts_the_engine_and_neither_outlives_the_other(site, join, ending)
 def test_an_engine_that_never_becomes_ready_is_stopped(site, join):
     worker = join(site, f"127.0.0.1:{free_port()}", "slow", "--load-timeout", "1", "--", "sleep", "100", wait=None)
     assert worker.popen.wait(20) == 1
+    assert "Waiting for the engine" in worker.log
     assert "not ready within 1 s (--load-timeout): Connection refused" in worker.log
