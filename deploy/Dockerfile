@@ -12,7 +12,7 @@ COPY deploy/systemd deploy/systemd
 COPY docs docs
 COPY tools/npm_packages.py tools/
 COPY llm_server llm_server
-RUN /opt/llm-server/bin/pip install --no-cache-dir -c requirements-extras.txt '.[oidc]'
+RUN /opt/llm-server/bin/pip install --no-cache-dir -c requirements-extras.txt '.[oidc,otel]'
 
 FROM python:3.11-slim-bookworm
 # `serve` runs its private Redis from this package. tini reaps the workers of a front that has crashed.

@@ -16,6 +16,8 @@ from llm_server.simulator.batcher import H100, Costs
 from llm_server.simulator.scenario import Client, EngineModel, Request
 from llm_server.telemetry.question import Question
 
+pytestmark = pytest.mark.slow
+
 GPU = EngineModel("", slots=64, costs=H100, cache_tokens=110_000, stated_cache=Cache(110_000))
 CPU = EngineModel("", slots=4, costs=Costs(0.01, 1e-7, 3e-4, written_token=0.003))
 SITES = {
@@ -33,7 +35,7 @@ def site(name, count):
 
 @functools.cache
 def plan(name):
-    return site(name, 2).plan(engines=(2, 4))
+    return site(name, 2).plan(engines=(2, 4), wait=1e-3)  # which ends the search for more traffic at once
 
 
 @pytest.mark.parametrize("name", SITES)

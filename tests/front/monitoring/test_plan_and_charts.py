@@ -12,6 +12,7 @@ from llm_server.telemetry import history
 from llm_server.telemetry.outcome import Traits
 from tests.front.monitoring.figures import ADMIN_KEY, once
 from tests.support.processes import LLM_SERVER
+from tests.support.waiting import wait_until
 
 ANN, BOB = "ann-0123456789-0123456789", "bob-0123456789-0123456789"
 BACKEND = {"models": ("m", "n")}
@@ -64,6 +65,7 @@ def test_the_history_links_a_persons_turns_but_confirms_no_guess_at_anothers(sta
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # a plan gets only the CPU that the other tests leave
 def test_the_command_and_the_api_give_the_same_plan(stack):
     recorded(stack, *(stack.chat(key=ANN, max_tokens=5 + number) for number in range(25)))
     made = json.loads(command(stack, "--engines", "2,4", "--wait", "0.001", "--json").stdout)
@@ -73,7 +75,8 @@ def test_the_command_and_the_api_give_the_same_plan(stack):
 
     asked = {"engines": "2, 4", "wait": "0.001"}
     assert [stack.post("/admin/api/plan", asked, key=ADMIN_KEY).status_code for _ in range(2)] == [202, 409]
-    shown = once(lambda: stack.get("/admin/api/plan", key=ADMIN_KEY).json(), lambda state: not state["running"])
+    wait_until(lambda: not stack.get("/admin/api/plan", key=ADMIN_KEY).json()["running"], "the plan", 300)
+    shown = stack.get("/admin/api/plan", key=ADMIN_KEY).json()
     assert (shown["latest"]["plan"], shown["latest"]["asked"]) == (made, asked)
 
     text = command(stack, "--wait", "0.001").stdout
