@@ -1,6 +1,5 @@
 """whisper.cpp's server. It has one model, which it does not name, and takes one request at a time."""
 
-import re
 from collections.abc import Callable, Generator, Sequence
 
 from llm_server.backends.base import Adapter, Description
@@ -23,20 +22,22 @@ _FIELDS = ("language", "prompt", "response_format", "temperature")
 class WhisperCppAdapter(Adapter):
     def __init__(self, config: Backend, transport: Transport) -> None:
         super().__init__(config, transport)
-        self._path = ""
+        self._path: str | None = None
 
     def _find_path(self) -> str:
-        """Its --inference-path, which its page may show. An empty request is refused there, and not found elsewhere."""
-        page = probe(self.transport, "/")
-        shown = re.findall(rb'<form action="(/[\w./-]*)"', page) if isinstance(page, bytes) else []
-        for path in (*map(bytes.decode, shown), *_USUAL_PATHS):
+        """Its --inference-path, which it does not tell. An empty request is refused there, and not found elsewhere."""
+        for path in (*_USUAL_PATHS, *([""] if self.transport.target("").startswith("/") else [])):
             if probe(self.transport, path, "POST") not in NO_SUCH_ROUTE:
                 return path
-        raise MalformedOutput(f"it has none of {', '.join(_USUAL_PATHS)}; start it without --inference-path")
+        raise MalformedOutput("add its --inference-path to its backend_url, and set `mode: whisper.cpp`")
 
     def describe(self) -> Description:
-        self.transport.read("/health")
-        self._path = self._path or self._find_path()
+        if self._path is None:
+            self._path = self._find_path()
+        if self._path:
+            self.transport.read("/health")
+        else:
+            probe(self.transport, "")  # any answer shows that it lives
         names = list(self.config.models or [DEFAULT_MODEL])
         kinds = dict.fromkeys(names, ENDPOINTS["transcription"].model_kind)
         return Description("whisper.cpp", dict.fromkeys(names, 0), slots=1, continues=(), kinds=kinds)
@@ -54,7 +55,7 @@ class WhisperCppAdapter(Adapter):
             raise not_served(kind, body["model"])
         fields = {"language": "auto", "translate": kind == "translation"}  # it would take any speech for English
         form = encode_form(fields | {name: body[name] for name in _FIELDS if body.get(name)}, uploads)
-        reply = b"".join(self.transport.stream(self._path, form, reuse=False, on_media_type=on_media_type))
+        reply = b"".join(self.transport.stream(self._path or "", form, reuse=False, on_media_type=on_media_type))
         if reply.startswith(b'{"error":"failed to read audio'):  # with status 200
             raise bad_field("file", "is not audio that whisper.cpp can read. Send WAV, MP3 or FLAC")
         yield reply

@@ -35,10 +35,10 @@ class Assembler:
         return {**self._head, "object": "chat.completion" if self._is_chat else "text_completion", "choices": choices}
 
     def _choice(self, index: int) -> Json:
-        choice: Json = {"index": index, "finish_reason": None, **_joined(self._choices[index])}
+        choice: Json = {"index": index, "finish_reason": None, "logprobs": None, **_joined(self._choices[index])}
         if not self._is_chat:
             return {**choice, "text": choice.get("text") or ""}
-        message = {"role": "assistant", "content": None, **(choice.pop("delta", None) or {})}
+        message = {"role": "assistant", "content": None, "refusal": None, **(choice.pop("delta", None) or {})}
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [{key: _joined(call[key]) for key in call if key != "index"} for call in calls]
         elif message["content"] is None:

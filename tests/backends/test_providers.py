@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from llm_server.settings.model import Backend
-from tests.front.dialects.chat_scripts import PNG, SCHEMA
+from tests.front.dialects.chat_scripts import PNG, SCHEMA, streams
 from tests.support.clients import content_of, events, text_of
 from tests.support.scripted import Call, counting
 
@@ -150,7 +150,7 @@ def _site(module_rig):
     owners = {"mistral": "mistralai", "gemini": "google"}
     apis = {
         name: module_rig.backend((name,), owners.get(name, "somebody"))
-        for name in (*scripts, "claude", "azure", "scoped", "together", "own")
+        for name in (*scripts, "claude", "azure", "scoped", "together", "own", "fussy")
     }
     for name, script in scripts.items():
         apis[name].script = script
@@ -283,6 +283,32 @@ def test_an_image_is_made_where_our_response_format_is_refused(site):
     assert site[0].post("/v1/images/generations", {"model": "gpt", "prompt": "A dot"}).json()["data"] == [
         {"b64_json": PNG}
     ]
+
+
+@pytest.mark.parametrize(
+    ("complaint", "is_mended"),
+    [
+        ("max_tokens: 32000 > 8, which is the maximum allowed number", lambda body: body["max_tokens"] == 8),
+        ("Invalid max_tokens value, the valid range of max_tokens is [1, 8]", lambda body: body["max_tokens"] == 8),
+        ("Unknown parameter: 'stream_options'.", lambda body: "stream_options" not in body),
+        ("text content blocks must be non-empty", lambda body: "content" not in body["messages"][1]),
+        (
+            "'messages.1' : for 'role:assistant' property 'reasoning_content' is unsupported",
+            lambda body: body["messages"][1].keys() & {"reasoning", "reasoning_content"} == {"reasoning"},
+        ),
+        (
+            "Invalid 'messages[1].tool_calls[0].id': string too long. Expected a string with maximum length 40",
+            lambda body: len(body["messages"][2]["tool_call_id"]) <= 40,
+        ),
+    ],
+)
+def test_other_apis_complaints_are_mended(site, complaint, is_mended):
+    stack, apis = site
+    apis["fussy"].script = lambda call: (
+        streams("Hi")(call) if is_mended(call.body) else call.json({"error": {"message": complaint}}, 400)
+    )
+    assert stack.post("/v1/messages", AGENTS_REQUEST | {"model": "fussy", "max_tokens": 32000}).ok
+    assert len(apis["fussy"].calls) == 2
 
 
 def test_each_kind_of_model_list_brings_its_backend_up(site):

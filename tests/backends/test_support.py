@@ -196,6 +196,22 @@ def test_documents_are_ranked_by_their_rank_fields(site):
     assert site[1]["llama.cpp"].calls[0].body["documents"] == ["title: Bern", "title: Paris\nyear: 1"]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_hosted_tools_are_named_in_a_header_and_not_listed(site, stream):
+    hosted = [
+        {"type": "web_search"},
+        {"type": "file_search", "vector_store_ids": ["v"]},
+        {"type": "mcp", "server_label": "m"},
+    ]
+    body = {"model": "vllm", "input": "hi", "stream": stream, "tools": [*hosted, {"type": "function", "name": "own"}]}
+    response = site[0].post("/v1/responses", body)
+    assert response.headers["X-Left-Out"] == "web_search, file_search, mcp"
+    assert '"own"' in response.text
+    assert "_search" not in response.text
+    for forced in ({"tool_choice": {"type": "web_search"}}, {"tool_choice": "required", "tools": hosted}):
+        assert site[0].post("/v1/responses", body | forced).json()["error"]["param"].startswith("tool_choice")
+
+
 def test_anthropics_and_openais_other_extras_are_named_too(site):
     tools = [{"type": "web_search_20250305", "name": "web_search"}, {"type": "x\r\nSet-Cookie: a", "name": "x"}]
     body = {"model": "vllm", "max_tokens": 1, "messages": HI, "tools": tools, "mcp_servers": [{"name": "m"}]}

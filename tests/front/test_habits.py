@@ -1,11 +1,13 @@
 """Ordinary set-ups of engines, and ordinary habits of clients."""
 
 import ollama
+import openai
 import pytest
 
 from llm_server.settings.values import command
 from tests.front.dialects.chat_scripts import streams
-from tests.support.real_engines import llama_router
+from tests.support import small_models
+from tests.support.real_engines import llama_router, whisper_server
 
 
 def tei(call):
@@ -31,7 +33,7 @@ def site(module_rig):
     }
     whisper.script = lambda call: call.json(b"File Not Found", 404)
     whisper.routes = {
-        "/": lambda call: call.json(b'<title>Whisper.cpp Server</title><form action="/inference">'),
+        "/": lambda call: call.json(b"<title>Whisper.cpp Server</title>"),
         "/health": lambda call: call.json({}),
         "/v1/audio/transcriptions": lambda call: call.json(
             {"text": "Hello"} if call.body else {}, 200 if call.body else 400
@@ -56,6 +58,16 @@ def test_tei_ranks_more_documents_than_it_takes_at_once(site):
 
 def test_whisper_cpp_is_found_at_its_inference_path(site):
     assert site[0].openai().audio.transcriptions.create(model="whisper-1", file=("a.wav", b"RIFF")).text == "Hello"
+
+
+@pytest.mark.opt_in
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("path", ["/v1/audio/transcriptions", "/own"])
+def test_so_is_the_real_whisper_cpp(rig, path):
+    with whisper_server(small_models.whisper_model(), "--inference-path", path) as server:
+        entry = {"backend_url": server.url + path, "mode": "whisper.cpp"} if path == "/own" else server
+        with pytest.raises(openai.BadRequestError, match="is not audio"):
+            rig.stack(entry).openai().audio.transcriptions.create(model="whisper-1", file=("a.wav", b"no audio"))
 
 
 def test_an_unloaded_router_model_has_the_context_that_its_arguments_state(site):

@@ -65,7 +65,7 @@ def llama_router(names, slots=2, context=1024):
 
 
 @contextmanager
-def whisper_server(model):
+def whisper_server(model, *more):
     """It hears only five seconds at a time, and is that much quicker."""
     program, port = conda_env("whisper.cpp", "whisper.cpp") / "bin/whisper-server", free_port()
     with _running(
@@ -79,6 +79,7 @@ def whisper_server(model):
             256,
             "--no-fallback",
             "--no-language-probabilities",
+            *more,
             *_address(port),
         ],
         port,

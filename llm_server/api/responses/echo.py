@@ -34,6 +34,8 @@ def echo(asked: Json) -> Json:
     fields = {name: default if given[name] is None else given[name] for name, _, default in _DEFAULTS}
     if fields["truncation"] not in ("auto", "disabled"):
         raise not_one_of("truncation", "auto", "disabled")
+    if fields["user"] is None:  # the published schema allows no null
+        del fields["user"]
     return {
         **dict.fromkeys(_ONLY_AT_OPENAI),
         **fields,

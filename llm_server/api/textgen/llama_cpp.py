@@ -48,7 +48,6 @@ class LlamaCppStream:
 
 
 @routes.post("/completion")
-@routes.post("/completions")
 def complete() -> Response:
     context = current_context()
     # With no limit it runs to the end of the context, where some engines would stop after 16 tokens.

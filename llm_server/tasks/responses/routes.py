@@ -4,9 +4,9 @@ import itertools
 
 from flask import Blueprint, Response, request
 
-from llm_server.api.content_blocks.serve import open_chat, respond, whole_reply
+from llm_server.api.content_blocks.serve import name_left_out, open_chat, respond, whole_reply
 from llm_server.api.responses.reply import ResponseWriter, error_body
-from llm_server.api.responses.request import to_chat
+from llm_server.api.responses.request import left_out, to_chat
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import required
 from llm_server.protocol.jsonio import Json
@@ -29,6 +29,7 @@ answer_errors_with(routes, lambda error: json_response(error_body(error), error.
 def create_response() -> Response:
     context = current_context()
     turn, chat = read_turn(_lookup(), context.json())
+    name_left_out(left_out(turn.asked))
     if turn.asked.get("background"):
         return _begin_in_background(context, turn, chat)
     inference = open_chat(context, chat, turn.may_truncate)

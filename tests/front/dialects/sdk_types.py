@@ -23,7 +23,7 @@ def _missing(parsed, path):
         for name in type(parsed).model_fields:
             if name in parsed.model_fields_set:
                 yield from _missing(getattr(parsed, name), f"{path}.{name}")
-            elif name != "phase":  # which only OpenAI's models have, and Open Responses does not allow to be null
+            elif name not in ("phase", "user"):  # which the published schemas do not allow to be null
                 yield f"{path}.{name}"
 
 

@@ -113,7 +113,7 @@ def cline(stack, work):
     (program,) = node_modules("cline", "cline").glob("@cline/cli-*/bin/cline")
     offline = {"CLINE_TELEMETRY_DISABLED": "1", "CLINE_NO_AUTO_UPDATE": "1", "CLINE_SESSION_BACKEND_MODE": "local"}
     run([program, *shlex.split(documented("Cline", stack, KEY))[1:]], work, **offline)
-    return run([program, "Have a look."], work, **offline)
+    return run([program, "--auto-approve", "false", "Have a look."], work, **offline)
 
 
 def continue_cli(stack, work):

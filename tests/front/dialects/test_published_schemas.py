@@ -86,7 +86,10 @@ def test_openais_responses(stack, backend, script):
     backend.script = SCRIPTS[script]
     body = {"input": "hi", "reasoning": {"summary": "auto"}, "tools": [{"type": "function", "name": "weather"}]}
     assert faults("openai_chat", "Response", stack.post("/v1/responses", body).json()) == []
-    assert faults_of_events("openai_chat", "Event", events(stack.post("/v1/responses", body | {"stream": True}))) == []
+    stream = list(events(stack.post("/v1/responses", body | {"stream": True})))
+    for early in stream[:2]:  # Open Responses demands this null, and OpenAI's own examples have it
+        assert early["response"].pop("usage") is None
+    assert faults_of_events("openai_chat", "Event", stream) == []
 
 
 @every_reply

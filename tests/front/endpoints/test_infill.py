@@ -158,6 +158,18 @@ def test_other_files_the_typed_start_and_the_end_of_a_file_reach_the_model(site)
     assert site[1]["vllm"].calls[0].body["prompt"] == QWEN.format(f"A = 1\n{PREFIX} a", "\n")
 
 
+@pytest.mark.parametrize("path", ["/fim/completions", "/completions"])
+def test_editors_may_leave_v1_out(site, path):
+    assert site[0].post(path, FORMS["fim"][1] | {"model": "vllm"}).json()["choices"][0]["finish_reason"] == "length"
+
+
+def test_a_prompt_that_the_editor_has_written_itself_passes_untouched(site):
+    prompt = STARCODER.format(PREFIX, SUFFIX)
+    filled(site[0], "suffix", "prose", prompt=prompt, suffix="")
+    filled(site[0], "ollama", "prose", prompt=prompt, suffix=None, raw=True)
+    assert [call.body["prompt"] for call in site[1]["prose"].calls] == [prompt] * 2
+
+
 def test_show_says_what_each_model_can_do_as_continue_reads_it(site):
     def shown(model):
         reply = site[0].post("/api/show", {"name": model}).json()
