@@ -3,8 +3,9 @@
 A new kind is a row here and a setting. Its meter and its window decide where it is enforced; see scheduler/limits.py.
 """
 
+import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -116,32 +117,32 @@ def limits_of(
 ) -> list[Limit]:
     """Those that hold for a request now, or those of one meter. Without a model, none that depends on it."""
     day, month = periods.current()
-    windows, is_live = {"day": day, "month": month}, not principal.is_batch
-    has_price = bool(model) and not price_of(model, settings).is_free
-    kinds = {
-        setting: kind
-        for setting, kind in KINDS.items()
-        if (meter is None or meter == kind.meter) and (is_live or kind.holds_for_batches)
-        if has_price or kind.meter != "cost"
-    }
+    windows = {"day": day, "month": month}
+    kinds = _kinds(meter, principal.is_batch, bool(model) and not price_of(model, settings).is_free)
     found = [
         (kind, scope, amount, "")
         for kind in kinds.values()
         for scope, amount in kind.amounts(caller, principal, settings)
         if amount is not None
     ]
-    found += [
-        (kinds[setting], account.id, amount, glob)
-        for account in caller.accounts
-        for glob, terms in account.terms.per_model.items()
-        if model and is_named_by(model, glob)
-        for setting, amount in terms
-        if amount is not None and setting in kinds
-    ]
+    for account in caller.accounts if model else ():
+        for glob, terms in account.terms.per_model.items():
+            if is_named_by(model, glob):
+                found += [(kinds[name], account.id, n, glob) for name, n in terms if n is not None and name in kinds]
     return [
         Limit(kind.setting, scope, kind.meter, windows.get(kind.window, kind.window), _in_units(kind, amount), glob)
         for kind, scope, amount, glob in found
     ]
+
+
+@functools.cache
+def _kinds(meter: Meter | None, is_batch: bool, has_price: bool) -> Mapping[str, Kind]:
+    return {
+        setting: kind
+        for setting, kind in KINDS.items()
+        if meter in (None, kind.meter) and (kind.holds_for_batches or not is_batch)
+        if has_price or kind.meter != "cost"
+    }
 
 
 def _in_units(kind: Kind, amount: float) -> float:
@@ -204,6 +205,8 @@ def refusal(limit: Limit, caller: Caller, retry_after: float) -> ApiError:
 
 def over_quota(caller: Caller, settings: Settings, spent: Spent) -> ApiError | None:
     """By what this front knows, so that a used-up quota costs no call to Redis."""
+    if not any(each.terms.tokens_per_day or each.terms.tokens_per_month for each in caller.accounts):
+        return None
     quotas = limits_of(caller, caller.principal, settings, "tokens")
     return next((refusal(each, caller, 0) for each in quotas if used_of(each, spent) >= each.amount), None)
 

@@ -83,9 +83,10 @@ class Source(NamedTuple):
     group: str | None = None
     backend: str | None = None
 
-    @classmethod
-    def decode(cls, text: bytes) -> "Source":
-        return cls(*json.loads(text.decode()))
+    @staticmethod
+    @functools.lru_cache(maxsize=8192)  # most come again day after day
+    def decode(text: bytes) -> "Source":
+        return Source(*json.loads(text.decode()))
 
     def encode(self) -> str:
         """Without the nulls at its end, so that a row of format 1 keeps its spelling."""

@@ -87,16 +87,16 @@ function allowance(me, period, when) {
   ];
 }
 
-function rest({ remaining, budget_remaining }) {
+function rest({ remaining, budget_remaining }, otherwise = "No limit") {
   const parts = [remaining != null && `${whole(remaining)} tokens`, budget_remaining != null && `budget ${money(budget_remaining)}`];
-  return parts.filter(Boolean).join(", ") || "No limit";
+  return parts.filter(Boolean).join(", ") || otherwise;
 }
 
 function perModel(byGlob) {
   const columns = [
     ["Limits for", "name", ([glob]) => glob],
-    ["Left today", "number", ([, left]) => rest(left.day)],
-    ["Left this month", "number", ([, left]) => rest(left.month)],
+    ["Left today", "number", ([, left]) => rest(left.day, "As above")],
+    ["Left this month", "number", ([, left]) => rest(left.month, "As above")],
   ];
   return el("section", { class: "card", "aria-label": "Limits for some models" }, table(Object.entries(byGlob), ([glob]) => glob, columns));
 }

@@ -99,13 +99,13 @@ function show({ points, rows, by, parts }, params) {
   const all = Object.fromEntries(FIGURES.map((field) => [field, total(rows, field)]));
   const [noun, nouns = `${noun}s`] = NOUNS[by];
   const named = rows.filter((row) => row[by]).length;
-  const estimated = all.estimated_cached_tokens ? `, of which ${short(all.estimated_cached_tokens)} are an estimate` : "";
+  const estimated = all.estimated_cached_tokens ? `; ${short(all.estimated_cached_tokens)} of them are an estimate` : "";
   patch(
     byId("usage-figures"),
-    figure("Tokens", short(sum(rows, countedOf)), `${whole(sum(rows, countedOf))}, with cached ones as a tenth`),
-    figure("In prompts", short(all.prompt_tokens), `${short(all.cached_tokens)} cached${estimated}`),
-    figure("Generated", short(all.generated_tokens), `in ${duration(all.engine_seconds)} of engine time`),
-    all.cost > 0 && figure("Cost", money(all.cost), "at the prices of the time"),
+    figure("Tokens", short(sum(rows, countedOf)), `${short(all.cached_tokens)} cached count as a tenth${estimated}`),
+    all.cost > 0
+      ? figure("Cost", money(all.cost), `and ${duration(all.engine_seconds)} of engine time`)
+      : figure("Engine time", duration(all.engine_seconds), "in a slot"),
     figure("Requests", whole(all.requests), plural(all.errors, "error")),
     figure(`Active ${nouns}`, whole(named) + (rows.at(-1)?.isRest ? "+" : ""), PERIOD.formatRange(...periodOf(params).map((day) => new Date(day)))),
   );
