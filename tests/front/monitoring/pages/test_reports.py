@@ -105,13 +105,13 @@ def test_any_period_is_charted(admin):
     chart = admin.locator("#usage-charts .chart").first
     expect(chart.locator("rect.solid")).to_have_count(8)
     admin.get_by_label("Period").select_option("chosen")
-    admin.get_by_label("From").fill(day(-400))
-    admin.get_by_label("To", exact=True).fill(day(-10))
+    admin.get_by_role("textbox", name="From").fill(day(-400))
+    admin.get_by_role("textbox", name="To", exact=True).fill(day(-10))
     expect(rows(admin)).to_have_count(1)
     chart.get_by_role("group").focus()
     admin.keyboard.press("ArrowLeft")
     expect(chart.locator(".readout")).to_have_text(re.compile(r"^\w+ \d{4}: 1,000 generated 4,000 in prompts$"))
-    admin.get_by_label("From").fill(day(-5))
+    admin.get_by_role("textbox", name="From").fill(day(-5))
     expect(admin.get_by_role("alert")).to_have_text("The first day comes after the last.")
 
 
