@@ -76,6 +76,7 @@ class Inference:
         self._on_close: Callable[[Outcome], None] | None = on_close
         self._plan = Plan(prepared, prepared.requirements)
         self._jobs = 0  # that it has made, here or on another front
+        self._has_had_slot = False  # for its present model, whose quotas have therefore let it in
         self._setbacks = Setbacks()
         self._error: ApiError | None = None
         self._ending = b""  # the plain reply, or the backend's usage chunk
@@ -95,6 +96,10 @@ class Inference:
         if self.attempt is None or self.attempt.submitted_at is None:
             return "retrying" if self._jobs else "new"
         return "waiting" if self.attempt.started_at is None else "running"
+
+    @property
+    def _has_started_before(self) -> bool:
+        return self._has_had_slot or not self.transcript.is_empty
 
     # What a dialect calls
 
@@ -198,6 +203,8 @@ class Inference:
 
     def _new_attempt(self) -> Attempt:
         if model := self._substitute():
+            self._settle(Usage(), 0)  # the other model has its own price and limits, which must let it in afresh
+            self._has_had_slot = False
             prepared = fallback.with_model(self.prepared, model)
             self._plan = Plan(prepared, prepared.requirements)
             self._drop_reply()
@@ -211,15 +218,14 @@ class Inference:
     def _try_again(self, after_seconds: float) -> Generator[bytes | KeepAlive, None, Failure | None]:
         """A Redis that is out of memory gets as long to recover as one that is away."""
         timeouts, began = self.prepared.settings.timeouts, time.monotonic()
-        has_started_before = self.timeline.first_slot_seconds is not None or not self.transcript.is_empty
-        if has_started_before:
+        if self._has_started_before:
             self._wait_deadline = began + after_seconds + timeouts.queue
         gevent.sleep(after_seconds)
         problem = QueueUnavailable()
         while not self._error:
             if self._queue.wait_until_connected(SECONDS_BETWEEN_TRIES):
                 try:
-                    (attempt := self._new_attempt()).submit(self.transcript, False, has_started_before)
+                    (attempt := self._new_attempt()).submit(self.transcript, False, self._has_started_before)
                 except QueueOutOfMemory as error:
                     problem = error
                     gevent.sleep(SECONDS_BETWEEN_TRIES)
@@ -293,6 +299,7 @@ class Inference:
         return fallback.substitute_for(self.prepared, self._catalog) if is_unseen else None
 
     def _note_start(self, attempt: Attempt) -> None:
+        self._has_had_slot |= attempt.started_at is not None
         if (backend := self._catalog.current.backends.get(attempt.backend)) and backend.hosted:
             self.headers["X-Hosted-By"] = quote(backend.name, safe=_PLAIN_IN_A_HEADER)
         if backend and self.prepared.optional_fields:
@@ -378,12 +385,14 @@ class Inference:
             self._note_start(self.attempt)
             self._note_ending(self.attempt, self._error)
         outcome = self._outcome()
-        if quotas := [limit for limit in self.prepared.limits if limit.is_reserved]:
-            # Before the usage is counted here, or Redis could hear of these tokens twice.
-            self._queue.settle(self.id, quotas, metered(outcome.usage, outcome.cost))
+        self._settle(outcome.usage, outcome.cost)  # before it is counted here, or Redis could hear of it twice
         report(outcome)
         self.trace.end(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
+
+    def _settle(self, usage: Usage, cost: int) -> None:
+        if quotas := [limit for limit in self.prepared.limits if limit.is_reserved]:
+            self._queue.settle(self.id, quotas, metered(usage, cost))
 
     def _outcome(self) -> Outcome:
         prepared, attempt, error, timeline = self.prepared, self.attempt, self._error, self.timeline

@@ -74,7 +74,8 @@ def test_a_cached_token_counts_a_tenth_and_the_hog_ranks_first(stack, backend):
     assert [row["prompt_tokens"] for row in found] == ["30000", "200000"]
     assert found[1]["cached_tokens"] == "196000"
     assert found[1]["estimated_cached_tokens"] == "0"
-    assert stack.get("/v1/usage", key=agent).json()["day"]["remaining"] == 25_000 - 20 * 1200
+    left = 25_000 - 20 * 1200
+    wait_until(lambda: stack.get("/v1/usage", key=agent).json()["day"]["remaining"] == left, "both fronts' usage")
 
 
 def test_money_adds_up_exactly_and_a_new_price_leaves_the_past(stack, backend):
@@ -249,6 +250,26 @@ def test_a_fallback_has_its_own_price_and_limits(rig):
     key = new_key(stack, "ann", per_model={"m": {"budget_per_day": 1}})
     assert chat(stack, key, "away").ok
     assert verdict(chat(stack, key, "away")) == USED_UP
+
+
+def test_a_request_that_falls_back_after_it_began_leaves_one_models_limits_for_the_others(rig, background):
+    paid, own = rig.backend(), rig.backend(models=["own"])
+    settings = {"admin_key": ADMIN_KEY, "fallbacks": {"own": ["m"]}, "prices": {"m": {"output": 100_000}}}
+    stack = rig.stack(paid, own, slots=8, timeouts={"queue": 10}, **settings)
+    spent = new_key(stack, "spent", budget_per_day=0)
+    shared = new_key(stack, "shared", budget_per_day=1, tokens_per_day=10**6)
+    limited = new_key(stack, "limited", per_model={"own": {"tokens_per_day": 10}})
+    own.script, paid.script = lambda call: call.wait(), answering(1, 10, seconds=0.2)
+    replies = [background(chat, stack, key, "own") for key in (spent, limited, *[shared] * 3)]
+    wait_until(lambda: len(own.open_calls) == 5, "all to begin")
+    own.stop()
+    verdicts = [verdict(reply.result()) for reply in replies]
+    assert verdicts[:2] == [USED_UP, (200, None)]
+    assert sorted(verdicts[2:]) == [(200, None), USED_UP, USED_UP]
+    own.forget()
+    own.start()
+    stack.wait_ready()
+    assert wait_until(lambda: chat(stack, limited, "own").json()["model"] == "own", "nothing to be set aside still")
 
 
 def test_a_batch_is_charged_and_has_no_token_rate(stack, backend):
