@@ -91,7 +91,7 @@ class Identifier:
         fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": self.access.roster}
         fields["holder"] = holder_id(managed.identity if managed else digest, owner.id if owner else None)
         fields |= {"name_holders": self._name_holders, "grants": grants}
-        fields["shares_cache"] = grant.group is not None and grant.group.share_cache
+        fields["shares_cache"] = bool(grant.group and grant.group.share_cache) and key.group == grant.own_group
         return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)
 
     def requires_key(self, settings: Settings) -> bool:

@@ -92,7 +92,7 @@ def _read_list(file: BinaryIO, name_column: str | None) -> ClassList:
 def list_keys(in_group: str | None, as_json: bool, config: Path | None) -> None:
     """List the keys, the config file's too. --json shows all their terms."""
     with open_records(config) as (store, settings):
-        listed = [entry for entry in Listings(store, settings).describe_keys() if in_group in (None, entry["group"])]
+        listed = Listings(store, settings).describe_keys([in_group] if in_group else None)
         if in_group and not listed and Grants(settings, read_keys_and_bans(store)).group(in_group) is None:
             raise no_such_group(in_group)
     if listed or as_json:

@@ -10,6 +10,7 @@ from llm_server.accounts.roster import claim_in_body
 from tests.front.sign_on.people import Person
 from tests.front.test_owners import EVERYTHING, reached, store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict
+from tests.records.test_group_admins import FORBIDDEN, NOT_FOUND, calling_with
 from tests.support.waiting import wait_until
 
 BACKEND = {"models": ("m", "big")}
@@ -81,13 +82,20 @@ def test_a_group_that_has_ended_ends_for_the_front_ends_user_too(stack):
     assert [code for _, code in ada.verdicts()] == ["expired_key", "expired_key", "expired_group"]
 
 
-def test_a_group_that_keeps_prompts_from_hosted_backends_does_so_through_a_front_end(rig, backend):
+def test_a_group_that_keeps_prompts_from_hosted_backends_does_so_whatever_is_linked(rig, backend):
     hosted = {"backend_url": backend.url, "hosted": True, "models": ["m"], "concurrent_gens": 2}
     stack = rig.stack(hosted, groups=[{"name": "clinic", "overflow": False}], **SETTINGS)
     ada = Somebody(stack, group="clinic")
     ada.link()
     backend.forget()
     assert OK not in ada.verdicts()
+    assert backend.calls == []
+    run(stack.path, "groups", "add", "open")
+    bob, first = Somebody(stack, group="clinic"), new_key(stack, "first", group="open")
+    run(stack.path, "users", "link", "key:first", bob.email)
+    assert stack.chat(key=first).ok
+    backend.forget()
+    assert not stack.chat(key=bob.key).ok
     assert backend.calls == []
 
 
@@ -112,6 +120,30 @@ def test_a_link_opens_nothing_that_is_stored_and_loses_nothing(stack):
     for claim in (ada.user, ada.email, ada.rows()[0]["id"]):
         assert reached(stack, before, "site-key", claim) == set()
         assert reached(stack, after, "site-key", claim) == set()
+
+
+def test_a_link_gives_a_group_and_its_admin_no_hold_on_a_persons_other_keys(stack, backend):
+    admin(stack, "POST", "groups", {"name": "seminar", "admins": ["key:lea"], "share_cache": True})
+    admin(stack, "POST", "groups", {"name": "rich", "admins": ["key:max"]})
+    lea, max_ = (calling_with(stack, new_key(stack, name)) for name in ("lea", "max"))
+    ada, private = Somebody(stack, group="seminar"), new_key(stack, "private")
+    new_key(stack, "grant", group="rich")
+    run(stack.path, "users", "link", ada.email, "key:private", "key:grant")
+    assert [key["name"] for key in lea("GET", "keys").json()["keys"]] == [ada.email]
+    for name in ("private", "grant"):
+        assert verdict(lea("POST", f"keys/{name}/rotate")) == verdict(lea("DELETE", f"keys/{name}")) == NOT_FOUND
+    assert verdict(max_("POST", "keys/grant/rotate")) == FORBIDDEN  # it now spends the seminar's budget
+    assert all(
+        stack.chat(key=key).ok for key in (new_key(stack, "peer", group="seminar"), ada.key, private, ada.own_key)
+    )
+    peers, *salts = (call.body["cache_salt"] for call in backend.calls[-4:])
+    assert [salt == peers for salt in salts] == [True, False, False]
+    for group, name in (("rich", "grant"), ("seminar", ada.email)):
+        listed = run_json(stack.path, "keys", "list", "--in-group", group)["keys"]
+        revoked = run_json(stack.path, "keys", "revoke", "--in-group", group)["keys"]
+        assert {key["name"] for key in listed} - {"peer"} == {key["name"] for key in revoked} - {"peer"} == {name}
+        run(stack.path, "groups", "remove", group)
+    wait_until(lambda: stack.chat(key=private).ok and stack.chat(key=ada.own_key).ok, "her own keys to go on")
 
 
 def test_a_front_end_cannot_join_a_person_by_giving_their_email(stack):

@@ -12,6 +12,7 @@ import pytest
 
 from bench.targets.litellm import VERSION
 from llm_server.settings.model import key_digest
+from llm_server.accounts.records.class_list import read_class_list
 from tests.records.helpers import ADMIN_KEY, admin, run, wait_for_verdict
 from tests.support.installs import conda_env, python_env
 from tests.support.scripted import counting
@@ -44,6 +45,11 @@ def test_azures_client_names_the_model_in_the_path_and_sends_api_key(stack):
 def test_a_key_may_come_in_another_header(stack, header):
     assert stack.get("/models", headers={header: "sk-from-the-file"}).ok
     assert stack.get("/models", headers={header: "wrong"}).status_code == 401
+
+
+def test_a_row_with_a_hash_is_never_taken_for_a_header_or_a_total():
+    table = f"name,key_sha256,group\nsum,{'a' * 64},\nbot,{'b' * 64},Email"
+    assert [name for name, _ in read_class_list(table).keys] == ["sum", "bot"]
 
 
 def test_a_key_is_added_by_its_hash_and_only_once(stack):

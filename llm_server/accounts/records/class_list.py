@@ -172,12 +172,14 @@ def _table(header: Row, rows: list[Row], delimiter: str, name_columns: tuple[str
             continue
         if not name:
             raise _mistake(row.line, f"has nothing in the column `{name_column}`. Fill it in, or remove the row")
-        if {"name", "email"} & set(map(_heading, row.cells)):
+        may_be_no_key = KEY_HASH not in cells  # no header or total has a hash
+        if may_be_no_key and {"name", "email"} & set(map(_heading, row.cells)):
             raise _mistake(row.line, f"looks like a header, as line {header.line} does. Remove one of them")
         if name_column == "email" and not re.fullmatch(r"[^@\s]+@[^@\s]+", name):
             raise _mistake(row.line, f"has {name[:60]!r} in the column `email`. Write an address, or remove the row")
         stands_apart = len(row.cells) == 1 or (at == len(rows) - 1 and row.line > rows[at - 1].line + 1)
-        _refuse_footer(row.line, name, are_rows_filled and _filled(row) == 1 and stands_apart and "@" not in name)
+        if may_be_no_key:
+            _refuse_footer(row.line, name, are_rows_filled and _filled(row) == 1 and stands_apart and "@" not in name)
         try:
             keys.append((row.line, name, read_terms(cells, delimiter) | _known_key(cells)))
         except ApiError as error:

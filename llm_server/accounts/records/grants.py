@@ -47,7 +47,8 @@ class Grant(NamedTuple):
     accounts: tuple[Account, ...]  # the narrowest first
     is_revoked: bool
     lapses_after: str | None  # a day, for a key with an owner. Empty if they may no longer sign in
-    person: Person | None = None  # where the key or its owner is linked
+    person: Person | None  # where the key or its owner is linked
+    own_group: str | None  # which it would be in without any link. Only that one manages it, or shares a cache with it
 
     def obstacle(self, today: str) -> str | None:
         """The status that keeps the key from working, bans and quotas aside."""
@@ -99,18 +100,16 @@ class Grants:
         return self._grant(managed.key, managed)
 
     def keys_in(self, group: str) -> list[tuple[str, Grant]]:
-        """Those in force, each with its digest. It looks only at keys that something could have put there."""
+        """Those in force whose own group it is, each with its digest. It looks only at keys that could be."""
         stored, sign_on = self.stored, self.settings.sign_on
-        people = [client for link in stored.links.values() for client in link.clients]
-        if sign_on and group in sign_on.groups.values():
-            people += [member.id for member in stored.members.values() if self._group_by_rules(member) == group]
         managed = stored.keys_with("group", group)
-        for client in people:
-            managed += stored.keys_with("owner", client) + stored.keys_with("name", client.removeprefix("key:"))
+        if sign_on and group in sign_on.groups.values():
+            members = [member for member in stored.members.values() if self._group_by_rules(member) == group]
+            managed += [key for member in members for key in stored.keys_with("owner", member.id)]
         digests = {key.sha256: None for key in managed if not key.revoked}
         digests |= {digest: None for digest in self.settings.keys_by_digest if not self._is_replaced(digest)}
         found = ((digest, self.of_key(digest)) for digest in in_slices(digests))
-        return [(digest, grant) for digest, grant in found if grant and grant.key.group == group]
+        return [(digest, grant) for digest, grant in found if grant and grant.own_group == group]
 
     def role_of(self, member: Member) -> Role:
         if member.id not in self._roles:
@@ -190,6 +189,9 @@ class Grants:
         owner = self.stored.members.get(owner_id or "")
         role = self.role_of(owner) if owner else None
         person = None if not owner_id and self._is_per_user(key) else self.person_of(owner_id or f"key:{key.name}")
+        own_group = key.group or (self._group_by_rules(owner) if owner else None)
+        if person and (own := self.group(own_group)):
+            key = _as_private_as(key, own)
         own_accounts: tuple[Account, ...] = ()
         if person and not owner_id:
             key = key.model_copy(update={"group": person.group, "per_user": False})
@@ -206,7 +208,7 @@ class Grants:
             key = inherit(key, group, SHARED_TERMS)
         accounts = (*own_accounts, Account(f"key:{key.name}", key), *_shared_accounts(group))
         lapses_after = role.last_day if role else "" if owner_id else None
-        return Grant(key, group, owner, accounts, is_revoked, lapses_after, person)
+        return Grant(key, group, owner, accounts, is_revoked, lapses_after, person, own_group)
 
 
 def limits_per_ip(settings: Settings) -> dict[str, Any]:
@@ -219,6 +221,14 @@ def limits_per_ip(settings: Settings) -> dict[str, Any]:
         "tokens_per_minute": limits.tokens_per_minute,
         "max_output_tokens": limits.max_output_tokens,
     }
+
+
+def _as_private_as(key: Key, group: Group) -> Key:
+    """Whichever group a link puts a key in, its prompts go nowhere that its own group keeps them from."""
+    terms = inherit(key, group, SHARED_TERMS)
+    allowed = {"overflow": terms.overflow, "joined": terms.overflow if terms.joined is None else terms.joined}
+    kept_from = {name: False for name, is_allowed in allowed.items() if not is_allowed}
+    return key.model_copy(update=kept_from)
 
 
 def _shared_accounts(group: Group | None) -> tuple[Account, ...]:

@@ -37,15 +37,17 @@ def require_changeable(grants: Grants, groups: frozenset[str], name: str) -> Non
     earlier = [key for key in grants.stored.keys_with("name", name) if key.grace_ends is None]
     is_new = all(key.revoked for key in earlier)
     is_tied = f"key:{name}" in grants.stored.link_of
-    if is_new and (is_tied or any(grants.of_managed(key).key.group not in groups for key in earlier)):
+    if is_new and (is_tied or any(grants.of_managed(key).own_group not in groups for key in earlier)):
         raise forbidden(f"The name {name!r} has been used outside your group")
 
 
 def require_within_terms(grants: Grants, groups: frozenset[str], key: ManagedKey) -> None:
     """Refuses a key that is outside these groups, or that has more than its group would give it."""
-    group = key.terms.get("group") or grants.of_managed(key).key.group
-    if group not in groups:
+    grant = grants.of_managed(key)
+    if (group := grant.own_group) not in groups:
         raise forbidden(f"A key's group must be {' or '.join(map(repr, sorted(groups)))}")
+    if grant.key.group not in groups:
+        raise forbidden(f"A link has put the key {key.name!r} on another group's terms")
     if len(json.dumps(key.terms)) > LONGEST_TERMS:
         raise forbidden(f"The terms of {key.name!r} are over {LONGEST_TERMS:,} characters")
     plain = grants.of_managed(dataclasses.replace(key, terms={"group": group}))

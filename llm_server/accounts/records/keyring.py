@@ -177,7 +177,7 @@ class Keyring:
     def name_of(self, secret: str) -> str | None:
         """Of the key that has, or has had, this secret."""
         grant = Grants(self._settings, read_keys_and_bans(self._store)).of_key(key_digest(secret))
-        return grant.key.name if grant and (self._by.groups is None or grant.key.group in self._by.groups) else None
+        return grant.key.name if grant and (self._by.groups is None or grant.own_group in self._by.groups) else None
 
     def _change(
         self,
@@ -212,7 +212,7 @@ class Keyring:
                 if not (matching := [key for key in in_slices(named) if self._sees(grants, key)]):
                     raise ApiError(404, f"No managed key in force matches {name[:200]!r}.", "not_found")
             found |= {key.sha256: key for key in matching}
-        selected = [key for key in in_slices(found.values()) if group in (None, grants.of_managed(key).key.group)]
+        selected = [key for key in in_slices(found.values()) if group in (None, grants.of_managed(key).own_group)]
         if not selected:
             if self._by.groups is None:
                 _require_groups(grants, [group])
@@ -230,7 +230,7 @@ class Keyring:
         return key
 
     def _sees(self, grants: Grants, key: ManagedKey) -> bool:
-        return self._by.groups is None or grants.of_managed(key).key.group in self._by.groups
+        return self._by.groups is None or grants.of_managed(key).own_group in self._by.groups
 
     def _require_say(self, grants: Grants, keys: Iterable[ManagedKey]) -> None:
         if self._by.groups is not None:

@@ -28,7 +28,7 @@ class Listings:
 
     def describe_keys(self, groups: Collection[str] | None = None) -> list[Json]:
         """Every key that stands for a name, or those of these groups."""
-        keys = [(grant, managed) for grant, managed in self._all_keys() if groups is None or grant.key.group in groups]
+        keys = [(grant, managed) for grant, managed in self._all_keys() if groups is None or grant.own_group in groups]
         return sorted(self._describe_keys(keys), key=lambda entry: entry["name"])
 
     def describe_managed(self, keys: Iterable[ManagedKey]) -> list[Json]:
@@ -39,7 +39,7 @@ class Listings:
         """These, or else all."""
         if groups is None:
             groups = self._grants.groups()
-            sizes = collections.Counter(grant.key.group for grant, _ in self._all_keys() if not grant.is_revoked)
+            sizes = collections.Counter(grant.own_group for grant, _ in self._all_keys() if not grant.is_revoked)
         else:
             sizes = collections.Counter({group.name: len(self._grants.keys_in(group.name)) for group in groups})
         self._read_totals(f"group:{group.name}" for group in groups)
