@@ -21,6 +21,8 @@ from llm_server.tasks.responses.service import current_responses
 from llm_server.tasks.responses.store import default_ids
 from llm_server.tasks.responses.turn import StoringWriter, Turn, read_turn
 
+ADMITTED_AT_ONCE = 4  # background responses of one client. Thousands would take each step together, and stall streams
+
 routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
 answer_errors_with(routes, lambda error: json_response(error_body(error), error.status))
 
@@ -41,7 +43,8 @@ def create_response() -> Response:
 def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Response:
     responses, response_id = current_responses(), StoredResponse.new_id()
     response, caller = responses.background(), context.caller.as_user_in(turn.asked)
-    with responses.tasks.leases.beginning(response_id, response.run):
+    place = responses.admissions.place(caller.principal.account, ADMITTED_AT_ONCE)
+    with place, responses.tasks.leases.beginning(response_id, response.run):
         context.inference = response.open(context.id, caller, response_id, chat, None, context.traced)
         chat.clear()  # only its bytes are kept while it waits
         stored, queued = response.begin(turn, context.inference)

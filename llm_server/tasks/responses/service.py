@@ -10,6 +10,7 @@ from gevent.lock import Semaphore
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.runtime.loops import start_loop
+from llm_server.runtime.pacing import Limiter
 from llm_server.scheduler.cluster import Requirements
 from llm_server.tasks.holder import TakenOver
 from llm_server.tasks.leases import OUTAGES
@@ -34,6 +35,7 @@ class StoredResponses:
         self.tasks = tasks
         self.store = ResponseStore(tasks)
         self.readers = Readers(tasks)
+        self.admissions = Limiter()
         self._gateway = tasks.gateway
         self._resuming = Semaphore(RESUMED_AT_ONCE)
         tasks.resumers[StoredResponse] = self._resume
