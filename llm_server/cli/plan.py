@@ -1,6 +1,7 @@
 """`plan`: what limits the site, and what an engine more or fewer would change."""
 
 import contextlib
+import gc
 import os
 import textwrap
 import time
@@ -56,6 +57,7 @@ def plan(config: Path | None, as_json: bool, **options: str | None) -> None:
 def _plan_for(question: Question, config: Path | None) -> Json:
     with open_records(config) as (store, settings):
         requests = read_records(history.read(store, time.time() - question.days * 86400))
+    gc.freeze()  # or each collection during the replays would walk the whole history
     return make_plan(requests, _backends(settings), settings, question)
 
 

@@ -18,6 +18,7 @@ from llm_server.simulator.scenario import EngineModel
 from llm_server.telemetry.question import Question
 
 MOST_REPLAYED, MOST_FITTED = 8000, 4000
+MOST_REPLAYED_IN_LINE = 3000  # a line for room in a cache makes each request several times dearer to replay
 FEWEST_REQUESTS = 20  # that were served whole
 FEWEST_PER_ENGINE = 5
 
@@ -43,8 +44,8 @@ def make_plan(
     if not count:
         return plan | {"answer": [words.too_little(plan, served, FEWEST_REQUESTS)], "caveats": []}
 
-    is_dear = sum("cache" in record.waits for record in records) > len(records) / 10  # a line for room replays slowly
-    replay = Replay(sample(records, MOST_REPLAYED // (1 + is_dear)), settings)
+    has_line = sum("cache" in record.waits for record in records) > len(records) / 10
+    replay = Replay(sample(records, MOST_REPLAYED_IN_LINE if has_line else MOST_REPLAYED), settings)
     today = _resized(today, count, models)
     observed, predicted = replay.observed(), replay.predicted(today)
     scenarios = {count: predicted}

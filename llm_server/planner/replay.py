@@ -13,7 +13,7 @@ from llm_server.simulator.scenario import EngineModel, Scenario
 from llm_server.simulator.world import World
 
 MOST_TRAFFIC, LEAST_TRAFFIC = 8, 1 / 8  # times today's, between which the limit is sought
-PRECISION = 1.15
+PRECISION = 1.2
 MOST_MULTIPLIED = 1500  # requests in one try at more traffic, so more of it gets a shorter stretch
 
 
@@ -107,9 +107,10 @@ def most_traffic(records: Sequence[Record], engines: Sequence[EngineModel], sett
             low *= 2
         high = min(2 * low, MOST_TRAFFIC)
     else:
-        low, high = LEAST_TRAFFIC, 1.0
-        if not fits(low):
-            return 0
+        high = 1.0
+        while not fits(low := high / 2):
+            if (high := low) <= LEAST_TRAFFIC:
+                return 0
     while high / low > PRECISION:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if fits(middle) else (low, middle)

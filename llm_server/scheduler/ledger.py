@@ -99,7 +99,9 @@ class Ledger:
 
     def reread_seconds(self, session: Session | None = None) -> float:
         """What the engine takes to read a session, or its typical one."""
-        sizes = [session.tokens] if session else [each.tokens for each in self.sessions()] or [0]
+        if session:
+            return session.tokens * self.calibration.seconds_per_token
+        sizes = [each.tokens for each in self.sessions()] or [0]
         return sum(sizes) / len(sizes) * self.calibration.seconds_per_token
 
     # What it holds

@@ -51,7 +51,7 @@ class Holdings(Counter[Path]):
 
     def sides(self, job: JobState, session: Session, moved: tuple[float, float] = (0, 0)) -> tuple[float, float]:
         """What the two hold where their paths part, once the job has gained and the session lost what is `moved`."""
-        level = next((level for level in (1, 2) if job.path[:level] != session.path[:level]), len(job.path))
+        level = 1 if job.path[0] != session.path[0] else 2 if job.path[1] != session.path[1] else len(job.path)
         ours, theirs = self[job.path[:level]] + moved[0], self[session.path[:level]] - moved[1]
         return (ours / job.group.weight, theirs / session.weight) if level == 1 else (ours, theirs)
 
@@ -70,9 +70,10 @@ def _is_owed(job: JobState, ledger: Ledger, holdings: Holdings, now: float) -> C
         ours, theirs = holdings.sides(job, session, (size, session.tokens))
         if session.path != job.path and ours < theirs:
             return True
+        if not (is_overdue and now - session.admitted > REREADS_TO_STAY * ledger.reread_seconds(session)):
+            return False
         ours, theirs = holdings.sides(job, session)
-        has_stayed = now - session.admitted > REREADS_TO_STAY * ledger.reread_seconds(session)
-        return is_overdue and has_stayed and ours <= theirs
+        return ours <= theirs
 
     return is_owed
 

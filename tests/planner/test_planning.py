@@ -35,7 +35,7 @@ def site(name, count):
 
 @functools.cache
 def plan(name):
-    return site(name, 2).plan(engines=(2, 4), wait=1e-3)  # which ends the search for more traffic at once
+    return site(name, 2).plan(engines=(2, 4), wait=1e-3)  # which keeps the search for more traffic short
 
 
 @pytest.mark.parametrize("name", SITES)
