@@ -191,7 +191,7 @@ def refusal(limit: Limit, caller: Caller, retry_after: float) -> ApiError:
     message = kind.message.format(
         amount=limit.amount,
         megabytes=limit.amount / MEGABYTE,
-        money=str(money.exact(int(limit.amount))),
+        money=str(money.exact(money.from_setting(money.as_number(limit.amount)))),
         on=f" on {limit.models!r}" if limit.models else "",
         setting=setting,
         who=who,

@@ -272,6 +272,12 @@ def test_a_request_that_falls_back_after_it_began_leaves_one_models_limits_for_t
     assert wait_until(lambda: chat(stack, limited, "own").json()["model"] == "own", "nothing to be set aside still")
 
 
+def test_a_refusal_names_a_budget_in_a_small_currency_exactly(stack, backend):
+    key, backend.script = new_key(stack, "won", budget_per_day=45_000_000.5), answering(1, 10**9)
+    assert chat(stack, key).ok
+    assert "budget of 45000000.5 " in chat(stack, key).text
+
+
 def test_a_batch_is_charged_and_has_no_token_rate(stack, backend):
     key, backend.script = new_key(stack, "bulk", limits={"tokens_per_minute": 1}), answering(100, 9)
     with stack.openai(key) as client:

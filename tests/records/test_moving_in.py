@@ -11,8 +11,8 @@ import openai
 import pytest
 
 from bench.targets.litellm import VERSION
-from llm_server.settings.model import key_digest
 from llm_server.accounts.records.class_list import read_class_list
+from llm_server.settings.model import key_digest
 from tests.records.helpers import ADMIN_KEY, admin, run, wait_for_verdict
 from tests.support.installs import conda_env, python_env
 from tests.support.scripted import counting
