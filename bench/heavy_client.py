@@ -15,6 +15,7 @@ import requests
 
 from bench.bulk import VECTOR
 from bench.engine import MODEL
+from llm_server.protocol.bounds import MAX_MESSAGES, MAX_TOOLS
 
 SENTENCE = "The quick brown fox jumps over the lazy dog. "
 
@@ -43,7 +44,9 @@ def requests_of(load, scale, store):
         return {"input": "Hi", "tools": [{"type": "namespace", "name": name, "tools": tools}], "store": False}
 
     sides = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    most = with_namespace("n" * 256, round(9999 * scale)) | {"input": sides * round(9999 * scale) + sides[:1]}
+    most = with_namespace("n" * 256, round((MAX_TOOLS - 1) * scale)) | {
+        "input": sides * round(MAX_MESSAGES // 2 * scale - 1) + sides[:1]
+    }
     later = {"background": True, "max_output_tokens": 2}
     year = f"/admin/api/usage?format=csv&by=day,user&since={date.today() - timedelta(365)}"
     return {

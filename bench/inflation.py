@@ -27,7 +27,7 @@ from llm_server.runtime.pacing import HUGE_BYTES
 
 CAP_BYTES = 1500 * 2**20
 LARGEST_BODY = 32 * 2**20
-COUNTS = (900, 4000, 9000, 19_000, 45_000, 95_000, 290_000, 1_000_000)  # each is just under one limit or another
+COUNTS = (900, 1900, 3900, 9900, 45_000, 95_000, 290_000, 1_000_000)  # each is just under one limit or another
 LENGTHS = (250, 300_000, 4_000_000, 30_000_000)
 UNITS = ("a", "a ", "1,", "[", "[],", "{}", '"', "\\\\", "\\ud800", "\ud800", "🙂", "<|llm-server:user|>:")
 

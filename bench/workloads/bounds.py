@@ -330,7 +330,7 @@ WORKLOADS = (
         (OURS,),
         repeats=1,
         prepare=lambda options: {"scale": options["scale"]},
-        most_seconds=1200,
+        most_seconds=1800,
     ),
     Workload(
         "translators",

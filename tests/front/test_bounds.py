@@ -40,18 +40,18 @@ REFUSED = {
     "3,000,000 backslashes": ("completion", lambda: {"prompt": "\n" * 3_000_001}),
     "300,000 escaped surrogates": ("completion", lambda: {"prompt": "\ud800" * 300_001}),
     "1,000 fields": ("chat", lambda: dict.fromkeys(range(1001))),
-    "'messages' may have at most 20,000 messages": ("chat", lambda: {"messages": [HI] * 20_001}),
-    "'messages' may have at most 20,000 entries": ("anthropic", lambda: {"messages": SIDES * 10_001}),
-    "'input' may have at most 20,000": ("responses", lambda: {"input": SIDES * 10_001}),
-    "'prompt' may have at most 20,000": ("fastchat", lambda: {"prompt": "<|llm-server:user|>:" * 20_001}),
-    "20,000 tool calls": (
+    "'messages' may have at most 10,000 messages": ("chat", lambda: {"messages": [HI] * 10_001}),
+    "'messages' may have at most 10,000 entries": ("anthropic", lambda: {"messages": SIDES * 5001}),
+    "'input' may have at most 10,000": ("responses", lambda: {"input": SIDES * 5001}),
+    "'prompt' may have at most 10,000": ("fastchat", lambda: {"prompt": "<|llm-server:user|>:" * 10_001}),
+    "10,000 tool calls": (
         "ollama",
-        lambda: {"messages": [calling({}) | {"tool_calls": calling("")["tool_calls"] * 10_001}] * 2},
+        lambda: {"messages": [calling({}) | {"tool_calls": calling("")["tool_calls"] * 5001}] * 2},
     ),
     "50,000 parts": ("chat", lambda: {"messages": [HI | {"content": [""] * 25_001}] * 2}),
     "'images' may have at most 50,000": ("ollama-generate", lambda: {"images": [""] * 50_001}),
-    "10,000 tools": ("responses", lambda: namespace("n", 10_000)),
-    "'tools' may have at most 10,000": ("chat", lambda: {"messages": [HI], "tools": [{}] * 10_001}),
+    "4,000 tools": ("responses", lambda: namespace("n", 4000)),
+    "'tools' may have at most 4,000": ("chat", lambda: {"messages": [HI], "tools": [{}] * 4001}),
     "'tools[0].name' may have at most 256 characters": ("responses", lambda: namespace("n" * 300_000, 5000)),
     "arguments holds too many": ("chat", lambda: {"messages": [calling(json.dumps([[]] * 60_000))] * 2}),
     "'stop' may have at most 1,000": ("chat", lambda: {"messages": [HI], "stop": ["s"] * 1001}),
@@ -134,9 +134,9 @@ def test_a_text_whose_tokens_would_fill_megabytes_gets_an_estimate(stack, backen
 
 
 def test_a_request_holds_the_room_of_what_it_becomes(stack, backend, background):
-    gate, small = threading.Event(), namespace("n" * 256, 9000)  # 0.3 MB, and then 3.3 MB
+    gate, small = threading.Event(), namespace("n" * 256, 3900)  # 0.15 MB, and then 1.5 MB
     backend.script = lambda call: (call.wait(gate), call.count())
-    first = background(stack.post, "/v1/responses", small | {"store": False})
+    first = background(stack.post, "/v1/responses", small | {"store": False, "instructions": "a" * 3_500_000})
     wait_until(lambda: backend.calls)
     backend.script = lambda call: call.count()
     second = stack.post("/v1/responses", small | {"store": False})
@@ -163,7 +163,8 @@ def test_a_body_that_fills_redis_does_not_stay_there(stack, background):
     redis.client_pause(20_000, all=False)
     reply = background(stack.chat, "a" * 3 * 2**20)
     try:
-        wait_until(lambda: any(each["cmd"] == "setex" for each in redis.client_list()), "the body to reach Redis")
+        blocked = {"cmd": "setex", "flags": "b"}.items()
+        wait_until(lambda: any(blocked <= each.items() for each in redis.client_list()), "the body to reach Redis")
         front.signal_group(signal.SIGSTOP)
         redis.client_unpause()
         wait_until(lambda: redis.keys(redis_keys.BLOB + "*"), "the body to be stored")
