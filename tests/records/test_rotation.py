@@ -5,6 +5,9 @@ import threading
 
 import pytest
 
+from llm_server.accounts.records.owners import NameHolders, holder_id
+from llm_server.accounts.records.store import Store
+from llm_server.settings.model import Settings, key_digest
 from tests.front.sign_on.people import Person
 from tests.front.test_owners import EVERYTHING, reached, store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict, wait_for_verdict
@@ -143,3 +146,10 @@ def test_a_glob_shows_its_keys_and_revokes_them_only_when_told_to(stack):
     run(stack.path, "keys", "revoke", "lab-*", stdin="y\n")
     assert listed(stack, "lab-2")[0]["status"] == "revoked"
     assert json.loads(run(stack.path, "keys", "revoke", "oth*", "--json").stdout)["keys"][0]["status"] == "revoked"
+
+
+def test_a_key_adopted_before_the_first_start_keeps_what_it_stored_under_0_2_0(site, redis):
+    config = site(redis_url=redis.url, records_url=redis.url, keys=[{"name": "old", "key": "old-secret"}]).config
+    run(config, "keys", "rotate", "old", "--adopt")
+    holders = NameHolders(Store(redis.url, 5), Settings)
+    assert holders.since("key:old", holder_id(key_digest("old-secret"), None)) == 0

@@ -20,6 +20,7 @@ from llm_server.accounts.records.keys_and_bans import (
     read_keys_and_bans,
 )
 from llm_server.accounts.records.listings import Listings, terms_set_by
+from llm_server.accounts.records.owners import NameHolders
 from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, changed_terms, check_name
@@ -121,6 +122,8 @@ class Keyring:
         """Gives a key a new secret, and keeps all else. `adopt` lets it make a managed key of the config file's."""
         secret, made = make_key(name, {})
         described: Json = {}
+        if adopt:  # or the key would seem to have had its name only from now on
+            NameHolders(self._store, lambda: self._settings).settle()
 
         def rotate_one(stored: KeysAndBans) -> list[Edit]:
             grants = Grants(self._settings, stored)
