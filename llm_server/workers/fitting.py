@@ -33,6 +33,10 @@ _DISPENSABLE = (
     ("response_format", re.compile("response_format")),  # of an image
 )
 _PREFILL = ("continue_final_message", "add_generation_prompt")
+# Not a template's complaint that it cannot continue the message, which must stand.
+_UNKNOWN_PREFILL = re.compile(
+    rf"\A(?=.*(?:{'|'.join(_PREFILL)})).*(?:unknown|unrecognized|unsupported|not permitted)", re.IGNORECASE | re.DOTALL
+)
 _OUR_REASONING = ("reasoning_content", "reasoning")  # in a history that the proxy has translated
 # What a history needs once another model has written it, with the words by which APIs ask for each.
 _REPAIRS = (
@@ -104,7 +108,7 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
 def _without_ours(complaint: str | None, payload: Payload, body: Json) -> Json | None:
     """The request less the fields of the proxy's own that the complaint names, or less all of them."""
     ours = [field for field, words in _DISPENSABLE if field in payload.chosen and words.search(complaint or field)]
-    if complaint and "continue_final_message" in payload.chosen and any(flag in complaint for flag in _PREFILL):
+    if complaint and "continue_final_message" in payload.chosen and _UNKNOWN_PREFILL.search(complaint):
         ours += _PREFILL  # such APIs go on with a final message of the assistant's unasked, if they do so at all
     shorter = without(body, *ours)
     if "reasoning_content" in payload.chosen:

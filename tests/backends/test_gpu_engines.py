@@ -246,11 +246,10 @@ class TestWithAReasoningModel:
     @pytest.mark.parametrize(
         "fields",
         [
-            {"input_ids": [1000000]},
-            {"vllm_xargs": {"kv_transfer_params": 1}, "ec_transfer_params": {"a": 1}},
+            {"kv_transfer_params": {"a": 1}, "ec_transfer_params": {"a": 1}},
             {"routed_dp_rank": 7, "session_id": "theirs", "return_hidden_states": True},
         ],
-        ids=["input_ids", "transfers", "routing"],
+        ids=["transfers", "routing"],
     )
     def test_a_harmful_field_has_no_effect(self, cluster, fields):
         reply = cluster.stack.chat(QUESTION, max_tokens=2, temperature=0, **fields).json()

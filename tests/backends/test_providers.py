@@ -311,6 +311,15 @@ def test_other_apis_complaints_are_mended(site, complaint, is_mended):
     assert len(apis["fussy"].calls) == 2
 
 
+def test_a_template_that_cannot_continue_a_message_does_not_get_to_begin_another(site):
+    stack, apis = site
+    complaint = "continue_final_message is set but the final message does not appear in the chat"
+    apis["fussy"].script = lambda call: call.json({"error": {"message": complaint}}, 400)
+    body = {"model": "fussy", "max_tokens": 9, "messages": [*HI, {"role": "assistant", "content": "B"}]}
+    assert complaint in stack.post("/v1/messages", body).text
+    assert all(call.body["continue_final_message"] for call in apis["fussy"].calls)
+
+
 def test_each_kind_of_model_list_brings_its_backend_up(site):
     stack, apis = site
     contexts = {entry["id"]: entry["max_model_len"] for entry in stack.get("/v1/models").json()["data"]}
