@@ -10,7 +10,7 @@ import requests
 from llm_server.protocol import support
 from tests.support import gpu_engines, small_models
 from tests.support.installs import model_folder
-from tests.support.real_engines import MODEL, llama_server
+from tests.support.real_engines import MODEL, llama_server, ollama
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +54,14 @@ def test_llama_cpps_vectors_have_the_dimensions_that_were_asked_for(rig):
             embeddings.create(model=MODEL, input="Hi", **more).data[0].embedding for more in ({}, {"dimensions": 8})
         )
     assert cut == pytest.approx([number / sum(each**2 for each in whole[:8]) ** 0.5 for number in whole[:8]], abs=1e-4)
+
+
+def test_ollama_refuses_a_suffix_by_name_for_a_model_that_cannot_insert(rig):
+    with ollama() as server:
+        stack = rig.stack(server)
+        refusal = stack.post("/v1/completions", {"model": MODEL, "prompt": "a", "suffix": "b"}).json()["error"]
+        assert refusal["param"] == "suffix"
+        assert stack.post("/api/show", {"model": MODEL}).json()["capabilities"] == ["completion"]
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ REFUSALS = {
     "top_k": refuses(400, "Unrecognized request argument supplied: top_k"),
     "max_tokens": refuses(400, "max_tokens is too large: 9. This model supports at most 2 completion tokens"),
     "too-long": refuses(400, "This model's maximum context length is 4 tokens.", code="context_length_exceeded"),
+    "stop": refuses(400, "Invalid 'stop': array too long. Expected an array with maximum length 4"),
     "filter": refuses(400, "The prompt was filtered.", code="content_filter"),
     "in-a-200": overloaded_inside_a_200,
     "reset": Call.reset,

@@ -13,6 +13,7 @@ from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.statuses import NO_SUCH_ROUTE, TRY_AGAIN
 from llm_server.backends.transport import Transport
 from llm_server.protocol.errors import UNSUPPORTED, ApiError, MalformedOutput, bad_field
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import Usage
 
@@ -27,6 +28,8 @@ _TEMPLATES = (
     "[SUFFIX]{suffix}[PREFIX]{prefix}",  # Codestral
     "<PRE> {prefix} <SUF>{suffix} <MID>",  # Code Llama
 )
+# With these a model ends the middle, though its configuration may not name them as an end.
+_ENDINGS = ("<|file_sep|>", "<|fim_pad|>", "<|file_separator|>", "<EOT>")
 _MOST_TOKENS = 5  # of an empty template: its own, a start token and a space. Spelled out, each marker takes three
 
 
@@ -62,24 +65,29 @@ def never(transport: Transport, model: str) -> Infill | None:
 
 def by_special_tokens(tokenize: Tokenize, transport: Transport, model: str) -> Infill | None:
     """Writes the prompt itself, with whichever family's markers are single tokens of this model."""
-    for template in _TEMPLATES:
-        markers = template.format(prefix="", suffix="").replace("  ", " ")
-        try:
-            tokens = tokenize(transport, {"model": model, "prompt": markers, "add_special_tokens": False})
-        except ApiError as error:
-            if error.status not in NO_SUCH_ROUTE:
-                raise
-            return None
-        if tokens and len(tokens) <= _MOST_TOKENS - template.startswith("["):  # that one has only two
-            return Infill(partial(_rendered, template))
+
+    def tokens_of(text: str) -> list[int]:
+        return tokenize(transport, {"model": model, "prompt": text, "add_special_tokens": False}) or []
+
+    try:
+        for template in _TEMPLATES:
+            count = len(tokens_of(template.format(prefix="", suffix="").replace("  ", " ")))
+            if 0 < count <= _MOST_TOKENS - template.startswith("["):  # that one has only two
+                endings = [tokens[0] for tokens in map(tokens_of, _ENDINGS) if len(tokens) == 1]
+                return Infill(partial(_rendered, template, endings))
+    except ApiError as error:
+        if error.status not in NO_SUCH_ROUTE:
+            raise
     return None
 
 
-def _rendered(template: str, body: Json) -> Json:
+def _rendered(template: str, endings: list[int], body: Json) -> Json:
     if body.get("echo"):
         raise bad_field("echo", "cannot go with 'suffix'")
     prompt = template.format(prefix=_one_text(with_context_in_prompt(body)), suffix=body["suffix"])
-    return without(body, "suffix", "input_extra", "middle_length") | {"prompt": prompt}
+    stops = [*(optional(body, "stop_token_ids", list) or ()), *endings]
+    fields = {"prompt": prompt} | ({"stop_token_ids": stops} if stops else {})
+    return without(body, "suffix", "input_extra", "middle_length") | fields
 
 
 def _one_text(body: Json) -> str:

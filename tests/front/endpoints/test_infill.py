@@ -69,7 +69,7 @@ def filled(stack, form, model, stream=False, **more):
 
 def tokenizer(template):
     """Only this template's markers are single tokens."""
-    pattern = "|".join([*map(re.escape, filter(None, template.split("{}"))), r"\w+", r"\W"])
+    pattern = "|".join([*map(re.escape, filter(None, template.split("{}"))), "<EOT>", r"\w+", r"\W"])
     return lambda call: (
         call.json({"tokens": [1] * len(re.findall(pattern, call.body["prompt"]))}) if call.body else call.json({}, 405)
     )
@@ -129,6 +129,7 @@ def test_an_engine_without_a_way_of_its_own_gets_the_models_markers(site, form, 
     assert filled(stack, form, model) == filled(stack, form, model, stream=True) == counting(4)
     assert [call.body["prompt"] for call in engines[model].calls] == [template.format(PREFIX, SUFFIX)] * 2
     assert "suffix" not in engines[model].calls[0].body
+    assert engines[model].calls[0].body["stop_token_ids"] == [1]  # its <EOT>
 
 
 @every_form
