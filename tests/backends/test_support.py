@@ -12,20 +12,14 @@ import pytest
 
 from llm_server.api import support as apis
 from llm_server.protocol import support
+from tests.backends.test_profiles import OWNERS as ALL_OWNERS
 from tests.front.dialects.chat_scripts import SCHEMA
 from tests.support.installs import REPOSITORY
 from tests.support.scripted import Call
 
 HI = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in "fg"]
-OWNERS = {
-    "vllm": "vllm",
-    "sglang": "sglang",
-    "llama.cpp": "llamacpp",
-    "llama-cpp-python": "me",
-    "tgi": "an-org",
-    "llm-server": "llm-server",
-}
+OWNERS = {name: owner for name, owner in ALL_OWNERS.items() if name in support.ENGINES} | {"llm-server": "llm-server"}
 PATHS = {
     "chat": "/v1/chat/completions",
     "completion": "/v1/completions",
