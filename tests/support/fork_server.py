@@ -1,4 +1,4 @@
-"""Starts fronts and daemons by forking a process that has already imported them, which saves a second of CPU each.
+"""Starts fronts, daemons and workers by forking a process that has imported them, which saves a second of CPU each.
 
 The tests speak to it in lines of JSON, on its standard input and output. It ends when they close the pipe.
 """
@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 
-ROLES = ("web", "daemon")
+ROLES = ("web", "daemon", "join")
 
 
 class ForkedProcess:
@@ -98,6 +98,8 @@ def _import_as_the_roles_do():
     import gunicorn.app.base  # noqa: F401
 
     import llm_server.app
+    import llm_server.cli.join
+    import llm_server.join.worker
     import llm_server.server.gunicorn_worker
     import llm_server.workers.daemon  # noqa: F401
 

@@ -19,7 +19,8 @@ LLM_SERVER = [sys.executable, "-m", "llm_server"]
 class Process:
     """Runs in a process group of its own, with its output in a file.
 
-    A front or a daemon is forked, unless it has an `env` or a `cwd`, which might change what it imports.
+    A front or a daemon is forked, unless it has an `env` or a `cwd`, which might change what it imports. So is a
+    worker, whose `env` holds its token.
     """
 
     def __init__(self, command, log_path, env=None, cwd=None):
@@ -29,8 +30,9 @@ class Process:
     def start(self):
         with open(self.log_path, "ab") as log:
             words = self.command[len(LLM_SERVER) :]
-            if self.command == LLM_SERVER + words and words[0] in ROLES and not self.env and not self.cwd:
-                self.popen = ForkedProcess(words, self.log_path, dict(os.environ))
+            is_role = self.command == LLM_SERVER + words and words[0] in ROLES
+            if is_role and not self.cwd and (not self.env or words[0] == "join"):
+                self.popen = ForkedProcess(words, self.log_path, os.environ | self.env)
                 return
             self.popen = subprocess.Popen(
                 self.command,
