@@ -53,7 +53,7 @@ class Holder(Dispatcher):
         if earlier := self._visits.get(config.id):
             earlier.end("it has dialled again")
         backend = JoinedBackend(
-            config, self._link, socket.gethostname(), visit.tunnel, lambda model: self._allows(token, model)
+            config, self._link, socket.gethostname(), visit.tunnel, lambda model: self._allows(visit.token, model)
         )
         self._visits[config.id], self._backends[config.id] = visit, backend
         try:
@@ -95,8 +95,8 @@ class Holder(Dispatcher):
         # A front that is stopping may need this engine for its own requests, until another front has the worker.
         if visit.is_leaving or (gateway.is_draining and not any(gateway.requests)):
             self._let_go(backend)
-        if visit.token not in gateway.join_tokens:
-            visit.end("its join token was revoked or changed")
+        if problem := self._follow_token(visit, backend):
+            visit.end(problem)
         elif any(each.label == backend.config.label for each in self._settings.current.cluster):
             visit.end("a configured backend has its name")
         elif not backend.is_owned and (not runners or time.monotonic() >= visit.deadline):
@@ -108,6 +108,19 @@ class Holder(Dispatcher):
             visit.tell(f"Serving {models} as {backend.config.label}, with {backend.facts.slots} slots")
         elif backend.health.last_error:
             visit.tell(f"The proxy sends this engine nothing, because {backend.health.last_error}")
+
+    def _follow_token(self, visit: "Visit", backend: JoinedBackend) -> str | None:
+        """Takes up a change to its token, or says why it cannot. A disconnection would break some replies for good."""
+        before, tokens = visit.token, self._gateway.join_tokens
+        if before in tokens:
+            return None
+        token = next((each for each in tokens if (each.name, each.digest) == (before.name, before.digest)), None)
+        if token is None:
+            return "its join token was revoked"
+        if token.chat_template != before.chat_template or not all(self._allows(token, each) for each in backend.models):
+            return "its join token has changed"
+        visit.token = token
+        return None
 
     def _runners_on(self, backend: JoinedBackend) -> list[JobRunner]:
         return [runner for runner in self._runners.values() if runner.backend is backend]

@@ -68,12 +68,17 @@ def test_sigterm_lets_a_reply_finish_and_takes_no_new_one(site, rig, join):
     assert (len(leaving.calls), len(other.calls)) == (1, 1)
 
 
+@pytest.fixture(scope="module")
+def without_failover(module_rig):
+    return module_rig.stack(join_tokens=JOIN_TOKENS, failover=False, **SETTINGS)
+
+
 @pytest.mark.parametrize(("drain", "signals"), [("0.2", 1), ("60", 2)])
-def test_an_unfinished_reply_is_handed_over_even_without_failover(rig, join, drain, signals):
-    stack = rig.stack(join_tokens=JOIN_TOKENS, failover=False, **SETTINGS)
-    worker = join(stack, stalling(rig), "leaving", "--drain", drain)
+def test_an_unfinished_reply_is_handed_over_even_without_failover(without_failover, rig, join, drain, signals):
+    stack = without_failover
+    worker = join(stack, stalling(rig), f"leaving-{signals}", "--drain", drain)
     whole_text = begun(stack)
-    join(stack, rig.backend(), "other")
+    join(stack, rig.backend(), f"other-{signals}")
     for _ in range(signals):
         worker.popen.send_signal(signal.SIGTERM)
         wait_until(lambda: "Leaving" in worker.log)
@@ -142,6 +147,20 @@ def test_a_model_whose_workers_are_away_says_so_and_its_batch_waits(rig, join):
     join(stack, rig.backend(models=["qwen-1", "qwen-2"]), "back")
     for each in (batch, never_seen):
         assert batches.ended(client, each).request_counts.completed == 3
+
+
+def test_a_change_to_its_token_disconnects_it_only_if_that_takes_a_model_away(without_failover, rig, join):
+    stack, go_on = without_failover, threading.Event()
+    join(stack, stalling(rig, go_on, models=["m", "new"]), "desk")
+    whole_text = begun(stack)
+    stack.save(join_tokens=[JOIN_TOKENS[0] | {"models": ["m", "new"], "max_workers": 100}])
+    wait_until(lambda: "new" in state_of(stack, "lab/desk")["contexts"], "it to serve the new model")
+    go_on.set()
+    assert whole_text() == counting(30)
+
+    stack.save(join_tokens=JOIN_TOKENS)
+    wait_until(lambda: "lab/desk has left: its join token has changed" in stack.logs)
+    wait_until(lambda: (now := state_of(stack, "lab/desk"))["up"] and list(now["contexts"]) == ["m"])
 
 
 def test_removing_its_token_disconnects_it_in_mid_reply(rig, join):
