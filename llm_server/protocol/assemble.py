@@ -7,6 +7,7 @@ from llm_server.protocol import sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 
+MOST_NAME_CHARACTERS = 1000
 _SENT_IN_PIECES = frozenset(
     {"content", "text", "reasoning", "reasoning_content", "refusal", "name", "arguments", "transcript"}
 )
@@ -14,6 +15,13 @@ _SENT_IN_PIECES = frozenset(
 
 class _Pieces(list[str]):
     """A string that is joined once, at the end."""
+
+
+class _Calls(list[Json]):
+    """Tool calls, each found by its index without a search."""
+
+    def __init__(self) -> None:
+        self.latest: dict[Any, Json] = {}
 
 
 class Assembler:
@@ -59,7 +67,7 @@ def _merge(whole: Json, part: Json) -> None:
             continue
         if key == "tool_calls":
             for call in value:
-                _merge_call(whole.setdefault(key, []), call)
+                _merge_call(whole.setdefault(key, _Calls()), call)
         elif isinstance(value, dict):
             _merge(whole.setdefault(key, {}), value)
         elif isinstance(value, list):
@@ -70,13 +78,16 @@ def _merge(whole: Json, part: Json) -> None:
             whole[key] = value
 
 
-def _merge_call(calls: list[Json], part: Json) -> None:
+def _merge_call(calls: _Calls, part: Json) -> None:
     """Some engines give every call the index 0, and some repeat its name in each piece."""
-    call = next((call for call in reversed(calls) if call.get("index") == part.get("index")), None)
+    call = calls.latest.get(part.get("index"))
     if call is None or (part.get("id") and call.get("id", part["id"]) != part["id"]):
         calls.append(call := {})
-    function = part.get("function") or {}
-    if function.get("name") == "".join(call.get("function", {}).get("name", ())):
+        calls.latest[part.get("index")] = call
+    function, name = part.get("function") or {}, "".join(call.get("function", {}).get("name", ()))
+    if len(name) > MOST_NAME_CHARACTERS:  # it is joined again for each piece
+        raise MalformedOutput(f"a tool call's name is over {MOST_NAME_CHARACTERS:,} characters")
+    if function.get("name") in (name, ""):
         part = {**part, "function": {**function, "name": None}}
     _merge(call, part)
 

@@ -94,6 +94,7 @@ def test_assembling_keeps_interleaved_tool_calls_reasoning_and_choices_apart():
     assert first["message"] == {
         "role": "assistant",
         "content": None,
+        "refusal": None,
         "reasoning_content": "hmm",
         "tool_calls": [
             {"id": "c0", "type": "function", "function": {"name": "add", "arguments": '{"a":1}'}},
@@ -112,6 +113,21 @@ def test_assembling_copes_with_a_reused_index_and_a_repeated_name():
         {"id": "a", "function": {"name": "f", "arguments": "{}"}},
         {"id": "b", "function": {"name": "f", "arguments": "[]"}},
     ]
+
+
+def test_assembling_tool_calls_takes_no_more_work_as_they_grow():
+    class Index(int):
+        comparisons, __hash__ = 0, int.__hash__
+
+        def __eq__(self, other):
+            Index.comparisons += 1
+            return int(self) == int(other)
+
+    assembler = Assembler("chat")
+    assembler.add({"choices": [{"delta": {"tool_calls": [{"index": Index(number)} for number in range(300)]}}]})
+    assert len(assembler.reply()["choices"][0]["message"]["tool_calls"]) == 300 > Index.comparisons
+    with pytest.raises(MalformedOutput, match="name is over 1,000 characters"):
+        assembler.add({"choices": [{"delta": {"tool_calls": [{"function": {"name": each}} for each in "ab" * 600]}}]})
 
 
 def test_every_choice_must_finish():
