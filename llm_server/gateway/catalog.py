@@ -149,7 +149,7 @@ class Catalog(Cluster):
 
     def context_length(self, model: str) -> int | None:
         """The largest that a backend reports."""
-        return max((backend.contexts[model] for backend in self.listing(model)), default=0) or None
+        return max((backend.contexts[model] for backend in self.witnesses(model)), default=0) or None
 
     def is_guess(self, name: str | None, model: str, settings: Settings) -> bool:
         """Whether a glob alias or the default has led to a hosted model only because an engine is not heard from."""

@@ -407,6 +407,7 @@ class Inference:
             caller=prepared.caller,
             model=prepared.requirements.model,
             backend=backend.name if backend else None,
+            joined=backend.joined if backend else "",
             result=result,
             status=error.status if error else 200,
             code=error.code if error else None,

@@ -1,5 +1,6 @@
 """A joined worker's engine as a backend. It is reached through the tunnel, and believed only within bounds."""
 
+import contextlib
 import dataclasses
 import hashlib
 import re
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 from llm_server.backends.base import Description
 from llm_server.backends.forms import Form
+from llm_server.backends.reading import dig
 from llm_server.backends.ticks import TickedReads
 from llm_server.backends.transport import MAX_REPLY_BYTES, BackendBroke, BackendUnreachable, Reply, Transport
 from llm_server.join.hello import MODEL_NAME, MOST_MODELS, MOST_SLOTS, MOST_TOKENS, Hello
@@ -25,6 +27,7 @@ from llm_server.workers.served_backend import ServedBackend
 MOST_REPLY_BYTES = 64 * 2**20
 MOST_DESCRIPTION_BYTES = 4 * 2**20
 MOST_BRACKETS = 2_000_000  # each may become an object that takes thirty times its bytes
+MOST_VALUES = 2_000_000  # of a plain reply or one event. The front does nothing else while it parses that
 LONGEST_TEXT = 200
 
 
@@ -94,9 +97,10 @@ class TunnelTransport(Transport):
 
     def stream(self, path: str, body: Json | Form | None, **options: Any) -> Generator[bytes, None, None]:
         """What a front may have to hold whole has a lower limit than from an engine of the admin's."""
-        if options.get("most_bytes", MAX_REPLY_BYTES) == MAX_REPLY_BYTES:
-            options["most_bytes"] = MOST_REPLY_BYTES if body else MOST_DESCRIPTION_BYTES
-        return super().stream(path, body, **options)
+        if options.get("most_bytes", MAX_REPLY_BYTES) != MAX_REPLY_BYTES:  # it is read a part at a time
+            return super().stream(path, body, **options)
+        options["most_bytes"] = MOST_REPLY_BYTES if body else MOST_DESCRIPTION_BYTES
+        return _quick_to_parse(super().stream(path, body, **options), has_events=bool(dig(body, "stream")))
 
     def _begin(self, method: str, target: str, media_type: str, data: bytes, reuse: bool) -> tuple[Reply, bytes]:
         self._before_sending()
@@ -113,6 +117,18 @@ class TunnelTransport(Transport):
             if isinstance(error, ConnectionResetError):
                 raise BackendBroke("the connection closed before the reply began") from error
             raise
+
+
+def _quick_to_parse(pieces: Generator[bytes, None, None], has_events: bool) -> Generator[bytes, None, None]:
+    values = 0
+    with contextlib.closing(pieces):
+        for piece in pieces:
+            if has_events and (b"\n\n" in piece or b"\n\r\n" in piece):
+                values = 0
+            values += piece.count(b",") + piece.count(b"\\")
+            if values > MOST_VALUES:
+                raise MalformedOutput(f"the reply holds over {MOST_VALUES:,} values and escapes")
+            yield piece
 
 
 class _TunnelReply:

@@ -116,6 +116,7 @@ class Outcome(NamedTuple):
     traits: Traits | None = None  # None if it was refused before it was prepared
     is_cached_estimated: bool = False  # by the scheduler, since the engine gave no count that the client may see
     cost: int = 0  # see protocol/money.py
+    joined: str = ""  # its backend's join token
 
     @property
     def engine_seconds(self) -> float:

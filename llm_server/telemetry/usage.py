@@ -37,7 +37,8 @@ class UsageBuffer:
         caller, usage, batch = outcome.caller, outcome.usage, self._open
         day, month = periods.current()
         key = caller.key.name if caller.key else None
-        source = ledger.Source(key, outcome.model, caller.user_id or None, caller.group, outcome.backend)
+        backend = f"{outcome.joined}/*" if outcome.joined else outcome.backend  # workers make up names without end
+        source = ledger.Source(key, outcome.model, caller.user_id or None, caller.group, backend)
         counts = Counts(
             1,
             usage.prompt,

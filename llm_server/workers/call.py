@@ -79,9 +79,10 @@ class BackendCall:
                 self.body, amendments = body, amendments + 1
         if self._true_usage and self._hides_cache(adapter):
             usage = usage._replace(hidden_cached=self._true_usage.hiding_cache().hidden_cached)
-        if (credible := self._credible(usage)) != usage and isinstance(reply, dict):
-            reply["usage"] = credible.openai_form()
-        return reply, credible
+        usage = self._credible(usage)
+        if not self._backend.is_trusted and isinstance(reply, dict):
+            reply["usage"] = usage.openai_form()  # clients add it up, and agents shorten their history by it
+        return reply, usage
 
     def _credible(self, usage: Usage) -> Usage:
         """People's quotas and budgets pay for these counts, so a joined worker's must fit what has passed."""
@@ -258,7 +259,7 @@ def within_reason(usage: Usage, payload: Payload, request_bytes: int, reply_byte
     """Puts the proxy's estimate in the place of a count that cannot be true. A token of text has at least one byte."""
     estimate, sequences = payload.prompt_tokens, payload.sequences
     most_prompt = (request_bytes + estimate + MOST_TEMPLATE_TOKENS) * sequences
-    prompt = usage.prompt if estimate // 16 <= usage.prompt <= most_prompt else estimate
+    prompt = usage.prompt if estimate / 16 <= usage.prompt <= most_prompt else estimate
     most = min(reply_bytes, payload.max_tokens * sequences if payload.max_tokens else reply_bytes)
     least, likely = (0, reply_bytes // 4) if events is None else (events // 2, events)
     generated = usage.generated if least <= usage.generated <= most else min(likely, most)

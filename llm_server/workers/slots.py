@@ -43,7 +43,7 @@ class SlotSearch:
             self._fall_to(min(load.running, open_calls - load.waiting) + 1)  # the one that waits shows when room comes
             self._queued_at = min(load.running, self.slots - 1)
         elif self._has_room(load, open_calls, self.slots - max(reserved, 1)):
-            fitting = math.ceil(load.running * MEMORY_TO_FILL / load.memory) if load.memory else MOST_SLOTS
+            fitting = math.ceil(min(load.running, MOST_SLOTS) * MEMORY_TO_FILL / max(load.memory, 1 / MOST_SLOTS**2))
             step = min(self._step, math.ceil(self.slots * MOST_GROWTH))
             self.slots, self._step = max(self.slots, min(self.slots + step, fitting)), 2 * step
         self.slots = min(self.slots, most or MOST_SLOTS)

@@ -260,6 +260,12 @@ def test_a_job_that_avoids_workers_waits_for_its_own_engine_however_long_that_is
     assert site.running("worker")
 
 
+def test_a_worker_states_a_models_context_only_if_no_configured_backend_does():
+    worker = BackendState("worker", joined="lab", contexts={"shared": 10**9, "its-own": 8192})
+    catalog = Catalog(Snapshot([worker, BackendState("fixed", contexts={"shared": 4096})]))
+    assert [catalog.context_length(model) for model in ("shared", "its-own")] == [4096, 8192]
+
+
 def test_which_workers_that_have_left_are_forgotten():
     def away(name, seconds, model, token="lab", **more):
         return BackendState(name, joined=token, down_since=-seconds, contexts={model: 0}, **more)

@@ -96,12 +96,25 @@ def test_an_engines_refusal_passes_through(site, engine):
     assert "top_k is odd" in refused.text
 
 
-def test_a_reply_that_would_swell_the_front_is_refused(site, engine):
-    swelling = b'{"choices": [%b[]]}' % (b"[]," * 2_000_000)
+@pytest.mark.parametrize(("entry", "words"), [(b"[[]],", "objects"), (b"1,1,", "values"), (b'"\\n",', "values")])
+def test_a_reply_that_would_swell_or_stall_the_front_is_refused(site, engine, entry, words):
+    swelling = b'{"choices": [%b[]]}' % (entry * 1_000_001)
     engine.script = lambda call: call.json(swelling) if call.text == "swell" else call.count()
     refused = site.chat("swell", model="m", max_tokens=8)
     assert refused.status_code == 502
-    assert "over 2,000,000 objects" in refused.text
+    assert f"over 2,000,000 {words}" in refused.text
+
+
+def test_values_are_counted_afresh_for_each_event(site, engine):
+    def script(call):
+        for commas in json.loads(call.text):
+            call.send("," * commas)
+        call.send(finish="stop")
+        call.end()
+
+    engine.script = lambda call: script(call) if str(call.text).startswith("[") else call.count()
+    assert text_of(events(site.chat("[1100000, 1100000]", model="m", stream=True))) == "," * 2_200_000
+    assert "over 2,000,000 values" in site.chat("[3000000]", model="m", stream=True).text
 
 
 def test_a_batch(site, engine):
@@ -148,6 +161,19 @@ def test_embeddings(site, join, rig):
     assert embedder.calls[-1].body["model"] == "its-name"
 
 
+def test_an_upload_reaches_whisper_cpp_whole(site, join, rig):
+    whisper, heard, sound = rig.backend(), [], bytes(range(256)) * 4096
+    whisper.script = lambda call: call.json(b"File Not Found", 404)
+    whisper.routes = {
+        "/": lambda call: call.json(b'<title>Whisper.cpp Server</title><form action="/inference">'),
+        "/health": lambda call: call.json({}),
+        "/inference": lambda call: (heard.append(call.body), call.json({"text": "Hello"}, 200 if call.body else 400)),
+    }
+    join(site, whisper, "ears", "--model", "qwen-ears")
+    assert site.openai().audio.transcriptions.create(model="qwen-ears", file=("a.wav", sound)).text == "Hello"
+    assert heard[-1]["file"][0][2] == sound
+
+
 def test_a_reply_is_paused_for_someone_else(site, engine, background):
     go_on = threading.Event()
 
@@ -164,25 +190,43 @@ def test_a_reply_is_paused_for_someone_else(site, engine, background):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("claimed", [(10**9, 3), (7, 10**9)])
-def test_counts_that_cannot_be_true_are_not_charged(site, engine, stream, claimed):
+@pytest.mark.parametrize(
+    "claimed",
+    [
+        {"prompt_tokens": 10**9},
+        {"prompt_tokens": 10**15},
+        {"prompt_tokens": -5},
+        {"prompt_tokens": "many"},
+        {"completion_tokens": 10**9},
+        {"total_tokens": 10**9, "prompt_tokens_details": {"cached_tokens": 10**9}},
+    ],
+)
+def test_counts_that_cannot_be_true_are_neither_charged_nor_shown(site, engine, stream, claimed):
     def script(call):
-        usage = {"prompt_tokens": claimed[0], "completion_tokens": claimed[1]}
+        usage = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10} | claimed
         if not call.body.get("stream"):
             return call.json({"choices": [{"index": 0, "message": {"content": "a b c"}}], "usage": usage})
         for word in "abc":
             call.send(word)
         call.send(finish="stop")
-        call.send_usage(*claimed)
+        call.send_usage(7, 3, **claimed)
         return call.end()
 
     engine.script = script
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
     reply = site.chat(model="m", max_tokens=8, **options)
     usage = (list(events(reply))[-2] if stream else reply.json())["usage"]
-    assert 0 < usage["total_tokens"] < 50
+    assert 0 < usage["prompt_tokens"] < usage["total_tokens"] < 50
+    assert "1000000000" not in json.dumps(usage)
     logged = wait_until(lambda: [line for line in site.logs.splitlines() if reply.headers["X-Request-Id"] in line])
     assert "1000000000" not in json.dumps(logged)
+
+
+def test_a_tokens_workers_share_their_rows_of_usage(site, engine):
+    assert site.chat(model="m").ok
+    report = "/admin/api/usage?by=backend&backend=lab*"
+    rows = wait_until(lambda: site.get(report, key=site.settings["admin_key"]).json()["usage"])
+    assert [row["backend"] for row in rows] == ["lab/*"]
 
 
 def test_the_admin_sees_it_and_it_is_neither_a_front_nor_a_daemon(site, engine):

@@ -47,6 +47,13 @@ def test_slots_that_a_flood_may_not_use_do_not_stop_the_search(reserved, idle):
     assert search.slots > 4 * FIRST_SLOTS
 
 
+@pytest.mark.parametrize(("running", "memory"), [(1e308, 0.01), (8, 1e-320), (8, -1e-320)])
+def test_a_senseless_reading_raises_the_slots_by_one_step_at_most(running, memory):
+    search = SlotSearch()
+    search.observe(Load(running, 0, memory), FIRST_SLOTS, None)
+    assert search.slots == FIRST_SLOTS + 2
+
+
 def test_a_number_that_the_engine_states_is_the_most():
     assert max(follow(SlotSearch(), 96, most=20)) == 20
 
