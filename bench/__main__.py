@@ -33,7 +33,7 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="Measure only this target. May be repeated.",
 )
 @click.option("-r", "--repeats", type=click.IntRange(min=1), help="Runs of each workload. Default: 3, for some fewer.")
-@click.option("--write", is_flag=True, help="Replace each workload's table in docs/performance.md, as it ends.")
+@click.option("--write", is_flag=True, help="Replace the tables that docs/performance.md has of these workloads.")
 @click.option("--trace", type=FILE, help="For the workload `trace`: Mooncake's .jsonl or Azure's .csv.")
 @click.option("--trace-start", default=6000, type=click.IntRange(min=0), help="Its first request. Default: 6000.")
 @click.option("--azure", type=FILE, nargs=2, metavar="CONV CODE", help="For `mixed-day`: Azure's two .csv files.")
@@ -65,7 +65,7 @@ def plan(workload_names, target_names, repeats, options):
     runs = []
     for workload in (each for each in WORKLOADS if each.name in workload_names or not workload_names):
         if workload.needs and not options[workload.needs]:
-            lack = f"The workload `{workload.name}` needs --{workload.needs}. docs/performance.md says more."
+            lack = f"The workload `{workload.name}` needs --{workload.needs}. bench/README.md says more."
             if workload_names:
                 raise click.UsageError(lack)
             click.echo(f"{lack} It is left out.", err=True)

@@ -11,14 +11,14 @@ PLACE = re.compile(r"<!-- workload: (\S+) -->\n.*?<!-- /workload -->", re.DOTALL
 
 
 def publish(run, section, page=PAGE):
-    """Replace one workload's table and panel. Other processes may be doing the same for others."""
+    """Replace one workload's table and panel, if the page has them. Other processes may be doing the same for others."""
     name, drawing = run.workload.name, page.with_suffix(".svg")
     with page.open(encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         text = file.read()
         names = PLACE.findall(text)
         if name not in names:
-            raise ValueError(f"{page} needs the lines <!-- workload: {name} --> and <!-- /workload -->.")
+            return
         filled = f"<!-- workload: {name} -->\n{section}\n\n<!-- /workload -->"
         page.write_text(PLACE.sub(lambda place: filled if place[1] == name else place[0], text), encoding="utf-8")
         if run.workload.charted:

@@ -43,8 +43,8 @@ def test_a_table_holds_no_verdict():
     assert "MISSED" not in report.section(typical_run({"litellm": [1], "llm-server": [1]}), "")
 
 
-def test_every_workload_has_one_place_on_the_page():
-    assert sorted(page.PLACE.findall(page.PAGE.read_text())) == sorted(workload.name for workload in WORKLOADS)
+def test_every_table_on_the_page_is_that_of_a_workload():
+    assert set() < set(page.PLACE.findall(page.PAGE.read_text())) <= {workload.name for workload in WORKLOADS}
 
 
 def test_runs_that_end_together_each_replace_only_their_own_table(tmp_path):

@@ -132,7 +132,7 @@ def test_any_name_is_only_a_name(stack, name):
         ("POST", "keys", {"name": "x", "priority": True}, 400, "integer"),
         ("POST", "keys", {"name": "x", "priority": 101}, 400, "100"),
         ("POST", "keys", {"name": "x", "expires": 0}, 400, "string"),
-        ("POST", "keys", {"name": "x", "expires": "31/01/2027"}, 400, "2027-01-31"),
+        ("POST", "keys", {"name": "x", "expires": "01/02/2027"}, 400, "2027-01-31"),
         ("POST", "keys", {"name": "x", "tokens_per_day": 0}, 400, "tokens_per_day"),
         ("POST", "keys", {"name": "x", "limits": {"rpm": 1}}, 400, "requests_per_minute"),
         ("PATCH", "keys/nobody", {"priority": 1}, 404, "No key is named"),

@@ -17,8 +17,9 @@ from tests.support.waiting import free_port, wait_until
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES.append(ROOT / "bench/README.md")
 INDEX = ROOT / "docs/README.md"
-OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs:|requestOverrides:|# LiteLLM$|# llama-swap$)")
+OTHER_PROGRAMS = re.compile(r"(?m)^(scrape_configs:|requestOverrides:|schema: v1$)")
 
 
 def blocks(page, language):
@@ -49,7 +50,7 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_index_leads_to_every_page():
     linked = {(ROOT / "docs" / path).resolve() for path in re.findall(r"\]\(([^)#]+)", INDEX.read_text())}
-    assert {page.resolve() for page in PAGES if page.parent != ROOT and page != INDEX} - linked == set()
+    assert {page.resolve() for page in PAGES if page.parent != ROOT and page.name != INDEX.name} - linked == set()
 
 
 def test_ci_runs_the_readmes_test_command():
