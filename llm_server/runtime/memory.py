@@ -21,12 +21,19 @@ def keep_memory_flat() -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     most_blocks = sys.getallocatedblocks() + _MOST_BLOCKS_TO_SCAN
     start_loop("Collecting garbage", lambda: collect_if_small(most_blocks), _FULL_COLLECTION_SECONDS)
+    start_loop("Giving back memory", _give_back_free_pages, _FULL_COLLECTION_SECONDS)
 
 
 def collect_if_small(most_blocks: int) -> None:
     """Frees the cycles that long requests leave behind, which Python would let pile up for many minutes."""
     if sys.getallocatedblocks() <= most_blocks:
         gc.collect()
+
+
+def _give_back_free_pages() -> None:
+    """By itself glibc shrinks its heap only from the top, so one live block there keeps all that a burst has freed."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _give_back_large_blocks() -> None:

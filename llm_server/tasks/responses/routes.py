@@ -10,7 +10,6 @@ from llm_server.api.responses.request import left_out, to_chat
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import required
 from llm_server.protocol.jsonio import Json
-from llm_server.runtime.pacing import BYTES_PER_SLICE
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.errors import answer_errors_with
 from llm_server.server.paging import number_in_query, page_of, wants_oldest_first
@@ -23,7 +22,6 @@ from llm_server.tasks.responses.store import default_ids
 from llm_server.tasks.responses.turn import StoringWriter, Turn, read_turn
 
 ADMITTED_AT_ONCE = 4  # background responses of one client. Thousands would take each step together, and stall streams
-BEGUN_PER_SLICE = 8  # in the background. Storing one costs several times what queueing a request does
 
 routes = Blueprint("responses", __name__, url_prefix="/v1/responses")
 answer_errors_with(routes, lambda error: json_response(error_body(error), error.status))
@@ -43,7 +41,6 @@ def create_response() -> Response:
 
 
 def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Response:
-    context.gateway.body_pacer.wait_for_slice(BYTES_PER_SLICE // BEGUN_PER_SLICE, context.caller.principal.account)
     responses, response_id = current_responses(), StoredResponse.new_id()
     response, caller = responses.background(), context.caller.as_user_in(turn.asked)
     place = responses.admissions.place(caller.principal.account, ADMITTED_AT_ONCE)
