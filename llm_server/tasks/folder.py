@@ -144,9 +144,13 @@ class Memory:
         return data
 
     def lines(self, path: str, offset: int = 0) -> Iterator[tuple[int, bytes]]:
-        for line in self._command("GETRANGE", path, offset, -1).splitlines(keepends=True):
-            yield offset, line
-            offset += len(line)
+        """Each whole line. It reads in pieces, since a reader takes only a few lines at a time."""
+        rest = b""
+        while piece := self._command("GETRANGE", path, start := offset + len(rest), start + PIECE_BYTES - 1):
+            *lines, rest = (rest + piece).split(b"\n")
+            for line in lines:
+                yield offset, line + b"\n"
+                offset += len(line) + 1
 
     def write(self, path: str, offset: int, data: bytes, durably: bool = False) -> None:
         self._command("SET", path, "", "NX", "EX", _LONGEST_IN_MEMORY_SECONDS)

@@ -1,6 +1,7 @@
 """The records of what clients have stored. They hold no prompt or reply: those are in the folder.
 
-They have a format of their own, which is part of their keys' names and covers the folder too.
+They have a format of their own, which is part of their keys' names and covers the folder too. It changes only when
+what is stored has to be converted. An addition that an earlier release cannot read raises the format of all records.
 """
 
 import dataclasses

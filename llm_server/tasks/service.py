@@ -2,9 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from gevent import GreenletExit
 from gevent.event import Event
 from gevent.lock import RLock
 
@@ -14,7 +15,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.runtime.loops import start_loop
 from llm_server.tasks.folder import Folder, Memory, Place
 from llm_server.tasks.leases import Leases
-from llm_server.tasks.records import Batch, Entry, File, Items, Records, Segment, StoredResponse, Task
+from llm_server.tasks.records import Batch, Entry, File, Items, Records, Room, Segment, StoredResponse, Task
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,14 @@ class Tasks:
         self.has_migrated = Event()  # what 0.2.0 kept elsewhere has been moved here
         self.evicting = RLock()  # two at once would each make the same room
         self._memory = Memory(gateway.link)
+        self._doubted: dict[str, Entry] = {}  # by id. Their files may be there without a record
+        self._unrecorded: set[str] = set()  # those of them that had none at the last look
         self._last_fault: str | None = None
         gateway.on_start.append(self._start)
 
     def _start(self) -> None:
         start_loop("Expiring what is stored", self._remove_overdue, SWEEP_SECONDS, expected=(RecordsUnavailable,))
+        start_loop("Removing leftovers", self._remove_leftovers, SWEEP_SECONDS, expected=(RecordsUnavailable,))
         start_loop("Removing stray files", self._remove_strays, STRAY_SECONDS, expected=(RecordsUnavailable,))
 
     def _resume(self, task_id: str) -> None:
@@ -60,7 +64,7 @@ class Tasks:
     def remove(self, entry: Entry) -> bool:
         """Removes an entry, and the segments that only it needed. False if it has changed, or is needed.
 
-        The record goes first. Should its files then stay, `_remove_strays` finds them.
+        The record goes first. Should this front die before the files go, `_remove_strays` finds them.
         """
         if not self._remove_one(entry):
             return False
@@ -72,11 +76,21 @@ class Tasks:
         return True
 
     def _remove_one(self, entry: Entry) -> bool:
-        if is_removed := self.records.write([(entry, None)]):
-            self.remove_files(entry)
+        is_removed = self.write([(entry, None)])
+        if is_removed and not self.remove_files(entry):
+            self._doubted[entry.id] = entry
         return is_removed
 
-    def remove_files(self, entry: Entry) -> None:
+    def write(self, changes: Sequence[tuple[Entry | None, Entry | None]], room: Room | None = None) -> bool:
+        """`Records.write`, for entries that have files. If it gets no answer, those left without a record go soon."""
+        try:
+            return self.records.write(changes, room)
+        except (RecordsUnavailable, GreenletExit):
+            self._doubted |= {entry.id: entry for change in changes for entry in change if entry}
+            raise
+
+    def remove_files(self, entry: Entry) -> bool:
+        """False if the folder fails."""
         try:
             if isinstance(entry, StoredResponse) and not entry.is_on_disk:
                 for path in {entry.request_path, entry.queued_path, entry.log, entry.path}:
@@ -85,6 +99,22 @@ class Tasks:
                 self.folder.remove(entry.path if isinstance(entry, File) else entry.id)
         except OSError as error:
             self.fault(error)
+            return False
+        return True
+
+    def _remove_leftovers(self) -> None:
+        """A record must be missing twice, since a write that timed out may still be on its way."""
+        for entry in list(self._doubted.values()):
+            if isinstance(entry, StoredResponse) and not self.has_migrated.is_set():
+                continue  # the migration's next try writes the same files
+            if not self.records.has(entry.id):
+                if entry.id not in self._unrecorded:
+                    self._unrecorded.add(entry.id)
+                    continue
+                if not self.remove_files(entry):
+                    continue
+            del self._doubted[entry.id]
+            self._unrecorded.discard(entry.id)
 
     def _remove_overdue(self) -> None:
         kept = 0

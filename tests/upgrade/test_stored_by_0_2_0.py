@@ -36,11 +36,11 @@ def fill(redis):
         together.execute()
 
 
-def upgrade(rig, backend, folder):
+def upgrade(rig, backend, folder, **changes):
     redis = RedisServer(folder)
     fill(redis)
     settings = SITE["settings"] | {"batches": {"folder": str(shutil.copytree(FIXTURE / "folder", folder / "batches"))}}
-    return rig.stack(backend, redis=redis, **settings)
+    return rig.stack(backend, redis=redis, **settings | changes)
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +148,14 @@ def test_a_background_stream_goes_on(proxy):
 
 def test_no_text_of_a_response_is_left_in_redis(proxy):
     wait_until(lambda: not proxy.redis.client.keys("{llm-server}:responses:1:*"), "the old keys to go")
+
+
+def test_with_storing_off_the_responses_stay_off_the_disk_and_can_be_read(rig, tmp_path):
+    proxy = upgrade(rig, rig.backend(), tmp_path, responses={"enabled": False})
+    for path, text in PEOPLE["managed"]["replies"].items():
+        assert without_expiry(path, proxy.get(path, **credentials("managed")).text) == without_expiry(path, text)
+    test_a_background_stream_goes_on(proxy)
+    assert [*tmp_path.glob("batches/v1/resp_*"), *tmp_path.glob("batches/v1/items_*")] == []
 
 
 def test_a_list_has_the_old_and_the_new_in_order(proxy):

@@ -140,7 +140,7 @@ class BackgroundResponse:
             if self._log:
                 self._log.add(Run(b"", self._writer.queued()).encode())
                 self._log.save()
-            tasks.records.write([(None, stored)], room_in(settings))
+            tasks.write([(None, stored)], room_in(settings))
         except (OSError, NoRoom) as error:
             tasks.remove_files(stored)
             raise tasks.fault(error) if isinstance(error, OSError) else no_room() from None

@@ -1,4 +1,4 @@
-"""Moves the responses that 0.2.0 kept in the queue's Redis to the folder.
+"""Moves the responses that 0.2.0 kept in the queue's Redis to the folder, unless storing is switched off.
 
 Each client had one hash there: r:ID was a response's record, b:ID its body and q:ID its request, n:DIGEST an item, and
 l:DIGEST that item's "references parent name".
@@ -49,7 +49,7 @@ def _move(tasks: Tasks, store: ResponseStore, response_id: str, client: str) -> 
         new_record(Owner(redis_keys.unsafe(client.encode()), old["user"]), response_id, response["created_at"], 0),
         kept_until=int(old["expires"] / 1000),
         other_user=user_digest(response["user"]) if response["user"] and not old["user"] else "",
-        is_on_disk=response["store"],
+        is_on_disk=response["store"] and tasks.gateway.settings.current.responses.enabled,
         holder="0",
         path=f"{response_id}/0.response",
         log=f"{response_id}/0.log" if old["event_bytes"] else "",

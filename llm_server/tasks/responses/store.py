@@ -116,7 +116,7 @@ class ResponseStore:
             except BaseException:
                 self._discard(added if replacing else [*added, stored])
                 raise
-            if not (is_saved := self.records.write([*((None, segment) for segment in added), (old, stored)])):
+            if not (is_saved := self.tasks.write([*((None, segment) for segment in added), (old, stored)])):
                 self._discard(added)
         with contextlib.suppress(RecordsUnavailable):  # the next one makes the room
             self._make_room(stored)

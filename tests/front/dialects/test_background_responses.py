@@ -191,6 +191,16 @@ def test_without_store_it_never_reaches_the_disk_and_is_kept_for_ten_minutes(sta
     assert stack.redis.client.keys(redis_keys.UNSTORED + "*") == []
 
 
+def test_a_long_stream_without_store_is_read_a_piece_at_a_time(stack, here, backend):
+    backend.script = lambda call: (call.send("x" * 300_000), call.send(finish="stop"), call.end())
+    *_, last = begin(here, stream=True, store=False)
+    with stack.redis.client.monitor() as monitor:
+        assert text_in(here.responses.retrieve(last.response.id, stream=True)) == "x" * 300_000
+        first, final = next(each for each in monitor.listen() if "GETRANGE" in each["command"])["command"].split()[-2:]
+    assert 0 < int(final) - int(first) < 300_000
+    here.responses.delete(last.response.id)
+
+
 @pytest.mark.parametrize("end", ["restart", "crash"])
 def test_responses_outlive_the_whole_server_and_are_charged_once(rig, tmp_path, end):
     backend, go_on = rig.backend(), threading.Event()

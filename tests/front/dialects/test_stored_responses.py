@@ -18,6 +18,7 @@ SETTINGS = {
     "responses": LIMITS,
     "queue": {"max_mb_per_client": 8},
 }
+ONLY_THE_QUEUE_IS_WRITTEN = ("~{llm-server}:*", "%R~*")
 TOOLS = [{"type": "function", "name": "weather", "parameters": SCHEMA}]
 
 
@@ -146,6 +147,27 @@ def test_a_response_that_cannot_be_written_is_still_answered(stack, client):
     finally:
         obstacle.unlink()
     assert everything(stack) == []
+
+
+def test_nothing_stays_on_the_disk_of_responses_that_the_records_refuse(stack, client):
+    stack.redis.client.execute_command("ACL", "SETUSER", "default", "resetkeys", *ONLY_THE_QUEUE_IS_WRITTEN)
+    try:
+        assert client.responses.create(input="a").store is False
+        with pytest.raises(openai.InternalServerError):
+            client.responses.create(input="b", background=True)
+    finally:
+        stack.redis.client.execute_command("ACL", "SETUSER", "default", "allkeys")
+    wait_until(lambda: everything(stack) == [], "the files to go", 30)
+
+
+def test_a_response_that_is_deleted_while_the_folder_fails_leaves_it_afterwards(stack, client):
+    response, folder = client.responses.create(input="a"), stack.folder / "data/batches"
+    away = folder.rename(folder.with_name("away"))
+    folder.touch()
+    client.responses.delete(response.id)
+    folder.unlink()
+    away.rename(folder)
+    wait_until(lambda: everything(stack) == [], "the files to go", 30)
 
 
 def test_references_stand_for_the_items_of_a_tool_loop(client, backend):
