@@ -11,6 +11,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGE_BLOCK_BYTES = 4 * 2**20
 _OBJECTS_PER_COLLECTION = 5000  # at Python's 700, a deep queue's requests are scanned again and again
 _FULL_COLLECTION_SECONDS = 20
+_TRIM_SECONDS = 2
 _MOST_BLOCKS_TO_SCAN = 100_000  # more would hold up the streams, so those are left to Python's own schedule
 
 
@@ -21,7 +22,7 @@ def keep_memory_flat() -> None:
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     most_blocks = sys.getallocatedblocks() + _MOST_BLOCKS_TO_SCAN
     start_loop("Collecting garbage", lambda: collect_if_small(most_blocks), _FULL_COLLECTION_SECONDS)
-    start_loop("Giving back memory", _give_back_free_pages, _FULL_COLLECTION_SECONDS)
+    start_loop("Giving back memory", _give_back_free_pages, _TRIM_SECONDS)
 
 
 def collect_if_small(most_blocks: int) -> None:
