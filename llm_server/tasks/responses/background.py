@@ -284,10 +284,13 @@ class BackgroundResponse:
             raise
 
     def _is_over(self) -> bool:
-        """Whether nobody will run it again, nor has. If it was deleted, what we have written since is removed."""
+        """Whether nobody will run it again, nor has. What we have written since we lost it is removed."""
         with contextlib.suppress(RecordsUnavailable):
             if (stored := self._tasks.records.get(StoredResponse, self._holder.task.id)) is None:
                 self._tasks.remove_files(self._holder.task)
                 return True
+            if self._log and self._log.path != stored.log:
+                with contextlib.suppress(OSError):
+                    self._tasks.place_of(stored).remove(self._log.path)
             return stored.status == "cancelled" or (stored.is_finished and stored.holder == self._holder.name)
         return False

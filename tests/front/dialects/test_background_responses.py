@@ -4,6 +4,7 @@ import itertools
 import json
 import signal
 import threading
+import time
 
 import httpx
 import openai
@@ -13,6 +14,7 @@ import requests
 
 from llm_server.queue import redis_keys
 from llm_server.tasks.records import ENTRIES, UNFINISHED
+from llm_server.tasks.responses.background import SECONDS_BETWEEN_WRITES
 from tests.front.dialects.chat_scripts import fragment
 from tests.support.scripted import counting
 from tests.support.serve import Serve
@@ -189,6 +191,19 @@ def test_without_store_it_never_reaches_the_disk_and_is_kept_for_ten_minutes(sta
     assert 595 < json.loads(stack.redis.client.hget(ENTRIES, response.id))["kept_until"] - response.created_at < 660
     there.responses.delete(response.id)
     assert stack.redis.client.keys(redis_keys.UNSTORED + "*") == []
+
+
+def test_a_holder_that_writes_on_after_a_cancel_leaves_nothing_in_redis(stack, here, there, backend):
+    backend.script = lambda call: call.count(0.002)
+    for turn in range(12):
+        with here.responses.create(input="hi", background=True, stream=True, store=False, max_output_tokens=9000) as s:
+            response_id = next(s).response.id
+            next(event for event in s if event.type == "response.output_text.delta")
+        time.sleep(turn * SECONDS_BETWEEN_WRITES / 12)  # so that some cancel comes just before a write
+        there.responses.cancel(response_id)
+        wait_until(lambda: not backend.open_calls, "the engine to be left alone")
+        there.responses.delete(response_id)
+    wait_until(lambda: not stack.redis.client.keys(redis_keys.UNSTORED + "*"), "the logs to go")
 
 
 def test_a_long_stream_without_store_is_read_a_piece_at_a_time(stack, here, backend):
