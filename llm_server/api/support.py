@@ -75,8 +75,8 @@ _INTRODUCTION = """# Fields, roles and tools
 
 <!-- Made by `python -m llm_server.api.support`. Change the tables in the code, not this page. -->
 
-Whatever changes an answer is honoured, translated or refused by name. The exceptions are things that agents send
-unasked. Those are left out, and named in the reply's `X-Left-Out` header.
+Whatever changes an answer is honoured, translated or refused by name. The exceptions are things that agents and front
+ends send unasked. Those are left out, and named in the reply's `X-Left-Out` header.
 
 ## What each engine does
 

@@ -21,3 +21,12 @@ def dig(value: Any, *path: str | int) -> Any:
 
 def without(fields: Json, *names: str) -> Json:
     return {field: value for field, value in fields.items() if field not in names}
+
+
+def logprobs_as_lists(entries: list[Json]) -> Json:
+    """A completion's `logprobs`, from entries in a chat's shape."""
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        "top_logprobs": [{top["token"]: top["logprob"] for top in each.get("top_logprobs", ())} for each in entries],
+    }

@@ -137,7 +137,7 @@ class Plan(NamedTuple):
             is_batch=self.requirements.is_batch,
             unseen=not request.stream,
             fewest_tokens=prepared.fewest_tokens,
-            chosen=[*prepared.chosen, "continue_final_message"] if has_begun else prepared.chosen,
+            chosen=prepared.chosen,
             cache_salt=prepared.cache_salt,
             traced=traced,
             resumes_reasoning=has_begun and bool(transcript.prefill(request).reasoning),
@@ -194,6 +194,10 @@ def prepare(
         is_batch=is_batch,
         is_embedding=kind == "embedding",
     )
+    if request.body.get("continue_final_message") and any(backend.overflow is None for backend in usable):
+        # Many hosted APIs would begin a new message, with no sign of it.
+        unsure = (backend.id for backend in usable if backend.overflow is not None and kind not in backend.continues)
+        requirements = requirements._replace(declined_by=" ".join(unsure))
     return PreparedRequest(
         request,
         caller,

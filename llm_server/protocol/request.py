@@ -97,6 +97,7 @@ def check_request(
         return Request(kind, body, inputs, inputs, 1, None)
     if isinstance(stop := body.get("stop"), list):
         check_count("stop", stop, bounds.MAX_STOPS)
+        body["stop"] = [text for text in stop if text != ""]  # some engines refuse one, and others stop at once
     if stop is not None and not all(isinstance(text, str) for text in (stop if isinstance(stop, list) else [stop])):
         raise bad_field("stop", "must be a string or a list of strings")
     if kind == "completion":

@@ -10,7 +10,7 @@ from llm_server.backends.openai.fields import without_empty_content
 from llm_server.backends.reading import without
 from llm_server.backends.too_long import CODE, sizes_in, too_long
 from llm_server.protocol.bounds import MAX_COUNTED_BYTES
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import UNSUPPORTED, ApiError, MalformedOutput
 from llm_server.protocol.history import with_less_media
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import LENGTH_FIELDS, LIMIT_NAME
@@ -89,6 +89,10 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
         return {**body, "messages": messages} if messages != body["messages"] else None
     if error.status not in (400, 422):  # and so it passes on what a template has raised
         return _without_ours(error.message, payload, body) if error.status == 500 else None
+    if body.get("continue_final_message") and _UNKNOWN_PREFILL.search(error.message):
+        # Without the field it might begin a new message, which would pass for the rest of this one.
+        message = "This model's API cannot continue a final assistant message. Leave that out, or use another model."
+        raise ApiError(400, message, UNSUPPORTED, param="messages")
     if error.code == CODE:
         return _within_context(error, payload, body, adapter, context) if "max_tokens" in payload.chosen else None
     if "max_tokens" in payload.chosen and (longest := _LONGEST_REPLY.search(error.message)):
@@ -108,8 +112,6 @@ def amended(error: ApiError, payload: Payload, body: Json, adapter: Adapter, con
 def _without_ours(complaint: str | None, payload: Payload, body: Json) -> Json | None:
     """The request less the fields of the proxy's own that the complaint names, or less all of them."""
     ours = [field for field, words in _DISPENSABLE if field in payload.chosen and words.search(complaint or field)]
-    if complaint and "continue_final_message" in payload.chosen and _UNKNOWN_PREFILL.search(complaint):
-        ours += _PREFILL  # such APIs go on with a final message of the assistant's unasked, if they do so at all
     shorter = without(body, *ours)
     if "reasoning_content" in payload.chosen:
         named = [field for field in _OUR_REASONING if re.search(rf"\b{field}\b(?!.effort)", complaint or field)]

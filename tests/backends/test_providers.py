@@ -190,11 +190,11 @@ def test_nothing_that_we_add_fails_an_agents_request(site, model):
     assert sent[2]["tool_call_id"] == sent[1]["tool_calls"][0]["id"]
 
 
-@pytest.mark.parametrize("model", ["mistral", "resold-mistral"])
-def test_mistral_continues_a_prefill_and_its_parts_become_reasoning_and_text(site, model):
-    body = {"model": model, "max_tokens": 9, "messages": [*HI, {"role": "assistant", "content": "B"}]}
+@pytest.mark.parametrize(("prefill", "rest"), [("B", "onjour"), ("Bonj", "our"), ("Oh, j", "Bonjour")])
+def test_mistral_continues_a_prefill_and_its_parts_become_reasoning_and_text(site, prefill, rest):
+    body = {"model": "mistral", "max_tokens": 9, "messages": [*HI, {"role": "assistant", "content": prefill}]}
     reply = site[0].post("/v1/messages", body).json()
-    assert [block.get("thinking") or block["text"] for block in reply["content"]] == ["Let me see.", "Bonjour"]
+    assert [block.get("thinking") or block["text"] for block in reply["content"]] == ["Let me see.", rest]
     assert reply["stop_reason"] == "max_tokens"
 
 
@@ -318,6 +318,16 @@ def test_a_template_that_cannot_continue_a_message_does_not_get_to_begin_another
     body = {"model": "fussy", "max_tokens": 9, "messages": [*HI, {"role": "assistant", "content": "B"}]}
     assert complaint in stack.post("/v1/messages", body).text
     assert all(call.body["continue_final_message"] for call in apis["fussy"].calls)
+
+
+def test_an_api_that_refuses_to_continue_a_message_does_not_get_to_begin_another(site):
+    stack, apis = site
+    refusal = {"error": {"message": "Unrecognized request arguments: add_generation_prompt, continue_final_message"}}
+    apis["fussy"].script = lambda call: (
+        call.json(refusal, 400) if "continue_final_message" in call.body else call.count()
+    )
+    body = {"model": "fussy", "max_tokens": 9, "messages": [*HI, {"role": "assistant", "content": "B"}]}
+    assert "cannot continue a final assistant message" in stack.post("/v1/messages", body).text
 
 
 def test_each_kind_of_model_list_brings_its_backend_up(site):

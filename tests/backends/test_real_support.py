@@ -34,7 +34,7 @@ def test_llama_cpp_has_the_samplers_that_the_table_says_and_no_others(rig):
         used = requests.post(server.url + "/completion", json={"prompt": "a", "n_predict": 1}, timeout=60).json()
         settings = used["generation_settings"].keys()
         assert names_that_are(support.REFUSED, "llama.cpp", "completion").isdisjoint(settings)
-        unreported = {"n", "n_cmpl", "json_schema", "logprobs", "top_logprobs"}
+        unreported = {"n", "n_cmpl", "json_schema"}
         assert names_that_are(support.HONOURED, "llama.cpp", "completion") - settings == unreported
         body = {"prompt": "Hi", "max_tokens": 4, "temperature": 0}
         as_json = stack.post("/v1/completions", body | {"response_format": {"type": "json_object"}}).json()

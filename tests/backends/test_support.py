@@ -246,3 +246,28 @@ def test_every_field_of_openais_chats_and_completions_has_its_place():
 
 def test_the_reference_page_is_up_to_date():
     assert (REPOSITORY / "docs/reference/fields.md").read_text("utf-8") == apis.page()
+
+
+# SillyTavern's default preset. Other front ends send these numbers as text.
+PRESET = {"temperature": 1, "top_p": 0.95, "top_k": 0, "min_p": 0.01, "rep_pen": 1.1, "typical_p": 1, "nsigma": 0}
+PRESET |= {"tfs": 1, "top_a": 0, "num_beams": 1, "guidance_scale": 1, "smoothing_factor": 0, "mirostat_mode": 0}
+
+
+@pytest.mark.parametrize("write", [float, str])
+@pytest.mark.parametrize("path", ["/v1/completions", "/completion", "/api/v1/generate"])
+def test_a_front_ends_default_preset_works_on_every_engine(site, path, write):
+    body = {name: write(value) for name, value in PRESET.items()} | {"prompt": "hi", "api_type": "ooba"}
+    assert [name for name in OWNERS if not site[0].post(path, body | {"model": name, "max_tokens": 2}).ok] == []
+
+
+def test_what_other_gateways_lose_of_a_message_request_arrives(site):
+    choice = {"type": "auto", "disable_parallel_tool_use": True}
+    body = {"model": "vllm", "max_tokens": 1, "messages": HI, "temperature": 0.5, "top_p": 0.9}
+    assert (
+        site[0]
+        .post("/v1/messages", body | {"tools": [{"name": "f", "input_schema": SCHEMA}], "tool_choice": choice})
+        .ok
+    )
+    sent = site[1]["vllm"].calls[0].body
+    assert [sent[name] for name in ("temperature", "top_p", "parallel_tool_calls")] == [0.5, 0.9, False]
+    assert None not in sent["tools"][0]["function"].values()

@@ -115,3 +115,17 @@ def test_reasoning_comes_as_a_summary_to_one_who_asks_for_that(site):
 )
 def test_a_comment_in_a_command_is_read_as_a_shell_reads_it(text, words):
     assert command(text) == words
+
+
+def test_a_base_url_may_end_in_a_slash(site):
+    site[1].script = streams("Yes")
+    assert site[0].post("/v1//chat/completions", {"model": "m", "messages": [{"role": "user", "content": "hi"}]}).ok
+
+
+def test_an_empty_stop_and_an_empty_last_turn_do_not_reach_the_engine(site):
+    stack, chat = site
+    chat.script, asked = streams("Yes"), [{"role": "user", "content": "hi"}]
+    messages = [*asked, {"role": "assistant", "content": ""}]
+    body = {"model": "m", "max_tokens": 9, "messages": messages, "stop_sequences": ["", "\n"]}
+    assert stack.post("/v1/messages", body).ok
+    assert (chat.calls[-1].body["stop"], chat.calls[-1].body["messages"]) == (["\n"], asked)

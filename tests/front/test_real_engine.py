@@ -67,6 +67,16 @@ def test_slots_and_context_are_discovered(proxy):
     assert [(backend["slots"], backend["contexts"]) for backend in proxy.backends()] == [(2, {"smol": 2048})]
 
 
+@pytest.mark.parametrize("most", [0, 2])
+def test_a_completions_logprobs_have_openais_shape(proxy, most):
+    body = {"prompt": "One, two,", "max_tokens": 3, "temperature": 0, "logprobs": most}
+    choice = proxy.post("/v1/completions", body).json()["choices"][0]
+    tokens, lists = choice["logprobs"]["tokens"], choice["logprobs"]
+    assert "".join(tokens) == choice["text"]
+    assert lists["text_offset"] == [len("".join(tokens[:count])) for count in range(3)]
+    assert [top[token] for token, top in zip(tokens, lists["top_logprobs"], strict=True)] == lists["token_logprobs"]
+
+
 def test_logprobs_choices_and_schemas_survive_the_assembled_reply(engine, proxy):
     schema = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
     extras = {

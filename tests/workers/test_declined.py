@@ -74,6 +74,18 @@ def test_a_refused_request_is_answered_at_home_and_sent_there_once(site, busy, b
     assert len(apis[name].calls) == 1
 
 
+def test_a_message_is_not_continued_where_another_might_be_begun(site, busy, background):
+    stack, _, apis = site
+    apis["broken"].forget()
+    messages = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "B"}]
+    asked = background(stack.post, "/v1/messages", {"model": "broken", "max_tokens": 2, "messages": messages})
+    wait_until(lambda: stack.waiting() or asked.done())
+    assert "X-Hosted-By" in stack.chat(model="broken").headers
+    busy()
+    assert asked.result().ok
+    assert len(apis["broken"].calls) == 1
+
+
 def test_it_keeps_its_place_and_gains_none(site, busy, background):
     stack, local, apis = site
     may_refuse = threading.Event()

@@ -22,7 +22,7 @@ from llm_server.server.responses import json_response, place_comment, stream_res
 # The fields of a translated chat that the daemon may change if the engine refuses them.
 TRANSLATED = (
     *("max_tokens", "chat_template_kwargs", "reasoning_effort", "thinking_budget_tokens", "reasoning_content"),
-    *("logprobs", "top_logprobs", "verbosity", "continue_final_message"),
+    *("logprobs", "top_logprobs", "verbosity"),
 )
 
 

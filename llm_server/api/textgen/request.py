@@ -22,6 +22,7 @@ _RARE_SAMPLERS = (
     *("top_a", "tfs", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "no_repeat_ngram_size"),
     *("encoder_repetition_penalty", "num_beams", "guidance_scale"),
 )
+_OTHER_NAMES = ("typical", "nsigma", "mirostat_mode", "tfs_z")  # which stay in a completion, and may be refused too
 _RARE_OPTIONS = ("json_schema", "banned_strings", "images")
 
 
@@ -30,8 +31,7 @@ def read_generation(given: Json) -> tuple[Kind, Json]:
     kind, body = read_input(given)
     body |= read_samplers(given)
     body |= {name: given[name] for name in ("user", "response_format", "chat_template_kwargs") if given.get(name)}
-    rare: Json = {name: _number(given[name], name) for name in _RARE_SAMPLERS if given.get(name) not in (None, "")}
-    rare |= {name: given.get(name) for name in _RARE_OPTIONS}
+    rare = _numbers(given, *_RARE_SAMPLERS) | {name: given.get(name) for name in _RARE_OPTIONS}
     body |= {name: value for name, value in rare.items() if is_in_use(name, value)}
     if kind == "completion":
         body["prompt"] = (optional(given, "memory", str) or "") + body["prompt"]
@@ -42,6 +42,7 @@ def read_completion(given: Json) -> Json:
     """A completion with samplers under any names. Other keys stay, for an engine that knows them."""
     dropped = {"api_type", "api_server", *(name for name, *_ in _SAMPLERS)}
     body = {key: value for key, value in given.items() if key not in dropped} | read_samplers(given)
+    body |= _numbers(given, *_RARE_SAMPLERS, *_OTHER_NAMES)
     if given.get("guided_json"):
         body.setdefault("json_schema", given["guided_json"])
     if not body.get("model") or given.get("api_type") == "huggingface":  # that type calls every model "tgi"
@@ -77,6 +78,10 @@ def read_samplers(given: Json) -> Json:
     if bans := _token_bans(given.get("custom_token_bans")):
         samplers["logit_bias"] = samplers.get("logit_bias", {}) | bans
     return samplers
+
+
+def _numbers(given: Json, *names: str) -> Json:
+    return {name: _number(given[name], name) for name in names if given.get(name) not in (None, "")}
 
 
 def _number(value: Any, field: str) -> float:

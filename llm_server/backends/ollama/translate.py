@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from llm_server.backends.openai.fields import only_tool
-from llm_server.backends.reading import dig
+from llm_server.backends.reading import dig, logprobs_as_lists
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput, bad_field
 from llm_server.protocol.fields import optional, required
@@ -69,11 +69,7 @@ def logprobs(entries: Any, is_chat: bool) -> Json | None:
     try:
         if is_chat:
             return {"content": [{"top_logprobs": [], **entry} for entry in entries]}
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in e.get("top_logprobs", ())} for e in entries],
-        }
+        return logprobs_as_lists(entries)
     except (AttributeError, KeyError, TypeError):
         raise MalformedOutput("a frame's logprobs have the wrong shape") from None
 

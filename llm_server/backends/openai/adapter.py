@@ -14,7 +14,7 @@ from llm_server.backends.openai import checks, profiles
 from llm_server.backends.openai.discovery import Listing
 from llm_server.backends.openai.infill import Infill, cannot_fill_in
 from llm_server.backends.openai.limits import EngineLimits
-from llm_server.backends.openai.providers import ReplyReader, Signatures
+from llm_server.backends.openai.providers import Mends, ReplyReader, Signatures, text_of
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
@@ -37,6 +37,7 @@ SECONDS_TO_TRUST_A_GATEWAY = 60  # its admin may put another engine behind a nam
 class Route(NamedTuple):
     path: str
     read: Callable[[Json], Json] | None = None  # for events that have another API's shape
+    mends: Mends = Mends()
 
 
 @dataclass
@@ -174,17 +175,18 @@ class OpenAIAdapter(Adapter):
         support.fit(engine.profile.name, kind, request)
         engine.profile.guard(engine.transport, request, self._found.contexts.get(model, 0) if self._found else 0)
         self._signatures.restore(request)
+        mends = _mends_for(engine.profile, kind, request)
         engine.profile.translate(kind, request)
         if kind != "completion" or not request.get("suffix"):
-            return request, Route(PATHS[kind])
+            return request, Route(PATHS[kind], None, mends)
         if engine.infill is None:
             raise cannot_fill_in()
-        return engine.infill.ask(request), Route(engine.infill.path, engine.infill.read)
+        return engine.infill.ask(request), Route(engine.infill.path, engine.infill.read, mends)
 
     def _events(self, route: Route, request: Json) -> Generator[bytes, None, None]:
         events = self._events_as_sent(route.path, request)
-        if route.read or self.profile.may_differ:
-            return _read_with(route, ReplyReader(self._signatures), events)
+        if route.read or any(route.mends) or self.profile.may_differ:
+            return _read_with(route, ReplyReader(self._signatures, route.mends), events)
         return events
 
     def _events_as_sent(self, path: str, request: Json) -> Generator[bytes, None, None]:
@@ -199,15 +201,15 @@ class OpenAIAdapter(Adapter):
 
     def reply(self, kind: Kind, body: Json) -> Json:
         request, route = self._prepare(kind, without(body, "stream", "stream_options"))
-        reply = self.transport.post(route.path, request)
-        return ReplyReader(self._signatures).whole(reply) if self.profile.may_differ else reply
+        reply, may_differ = self.transport.post(route.path, request), self.profile.may_differ or any(route.mends)
+        return ReplyReader(self._signatures, route.mends).whole(reply) if may_differ else reply
 
     def send(
         self, kind: Kind, body: Json, uploads: Sequence[Upload], on_media_type: Callable[[str], None]
     ) -> Generator[bytes, None, None]:
         most = self._found.most_inputs if self._found else None
         if kind == "embedding":
-            request, (path, _) = self._prepare(kind, without(body, "stream", "stream_options"))
+            request, (path, *_) = self._prepare(kind, without(body, "stream", "stream_options"))
             if not most:
                 return self.transport.stream(path, request, most_bytes=MAX_RELAYED_BYTES)
             return embed_in_slices(lambda part: self.transport.post(path, part), request, min(most, INPUTS_PER_SLICE))
@@ -243,6 +245,13 @@ class OpenAIAdapter(Adapter):
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
         tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None
         return None if tokens is None else {"count": len(tokens), "tokens": tokens}
+
+
+def _mends_for(profile: profiles.Profile, kind: Kind, request: Json) -> Mends:
+    if kind == "completion":
+        return Mends(logprobs=profile.has_chat_logprobs and request.get("logprobs") is not None)
+    is_repeated = profile.repeats_prefill and request.get("continue_final_message")
+    return Mends(text_of(dig(request, "messages", -1, "content")) if is_repeated else "")
 
 
 def _read_with(route: Route, reader: ReplyReader, sent: Generator[bytes, None, None]) -> Generator[bytes, None, None]:

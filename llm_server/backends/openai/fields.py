@@ -44,6 +44,8 @@ def for_llama_cpp(kind: Kind, body: Json) -> None:
     _as_llama_cpp_samplers(body)
     if kind == "completion" and (schema := _wanted_schema(body)):  # it reads `response_format` in chats only
         body["json_schema"] = schema
+    if kind == "completion" and type(body.get("logprobs")) is int:  # at 0 it would leave out the chosen token's too
+        body["logprobs"] = max(1, body["logprobs"])
     _copy(body, "thinking_token_budget", "thinking_budget_tokens")
     if isinstance(effort := body.get("reasoning_effort"), str):  # only the template can act on it
         arguments = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": low_to_high(effort)}

@@ -47,6 +47,8 @@ class Profile:
     cuts_prompts: bool = False  # or may do so
     always_finishes: bool = True
     may_differ: bool = False  # in the shape of its replies, from OpenAI's
+    has_chat_logprobs: bool = False  # in a completion
+    repeats_prefill: bool = False  # at the start of its reply
     running_usage: RunningUsage | None = None
     read_error: Callable[[ApiError], ApiError] | None = None
 
@@ -61,7 +63,14 @@ class Profile:
 
 UNKNOWN = Profile("openai", guard=guards.unknown, always_finishes=False, cuts_prompts=True, may_differ=True)
 PROVIDERS = (
-    replace(UNKNOWN, name="mistral", owners=("mistralai",), translate=fields.for_mistral, find_infill=infill.mistral),
+    replace(
+        UNKNOWN,
+        name="mistral",
+        owners=("mistralai",),
+        translate=fields.for_mistral,
+        find_infill=infill.mistral,
+        repeats_prefill=True,
+    ),
     replace(UNKNOWN, name="gemini", owners=("google",), translate=fields.for_gemini),
 )
 PROFILES = (
@@ -116,6 +125,7 @@ PROFILES = (
         tokenize=tokenize.with_llama_cpp,
         refused_in_a_stream=("tools", "logprobs"),
         keeps_connections=False,  # and it does not say that it will close them
+        has_chat_logprobs=True,
         running_usage=TIMINGS,
         continues_chats=True,
     ),

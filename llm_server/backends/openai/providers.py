@@ -1,11 +1,15 @@
-"""Where hosted APIs depart from OpenAI's: what they want in a history, and what they send in a reply."""
+"""Where other servers depart from OpenAI's API: what they want in a history, and what they send in a reply."""
 
+import contextlib
 import hashlib
+import itertools
 import re
 import secrets
+from collections import Counter
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from llm_server.backends.reading import dig, positive, without
+from llm_server.backends.reading import dig, logprobs_as_lists, positive, without
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.jsonio import Json
 from llm_server.runtime.recent import put_latest
@@ -101,16 +105,25 @@ def _new_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
+class Mends(NamedTuple):
+    """What one request's reply is known to need."""
+
+    prefill: str = ""  # which it repeats
+    logprobs: bool = False  # which have a chat's shape in a completion
+
+
 class ReplyReader:
     """Gives one reply OpenAI's shape. What is malformed passes as it is, for the relay to judge."""
 
-    def __init__(self, signatures: Signatures) -> None:
+    def __init__(self, signatures: Signatures, mends: Mends) -> None:
         self._signatures = signatures
+        self._mends = mends
+        self._lengths: Counter[str] = Counter()  # of each choice's text so far
         self._calls: dict[str, list[str]] = {}  # the ids of each choice's calls, as they were given
         self._places: dict[tuple[str, str], int] = {}  # by choice and given index
 
     def events(self, events: bytes) -> bytes:
-        if not (self._calls or _MAY_DIFFER.search(events)):
+        if not (self._calls or any(self._mends) or _MAY_DIFFER.search(events)):
             return events
         return b"".join(map(self._event, sse.split(events)))
 
@@ -137,15 +150,28 @@ class ReplyReader:
         message, number = choice.get("delta") or choice.get("message"), str(choice.get("index"))
         if isinstance(message, dict):
             if isinstance(parts := message.get("content"), list):  # Mistral's
-                message["content"] = _text_of(parts)
-                if thought := "".join(_text_of(dig(part, "thinking")) for part in parts):
+                message["content"] = text_of(parts)
+                if thought := "".join(text_of(dig(part, "thinking")) for part in parts):
                     message["reasoning_content"] = thought
+            if self._mends.prefill and isinstance(text := message.get("content"), str):
+                due = self._mends.prefill[self._lengths[number] :][: len(text)]
+                self._lengths[number] += len(text) if text.startswith(due) else len(self._mends.prefill)
+                message["content"] = text.removeprefix(due)
             for call in _calls(message):
                 self._read_call(call, number, is_piece="delta" in choice)
+        if self._mends.logprobs:
+            self._read_logprobs(choice.get("logprobs"), number)
         if choice.get("finish_reason") == "model_length":
             choice["finish_reason"] = "length"
         elif choice.get("finish_reason") == "stop" and number in self._calls:
             choice["finish_reason"] = "tool_calls"
+
+    def _read_logprobs(self, logprobs: Any, choice: str) -> None:
+        """Keeps the entries too, since llama.cpp's own clients read their ids."""
+        with contextlib.suppress(AttributeError, LookupError, TypeError):  # there are none, or they are probabilities
+            logprobs |= logprobs_as_lists(logprobs["content"])
+            offsets = list(itertools.accumulate(map(len, logprobs["tokens"]), initial=self._lengths[choice]))
+            self._lengths[choice], logprobs["text_offset"] = offsets[-1], offsets[:-1]
 
     def _read_call(self, call: Json, choice: str, is_piece: bool) -> None:
         """Gemini's calls have no index, or all the same one, and some have no id."""
@@ -161,7 +187,7 @@ class ReplyReader:
             call["index"] = self._places[key]
 
 
-def _text_of(parts: object) -> str:
+def text_of(parts: object) -> str:
     if not isinstance(parts, list):
         return parts if isinstance(parts, str) else ""
     return "".join(text for part in parts if isinstance(text := dig(part, "text"), str))
