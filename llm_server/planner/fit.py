@@ -6,6 +6,7 @@ So each stretch of time that the history has measured is a sum of the unknown co
 
 import bisect
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -152,9 +153,13 @@ def _solve(intervals: Sequence[Interval], step_size: int) -> Solution:
     *columns, times = [list(map(operator.mul, column, scales)) for column in zip(*rows, strict=True)]
     products = [[_dot(one, other) for other in columns] for one in columns]
     targets, found = [_dot(column, times) for column in columns], [0.0] * len(columns)
-    for _, (index, row) in itertools.product(range(SWEEPS), enumerate(products)):
-        if row[index]:
-            found[index] = max(0, found[index] + (targets[index] - _dot(row, found)) / row[index])
+    for _ in range(SWEEPS):
+        before = found.copy()
+        for index, row in enumerate(products):
+            if row[index]:
+                found[index] = max(0, found[index] + (targets[index] - _dot(row, found)) / row[index])
+        if all(map(math.isclose, before, found)):
+            break
     *sums, seconds = map(sum, zip(*rows, strict=True))
     latency, step, context, read, pair, written = (each * seconds / _dot(found, sums) for each in found)
     costs = Costs(max(step, 1e-6), context, read, pair, written_token=written)

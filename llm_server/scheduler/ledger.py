@@ -93,9 +93,10 @@ class Ledger:
         return min(job.job.most_reply_tokens, LIKELY_REPLY_TOKENS, MOST_REPLY_SHARE * self.cache.tokens)
 
     def _share_of_opening(self, job: JobState) -> float:
+        if job.session or self.cache.is_strict:
+            return 0
         digest, size = job.job.opening
-        is_shared = digest in self._openings and job.session is None and not self.cache.is_strict
-        return size / job.job.prefixes[-1][1] if is_shared else 0
+        return size / job.job.prefixes[-1][1] if digest in self._openings else 0
 
     def reread_seconds(self, session: Session | None = None) -> float:
         """What the engine takes to read a session, or its typical one."""
@@ -106,19 +107,20 @@ class Ledger:
 
     # What it holds
 
-    def sessions(self) -> Iterator[Session]:
+    def sessions(self) -> list[Session]:
         """The latest to have been used first."""
-        yield from (job.session for job in self.running if job.session)
-        yield from reversed(self.idle)
+        return [*[job.session for job in self.running if job.session], *reversed(self.idle)]
 
     def _stack(self, without: Session | None = None) -> Iterator[tuple[Session, float, float]]:
         """Each session, what it adds, and all that is at least as recent. An opening counts once."""
         depth, openings = min(self.short_tokens, self.cache.tokens / 2), set[str]()
         for session in self.sessions():
             if session is not without:
-                is_counted = session.opening in openings and not self.cache.is_strict
-                own = session.tokens * (1 - session.share_of(session.opening_bytes) * is_counted)
-                openings.add(session.opening)
+                own = session.tokens
+                if session.opening not in openings:
+                    openings.add(session.opening)
+                elif not self.cache.is_strict:
+                    own *= 1 - session.opening_bytes / session.bytes
                 depth += own
                 yield session, own, depth + (self._passed - session.mark if session in self.idle else 0)
 
@@ -126,19 +128,20 @@ class Ledger:
         """How much of a job's prompt the engine has."""
         if (session := job.session) is None:
             return self._share_of_opening(job)
-        share = 0.0
+        share, reach = 0.0, self.reach
         for other, own, depth in self._stack():
             if other is session.previous:
-                left = other.bytes * (1 - min(own, max(0, depth - self.reach)) / other.tokens)
+                left = other.bytes * (1 - min(own, max(0, depth - reach)) / other.tokens)
                 return max(share, session.share_of(min(session.kept_bytes, int(left))))
-            if other.opening == session.opening and depth <= self.reach:
+            if other.opening == session.opening and depth <= reach:
                 share = session.share_of(session.opening_bytes)
         return share
 
     def room(self, job: JobState, is_kept: Callable[[Session], bool]) -> Room:
         """Endless if no other session runs or is kept, since waiting would then make no more."""
         newcomer, size = job.session, self.size(job)
-        running = now = soon = shared = 0.0
+        running = now = soon = 0.0
+        has_opening = False
         for session, own, depth in self._stack(newcomer and newcomer.previous) if self.calibration.is_trusted else ():
             if session not in self.idle:
                 running = now = soon = depth
@@ -146,15 +149,16 @@ class Ledger:
                 now, soon = depth, soon + own
             else:
                 continue
-            if newcomer and session.opening == newcomer.opening and not self.cache.is_strict:
-                shared = size * newcomer.share_of(newcomer.opening_bytes)
-
-        def left(tokens: float, used: float) -> float:
-            return FILLED_SHARE * tokens - used + shared - size
-
-        most = left(min(self.cache.tokens, self.reach), running) if running else math.inf
+            has_opening = has_opening or (newcomer is not None and session.opening == newcomer.opening)
+        is_shared, reach = has_opening and not self.cache.is_strict, self.reach
+        shared = size * newcomer.share_of(newcomer.opening_bytes) if newcomer and is_shared else 0
+        most = FILLED_SHARE * min(self.cache.tokens, reach) - running + shared - size if running else math.inf
         most = min(most, self.strict_room() - size)
-        return Room(*(min(most, left(self.reach, used)) if used > running else most for used in (now, soon)))
+
+        def left(used: float) -> float:
+            return min(most, FILLED_SHARE * reach - used + shared - size) if used > running else most
+
+        return Room(left(now), left(soon))
 
     def strict_room(self) -> float:
         """What may start without making the running requests fail."""
@@ -228,7 +232,8 @@ class Ledger:
         del self.running[job]
         if usage:
             self.idle[session], session.mark = None, self._passed
-        for evicted in [each for each, own, depth in self._stack() if depth - own > self.reach]:
+        reach = self.reach
+        for evicted in [each for each, own, depth in self._stack() if depth - own > reach]:
             self.idle.pop(evicted, None)
         if len(self.idle) > MOST_IDLE_SESSIONS:
             del self.idle[next(iter(self.idle))]

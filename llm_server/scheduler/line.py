@@ -1,8 +1,8 @@
 """The line for room in a cache: who is next, and which sessions must give way to them between two turns."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from llm_server.protocol.principal import Path
 from llm_server.runtime.recent import put_latest
@@ -38,12 +38,19 @@ class Turnover:
         return self._seconds if self._samples >= TURNOVER_SAMPLES else None
 
 
-class Holdings(Counter[Path]):
+class Holdings(defaultdict[Path, int]):
     """The tokens that each group, account and user has running or held in a pool."""
 
-    def add(self, path: Path, tokens: float) -> None:
-        for level in range(1, len(path) + 1):
-            self[path[:level]] += round(tokens)
+    def __init__(self, ledgers: Iterable[Ledger], now: float) -> None:
+        super().__init__(int)
+        for ledger in ledgers:
+            held: list[Session | JobState] = list(ledger.short) if ledger.cache.is_strict else []
+            held += [each for each in ledger.sessions() if each not in ledger.idle or each.held_until > now]
+            for holder in held:
+                path, tokens = holder.path, round(holder.tokens)
+                self[path[:1]] += tokens
+                self[path[:2]] += tokens
+                self[path] += tokens
 
     def order(self, job: JobState) -> tuple[float, ...]:
         path = job.path
@@ -83,6 +90,11 @@ def _has_room(job: JobState, ledger: Ledger, is_owed: Callable[[Session], bool],
     return ledger.room(job, lambda session: is_kept(session) and not is_owed(session)).now >= 0
 
 
+def _owes(ledger: Ledger, job: JobState, is_owed: Callable[[Session], bool], now: float) -> bool:
+    is_kept = rooms.is_kept_from(job, ledger, now)
+    return any(is_owed(session) for session in ledger.sessions() if session not in ledger.idle or is_kept(session))
+
+
 def _claim(job: JobState, able: dict[Slots, Ledger], holdings: Holdings, now: float) -> Slots | None:
     """Gives the job room on one of these, or else has the nearest make room as its sessions come back."""
     owed = {ledger: _is_owed(job, ledger, holdings, now) for ledger in able.values()}
@@ -90,14 +102,12 @@ def _claim(job: JobState, able: dict[Slots, Ledger], holdings: Holdings, now: fl
         found = min(roomy, key=lambda each: (not each.has_room(job.lane, job.is_idle), rooms.load_with(job, each, now)))
         able[found].claim = Claim(job, is_promised=True)
         return found
-    soon, owing = {}, []
-    for ledger, is_owed in owed.items():
-        is_kept, ledger.claim = rooms.is_kept_from(job, ledger, now), Claim(job)
-        soon[ledger] = ledger.room(job, is_kept).soon
-        if any(is_owed(session) for session in ledger.sessions() if session not in ledger.idle or is_kept(session)):
-            owing.append(ledger)
+    soon = {}
+    for ledger in owed:
+        soon[ledger], ledger.claim = ledger.room(job, rooms.is_kept_from(job, ledger, now)).soon, Claim(job)
     if max(soon.values(), default=0) < 0:
-        nearest = max(owing or soon, key=soon.__getitem__)
+        ranked = sorted(soon, key=soon.__getitem__, reverse=True)
+        nearest = next((each for each in ranked if _owes(each, job, owed[each], now)), ranked[0])
         nearest.claim = Claim(job, is_owed=owed[nearest])
     return None
 
@@ -136,19 +146,15 @@ class Line:
 
     def next_in(self, pool: Pool, now: float) -> tuple[JobState, Slots] | None:
         """The job that now has room, and where. Each backend is left claimed by the first that has none."""
-        holdings, unclaimed = Holdings(), {}
-        for backend, ledger in self._ledgers(pool).items():
-            for session in ledger.sessions():
-                if session not in ledger.idle or session.held_until > now:
-                    holdings.add(session.path, session.tokens)
-            for job in ledger.short if ledger.cache.is_strict else ():
-                holdings.add(job.path, job.tokens)
+        ledgers, unclaimed = self._ledgers(pool), {}
+        for backend, ledger in ledgers.items():
             if not (ledger.claim and ledger.claim.is_promised and not ledger.claim.job.is_throttled):
                 unclaimed[backend], ledger.claim = ledger, None
-        heads = sorted(self._heads(pool), key=holdings.order)
-        if not heads:
+        if not (heads := list(self._heads(pool))):
             self._turnovers.pop(pool.name, None)
             return None
+        holdings = Holdings(ledgers.values(), now)
+        heads.sort(key=holdings.order)
         turnover = self._turnovers.setdefault(pool.name, Turnover(now))
         turnover.heads = len(heads)
         for place, job in enumerate(heads):
