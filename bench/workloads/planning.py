@@ -39,6 +39,7 @@ REAL_PEOPLE, REAL_SECONDS, REAL_SLOTS = 6, 90, 2
 TOPICS = "rivers", "bread", "the moon", "old maps", "bees", "railways", "winter", "chess"
 SECONDS_TO_RECORD = 2
 WEEK_REQUESTS, WORKING_SECONDS, RUSH_SECONDS = 100_000, 8 * 3600, 2 * 3600
+WEEK_ENGINE = EngineModel("", slots=32, costs=H100, cache_tokens=200_000, stated_cache=Cache(200_000))
 PLANNED, SLOWEST = "The plan's time, s", 60
 
 
@@ -160,9 +161,8 @@ async def real(open_load):
 
 def store_a_week(store):
     """A simulated day of chats on two engines, with a rush of agents, repeated until there are enough requests."""
-    engine = EngineModel("", slots=32, costs=H100, cache_tokens=200_000, stated_cache=Cache(200_000))
     clients = [*simulated_site.agents(20, RUSH_SECONDS), *simulated_site.chats(0.05, WORKING_SECONDS)]
-    day, entries = simulated_site.Site(engine, 2, clients).history[::-1], []
+    day, entries = simulated_site.Site(WEEK_ENGINE, 2, clients).history[::-1], []
     for number in range(WEEK_REQUESTS):
         days, request = number // len(day), day[number % len(day)]
         traits = Traits(*request.traits)
@@ -177,7 +177,10 @@ async def week(_open_load):
     with tempfile.TemporaryDirectory() as folder:
         redis, config = RedisServer(Path(folder)), Path(folder, "config.yml")
         try:
-            config.write_text(f"records_url: {redis.url}\ndata_dir: data\n")
+            # With no stated cache, the replay would skip the line for room in it, which is its dearest part.
+            sizes = {"concurrent_gens": WEEK_ENGINE.slots, "cache_tokens": WEEK_ENGINE.cache_tokens}
+            cluster = [{"name": f"gpu{n}", "backend_url": f"http://127.0.0.1:{n + 1}", **sizes} for n in range(2)]
+            config.write_text(json.dumps({"records_url": redis.url, "data_dir": "data", "cluster": cluster}))
             store_a_week(Store(redis.url, 10))
             began = time.monotonic()
             made = await plan(config)

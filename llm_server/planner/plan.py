@@ -12,8 +12,8 @@ from llm_server.planner.fit import ENDLESS, Fit, Work, fit_engine, peak, work_in
 from llm_server.planner.history import Record, sample
 from llm_server.planner.replay import Replay, most_traffic
 from llm_server.protocol.jsonio import Json
-from llm_server.scheduler.backends import BackendState
-from llm_server.settings.model import Settings
+from llm_server.scheduler.backends import BackendState, Cache
+from llm_server.settings.model import Backend, Settings
 from llm_server.simulator.scenario import EngineModel
 from llm_server.telemetry.question import Question
 
@@ -27,7 +27,9 @@ def make_plan(
     everything: Sequence[Record], backends: Sequence[BackendState], settings: Settings, asked: Question
 ) -> Json:
     """`backends` are those of the running server, if there is one."""
-    pools = _pools(everything)
+    known = {each.name: each for each in (*map(_as_configured, settings.cluster), *backends)}
+    outside = {name for name, each in known.items() if each.hosted or each.overflow is not None}
+    pools = _pools(everything, outside)
     models = next((each for each in pools if asked.model is None or asked.model in each), {asked.model or ""})
     records = [record for record in everything if record.model in models]
     plan: Json = {
@@ -37,20 +39,21 @@ def make_plan(
         "scenarios": [],
     }
     served = sum(record.is_whole and len(record.runs) == 1 and not record.is_batch for record in records)
-    fits = _fits(records, backends, settings) if served >= FEWEST_REQUESTS else {}
-    listed = {backend.name for backend in backends if not backend.removed}
-    today = [fit.engine for name, fit in fits.items() if name in listed] or [fit.engine for fit in fits.values()]
-    count = sum(engine.overflow_after is None for engine in today)
-    if not count:
+    fits = _fits(records, known, settings) if served >= FEWEST_REQUESTS else {}
+    listed = {backend.name for backend in backends if not (backend.removed or backend.is_away)}
+    own = [fit.engine for name, fit in fits.items() if name not in outside]
+    beside = [fit.engine for name, fit in fits.items() if name in outside]
+    today = [engine for engine in own if engine.name in listed] or own[: _most_at_once(records, own)]
+    if not (count := len(today)):
         return plan | {"answer": [words.too_little(plan, served, FEWEST_REQUESTS)], "caveats": []}
 
     has_line = sum("cache" in record.waits for record in records) > len(records) / 10
     replay = Replay(sample(records, MOST_REPLAYED_IN_LINE if has_line else MOST_REPLAYED), settings)
     today = _resized(today, count, models)
-    observed, predicted = replay.observed(), replay.predicted(today)
+    observed, predicted = replay.observed(), replay.predicted(today + beside)
     scenarios = {count: predicted}
     for each in asked.engines or range(max(1, count - 1), count + 2):
-        scenarios[each] = scenarios.get(each) or replay.predicted(_resized(today, each, models))
+        scenarios[each] = scenarios.get(each) or replay.predicted(_resized(today, each, models) + beside)
     larger = list(map(_with_twice_the_cache, today))
     plan |= {
         "since": records[0].arrival,
@@ -64,36 +67,60 @@ def make_plan(
         "reproduced": predicted._asdict(),
         "error": round(predicted.mean_seconds / max(observed.mean_seconds, 0.001) - 1, 3),
         "scenarios": [{"engines": each, **scenarios[each]._asdict()} for each in asked.engines or sorted(scenarios)],
-        "twice_the_cache": replay.predicted(larger)._asdict() if larger != today else None,
-        "headroom": {"wait_seconds": asked.wait, "times": most_traffic(records, today, settings, asked.wait)},
+        "twice_the_cache": replay.predicted(larger + beside)._asdict() if larger != today else None,
+        "headroom": {"wait_seconds": asked.wait, "times": most_traffic(records, today + beside, settings, asked.wait)},
         "fits": [_shown(fit) for fit in fits.values()],
     }
-    unused = {each.name for each in backends if models & each.contexts.keys() and each.overflow is None} - fits.keys()
-    caveats = words.caveats(plan, sorted(fits.keys() - listed), sorted(unused))
+    unused = {name for name in listed - outside if models & known[name].contexts.keys()} - fits.keys()
+    caveats = words.caveats(plan, {each.name for each in own}, listed, sorted(unused))
     return plan | {"answer": words.answer(plan), "caveats": list(caveats)}
 
 
-def _pools(records: Sequence[Record]) -> list[set[str]]:
-    """Sets of models that have shared a backend, first the one whose requests took longest."""
+def _as_configured(backend: Backend) -> BackendState:
+    """For when no server runs."""
+    return BackendState(
+        backend.label,
+        name=backend.label,
+        slots=backend.concurrent_gens or 0,
+        reserved=backend.reserved_slots,
+        overflow=backend.overflow_after,
+        hosted=backend.is_hosted,
+        cache=Cache(backend.cache_tokens) if backend.cache_tokens else None,
+    )
+
+
+def _most_at_once(records: Sequence[Record], engines: Sequence[EngineModel]) -> int:
+    """Of those engines, each from its first request to its last. Joined workers follow each other under new names."""
+    starts = defaultdict[str, list[float]](list)
+    for record in records:
+        for run in record.runs:
+            starts[run.backend].append(run.start)
+    spans = [(min(starts[engine.name]), max(starts[engine.name])) for engine in engines]
+    return max((sum(first <= moment <= last for first, last in spans) for moment, _ in spans), default=0)
+
+
+def _pools(records: Sequence[Record], outside: set[str]) -> list[set[str]]:
+    """Sets of models that have shared one of the site's own engines, first the one whose requests took longest."""
     by_backend, seconds = defaultdict(set), defaultdict[str, float](float)
     for record in records:
         seconds[record.model] += 0 if record.is_batch else record.seconds
         for run in record.runs:
-            by_backend[run.backend].add(record.model)
+            if run.backend not in outside:
+                by_backend[run.backend].add(record.model)
     pools: list[set[str]] = []
     for models in by_backend.values():
         pools = [models.union(*(each for each in pools if each & models)), *(p for p in pools if not p & models)]
     return sorted(pools, key=lambda pool: -sum(seconds[model] for model in pool))
 
 
-def _fits(records: Sequence[Record], backends: Sequence[BackendState], settings: Settings) -> dict[str, Fit]:
+def _fits(records: Sequence[Record], known: Mapping[str, BackendState], settings: Settings) -> dict[str, Fit]:
     """By name, first the engine that served the most."""
     works = defaultdict[str, list[list[Work]]](list)
     for stretch, traffic in Replay(sample(records, MOST_FITTED), settings).parts:
         for backend, part in work_in(stretch, traffic.requests).items():
             works[backend].append(part)
     served = Counter((run.backend, record.model) for record in records for run in record.runs)
-    known, models, fits = {backend.name: backend for backend in backends}, {model for _, model in served}, []
+    models, fits = {model for _, model in served}, []
     for name, work in works.items():
         if sum(each.is_measured for each in itertools.chain.from_iterable(work)) >= FEWEST_PER_ENGINE:
             state = known.get(name) or BackendState(name, name=name)
@@ -105,12 +132,11 @@ def _fits(records: Sequence[Record], backends: Sequence[BackendState], settings:
 
 
 def _resized(today: Sequence[EngineModel], count: int, models: set[str]) -> list[EngineModel]:
-    """New engines are like the one that served the most, and the least used go first. Overflow backends stay."""
-    first, *others = [engine for engine in today if engine.overflow_after is None][:count]
+    """New engines are like the one that served the most, and the least used go first."""
+    first, *others = today[:count]
     unserved = models.difference(*(engine.models for engine in others))
     copies = [first._replace(name=f"{first.name} {number}") for number in range(1 + len(others), count)]
-    overflow = [engine for engine in today if engine.overflow_after is not None]
-    return [first._replace(models=sorted({*first.models, *unserved})), *others, *copies, *overflow]
+    return [first._replace(models=sorted({*first.models, *unserved})), *others, *copies]
 
 
 def _with_twice_the_cache(engine: EngineModel) -> EngineModel:

@@ -42,7 +42,8 @@ def too_little(plan: Json, served: int, needed: int) -> str:
     others = f" It has others for {', '.join(plan['other_models'])}." if plan["other_models"] else ""
     if served >= needed:
         return f"There is too little to go on: no engine of this site has served enough of the requests{which}."
-    return f"There is too little to go on: a plan needs {needed} served requests{which}, and has {served}.{others}"
+    wanted = f"{needed} requests{which} that your own engines served"
+    return f"There is too little to go on: a plan needs {wanted}, and has {served}.{others}"
 
 
 def answer(plan: Json) -> list[str]:
@@ -96,17 +97,18 @@ def _headroom(wait_seconds: float, times: float) -> str:
     return f"At the busiest time, {bound} already. {share} of that traffic would fit."
 
 
-def caveats(plan: Json, unlisted: Sequence[str], unused: Sequence[str]) -> Iterator[str]:
-    """`unlisted` are engines that only the history has, and `unused` those that only the cluster has."""
+def caveats(plan: Json, fitted: set[str], listed: set[str], unused: Sequence[str]) -> Iterator[str]:
+    """The history has the `fitted` engines, and the cluster the `listed` ones, of which some are `unused`."""
     if abs(plan["error"]) > TRUSTED_ERROR:
-        yield "The replay is too far off to buy anything on. If the engines have changed, try fewer days."
+        advice = "If the engines have changed, try fewer days." if fitted & listed else "Try while the engines run."
+        yield f"The replay is too far off to buy anything on. {advice}"
     if plan["requests"] < ENOUGH_REQUESTS:
         yield f"This rests on only {plan['requests']} requests, so take it as a rough guess."
     if plan["until"] - plan["since"] < ENOUGH_SECONDS:
         yield "The history covers less than a day, so it may have missed the busy hours."
-    if len(unlisted) == len(plan["fits"]):
-        yield "No running server lists these engines, so their slots and caches are guessed from the history."
-    elif unlisted:
+    if not fitted & listed:
+        yield "No running server lists these engines, so what the config does not state is guessed from the history."
+    elif unlisted := sorted(fitted - listed):
         yield f"The cluster no longer has {', '.join(unlisted)}, so the replay gives their requests to the others."
     if unused:
         yield f"The plan leaves out {', '.join(unused)}, where too few requests have run to measure anything."

@@ -9,7 +9,7 @@ import pytest
 from bench.simulated_site import Site, agents, chats, script
 from llm_server.planner import history, traffic
 from llm_server.planner.plan import make_plan
-from llm_server.scheduler.backends import Cache
+from llm_server.scheduler.backends import BackendState, Cache
 from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Settings
 from llm_server.simulator.batcher import H100, Costs
@@ -38,7 +38,9 @@ def plan(name):
     return site(name, 2).plan(engines=(2, 4), wait=1e-3)  # which keeps the search for more traffic short
 
 
-@pytest.mark.parametrize("name", SITES)
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(name, marks=pytest.mark.large) for name in ("agents", "chats")), "plain replies"]
+)
 def test_a_plan_from_two_engines_foretells_two_and_four(name):
     two, four = plan(name)["scenarios"]
     assert site(name, 4).mean_seconds < 0.6 * site(name, 2).mean_seconds  # or any guess would do
@@ -48,6 +50,7 @@ def test_a_plan_from_two_engines_foretells_two_and_four(name):
     assert plan(name)["observed"]["mean_seconds"] == pytest.approx(site(name, 2).mean_seconds, rel=0.01)
 
 
+@pytest.mark.large
 def test_faster_service_brings_more_turns_from_agents_but_no_more_chats():
     def growth(name):
         two, four = plan(name)["scenarios"]
@@ -57,6 +60,7 @@ def test_faster_service_brings_more_turns_from_agents_but_no_more_chats():
     assert "more requests" in plan("agents")["answer"][1]
 
 
+@pytest.mark.large
 def test_the_speeds_come_from_the_history():
     for fit in plan("chats")["fits"]:
         seconds = fit["seconds"]
@@ -64,6 +68,7 @@ def test_the_speeds_come_from_the_history():
         assert seconds["read_token"] == pytest.approx(3e-4, rel=0.25)
 
 
+@pytest.mark.large
 def test_a_lack_of_cache_is_told_from_a_lack_of_compute():
     assert (plan("agents")["limit"]["cause"], plan("chats")["limit"]["cause"]) == ("cache", "compute")
     doubled = Site(GPU._replace(cache_tokens=220_000, stated_cache=Cache(220_000)), 2, agents(12, 120))
@@ -71,6 +76,7 @@ def test_a_lack_of_cache_is_told_from_a_lack_of_compute():
     assert plan("chats")["twice_the_cache"] is None  # nothing was ever seen to leave that one
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("reports_cache", [True, False])
 def test_a_cache_whose_size_is_not_stated_is_found_too_small(reports_cache):
     unstated = GPU._replace(slots=2, cache_tokens=80_000, stated_cache=None)
@@ -78,6 +84,7 @@ def test_a_cache_whose_size_is_not_stated_is_found_too_small(reports_cache):
     assert 40_000 < fit["cache_tokens"] < 160_000
 
 
+@pytest.mark.large
 def test_an_engine_that_reuses_nothing_is_found_out():
     (fit,) = Site(CPU._replace(reuses_prefixes=False), 1, chats(0.2, 200)).plan(engines=[1], wait=1e-3)["fits"]
     assert fit["cache_tokens"] == 0
@@ -104,6 +111,7 @@ def test_a_wait_for_a_load_is_named_and_kept():
     assert (made["limit"]["cause"], made["scenarios"][0]["mean_wait_seconds"] > 4) == ("loading", True)
 
 
+@pytest.mark.large
 def test_a_batch_an_overflow_backend_and_those_who_left_are_all_replayed():
     def crowd():
         lines = [(each._replace(is_batch=True) for each in worker) for worker in script(6, 80, Client.named("batch"))]
@@ -119,6 +127,48 @@ def test_a_batch_an_overflow_backend_and_those_who_left_are_all_replayed():
         assert planned["mean_seconds"] == pytest.approx(sum(seconds) / len(seconds), rel=0.25)
 
 
+def plan_on(name_for, backends=(), cluster=(), model_for=lambda number: "m"):
+    """Of sixty requests, ten seconds apart, each on the backend that is named for its number."""
+    once = Site(CPU, 1, [iter([Request(1, Client.named("ann"))])])
+    (one,) = history.read_records(once.history)
+    records = [
+        one._replace(
+            id=f"{number}",
+            model=model_for(number),
+            arrival=10 * number,
+            first_token=None,
+            runs=[history.Run(name_for(number), 10 * number, 10 * number + one.seconds)],
+        )
+        for number in range(60)
+    ]
+    return make_plan(records, backends, Settings(cluster=cluster), Question([1], wait=1e-3))
+
+
+@pytest.mark.parametrize(("entry", "is_running"), [({"hosted": True}, True), ({"overflow_after": 5}, False)])
+def test_a_hosted_backend_is_no_engine_and_brings_no_other_model_onto_one(entry, is_running):
+    cloud = BackendState("c", name="cloud", hosted=True, overflow=entry.get("overflow_after"))
+    made = plan_on(
+        lambda number: "cloud" if number % 3 else "gpu",
+        [BackendState("g", name="gpu"), cloud] if is_running else [],
+        [{"backend_url": "http://127.0.0.1:1", "name": "cloud", **entry}],
+        lambda number: "theirs" if number % 3 == 2 else "m",
+    )
+    assert (made["models"], made["engines"], made["requests"]) == (["m"], 1, 40)
+
+
+def test_with_no_server_the_config_gives_the_slots_and_the_cache():
+    cluster = [{"backend_url": "http://127.0.0.1:1", "name": "gpu", "concurrent_gens": 7, "cache_tokens": 90_000}]
+    (fit,) = plan_on(lambda number: "gpu", cluster=cluster)["fits"]
+    assert (fit["slots"], fit["cache_tokens"]) == (7, 90_000)
+
+
+@pytest.mark.parametrize("last_owner", ["", "front"])
+def test_workers_that_followed_each_other_are_one_engine(last_owner):
+    workers = [BackendState(f"{n}", name=f"node{n}", joined="lab", owner=last_owner * (n == 2)) for n in range(3)]
+    assert plan_on(lambda number: f"node{number // 20}", workers)["engines"] == 1
+
+
+@pytest.mark.large
 def test_the_traffic_that_is_said_to_fit_does_and_much_more_does_not():
     def slow_share(per_second):
         lives = Site(CPU, 2, chats(per_second, 300)).lives
@@ -128,6 +178,7 @@ def test_the_traffic_that_is_said_to_fit_does_and_much_more_does_not():
     assert slow_share(0.2 * times * 0.7) < 0.05 < slow_share(0.2 * times * 1.4)
 
 
+@pytest.mark.large
 def test_the_hours_are_those_of_this_machine(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(os.environ, "TZ", "IST-5:30")
@@ -168,7 +219,7 @@ def test_a_person_with_a_few_questions_waits_for_each_answer_and_asks_no_more():
 
 
 def test_a_sample_stands_for_the_whole_and_has_the_worst_stretch():
-    (one, *_) = history.read_records(site("chats", 2).history)
+    (one, *_) = history.read_records(site("plain replies", 2).history)
     records = [one._replace(arrival=n, seconds=60 if 40_000 <= n < 41_000 else 1 + n // 20_000) for n in range(100_000)]
     taken = history.sample(records, 8000)
     assert sum(len(stretch.records) for stretch in taken) <= 8000
