@@ -1,6 +1,7 @@
 """The error that reaches a client. Each dialect renders it in its own shape."""
 
 import math
+import re
 from typing import Any
 
 from llm_server.protocol import jsonio
@@ -56,9 +57,9 @@ def backend_error(status: int | None, body: Json) -> ApiError:
     if not isinstance(message, str):
         message = jsonio.dumps(message).decode()
     usable = isinstance(inner, dict) and inner.get("message") == message
-    return ApiError(
-        status, message, code if isinstance(code, str) else "backend_error", original=details if usable else None
-    )
+    # The code goes into the log, the history and spans, so a sentence, which may quote a prompt, will not do.
+    name = code if isinstance(code, str) and re.fullmatch(r"[\w.:-]{1,64}", code, re.ASCII) else "backend_error"
+    return ApiError(status, message, name, original=details if usable else None)
 
 
 class MalformedOutput(Exception):

@@ -203,8 +203,9 @@ class Query(NamedTuple):
             return True
         text = "\n".join(getattr(request, field) or "" for field in _SEARCHED).casefold()
         reason = max(request.waits, key=request.waits.__getitem__, default="")
+        names = reason, *reason.split("_")  # the page says "own limit"
         # A reply's id ends in its request's.
-        return all(word in text or word == reason or word.endswith(request.id) for word in self.words)
+        return all(word in text or word in names or word.endswith(request.id) for word in self.words)
 
 
 def search(store: Store, query: Query) -> Json:

@@ -146,7 +146,7 @@ def test_a_wait_is_recorded_with_its_reason(stack, backend, background, key, rea
     assert max(entry["waits"], key=entry["waits"].get) == reason
     assert sum(entry["waits"].values()) == pytest.approx(entry["waited_seconds"], abs=0.25)
     once(lambda: samples(stack), lambda found: found["wait_seconds_total", "m", reason] > waited + 0.3)
-    assert entry in find(stack, f"search={reason} {key.removeprefix('key-of-')}")["requests"]
+    assert entry in find(stack, f"search={reason.replace('_', ' ')} {key.removeprefix('key-of-')}")["requests"]
     assert entry["timeline"][0]["waits"] == entry["waits"]
     assert f" wait_{reason}_ms=" in next(line for line in stack.logs.splitlines() if trace in line)
 

@@ -128,7 +128,7 @@ def test_each_attempt_has_a_span_and_none_has_what_was_said(stack, backend, sink
         if len(backend.calls) == 1:
             call.send(SECRET)
             return call.reset()
-        return call.json({"error": {"message": f"cannot do {SECRET}", "type": "server_error"}}, 500)
+        return call.json({"error": {"message": f"cannot do {SECRET}", "code": SECRET}}, 500)
 
     backend.script = script
     assert "error" in stack.chat(SECRET, key=KEY, headers=parent(2), stream=True).text
