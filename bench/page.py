@@ -11,7 +11,7 @@ PLACE = re.compile(r"<!-- workload: (\S+) -->\n.*?<!-- /workload -->", re.DOTALL
 
 
 def publish(run, section, page=PAGE):
-    """Replace one workload's table and panel, if the page has them. Other processes may be doing the same for others."""
+    """Replace one workload's table and panel, if the page has them. Other processes may be at work on others."""
     name, drawing = run.workload.name, page.with_suffix(".svg")
     with page.open(encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

@@ -135,6 +135,7 @@ class JobRunner:
             self._calling = gevent.getcurrent()
             OUTGOING_TRACE.set(self.payload.traced)
             self._backend.open_calls += 1
+            self._backend.last_call_began = time.monotonic()
             try:
                 if self._interruption:
                     raise self._interruption

@@ -53,6 +53,7 @@ class ServedBackend:
         self.facts = BackendFacts(up=False, hosted=config.is_hosted)  # as last reported
         self.waste = WasteBudget()
         self.open_calls = 0
+        self.last_call_began = 0.0
         self.loading: Loading | None = None  # set by on_demand/
         self._link = link
         self._ticks = ticks
@@ -205,12 +206,18 @@ class ServedBackend:
         counted = self._cache_counts if self._cache_counts.found else None
         notes = report.notes._replace(
             last_error_at=self.health.last_error_at,
-            seconds_per_request=self.seconds_per_request,
+            seconds_per_request=self._pace(),
             tokens_per_second=self.tokens_per_second,
             cache_counts=(self._description and self._description.cache_counts) or counted,
         )
         with contextlib.suppress(QueueUnavailable):
             ownership.report(self._link, self.config.id, report._replace(notes=notes), is_news)
+
+    def _pace(self) -> float | None:
+        """While every slot is taken, no less than the newest call has lasted. Or estimates would stand still."""
+        if self.seconds_per_request is None or self.open_calls < max(1, self.facts.slots or 0):
+            return self.seconds_per_request
+        return max(self.seconds_per_request, time.monotonic() - self.last_call_began)
 
     def report_waste(self) -> None:
         """Reports now if it has begun or ceased to keep its jobs."""

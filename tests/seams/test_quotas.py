@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 
 def restart(redis, lines, gate):
     redis.kill()
-    assert b": keep-alive" in lines  # which it sends once it has lost its place
+    assert any(b"state=down" in line for line in lines)  # which it sends once it has lost its place
     redis.start()
     gate.open()
 

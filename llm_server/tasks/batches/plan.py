@@ -3,6 +3,7 @@
 import codecs
 import functools
 import hashlib
+import json
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError, bad_field
-from llm_server.protocol.fields import optional, parse_object, required
+from llm_server.protocol.fields import optional, required
 from llm_server.protocol.jsonio import Json
 
 MAX_LINES = 50_000
@@ -20,6 +21,8 @@ MAX_NAME = 256  # characters of a custom_id or a model
 MAX_ERRORS = 100
 _PREFIX_ENDS = tuple(2**power for power in range(7, 19))
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "prompt", "input")
+
+Parse = Callable[[bytes], Json]
 
 
 class Line(NamedTuple):
@@ -54,10 +57,13 @@ def full_path(url: str) -> str:
     return "/v1/" + url.strip().strip("/").removeprefix("v1/")
 
 
-def read_line(data: bytes, endpoint: str) -> Line:
-    """Parses one line, or raises ApiError. What is wrong with its body is left for its own result to say."""
+def read_line(data: bytes, endpoint: str, parse: Parse = json.loads) -> Line:
+    """Parses one line, or raises ApiError. What is wrong with its body is left for its own result to say.
+
+    A line that has not been accepted yet needs `parse_object`, which holds it to the limits.
+    """
     try:
-        given = parse_object(data.removeprefix(codecs.BOM_UTF8))
+        given = parse(data.removeprefix(codecs.BOM_UTF8))
     except ApiError as error:
         problem = error.message.replace("The request body", "It").replace("line 1 column", "column")
         raise ApiError(400, f"{problem} Write one JSON object on each line.", "invalid_json_line") from None
@@ -74,7 +80,9 @@ def read_line(data: bytes, endpoint: str) -> Line:
     return line
 
 
-def make_plan(lines: Iterable[tuple[int, bytes]], endpoint: str, longest: int, model_of: Callable[[str], str]) -> Plan:
+def make_plan(
+    lines: Iterable[tuple[int, bytes]], endpoint: str, longest: int, model_of: Callable[[str], str], parse: Parse
+) -> Plan:
     plan, model_of = Plan(), functools.cache(model_of)
     seen: dict[bytes, int] = {}  # digest of a custom_id -> its line
     keys: list[bytes] = []
@@ -83,7 +91,7 @@ def make_plan(lines: Iterable[tuple[int, bytes]], endpoint: str, longest: int, m
             plan.add_error(fatal, number)
             break
         try:
-            line = read_line(data, endpoint)
+            line = read_line(data, endpoint, parse)
             digest = hashlib.blake2b(jsonio.dumps(line.custom_id), digest_size=12).digest()
             if (earlier := seen.setdefault(digest, number)) != number:
                 message = f"Its custom_id is also that of line {earlier}. Give each line its own."

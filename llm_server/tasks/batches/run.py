@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -11,13 +12,14 @@ from gevent.event import Event
 
 from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.protocol.errors import ApiError
+from llm_server.protocol.fields import parse_object
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.cluster import Requirements, spellings
 from llm_server.tasks.batches import storage
 from llm_server.tasks.batches.feeder import Feeder, Windows
 from llm_server.tasks.batches.journal import SUFFIX, Journal, Verdict
 from llm_server.tasks.batches.lines import not_run
-from llm_server.tasks.batches.plan import Plan, make_plan, read_line, requests_in
+from llm_server.tasks.batches.plan import Parse, Plan, make_plan, read_line, requests_in
 from llm_server.tasks.holder import Holder
 from llm_server.tasks.records import Batch, File
 from llm_server.tasks.service import Tasks
@@ -50,7 +52,9 @@ class BatchRun:
         if not self._batch.has_ended:
             self._patiently(self._remove_earlier_exports)
             endpoint, longest = self._batch.endpoint, self._batch.longest_line
-            plan = self._patiently(lambda: make_plan(self._input(), endpoint, longest, self._model_of))
+            # Limits that have changed since it was accepted must not cost it its results.
+            parse: Parse = json.loads if "in_progress" in self._batch.reached else parse_object
+            plan = self._patiently(lambda: make_plan(self._input(), endpoint, longest, self._model_of, parse))
             if self._batch.status == "validating":
                 self._check_models(plan)
             if plan.errors:

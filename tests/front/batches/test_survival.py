@@ -54,6 +54,17 @@ def test_another_front_takes_over_from_a_frozen_one_which_then_adds_nothing(stac
     stack.fronts.remove(other)
 
 
+def test_a_line_that_an_earlier_release_accepted_costs_no_results(stack, backend):
+    go_on = stop_half_way(backend)
+    batch = half_done(stack.openai())
+    assert stack.fronts.pop().terminate() == 0
+    over_todays_limits = LINES[-1] | {"notes": [{}] * 150_000}
+    (stack.folder / "data/batches/v1" / batch.input_file_id).write_bytes(jsonl([*LINES[:-1], over_todays_limits]))
+    go_on.set()
+    stack.add_front()
+    assert_every_line_once(stack.wait_ready().openai(), batch)
+
+
 def test_a_batch_waits_for_an_engine_that_is_down(stack, backend):
     client, go_on = stack.openai(), stop_half_way(backend)
     batch = half_done(client)

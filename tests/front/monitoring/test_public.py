@@ -1,6 +1,7 @@
 """What `/` and `/api/stats` tell anyone, and what they keep back."""
 
 import re
+import threading
 import time
 from importlib.resources import files
 
@@ -67,6 +68,19 @@ def test_the_figures_name_no_client_backend_or_barred_model(stack, backend, back
 
 def test_a_reader_is_told_whether_their_key_is_one(stack):
     assert [stats(stack, key)["has_key"] for key in (None, "mistyped", MEMBER)] == [False, False, True]
+
+
+def test_the_estimate_grows_while_long_replies_hold_every_slot(stack, backend, background):
+    assert stack.chat(model="open").ok
+    gate = threading.Event()
+    backend.script = lambda call: (call.wait(gate), call.count())
+    replies = [background(stack.chat, model="open") for _ in range(2)]
+    try:
+        figures = once(lambda: stats(stack), lambda figures: (figures["estimated_wait"] or 0) > 1)
+    finally:
+        gate.set()
+    assert figures["state"] == "busy"
+    assert all(reply.result().ok for reply in replies)
 
 
 def test_a_crowd_of_readers_costs_one_reading_a_second(stack):
