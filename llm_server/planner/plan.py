@@ -38,7 +38,8 @@ def make_plan(
         "requests": len(records),
         "scenarios": [],
     }
-    served = sum(record.is_whole and len(record.runs) == 1 and not record.is_batch for record in records)
+    whole = (each for each in records if each.is_whole and len(each.runs) == 1 and not each.is_batch)
+    served = sum(each.runs[0].backend not in outside for each in whole)
     fits = _fits(records, known, settings) if served >= FEWEST_REQUESTS else {}
     listed = {backend.name for backend in backends if not (backend.removed or backend.is_away)}
     own = [fit.engine for name, fit in fits.items() if name not in outside]
