@@ -1,4 +1,4 @@
-"""The bundled model server. docs/engine.md describes the names exported here."""
+"""The bundled model server. docs/bundled-engine.md describes the names exported here."""
 
 from llm_server.engine.async_engine import AsyncEngine
 from llm_server.engine.core import Engine

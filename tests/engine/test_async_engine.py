@@ -160,7 +160,7 @@ def test_use_outside_async_with_is_an_error(random_model):
 @pytest.mark.large
 def test_the_documented_examples_run(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
-    examples = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/engine.md").read_text(), re.DOTALL)
+    examples = re.findall(r"(?s)```python\n(.*?)```", (REPOSITORY / "docs/bundled-engine.md").read_text())
     assert len(examples) == 2
     for example in examples:
         program = example.replace(CHAT_MODEL, str(model_folder()))

@@ -191,6 +191,6 @@ def test_a_broken_model_is_explained(tmp_path, file_name, content, words):
 
 
 def test_every_flag_is_documented():
-    manual = (REPOSITORY / "docs/engine.md").read_text()
+    manual = (REPOSITORY / "docs/bundled-engine.md").read_text()
     assert [option.opts[0] for option in engine.params if f"`{option.opts[0]}" not in manual] == []
     assert CliRunner().invoke(engine, ["--help"]).exit_code == 0

@@ -32,7 +32,7 @@ def create_app(service: Service, conversation: Body, key: str | None) -> web.App
         except web.HTTPRequestEntityTooLarge:
             failure = Failure(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB. Send less.")
         except web.HTTPClientError as error:
-            failure = Failure(error.status, f"{error.reason}. docs/engine.md lists the engine's routes.")
+            failure = Failure(error.status, f"{error.reason}. docs/bundled-engine.md describes this engine.")
         except ConnectionError:
             return web.Response(status=499)  # the client has left, which is no fault to log
         if request.path not in worker_paths:
