@@ -1,4 +1,4 @@
-# The config that compose.yaml mounts. Saved changes apply at once. config/config.example.yml has every setting.
+# The config that compose.yaml mounts. Saved changes apply at once. docs/reference/settings.md has every setting.
 cluster:
   - backend_url: http://host.docker.internal:8000  # an engine on the host, listening beyond loopback
 

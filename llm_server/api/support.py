@@ -75,43 +75,53 @@ _INTRODUCTION = """# Fields, roles and tools
 
 <!-- Made by `python -m llm_server.api.support`. Change the tables in the code, not this page. -->
 
-Whatever changes an answer is honoured, translated or refused by name. The exceptions are things that agents and front
-ends send unasked. Those are left out, and named in the reply's `X-Left-Out` header.
+Whatever changes an answer is honoured, translated or refused by name, in every API. The exceptions are things that
+agents and front ends send unasked. Those are left out, and named in the header `X-Left-Out`, unless a stream's
+headers went out while it waited.
 
 ## What each engine does
 
-Every API's requests are put into OpenAI's form, so this table holds for all of them. The column `llm-server` is the
-bundled engine, and `tgi` holds for TEI too.
+Each row names the engines that honour a field, as it is or in the proxy's translation. With any other, unless the row
+says otherwise, the request goes to another backend of the model, or gets 400 `unsupported_parameter`. A value that
+has no effect, such as `n: 1`, always passes. *Uncertain* means that the effect depends on the model, or on how the
+engine was started.
 
-- **yes**: the engine takes the field as it is.
-- **ours**: the proxy translates it for the engine, or does the work itself.
-- **400**: the request goes to another backend of the model, or else is refused with the code `unsupported_parameter`. A
-  value that has no effect, such as `n: 1`, is always accepted.
-- **header**: it is left out. A stream whose headers were sent while it waited cannot say so.
-- **sent**: the engine gets it, and the effect depends on the model or on how the engine was started.
-
-A hosted API or an unknown server gets every field, and decides for itself. Behind llama-swap, the column of
-each model's own engine holds. `tools` is also named in the header where the engine says that the model cannot use them.
+`llm-server` is the bundled engine, and `tgi` stands for TEI too. Behind llama-swap, each model's own engine counts. A
+hosted API or an unknown server gets every field. `tools` is named in the header if the engine says that the model
+cannot use them.
 """
-_WORDS = {
-    support.HONOURED: "yes",
-    support.TRANSLATED: "ours",
-    support.SENT: "sent",
-    support.LEFT_OUT: "header",
-    support.REFUSED: "400",
-}
 
 
 def _listed(names: str) -> str:
-    return ", ".join(f"`{name}`" for name in names.split()) or "None"
+    return ", ".join(f"`{name}`" for name in names.split())
+
+
+def _engines(row: support.Row, *treatments: str) -> str:
+    cells = dict(zip(support.ENGINES, row.cells.split(), strict=True))
+    those = [engine for engine, cell in cells.items() if cell in treatments]
+    others = [engine for engine in cells if engine not in those]
+    if len(others) > 3:
+        return ", ".join(those)
+    return f"all but {', '.join(others)}" if others else "all"
+
+
+def _verdict(row: support.Row) -> str:
+    parts = [_engines(row, support.HONOURED, support.TRANSLATED, support.SENT) or "none"]
+    if sent := _engines(row, support.SENT):
+        parts.append(f"uncertain on {sent}")
+    if left_out := _engines(row, support.LEFT_OUT):
+        parts.append(f"left out for {left_out}" if support.REFUSED in row.cells else "otherwise left out")
+    return "; ".join(parts)
 
 
 def _table(rows: tuple[support.Row, ...]) -> str:
-    lines = [["Field", *(f"`{engine}`" for engine in support.ENGINES)], ["---"] * (1 + len(support.ENGINES))]
+    """Fields that fare alike share a line."""
+    fields: dict[str, list[str]] = {}
     for row in rows:
         only = f" ({row.kinds[0]})" if len(row.kinds) == 1 else ""
-        lines.append([_listed(row.names) + only, *(_WORDS[cell] for cell in row.cells.split())])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        fields.setdefault(_verdict(row), []).extend(f"`{name}`{only}" for name in row.names.split())
+    lines = (f"| {', '.join(names)} | {verdict} |\n" for verdict, names in fields.items())
+    return f"| Fields | Honoured by |\n|---|---|\n{''.join(lines)}"
 
 
 def _section(api: Api) -> str:
@@ -120,30 +130,30 @@ def _section(api: Api) -> str:
         "Translated": api.translated,
         "No effect on the answer": api.without_effect,
         "Left out, and named": api.left_out,
-        "Refused where they name what is not here": api.refused,
+        "Refused, if set": api.refused,
         "Roles": api.roles,
         "Tool types": api.tool_types,
     }
-    lines = (f"| {label} | {_listed(names)} |\n" for label, names in rows.items() if names)
-    return f"### {api.title}\n\n| | |\n|---|---|\n{''.join(lines)}"
+    lines = (f"- **{label}:** {_listed(names)}\n" for label, names in rows.items() if names)
+    return f"### {api.title}\n\n{''.join(lines)}"
 
 
 def page() -> str:
-    synonyms = ", ".join(f"`{name}` for `{usual}`" for name, usual in support.SYNONYMS.items())
+    synonyms = ", ".join(f"`{name}` as `{usual}`" for name, usual in support.SYNONYMS.items())
     return "\n".join(
         [
             _INTRODUCTION,
             _table(support.ROWS),
-            f"These other names fare as the usual ones do: {synonyms}.\n",
-            f"No backend is asked to run {_listed(' '.join(support.PAID_EXTRAS))}, which the header names.\n",
-            f"These change no answer: {_listed(' '.join(NO_EFFECT_IN_A_CHAT))}.\n",
+            f"- **Treated alike:** {synonyms}",
+            f"- **Always left out, and named:** {_listed(' '.join(support.PAID_EXTRAS))}",
+            f"- **No effect on the answer:** {_listed(' '.join(NO_EFFECT_IN_A_CHAT))}\n",
             "## Fields that only the admin may set\n",
             "These choose other weights, run code, or cost without bound. A client that sends one gets a 400. To offer "
             "one, put it in an\nalias: `aliases: {poet: {model: llama-3, defaults: {lora: [{id: 0, scale: 1}]}}}`.\n",
             _table(support.ADMINS_ROWS),
             "## The APIs that are translated\n",
-            "In Responses and Messages, a tool of any other type, such as `web_search`, `file_search` or `mcp`, is "
-            "left out and\nnamed in the header. A `tool_choice` that forces one gets a 400.\n",
+            "In Responses and Messages, a tool of a type that is not listed, such as `web_search`, `file_search` or "
+            "`mcp`, is left out and\nnamed in the header. A `tool_choice` that forces one gets a 400.\n",
             *map(_section, (RESPONSES, ANTHROPIC, OLLAMA)),
         ]
     )

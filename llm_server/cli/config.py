@@ -21,7 +21,7 @@ from llm_server.settings.warnings import ConfigWarning, groups_from_elsewhere, u
 
 STARTER = """\
 # A saved change applies within 2 s. This finds mistakes: {check}
-# Every setting: {example}
+# Every setting: {settings}
 # The manual: {manual}
 
 listen: 127.0.0.1:8400                  # 0.0.0.0:8400 serves other machines, which need a key
@@ -55,7 +55,7 @@ def init(config: Path | None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch(0o600, exist_ok=False)  # it is likely to hold keys
         starter = STARTER.format(
-            example=shipped("config/config.example.yml"),
+            settings=shipped("docs/reference/settings.md"),
             manual=shipped("docs/README.md"),
             check=command("check"),
             add_key=command("keys add NAME"),

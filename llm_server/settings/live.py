@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.4
 NEEDS_RESTART = ("listen", "web_processes", "data_dir", "redis_url", "records_url", "log_format")
+NEEDS_RESTART_IN_SECTIONS = (("timeouts", "lease"), ("batches", "folder"))
 _DATA_DIR_VARIABLE = "_LLM_SERVER_DATA_DIR"
 
 
@@ -140,7 +141,7 @@ class LiveSettings:
         old = self._file
         kept = {name: getattr(old, name) for name in NEEDS_RESTART if getattr(old, name) != getattr(new, name)}
         names = list(kept)
-        for section, name in (("timeouts", "lease"), ("batches", "folder")):
+        for section, name in NEEDS_RESTART_IN_SECTIONS:
             if (value := getattr(getattr(old, section), name)) != getattr(getattr(new, section), name):
                 kept[section] = getattr(new, section).model_copy(update={name: value})
                 names.append(f"{section}.{name}")

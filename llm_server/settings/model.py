@@ -1,4 +1,4 @@
-"""Every setting, with its default. The descriptions become the JSON Schema that editors show."""
+"""Every setting, with its default. schema.py makes the editors' schema and the manual's page from the descriptions."""
 
 import hashlib
 import ipaddress
@@ -70,12 +70,14 @@ class Section(BaseModel):
 
 
 class Backend(Section):
+    """Each entry is a backend: an engine that requests are sent to."""
+
     backend_url: Annotated[str, AfterValidator(values.backend_url)]
     """The engine's address, with or without /v1. It may have a path and a query string."""
     name: Name | None = None
     """For logs, usage and metrics. Default: its URL."""
     concurrent_gens: Annotated[int, Field(ge=1, le=100_000)] | None = None
-    """Requests that it may have open at once. Default: what it reports, or found from its load, else a guess."""
+    """Its slots: the requests that it may have open at once. Default: what it reports or its load shows, or a guess."""
     reserved_slots: Annotated[int, Field(ge=0, le=100_000)] = 0
     """Slots kept for clients that have nothing running, or a priority above 0."""
     mode: Annotated[Mode, AnyCase] | None = None
@@ -91,7 +93,7 @@ class Backend(Section):
     kind: ModelKind | dict[Name, ModelKind] | None = None
     """What its models are for, or a mapping from model to kind. Default: what it reports, else chat."""
     context_length: Count | None = None
-    """Tokens per request. Default: what it reports."""
+    """The most tokens in one request. Default: what it reports."""
     cache_tokens: Count | None = None
     """The size of its KV cache. Long sessions are admitted only while they fit in it. Default: what it reports."""
     chat_template: str | None = None
@@ -99,7 +101,7 @@ class Backend(Section):
     continues_replies: bool | None = None
     """Whether it can continue a partial assistant message after a failover. Default: by kind of engine."""
     overflow_after: SecondsOrZero | None = None
-    """It takes a request only after this many seconds of waiting, expected or real."""
+    """It takes only requests that have waited, or would wait, for this many seconds."""
     hosted: bool | None = None
     """Whether it is a third party's. Default: true with overflow_after, or for a public https address."""
     start: Command | None = Field(default=None, repr=False)
@@ -109,11 +111,11 @@ class Backend(Section):
     devices: Names = ()
     """Backends that share one of these names never run together."""
     idle_stop: Annotated[float, Field(gt=0, le=10**9)] | None = 600
-    """Seconds without a request after which it is stopped. null: only to make room for another."""
+    """Seconds without a request after which it is stopped. With null, it is stopped only to make room."""
     runs_on: Name | None = None
     """The host name, or --name, of the daemon that may serve it and run `start`. Default: any."""
     max_loaded_models: Count | None = None
-    """For an engine that swaps models itself. Default: what it reports, else no limit."""
+    """How many models fit at once, in an engine that swaps them itself. Default: what it reports, else no limit."""
 
     _repeats_a_url: bool = PrivateAttr(default=False)  # of an earlier entry
     _shares_a_url: bool = PrivateAttr(default=False)  # with an entry on another machine
@@ -184,18 +186,23 @@ def _backend_id(identity: str) -> str:
 
 
 class Alias(Section):
+    """Each entry is another name for a model. `NAME: MODEL` is short for `NAME: {model: MODEL}`."""
+
     model: Name
+    """The model that answers."""
     defaults: Annotated[dict[str, Any], AfterValidator(values.request_defaults)] = {}
     """Fields in OpenAI's form, for a request that does not set them itself."""
 
 
 class Price(Section):
-    """For a million tokens, in any one currency."""
+    """Each price is for a million tokens, in any one currency. A model without a price is free."""
 
     input: Money = 0
+    """For prompt tokens."""
     cached: Money | None = None
-    """For a prompt token that was cached. Default: the same as `input`."""
+    """For prompt tokens that were cached. Default: the same as `input`."""
     output: Money = 0
+    """For generated tokens."""
 
     @property
     def is_free(self) -> bool:
@@ -210,11 +217,14 @@ class Price(Section):
 
 
 class Limits(Section):
+    """These hold for each client: a key, or else an IP address. null lifts any but `body_mb`."""
+
     simultaneous_requests_per_ip: Count | None = 32
-    """Running requests; further ones wait."""
+    """Running requests. Further ones wait."""
     queued_requests_per_ip: CountOrZero | None = 2048
-    """Waiting requests; further ones get 429."""
+    """Waiting requests. Further ones get 429."""
     requests_per_minute: Count | None = 3000
+    """Beyond it, requests get 429."""
     tokens_per_minute: Count | None = None
     """Beyond it, requests wait. A cached token counts as a tenth."""
     max_output_tokens: Count | None = None
@@ -228,48 +238,61 @@ class Limits(Section):
 
 
 class KeyLimits(Section):
-    """A limit that is left out takes the per-IP value. null lifts it."""
+    """A limit that is left out is inherited, from the group or else from the top-level `limits`. null lifts it."""
 
     simultaneous_requests: Count | None = None
+    """Running requests. Further ones wait. Default: inherited."""
     queued_requests: CountOrZero | None = None
+    """Waiting requests. Further ones get 429. Default: inherited."""
     requests_per_minute: Count | None = None
+    """Beyond it, requests get 429. Default: inherited."""
     tokens_per_minute: Count | None = None
+    """Beyond it, requests wait. A cached token counts as a tenth. Default: inherited."""
     max_output_tokens: Count | None = None
+    """Clamps max_tokens, and fills it in where it is missing. Default: inherited."""
 
 
 class Quotas(Section):
+    """Once one of these is used up, requests get 429."""
+
     tokens_per_day: Count | None = None
     """Prompt and generated tokens per UTC day. A cached token counts as a tenth."""
     tokens_per_month: Count | None = None
+    """The same for a calendar month."""
     budget_per_day: Money | None = None
-    """In the currency of `prices`. Once it is spent, only models without a price can be used."""
+    """Per UTC day, in the currency of `prices`. Once it is spent, only models without a price can be used."""
     budget_per_month: Money | None = None
+    """The same for a calendar month."""
 
 
 class ModelLimits(Quotas):
-    """For all the models that one name or glob matches, together."""
+    """Each entry holds for all the models that its name or glob matches, together."""
 
     requests_per_minute: Count | None = None
+    """Beyond it, requests get 429."""
     tokens_per_minute: Count | None = None
+    """Beyond it, requests wait. A cached token counts as a tenth."""
 
 
 class Allowance(Quotas):
     """What one key, group or person may use."""
 
     per_model: Annotated[dict[Name, ModelLimits], Field(max_length=32)] = {}
-    """A model's name, or a glob -> further limits for it."""
+    """Further limits for some models, by a model's name or a glob."""
 
 
 class EachUser(Allowance):
     """One person's quotas and limits."""
 
     limits: KeyLimits = KeyLimits()
+    """For that person alone."""
 
 
 class Terms(Allowance):
     """What a key or a group is granted."""
 
     name: Name
+    """For logs, usage and the admin page."""
     priority: Annotated[int, Field(ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
     """Larger goes first."""
     weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
@@ -277,8 +300,9 @@ class Terms(Allowance):
     models: Names | None = None
     """The models that it may use; globs work. Default: all."""
     limits: KeyLimits = KeyLimits()
+    """These replace the top-level `limits`. A group's hold for each of its keys separately."""
     system: bool = False
-    """Lifts its limits, and keeps its traffic out of public figures."""
+    """For monitors. It lifts the limits that are not set here, and keeps the traffic out of public figures."""
     per_user: bool = False
     """The users of the front end that holds this key take fair turns, and each has their own usage."""
     overflow: bool = True
@@ -286,7 +310,7 @@ class Terms(Allowance):
     joined: bool | None = None
     """false keeps its prompts from every joined worker. Default: the same as `overflow`."""
     each_user: EachUser = EachUser()
-    """For each user of a per_user key. In a group, also for each other key and each person who signs in."""
+    """It holds for each user of a per_user key. In a group, also for each other key and each person who signs in."""
     max_users: Annotated[int, Field(ge=1, le=100_000)] = 2000
     """Users that a per_user key may name in a month. Further ones count as one."""
     expires: Annotated[date, WrapValidator(values.day)] | None = None
@@ -294,7 +318,7 @@ class Terms(Allowance):
 
 
 class Group(Terms):
-    """Its keys share its quotas and its weight, and inherit the other terms that they do not set."""
+    """A group's keys share its quotas and its weight, and inherit the other terms that they do not set."""
 
     share_cache: bool = False
     """Its members share one prefix cache, so each can test a guess at another's prompt."""
@@ -303,6 +327,8 @@ class Group(Terms):
 
 
 class Key(Terms):
+    """Each entry is a key that a client may send."""
+
     key: Secret | None = Field(default=None, repr=False)
     """The key as text. Give this or key_sha256."""
     key_sha256: Digest | None = Field(default=None, repr=False)
@@ -326,16 +352,18 @@ def key_digest(key: str) -> str:
 
 
 class JoinToken(Section):
-    """Lets engines join with `llm-server join`. Whoever holds it sees the prompts that are sent to its workers."""
+    """A token lets engines join with `llm-server join`. Whoever holds it sees the prompts that its workers get."""
 
     name: ShortName
+    """It begins its workers' names. Up to 64 letters, digits, dots, dashes and underscores."""
     token: Secret | None = Field(default=None, repr=False)
     """The token as text. Give this or token_sha256."""
     token_sha256: Digest | None = Field(default=None, repr=False)
+    """The SHA-256 of the token, in hex."""
     models: Annotated[Names, Field(min_length=1, max_length=64)]
     """The models that its workers may serve; globs work."""
     max_workers: Annotated[int, Field(ge=1, le=1000)] = 64
-    """Joined at once."""
+    """How many may be joined at once."""
     chat_template: str | None = None
     """As a backend's, for its workers of modes vllm-demo and fastchat."""
 
@@ -358,11 +386,13 @@ class Oidc(Section):
     issuer: Annotated[WebUrl, AfterValidator(lambda url: url.removesuffix("/.well-known/openid-configuration"))]
     """The provider's address, before /.well-known/openid-configuration."""
     client_id: Name
+    """The id under which the provider knows this server."""
     client_secret: Secret | None = Field(default=None, repr=False)
     """Leave it out for a public client."""
     public_url: WebUrl
     """This server as people reach it. Register PUBLIC_URL/account/callback with the provider."""
     scopes: Names = ("openid", "email", "profile")
+    """What to ask the provider for. Some send groups only if this has `groups`."""
     groups_claim: Name = "groups"
     """The claim that lists a person's groups. Dots reach inside one, as in realm_access.roles."""
     trust_email: bool = False
@@ -375,8 +405,11 @@ class TrustedHeaders(Section):
     user: Name
     """It holds an id that never passes to another person, such as X-Forwarded-User."""
     name: Name | None = None
+    """It holds the person's name, such as X-Forwarded-Preferred-Username."""
     email: Name | None = None
+    """It holds their email, such as X-Forwarded-Email."""
     groups: Name | None = None
+    """It holds their groups, such as X-Forwarded-Groups."""
     separator: Name = ","
     """Between groups."""
 
@@ -385,13 +418,15 @@ class SignOn(Section):
     """A rule is one of the provider's groups, `email:ADDRESS`, or "*" for everyone. Globs work."""
 
     oidc: Oidc | None = None
+    """Sign in at an OIDC provider. Give this or `headers`."""
     headers: TrustedHeaders | None = None
+    """Believe a reverse proxy in `trusted_proxies`."""
     allow: Names
     """Rules for who may sign in."""
     admins: Names = ()
     """Rules for who may also use the admin page and API."""
     groups: dict[Name, Name] = {}
-    """Rule -> a group here. The first that matches counts."""
+    """A mapping from a rule to a group here. The first that matches counts."""
     each_user: EachUser = EachUser()
     """For each person, where their group's each_user does not say."""
     max_keys: Annotated[int, Field(ge=1, le=20)] = 3
@@ -399,6 +434,7 @@ class SignOn(Section):
     lapse_days: Annotated[int, Field(ge=1, le=3650)] = 90
     """A person's keys stop working this long after they last signed in."""
     session_hours: Annotated[float, Field(ge=0.0003, le=720)] = 12
+    """How long a sign-in lasts."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
@@ -409,7 +445,7 @@ class SignOn(Section):
 
 class Queue(Section):
     max_requests: Count = 4096
-    """Waiting requests, over all clients."""
+    """Waiting requests, over all clients. Beyond it, the client with the most loses its newest."""
     max_mb: Positive = 512
     """The size of all waiting requests, and of all requests that one front process holds."""
     max_mb_per_client: Positive = 128
@@ -417,13 +453,14 @@ class Queue(Section):
 
 
 class Timeouts(Section):
-    """In seconds."""
+    """All are in seconds."""
 
     queue: Positive = 600
     """Waiting for a slot."""
     first_token: Positive = 300
     """From getting a slot to a stream's first event."""
     between_tokens: Positive = 120
+    """From one event of a backend's stream to the next."""
     plain_reply: Positive = 1800
     """From getting a slot to the whole reply, where the backend is not streaming."""
     outage: SecondsOrZero = 30
@@ -433,7 +470,7 @@ class Timeouts(Section):
     keep_alive: Positive = 10
     """How long a stream's headers wait for the first event, and its longest silence after that."""
     client: Positive = 60
-    """For a client to send its body, or to accept a write."""
+    """For a client to send its body, or to read more of its reply. An idle websocket is closed after as long."""
     drain: Positive = 30
     """For requests to finish after SIGTERM."""
     lease: Annotated[float, Field(ge=1, le=600)] = 10
@@ -470,64 +507,79 @@ class Responses(Section):
     enabled: bool = True
     """Store Responses on the disk, in batches.folder, and run them in the background when asked."""
     keep_hours: Annotated[float, Field(gt=0, le=10**4)] = 24
+    """How long a response is kept."""
     max_mb_per_client: Positive = 64
     """Beyond this, a client's oldest are dropped."""
     max_mb: Positive = 256
-    """Beyond this, the client with most loses its oldest."""
+    """Over all clients. Beyond this, the client with the most loses its oldest."""
 
 
 class History(Section):
-    """Of ended requests, in the records' Redis. It holds names and addresses, and no prompt or reply."""
+    """The history of ended requests is in the records' Redis. It holds names and addresses, and no prompt or reply."""
 
     keep_days: Annotated[float, Field(gt=0, le=3650)] = 14
+    """How long a request is kept."""
     max_mb: Positive = 100
     """Beyond this, or a quarter of Redis's maxmemory, the oldest are dropped."""
 
 
 class Settings(Section):
     listen: Annotated[str, AfterValidator(values.listen_address)] = "127.0.0.1:8400"
+    """The address and port. 0.0.0.0:8400 serves other machines, and clients then need a key."""
     web_processes: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many processes a front has. Each uses at most one core."""
     data_dir: Folder = Field(default_factory=lambda: platformdirs.user_data_path("llm-server"))
-    """Keys, usage and the admin key. A relative path starts at this file. Default: the user's data directory."""
+    """Holds the records and the admin key. A relative path starts at this file. Default: the user's data directory."""
     redis_url: RedisUrl | None = Field(default=None, repr=False)
-    """Default: `serve` runs a private Redis; other roles use redis://127.0.0.1:6379."""
+    """The Redis for the queue. Default: a private one under `serve`, else redis://127.0.0.1:6379."""
     records_url: RedisUrl | None = Field(default=None, repr=False)
     """The Redis for keys and usage. Default: a private one under `serve`, else redis_url."""
     cluster: tuple[Backend, ...] = ()
+    """The backends."""
     aliases: dict[Name, Annotated[Alias, BeforeValidator(values.alias, json_schema_input_type=str | Alias)]] = {}
-    """Other names for models, each with a model's name or with {model, defaults}. A name may be a glob."""
+    """Other names for models. A name may be a glob."""
     fallbacks: dict[Name, Names] = {}
-    """Model -> the models to try, in order, while none of its backends is up."""
+    """For each model, the models to try, in order, while none of its backends is up."""
     priorities: dict[Name, Annotated[int, Field(ge=LOWEST_PRIORITY, le=HIGHEST_PRIORITY)]] = {}
-    """Model or alias -> what is added to the caller's priority. An alias without an entry has its model's."""
+    """For a model or an alias, what is added to the caller's priority. An alias without an entry has its model's."""
     default_model: Name | None = None
-    """For a request that names none. Default: the first model that the caller may use."""
+    """The model for a request that names none. Default: the first that the caller may use."""
     prices: dict[Name, Price] = {}
-    """A model's name, or a glob -> its price. Its own name counts first, and then the first glob that matches."""
+    """By a model's name or a glob. Its own name counts first, and then the first glob that matches."""
     limits: Limits = Limits()
+    """What one client may send."""
     queue: Queue = Queue()
+    """How much may wait."""
     timeouts: Timeouts = Timeouts()
+    """How long things may take."""
     scheduler: Scheduler = Scheduler()
+    """Cache routing, pausing and swapping."""
     batches: Batches = Batches()
+    """Files and batches."""
     responses: Responses = Responses()
+    """Stored and background responses."""
     history: History = History()
+    """The history of ended requests."""
     failover: bool = True
     """Continue a broken stream on another backend."""
     auth_required: bool | None = None
-    """Default: true once any client key exists, or with sign_on."""
+    """Whether clients need a key. Default: true beyond loopback, with `sign_on`, and once there has been a key."""
     groups: tuple[Group, ...] = ()
+    """Groups of keys, beside those that commands and the admin page manage."""
     keys: tuple[Key, ...] = ()
+    """Clients' keys, beside those that commands and the admin page manage."""
     anonymous_models: Names | None = None
     """The models that clients without a key may use; globs work. Default: all."""
     banned: Networks = ()
     """Addresses or CIDRs that get 403."""
     admin_key: Secret | None = Field(default=None, repr=False)
-    """Default: made at first start, in data_dir."""
+    """Opens the admin page and API. Default: made at the first start, in `data_dir`."""
     metrics_key: Secret | None = Field(default=None, repr=False)
     """Opens /metrics and nothing else."""
     registration_key: Secret | None = Field(default=None, repr=False)
-    """Lets FastChat-style workers join. They see users' prompts."""
+    """Lets FastChat workers register. They see users' prompts."""
     join_tokens: tuple[JoinToken, ...] = ()
+    """Tokens for engines that join by dialling out."""
     trusted_proxies: Networks = ()
     """Addresses or CIDRs whose X-Forwarded-For counts."""
     sign_on: SignOn | None = None
@@ -541,6 +593,7 @@ class Settings(Section):
     separate_caches: bool = True
     """Keep each person's prefix cache apart, so that none can test a guess at another's prompt."""
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    """With json, each line of the log is an object."""
 
     @field_validator("cluster")
     @classmethod

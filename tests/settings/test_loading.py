@@ -15,7 +15,7 @@ from llm_server.cli import main
 from llm_server.settings.document import ConfigError
 from llm_server.settings.loading import Source, _keys_under
 from llm_server.settings.model import Settings
-from llm_server.settings.schema import schema_text
+from llm_server.settings.schema import page_text, schema_text
 
 CONFIG = Path(__file__).parents[2] / "config"
 EXAMPLE = (CONFIG / "config.example.yml").read_text()
@@ -134,9 +134,18 @@ def test_the_flag_wins_over_the_variable_which_wins_over_the_default(tmp_path, m
     assert (Source.find().path.name, Source.find(Path("flag.yml")).path.name) == ("variable.yml", "flag.yml")
 
 
-def test_the_example_names_every_setting_and_shows_the_defaults():
-    assert [path for path in _keys_under(Settings, ()) if not re.search(rf"\b{path[-1]}:", EXAMPLE)] == []
-    assert parse(EXAMPLE).model_dump(exclude={"cluster"}) == parse("").model_dump(exclude={"cluster"})
+def test_the_page_of_settings_is_current_and_has_every_setting():
+    page = (CONFIG.parent / "docs/reference/settings.md").read_text("utf-8")
+    assert page == page_text(), "renew it: see settings/schema.py"
+    assert [path for path in _keys_under(Settings, ()) if f"\n| `{path[-1]}` |" not in page] == []
+    assert re.search(r"\| `lease` \| 1 to 600 \| `10` \| .* \*\*Needs a restart", page)
+
+
+def test_the_example_loads_with_its_commented_lines_too(monkeypatch):
+    for name in re.findall(r"\$\{(\w+)\}", EXAMPLE):
+        monkeypatch.setenv(name, name.lower())
+    assert parse(EXAMPLE).keys == ()
+    assert parse(re.sub(r"(?m)^( +)# ", r"\1", EXAMPLE)).keys[0].group == "cs101"
 
 
 def test_the_schema_is_current_and_accepts_the_example():
