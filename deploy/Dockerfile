@@ -8,6 +8,7 @@ COPY pyproject.toml requirements.txt requirements-extras.txt README.md CHANGELOG
 RUN /opt/llm-server/bin/pip install --no-cache-dir -r requirements.txt
 COPY config/config.example.yml config/config.schema.json config/
 COPY deploy/nginx.conf deploy/vllm.sbatch deploy/
+COPY deploy/monitoring deploy/monitoring
 COPY deploy/systemd deploy/systemd
 COPY docs docs
 COPY tools/npm_packages.py tools/
