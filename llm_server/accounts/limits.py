@@ -1,6 +1,6 @@
 """Every kind of limit, as one table: whom it holds for, what it counts, and how its refusal reads.
 
-A new kind is a row here and a setting. Its meter and its window decide where it is enforced; see scheduler/limits.py.
+A new kind is a row here and a setting. CONTRIBUTING.md lists the meters and windows that go together.
 """
 
 import functools

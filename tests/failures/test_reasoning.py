@@ -26,9 +26,14 @@ class Reasoner(ScriptedBackend):
     def forget(self):
         super().forget()
         self.script, self.cuts, self.before_token = self.reply, [], lambda call, position: None
-        if self.listing[0]["id"] != "old-vllm":
-            self.routes["/v1/chat/completions/render"] = lambda call: call.json({"token_ids": PROMPT})
-        self.routes["/tokenize"] = lambda call: call.json({"tokens": self.tokens(call.body["prompt"])})
+        rendered = ({"detail": "Not Found"}, 404) if self.listing[0]["id"] == "old-vllm" else ({"token_ids": PROMPT},)
+        self.routes["/v1/chat/completions/render"] = lambda call: call.json(*rendered)
+        self.routes["/tokenize"] = self.tokenize
+
+    def tokenize(self, call):
+        if call in self.gets:
+            return call.json({"detail": "Method Not Allowed"}, 405)
+        return call.json({"tokens": self.tokens(call.body["prompt"])})
 
     def tokens(self, text):
         return [

@@ -19,7 +19,7 @@ from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices, rank_in_slices
-from llm_server.backends.transport import Transport
+from llm_server.backends.transport import BackendBroke, Transport
 from llm_server.protocol import jsonio, sse, support
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
 from llm_server.protocol.errors import ApiError, MalformedOutput
@@ -118,7 +118,7 @@ class OpenAIAdapter(Adapter):
         ]
         for name in due[:LOOKUPS_PER_CHECK]:
             self._lacks[name] = ["insert"]
-            with contextlib.suppress(ApiError, MalformedOutput):
+            with contextlib.suppress(ApiError, MalformedOutput, BackendBroke):
                 entry = (listed.get(name) or dig(entries, 0) or {}) | {"id": name}
                 if (lacks := lacks_of(self.transport, entry)) is not None:
                     self._lacks[name] = lacks if self._engine_of(name).infill else [*lacks, "insert"]
