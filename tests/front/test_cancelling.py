@@ -45,7 +45,7 @@ def test_a_plain_request_is_streamed_from_an_engine_that_would_not_notice_a_hang
     backend = rig.backend(owner="llamacpp")
     reply = rig.stack(backend).chat(max_tokens=4).json()
     assert backend.calls[0].body["stream"] is True
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": counting(4)}
+    assert reply["choices"][0]["message"] == {"role": "assistant", "content": counting(4), "refusal": None}
     assert (reply["object"], reply["usage"]["total_tokens"]) == ("chat.completion", 11)
 
 

@@ -57,10 +57,16 @@ def main():
 
         return route
 
+    def tokenize(call):
+        if call in backend.gets:  # the proxy's look at which routes it has
+            return call.json({"detail": "Not Found"}, 404)
+        note("tokenize")
+        return call.json({"tokens": [1], "count": 1})
+
     asleep, backend = threading.Event(), Engine(pace=options.stories, models=[options.model or options.name])
     backend.listing[0]["owned_by"] = options.owner
     backend.port, backend.script = options.port, reply
-    backend.routes["/tokenize"] = lambda call: (note("tokenize"), call.json({"tokens": [1], "count": 1}))
+    backend.routes["/tokenize"] = tokenize
     if options.sleep_mode:
         backend.routes["/is_sleeping"] = lambda call: call.json({"is_sleeping": asleep.is_set()})
         backend.routes["/health_generate?timeout_s=1"] = lambda call: call.json({}, 503 if asleep.is_set() else 200)

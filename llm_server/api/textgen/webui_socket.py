@@ -128,7 +128,7 @@ class Session:
             wants_places = optional(given, "queue_updates", bool) or self._details
             generation = common.generation_in(gateway, given)
             self._inference = gateway.open(request_id, caller, *generation, traced=self._context.traced)
-            del given  # only its bytes are kept while it waits
+            del given, generation  # only its bytes are kept while it waits
             gained.release()
             gained.grow_to_fit(self._inference.prepared.request, len(frame))
             self._context.set_busy(True)

@@ -183,7 +183,8 @@ def test_ollamas_own_command_lists_shows_and_runs(proxy, tmp_path):
     assert "smol" in run("ps")
     assert f"num_ctx    {CONTEXT}" in run("show", "smol")
     assert "Paris" in run("run", "smol", QUESTIONS[0] + " Answer in one word.")
-    assert "only its admin" in run("pull", "another")
+    assert "success" in run("pull", "smol")
+    assert "does not exist" in run("pull", "another")
 
 
 def test_a_responses_logprobs_are_the_engines(proxy):
