@@ -389,6 +389,8 @@ class Inference:
         report(outcome)
         self.trace.end(outcome)
         self.attempt = None  # it refers back to this inference, which would keep the body alive
+        if self._error:
+            self._error.drop_frames()
 
     def _settle(self, usage: Usage, cost: int) -> None:
         if quotas := [limit for limit in self.prepared.limits if limit.is_reserved]:

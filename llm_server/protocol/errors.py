@@ -29,6 +29,10 @@ class ApiError(Exception):
         self.original = original  # a backend's own error object, passed on as it is
         self.headers = {} if retry_after is None else {"Retry-After": str(max(1, math.ceil(retry_after)))}
 
+    def drop_frames(self) -> None:
+        """Once it has been handled. Its frames hold the request's body, and often this error too, which is a cycle."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+
     def openai_body(self) -> Json:
         if self.original:
             return {"error": self.original}

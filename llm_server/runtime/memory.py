@@ -34,7 +34,7 @@ def collect_if_small(most_blocks: int) -> None:
 def _give_back_free_pages() -> None:
     """By itself glibc shrinks its heap only from the top, so one live block there keeps all that a burst has freed."""
     with contextlib.suppress(AttributeError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)
+        ctypes.pythonapi.malloc_trim(0)  # the whole process's symbols, with no new handle each time
 
 
 def _give_back_large_blocks() -> None:

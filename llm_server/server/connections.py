@@ -114,29 +114,30 @@ class ClientSocket:
         self._connections.mark_idle(self)
 
 
-def on_hang_up(descriptor: int, react: Callable[[], None]) -> Callable[[], None]:
-    """Calls `react` as soon as the peer closes the connection. Returns the way to stop watching.
+class HangUpWatch:
+    """Calls `react` as soon as the peer closes the connection. Once stopped, it is in no cycle that would keep a body.
 
     A write would show that late, and a waiting request writes nothing. Unread bytes, such as a line break after the
     body or the next request, keep the socket readable, so from then on it is looked at on a timer.
     """
-    loop = gevent.get_hub().loop
-    readable, timer = loop.io(descriptor, 1), loop.timer(SECONDS_BETWEEN_LOOKS)
 
-    def look() -> None:
-        readable.stop()
-        timer.stop()
+    def __init__(self, descriptor: int, react: Callable[[], None]) -> None:
+        loop = gevent.get_hub().loop
+        self._descriptor, self._react = descriptor, react
+        self._readable, self._timer = loop.io(descriptor, 1), loop.timer(SECONDS_BETWEEN_LOOKS)
+        self._readable.start(self._look)
+
+    def _look(self) -> None:
+        self._readable.stop()
+        self._timer.stop()
         poller = monkey.get_original("select", "poll")()
-        poller.register(descriptor, _HUNG_UP)
+        poller.register(self._descriptor, _HUNG_UP)
         if poller.poll(0):
-            react()
+            self._react()
         else:
-            timer.start(look)
+            self._timer.start(self._look)
 
-    def stop() -> None:
-        for watcher in (readable, timer):
+    def stop(self) -> None:
+        for watcher in (self._readable, self._timer):
             watcher.stop()
             watcher.close()
-
-    readable.start(look)
-    return stop

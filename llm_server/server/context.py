@@ -22,7 +22,7 @@ from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.trace_context import TraceHeaders, trace_headers
 from llm_server.runtime.pacing import HUGE_BYTES, SECONDS_BETWEEN_SLICES
 from llm_server.server.bodies import BodyBudget, Held, expand, read_coding, read_uploads
-from llm_server.server.connections import READ_BYTES, ClientSocket, on_hang_up
+from llm_server.server.connections import READ_BYTES, ClientSocket, HangUpWatch
 from llm_server.settings.model import MEGABYTE
 from llm_server.telemetry.outcome import LONGEST_NAME, names_in, refused_outcome
 
@@ -190,7 +190,7 @@ class RequestContext:
         held.grow_to_fit(inference.prepared.request, self._body_bytes)
         self.set_busy(True)
         if (client := self.environ.get("gunicorn.socket")) is not None:
-            self._undo.append(on_hang_up(client.fileno(), lambda: inference.abort(refusals.client_left())))
+            self._undo.append(HangUpWatch(client.fileno(), lambda: inference.abort(refusals.client_left())).stop)
         return inference
 
     def hang_up(self) -> None:

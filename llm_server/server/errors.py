@@ -22,6 +22,8 @@ def _error_response(context: RequestContext, raised: Exception, shape: Callable[
     context.note_error(error)
     response = shape(error)
     response.headers.update(error.headers)
+    if isinstance(raised, ApiError):
+        raised.drop_frames()
     return response
 
 
