@@ -388,7 +388,7 @@ class Inference:
         self._settle(outcome.usage, outcome.cost)  # before it is counted here, or Redis could hear of it twice
         report(outcome)
         self.trace.end(outcome)
-        self.attempt = None  # it refers back to this inference, which would keep the body alive
+        self.attempt = self.on_start = None  # they refer back to this inference, which would keep the body alive
         if self._error:
             self._error.drop_frames()
 
