@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from http.cookies import SimpleCookie
 from urllib.parse import parse_qs, urlsplit
 
@@ -314,7 +315,7 @@ def test_in_a_browser_a_person_signs_in_makes_a_key_uses_it_and_revokes_it(stack
     assert admin(stack, "GET", "usage", user="zoe@*").json()["usage"]
     page.reload()
     expect(page.locator("#figures")).to_contain_text("Left today990")
-    expect(page.locator("#usage").get_by_role("row").last).to_have_text("m110")
+    expect(page.locator("#usage").get_by_role("row").last).to_have_text(re.compile(r"^m1100\d+ ms$"))
     assert key not in page.content()
     button(page, f"Revoke {label}").click()
     button(page, "Revoke key").click()
