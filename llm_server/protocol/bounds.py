@@ -1,6 +1,7 @@
 """The counts and sizes that one request may have, each far above what agents send.
 
-Without them a body of a few megabytes could take seconds, or gigabytes, to read. docs/reference/limits.md lists them.
+Without them a body of a few megabytes could take seconds, or gigabytes, to read.
+docs/reference/request-limits.md lists them.
 """
 
 import itertools

@@ -23,6 +23,6 @@ def advice_for(name: str, text: str) -> str | None:
                 return (
                     f"{name}, line {number}: {found[1]} is a setting of {proxy}, whose files llm-server does not read. "
                     f"`llm-server import {shlex.quote(name)}` converts it. "
-                    f"For the whole move, see {shipped('docs/migrating.md')}"
+                    f"For the whole move, see {shipped('docs/from-litellm-or-llama-swap.md')}"
                 )
     return None

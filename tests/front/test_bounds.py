@@ -70,7 +70,7 @@ def test_past_a_limit_the_refusal_names_it(words):
 
 
 def test_the_manual_states_every_limit():
-    table = (REPOSITORY / "docs/reference/limits.md").read_text("utf-8")
+    table = (REPOSITORY / "docs/reference/request-limits.md").read_text("utf-8")
     limits = {name: most for name, most in vars(bounds).items() if name.startswith("MAX_")}
     stated = {name: f"{most >> 20} MB" if name.endswith("BYTES") else f"{most:,}" for name, most in limits.items()}
     assert [name for name, most in stated.items() if f"| {most} |" not in table] == []

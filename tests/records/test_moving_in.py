@@ -87,7 +87,8 @@ def test_the_manuals_query_reads_litellms_own_tables_in_postgresql(stack):
         conda_env("postgresql", "postgresql") / "bin",
         python_env("litellm", f"litellm[proxy]=={VERSION}"),
     )
-    query = re.search(r"(?s)```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/migrating.md").read_text())[1]
+    manual = (Path(__file__).parents[2] / "docs/from-litellm-or-llama-swap.md").read_text()
+    query = re.search(r"(?s)```sql\n(.*?)```", manual)[1]
     hashing = "from litellm.proxy._types import hash_token; print(*(hash_token(f'sk-{n}') for n in range(5)))"
     offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     hashes = subprocess.check_output([litellm / "bin/python", "-c", hashing], text=True, env=offline).split()[-5:]

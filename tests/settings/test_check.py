@@ -66,7 +66,7 @@ def test_a_file_that_is_half_translated_also_gets_its_own_mistakes(run_on):
 
 def test_a_file_of_ours_is_not_taken_for_another_proxys(run_on):
     assert run_on("aliases: {cmd: llama, model_list: llama}\n", "check").exit_code == 0
-    assert "migrating" not in run_on("# model_list: was here\nmodels: [a]\n", "check").output
+    assert "from-litellm" not in run_on("# model_list: was here\nmodels: [a]\n", "check").output
 
 
 @pytest.mark.parametrize("content", [b"", b"\n", b"\xef\xbb\xbf", b"# only the first line is left\n"])

@@ -1,4 +1,4 @@
-"""Every Redis key of the records. They are part of the stored format: see docs/reference/formats.md before a change.
+"""Every Redis key of the records. Read docs/reference/stored-formats.md before you change one.
 
 A name that ends in a colon takes a suffix. A period is a UTC day (2026-03-01) or month (2026-03).
 Redis may evict what expires, so nothing does whose loss would open access or forget spending.
