@@ -109,15 +109,15 @@ class Router:
 
     def lane_for(self, job: JobState, prospect: Prospect) -> LaneKey:
         """A job that needs a certain context cannot wait with other models, which may differ in that."""
-        route, given = self.route(job.model), job.job
-        placement = prospect.placement or Placement(given.requirements.least_context, joined=False)
+        route, given, needs = self.route(job.model), job.job, job.job.requirements
+        placement = prospect.placement or Placement(needs.least_context, tuple(needs.declined_by.split()), joined=False)
         return LaneKey(
             route.pool,
             job.priority,
             given.rank,
             job.model if placement.context else route.lane_model,
             placement,
-            given.requirements.continues,
+            needs.continues,
             job.held_for,
             given.pausable,
             job.quota_kinds,

@@ -168,6 +168,16 @@ def test_a_job_whose_backend_was_removed_as_it_started_goes_to_another(queue):
     assert start.backend == "two"
 
 
+def test_a_job_waits_for_a_backend_that_is_down_rather_than_return_to_one_that_declined_it(queue):
+    queue.backend("lacking")
+    queue.backend("able", up=False)
+    job = queue.submit("a", needs={"declined_by": "lacking"})
+    assert queue.running() == []
+    assert queue.scheduler.place_of(job, queue.now).reason == "down"
+    (start,) = queue.backend("able")
+    assert start.backend == "able"
+
+
 def test_a_client_that_is_never_idle_leaves_nothing_behind(queue):
     def objects_after_more_requests():
         for _ in range(200):
