@@ -33,6 +33,7 @@ SETTINGS = Settings(
     metrics_key="m",
     registration_key="registration-key",
     keys=[{"name": "a", "key": "sk-piece-of-0-key"}, {"name": "b", "key_sha256": key_digest("hashed")}],
+    join_tokens=[{"name": "lab", "token_sha256": key_digest("hashed-token"), "models": "m"}],
     sign_on={
         "allow": "*",
         "oidc": {"issuer": "http://a", "client_id": "llm", "client_secret": "oidc", "public_url": "http://b"},
@@ -51,6 +52,7 @@ SETTINGS = Settings(
         *(SETTINGS.redis_url, "queue-password", "records-password", "10.0.0.6?" + SETTINGS.records_url.split("?")[1]),
         *("m", "registration-key\n", "piece-of", "hashed", "oidc", "anothers-key", "basic-password"),
         *("me:basic-password@127.0.0.1:9003/v1", "sk-llm-" + "0" * 48, "admin-" + "x" * 43),
+        *("hashed-token", "join-" + "0" * 48),
     ],
 )
 def test_a_secret_is_withheld_under_any_name(value):

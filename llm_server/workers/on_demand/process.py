@@ -16,7 +16,7 @@ from llm_server.runtime.reaper import STOP_COMMAND_SECONDS, Reaper
 from llm_server.settings.model import Backend, Settings, key_digest
 
 _OWN_NAME = re.compile("_?LLM_SERVER_(?!ENGINE_)")  # the bundled engine's are for an engine
-_GENERATED_KEY = re.compile(r"sk-llm-[0-9a-f]{48}|admin-[\w-]{43}")  # these are in no setting
+_GENERATED_KEY = re.compile(r"(sk-llm|join)-[0-9a-f]{48}|admin-[\w-]{43}")  # these are in no setting
 _FOR_A_TERMINAL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(\a|\x1b\\)|\x1b\(B|[\0-\b\v\f\x0e-\x1f]")
 SHORTEST_PIECE = 5  # a shorter value, such as a device's number, may be in a secret by chance
 
@@ -69,6 +69,7 @@ def engine_environment(variables: Mapping[str, str], settings: Settings, own: Ba
     passwords = [login.removesuffix("@").split(":", 1)[-1] for login in logins]
     secrets = [*filter(None, _keys(settings, own)), *passwords, *queries]
     whole = {*secrets, settings.redis_url, settings.records_url}
+    digests = {*settings.keys_by_digest, *(token.digest for token in settings.join_tokens)}
     marks = [*logins, *(f"?{url.partition('?')[2]}" for url in urls if "?" in url)]  # however the URL was spelled
 
     def is_secret(value: str) -> bool:
@@ -76,7 +77,7 @@ def engine_environment(variables: Mapping[str, str], settings: Settings, own: Ba
             value in whole
             or any(mark in value for mark in marks)
             or (len(value) >= SHORTEST_PIECE and any(value in secret for secret in secrets))
-            or key_digest(value) in settings.keys_by_digest
+            or key_digest(value) in digests
             or _GENERATED_KEY.fullmatch(value)
         )
 
