@@ -80,6 +80,34 @@ def test_tgis_tokenizer(rig):
     assert adapter.count_tokens("chat", {"messages": [picture]}) is None
 
 
+def test_tgi_gets_no_link_to_an_image_by_any_way(rig):
+    """With a vision model it fetches whatever `![](...)` its prompt holds, even if only to count."""
+    backend, link, received = rig.backend(owner="someone"), "![](http://127.0.0.1/a.png)", []
+
+    def tokenize(call):
+        received.append(call.body)
+        pieces = [{"id": 4}]
+        call.json({"tokenize_response": pieces} if "messages" in call.body else pieces)
+
+    backend.routes |= {"/tokenize": tokenize, "/chat_tokenize": tokenize}
+    backend.routes["/info"] = lambda call: call.json({"router": "text-generation-router"})
+    adapter, tools = adapter_for(backend.url), [{"type": "function", "function": {"name": "f", "description": link}}]
+    adapter.count_tokens("completion", PROMPT | {"prompt": link})
+    adapter.count_tokens("chat", CHAT | {"messages": [{"role": "user", "content": link}]})
+    list(adapter.stream("chat", CHAT | {"tools": tools}))
+    list(adapter.stream("completion", PROMPT | {"suffix": link}))
+    bodies = map(str, [*received, *(call.body for call in backend.calls)])
+    assert [link in body for body in bodies if "a.png" in body] == [False] * 4
+
+
+def test_behind_llama_swap_the_models_own_engine_decides_what_can_be_streamed(rig):
+    backend = rig.backend(models=(MODEL,), owner="llama-swap")
+    backend.routes[f"/upstream/{MODEL}/v1/models"] = lambda call: call.json({"data": [{"owned_by": "llamacpp"}]})
+    adapter, tools = adapter_for(backend.url), [{"type": "function", "function": {"name": "f"}}]
+    assert adapter.can_stream(CHAT | {"tools": tools})
+    assert not adapter.can_stream(CHAT | {"tools": tools, "logprobs": True})
+
+
 @pytest.mark.parametrize(("owner", "expected"), [("sglang", {"count": 1, "tokens": [4]}), ("someone", None)])
 def test_only_a_known_engine_is_asked(rig, owner, expected):
     backend = rig.backend(owner=owner)

@@ -227,7 +227,7 @@ class OpenAIAdapter(Adapter):
         return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
 
     def can_stream(self, body: Json) -> bool:
-        refused = self.profile.refused_in_a_stream
+        refused = self._engine_of(body["model"]).profile.refused_in_a_stream
         return not (refused and all(map(body.get, refused)))
 
     def explain(self, error: ApiError) -> ApiError:
@@ -243,7 +243,10 @@ class OpenAIAdapter(Adapter):
         return self.profile.sleeper(self.transport) if self.profile.sleeper else None
 
     def count_tokens(self, kind: Kind, body: Json) -> Json | None:
-        tokens = self.profile.tokenize(self.transport, prompt_of(kind, body)) if self.profile.tokenize else None
+        if self.profile.tokenize is None:
+            return None
+        self.profile.guard(self.transport, request := prompt_of(kind, body), 0)
+        tokens = self.profile.tokenize(self.transport, request)
         return None if tokens is None else {"count": len(tokens), "tokens": tokens}
 
 

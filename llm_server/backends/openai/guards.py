@@ -28,6 +28,7 @@ _SGLANG = (
     *("return_flat_raw_sampling_mask", "return_flat_raw_sampling_mask_b64"),
 )
 _LLAMA_CPP = ("speculative", "speculative.n_max", "speculative.n_min", "n_cache_reuse")
+_IN_TGIS_PROMPT = ("messages", "tools", "tool_prompt", "prompt", "suffix", "input_extra")
 _LOADS_WEIGHTS = ("draft_model",)
 _COSTS_MONEY = (*PAID_EXTRAS, "service_tier")
 
@@ -66,9 +67,8 @@ def llama_cpp(transport: Transport, body: Json, context: int) -> None:
 
 def tgi(transport: Transport, body: Json, context: int) -> None:
     """Breaks up `![](...)` in any text, since with a vision model it would fetch that URL."""
-    for field in ("messages", "prompt"):
-        if field in body:
-            body[field] = _with_images_as_text(body[field])
+    for field in body.keys() & _IN_TGIS_PROMPT:
+        body[field] = _with_images_as_text(body[field])
 
 
 def any_engine(transport: Transport, body: Json, context: int) -> None:
