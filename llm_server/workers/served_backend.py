@@ -31,7 +31,7 @@ from llm_server.workers.trials import Trials, model_works
 
 log = logging.getLogger(__name__)
 
-HOSTED_CHECK_SECONDS = 60
+HOSTED_CHECK_SECONDS, HOSTED_RETRY_SECONDS = 60, 6  # while it is up, and down. It may count, or bill, every request
 NEW_SAMPLE_WEIGHT = 0.1
 
 
@@ -63,7 +63,7 @@ class ServedBackend:
         self._trials = Trials()
         self._cache_counts = CacheCounts(0, 0)  # from replies, for an engine that has no counters
         self._reported: BackendReport | None = None
-        self._next_check = self._resting_until = 0.0
+        self._checked_at, self._resting_until = float("-inf"), 0.0
         self._logged: str | None = None
         self._checking: gevent.Greenlet[..., Any] | None = None
         self._trying: gevent.Greenlet[..., Any] | None = None
@@ -130,7 +130,8 @@ class ServedBackend:
         return self.health.is_up
 
     def own(self) -> None:
-        self._reported, self._next_check, self._checker.is_recognised = None, 0.0, False
+        self._reported, self._checker.is_recognised = None, False
+        self._checked_at, self._resting_until = float("-inf"), 0.0  # it may have a new key
         self._checking = start_loop(f"Checking {self.config.label}", self._check, self._checker.seconds_between_checks)
 
     def disown(self) -> None:
@@ -151,7 +152,7 @@ class ServedBackend:
         if not is_wanted:
             self._stop_trying()
         elif self._trying is None:
-            seconds = HOSTED_CHECK_SECONDS * 0.1 if self.config.is_hosted else self._link.interval
+            seconds = HOSTED_RETRY_SECONDS if self.config.is_hosted else self._link.interval
             self._trying = start_loop(f"Trying to reach {self.config.label}", try_once, seconds)
 
     def _stop_trying(self) -> None:
@@ -167,17 +168,22 @@ class ServedBackend:
             self.own()
 
     def _check(self) -> None:
-        if time.monotonic() >= self._next_check and not self._is_stopped:
+        if time.monotonic() >= self._next_check() and not self._is_stopped:
             self._checker.check()
+            self._checked_at = time.monotonic()
             self._slots.begin_search()
-        if self.config.is_hosted and time.monotonic() >= self._next_check:  # it may count, or bill, every request
-            self._next_check = time.monotonic() + HOSTED_CHECK_SECONDS * (1 if self.health.is_up else 0.1)
         self.report()
+
+    def _next_check(self) -> float:
+        if not self.config.is_hosted or self.health.is_recovering:
+            return self._resting_until
+        seconds = HOSTED_CHECK_SECONDS if self.health.is_up else HOSTED_RETRY_SECONDS
+        return max(self._checked_at + seconds, self._resting_until)
 
     def _rest(self, seconds: float, why: str) -> None:
         """Gives it no jobs for a time."""
         if (until := time.monotonic() + seconds) > self._resting_until:
-            self._resting_until, self._next_check = until, max(until, self._next_check)
+            self._resting_until = until
             self.health.note_error(f"it gets no requests for {seconds:g} s, since {why}")
             self.report()
 

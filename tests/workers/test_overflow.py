@@ -151,3 +151,27 @@ def test_the_proxy_variables_apply_to_a_hosted_api_that_is_not_local(rig, monkey
     stack.wait_ready()
     assert [content_of(stack.chat(model=model)) for model in ("far", "near")] == [counting(3)] * 2
     assert [call.path for call in proxy.calls] == ["http://api.example.test/v1/chat/completions"]
+
+
+def test_it_is_soon_back_after_a_connection_has_failed(rig):
+    hosted = rig.backend(owner="somebody")
+    stack = rig.stack({"backend_url": hosted.url, "hosted": True}, timeouts={"outage": 0.5})
+    hosted.stop()
+    assert not stack.chat().ok
+    assert stack.backends_up() == 0
+    hosted.start()
+    wait_until(stack.backends_up, "a check well before the minute is over", 20)
+
+
+def test_a_new_key_ends_the_rest_of_a_spent_account(rig):
+    hosted = rig.backend(owner="somebody")
+    hosted.script = lambda call: (
+        call.json({"error": {"message": "Pay."}}, 402) if "spent" in call.headers["Authorization"] else call.count()
+    )
+    entry = {"backend_url": hosted.url, "hosted": True}
+    stack = rig.stack(entry | {"api_key": "the-spent-key"})
+    assert not stack.chat().ok
+    wait_until(lambda: stack.backends()[0]["suspended"])
+    stack.save(cluster=[entry | {"api_key": "the-paid-key"}])
+    wait_until(lambda: not stack.backends()[0]["suspended"], "its rest to end", 10)
+    assert content_of(stack.chat()) == counting(3)
