@@ -84,15 +84,21 @@ class Catalog(Cluster):
         return next((b.kinds[model] for b in self.witnesses(model) if model in b.kinds), "chat")
 
     def _alias_for(self, name: str, settings: Settings) -> str | None:
-        if name in self.models or name in self.configured:
+        if self._is_real(name, settings):
             return None
         if name in settings.aliases:
             return name
-        if any(model in self.models or model in self.configured for model in spellings(name)):
+        if any(self._is_real(model, settings) for model in spellings(name)):
             return None
         if (bare := name.removesuffix(":latest")) in settings.aliases:
             return bare
         return next((pattern for pattern in settings.aliases if fnmatchcase(name, pattern)), None)
+
+    def _is_real(self, name: str, settings: Settings) -> bool:
+        """Whether a model has the name. A joined worker's takes an alias's only if its token spells that name out."""
+        if name in settings.aliases or name.removesuffix(":latest") in settings.aliases:
+            return name in self.configured or any(not backend.joined for backend in self.listing(name))
+        return name in self.models or name in self.configured
 
     def glob_alias_for(self, name: str, settings: Settings) -> str | None:
         alias = self._alias_for(name, settings)

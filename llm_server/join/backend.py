@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Callable, Generator
 from functools import cached_property
@@ -97,10 +98,13 @@ class TunnelTransport(Transport):
 
     def stream(self, path: str, body: Json | Form | None, **options: Any) -> Generator[bytes, None, None]:
         """What a front may have to hold whole has a lower limit than from an engine of the admin's."""
-        if options.get("most_bytes", MAX_REPLY_BYTES) != MAX_REPLY_BYTES:  # it is read a part at a time
-            return super().stream(path, body, **options)
-        options["most_bytes"] = MOST_REPLY_BYTES if body else MOST_DESCRIPTION_BYTES
-        return _quick_to_parse(super().stream(path, body, **options), has_events=bool(dig(body, "stream")))
+        most_bytes = options.get("most_bytes", MAX_REPLY_BYTES)
+        if is_held_whole := most_bytes == MAX_REPLY_BYTES:
+            options["most_bytes"] = MOST_REPLY_BYTES if body else MOST_DESCRIPTION_BYTES
+        frame_ends = (b"\0", b"\n") if most_bytes == math.inf else ()  # each repeats the text, and is then dropped
+        pieces = _counted(super().stream(path, body, **options), b"{[", MOST_BRACKETS, "objects and lists", frame_ends)
+        event_ends = (b"\n\n", b"\n\r\n") if dig(body, "stream") else ()
+        return _counted(pieces, b",\\", MOST_VALUES, "values and escapes", event_ends) if is_held_whole else pieces
 
     def _begin(self, method: str, target: str, media_type: str, data: bytes, reuse: bool) -> tuple[Reply, bytes]:
         self._before_sending()
@@ -110,7 +114,7 @@ class TunnelTransport(Transport):
             stream.write_head([method, target, media_type, len(data), reuse, OUTGOING_TRACE.get() or {}], data)
             head, piece = stream.read_head()
             reply = _TunnelReply(stream, head)
-            return reply, reply.counted(piece) or reply.read()
+            return reply, piece or reply.read()
         except BaseException as error:
             if stream:
                 stream.close()
@@ -119,15 +123,16 @@ class TunnelTransport(Transport):
             raise
 
 
-def _quick_to_parse(pieces: Generator[bytes, None, None], has_events: bool) -> Generator[bytes, None, None]:
-    values = 0
+def _counted(
+    pieces: Generator[bytes, None, None], marks: bytes, most: int, what: str, ends: tuple[bytes, ...]
+) -> Generator[bytes, None, None]:
+    """Refuses a reply that has too many of these `marks`. The count begins anew at each of the `ends`."""
+    count = 0
     with contextlib.closing(pieces):
         for piece in pieces:
-            if has_events and (b"\n\n" in piece or b"\n\r\n" in piece):
-                values = 0
-            values += piece.count(b",") + piece.count(b"\\")
-            if values > MOST_VALUES:
-                raise MalformedOutput(f"the reply holds over {MOST_VALUES:,} values and escapes")
+            count = (0 if any(map(piece.__contains__, ends)) else count) + sum(map(piece.count, marks))
+            if count > most:
+                raise MalformedOutput(f"the reply holds over {most:,} {what}")
             yield piece
 
 
@@ -136,7 +141,6 @@ class _TunnelReply:
     media_type: str
 
     def __init__(self, stream: Stream, head: Any) -> None:
-        self._brackets = 0
         match head:
             case [int(status), str(media_type)] if 200 <= status < 600:
                 self.status, self.media_type, self._stream = status, media_type[:LONGEST_TEXT], stream
@@ -146,13 +150,7 @@ class _TunnelReply:
                 raise MalformedOutput("the reply has no head")
 
     def read(self) -> bytes:
-        return self.counted(self._stream.read())
-
-    def counted(self, piece: bytes) -> bytes:
-        self._brackets += piece.count(b"{") + piece.count(b"[")
-        if self._brackets > MOST_BRACKETS:
-            raise MalformedOutput(f"the reply holds over {MOST_BRACKETS:,} objects and lists")
-        return piece
+        return self._stream.read()
 
     def close(self) -> None:
         self._stream.close()

@@ -7,7 +7,8 @@ import sys
 import psutil
 import pytest
 
-from tests.backends.engines import ENGINES, TEMPLATE
+from llm_server.join.backend import MOST_BRACKETS
+from tests.backends.engines import ENGINES, TEMPLATE, VllmDemo
 from tests.support.clients import content_of, events, text_of
 from tests.support.installs import REPOSITORY
 from tests.support.joining import TOKEN, state_of, wait_joined
@@ -26,6 +27,28 @@ def test_it_is_recognised_and_serves(site, join, kind):
         assert content_of(site.chat(model=engine.model, max_tokens=6)) == counting(6)
     finally:
         engine.stop()
+
+
+def test_frames_that_repeat_the_text_do_not_add_up_to_the_limit_on_brackets(site, join):
+    engine, prompt = VllmDemo("repeating").start(), "[" * 50_000
+    try:
+        join(site, engine, "repeating", "--model", engine.model)
+        tokens = MOST_BRACKETS // len(prompt) + 10
+        reply = site.post("/v1/completions", {"model": engine.model, "prompt": prompt, "max_tokens": tokens})
+        assert reply.json()["choices"][0]["text"] == counting(tokens)
+        assert len(engine.calls) == 1
+    finally:
+        engine.stop()
+
+
+@pytest.mark.parametrize(("filling", "words"), [(b"[]", "objects and lists"), (b"0", "values and escapes")])
+def test_a_reply_that_would_take_long_to_parse_is_refused(site, rig, join, filling, words):
+    name = words.split()[0]
+    engine = rig.backend(models=[name])
+    reply = b'{"choices":[%b]}' % b",".join([filling] * (MOST_BRACKETS + 2))
+    engine.script = lambda call: call.json(reply)
+    join(site, engine, name)
+    assert words in site.chat(model=name, max_tokens=1).json()["error"]["message"]
 
 
 VLLM = f"""#!{sys.executable}

@@ -163,6 +163,16 @@ def test_a_change_to_its_token_disconnects_it_only_if_that_takes_a_model_away(wi
     wait_until(lambda: (now := state_of(stack, "lab/desk"))["up"] and list(now["contexts"]) == ["m"])
 
 
+def test_a_new_alias_wins_over_a_workers_model_unless_its_token_names_that(rig, join):
+    own, names = rig.backend(models=["own"]), ["qwen-1", "qwen-2:latest", "m"]
+    stack, engine = rig.stack(own, join_tokens=JOIN_TOKENS), rig.backend(models=names)
+    join(stack, engine, "desk", *(f"--model={name}" for name in names))
+    stack.save(aliases=dict.fromkeys(["qwen-1", "qwen-2", "m", "new"], "own"))
+    wait_until(lambda: stack.chat(model="new").ok)
+    assert all(stack.chat(model=name).ok for name in names)
+    assert [call.body["model"] for call in engine.calls] == ["m"]
+
+
 def test_removing_its_token_disconnects_it_in_mid_reply(rig, join):
     other = {"name": "other", "token": TOKEN[::-1], "models": "m"}
     stack, engine = rig.stack(join_tokens=[*JOIN_TOKENS, other]), stalling(rig)
