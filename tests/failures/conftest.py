@@ -6,7 +6,11 @@ from tests.support.installs import conda_env
 pytest.register_assert_rewrite("tests.failures.audience")
 
 
-OTHER_SERVERS = {"redis-8": ("redis-server=8", "redis-server"), "valkey": ("valkey-server", "valkey-server")}
+OTHER_SERVERS = {
+    "redis-7": ("redis-server=7.0", "redis-server"),
+    "redis-8": ("redis-server=8", "redis-server"),
+    "valkey": ("valkey-server", "valkey-server"),
+}
 LARGE = [pytest.mark.large, pytest.mark.timeout(900)]
 
 
