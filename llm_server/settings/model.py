@@ -479,7 +479,7 @@ class Timeouts(Section):
 
 class Scheduler(Section):
     affinity: bool = True
-    """Send a conversation back to the backend that holds its prefix."""
+    """Recognise conversations, to send each back to the backend that has it cached and to keep its room there."""
     warm_wait: Annotated[float, Field(ge=0, le=60)] = 2
     """The longest wait for that backend while another is free, in seconds."""
     pause: bool = True
