@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from math import inf
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from llm_server.scheduler.limits import Limit
 from llm_server.scheduler.overlaps import Overlap
 
 UNLIMITED = 1e300
+ROUNDING_SECONDS = 0.001
 _FOR_THE_CLIENT = (
     MessageKind.DATA,
     MessageKind.END,
@@ -63,6 +65,8 @@ class Attempt:
         self._queue = queue
         self._catalog = catalog
         self._waits: Waits | None = None  # once the scheduler has given them all
+        self._told: Waits = {}  # by the scheduler, the last time
+        self._under_earlier_leaders: Waits = {}
 
     @property
     def is_waiting(self) -> bool:
@@ -110,7 +114,8 @@ class Attempt:
             started, _, overlap = data.partition(b"\n")
             backend, waits = started.split(b" ", 1)
             self.overlap = Overlap(*jsonio.loads(overlap)) if overlap else None
-            self.backend, self.started_at, self._waits = backend.decode(), time.monotonic(), jsonio.loads(waits)
+            self.backend, self.started_at = backend.decode(), time.monotonic()
+            self._waits = self._under_all_leaders(jsonio.loads(waits))
             if on_start:
                 on_start()
 
@@ -125,11 +130,26 @@ class Attempt:
             return self.mailbox.abort_reason
         if kind is not MessageKind.SHED:
             return AttemptFailed(Failure.decode(data) if kind is MessageKind.ERROR else lost())
-        self._waits, limit = map(jsonio.loads, data.split(b"\n"))
+        waits, limit = map(jsonio.loads, data.split(b"\n"))
+        self._waits = self._under_all_leaders(waits)
         return limits.refusal(Limit(*limit), self.plan.prepared.caller, self.estimated_wait(1))
 
+    def note_place(self, place: Place) -> None:
+        self.place = place._replace(waits=self._under_all_leaders(place.waits))
+
+    def _under_all_leaders(self, told: Waits) -> Waits:
+        """A new leader calls all the time before its own `down`. What the last one had told us keeps its reasons."""
+        before, self._told = self._told, {reason: each for reason, each in told.items() if reason != "down"}
+        if not (before or self._under_earlier_leaders):
+            return told
+        earlier = Counter(self._under_earlier_leaders)
+        if math.fsum(self._told.values()) < math.fsum(before.values()) - ROUNDING_SECONDS:
+            earlier += Counter(before)
+            self._under_earlier_leaders = dict(earlier)
+        return dict(Counter(told) + earlier - Counter({"down": earlier.total()}))
+
     def estimated_wait(self, position: int) -> float:
-        return self._catalog.current.estimated_wait(self.plan.requirements.model, position)
+        return self._catalog.current.estimated_wait(self.plan.requirements, position)
 
     def wait(self) -> "Wait":
         """Only while it waits."""
@@ -169,7 +189,7 @@ def describe_wait(catalog: Catalog, requirements: Requirements, paused_on: str, 
     if reason == "down" or not (place or reason == "loading"):
         return Wait(reason)
     position = place.position if place else 1
-    return Wait(reason, position, (place and place.seconds) or catalog.estimated_wait(requirements.model, position))
+    return Wait(reason, position, (place and place.seconds) or catalog.estimated_wait(requirements, position))
 
 
 def _reason(catalog: Catalog, requirements: Requirements, paused_on: str, place: Place | None) -> Reason:
@@ -178,7 +198,7 @@ def _reason(catalog: Catalog, requirements: Requirements, paused_on: str, place:
         return "down"
     if place and place.reason in ("own_limit", "quota"):
         return place.reason
-    if catalog.seconds_until_loaded(requirements.model):
+    if catalog.seconds_until_loaded(requirements):
         return "loading"
     return "cache" if place and place.reason == "cache" else "paused" if paused_on else "slot"
 

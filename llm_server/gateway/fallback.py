@@ -1,9 +1,7 @@
 """Moves a request that has no output yet to another model, when its own has had no backend for a moment."""
 
-from llm_server.accounts.limits import limits_of
 from llm_server.gateway.live_catalog import LiveCatalog
-from llm_server.gateway.prepare import PreparedRequest
-from llm_server.protocol.request import encode_body
+from llm_server.gateway.prepare import PreparedRequest, measured
 
 
 def substitute_for(prepared: PreparedRequest, catalog: LiveCatalog) -> str | None:
@@ -17,12 +15,7 @@ def substitute_for(prepared: PreparedRequest, catalog: LiveCatalog) -> str | Non
     return catalog.current.fallback(wanted, prepared.caller, settings)
 
 
-def with_model(prepared: PreparedRequest, model: str) -> PreparedRequest:
-    request = prepared.request
-    return prepared._replace(
-        request=request._replace(content=encode_body(request.body | {"model": model})),
-        requirements=prepared.requirements.moved_to(model),
-        shown_model=model,
-        limits=limits_of(prepared.caller, prepared.principal, prepared.settings, model=model),
-        prefixes=[],  # they were hashed for the other model
-    )
+def with_model(prepared: PreparedRequest, model: str, catalog: LiveCatalog) -> PreparedRequest:
+    request = prepared.request._replace(content=prepared.request.body | {"model": model})
+    moved = prepared._replace(request=request, requirements=prepared.requirements.moved_to(model), shown_model=model)
+    return measured(moved, catalog.current)._replace(request=request.packed(request.uploads))

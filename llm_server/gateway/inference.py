@@ -71,12 +71,12 @@ class Inference:
         self.transcript = Transcript()
         self.parts = Parts()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
+        self.has_had_slot = False  # for its present model, whose quotas have therefore let it in
         self._queue = queue
         self._catalog = catalog
         self._on_close: Callable[[Outcome], None] | None = on_close
         self._plan = Plan(prepared, prepared.requirements)
         self._jobs = 0  # that it has made, here or on another front
-        self._has_had_slot = False  # for its present model, whose quotas have therefore let it in
         self._setbacks = Setbacks()
         self._error: ApiError | None = None
         self._ending = b""  # the plain reply, or the backend's usage chunk
@@ -99,7 +99,7 @@ class Inference:
 
     @property
     def _has_started_before(self) -> bool:
-        return self._has_had_slot or not self.transcript.is_empty
+        return self.has_had_slot or not self.transcript.is_empty
 
     # What a dialect calls
 
@@ -204,8 +204,8 @@ class Inference:
     def _new_attempt(self) -> Attempt:
         if model := self._substitute():
             self._settle(Usage(), 0)  # the other model has its own price and limits, which must let it in afresh
-            self._has_had_slot = False
-            prepared = fallback.with_model(self.prepared, model)
+            self.has_had_slot, self._overlap = False, Overlap()
+            prepared = fallback.with_model(self.prepared, model, self._catalog)
             self._plan = Plan(prepared, prepared.requirements)
             self._drop_reply()
         if self.transcript.is_empty:  # nothing that an earlier backend wrote is kept
@@ -299,7 +299,7 @@ class Inference:
         return fallback.substitute_for(self.prepared, self._catalog) if is_unseen else None
 
     def _note_start(self, attempt: Attempt) -> None:
-        self._has_had_slot |= attempt.started_at is not None
+        self.has_had_slot |= attempt.started_at is not None
         if (backend := self._catalog.current.backends.get(attempt.backend)) and backend.hosted:
             self.headers["X-Hosted-By"] = quote(backend.name, safe=_PLAIN_IN_A_HEADER)
         if backend and self.prepared.optional_fields:

@@ -67,4 +67,5 @@ class OpenRequests:
         asked = waiting[start : self._next_to_place]
         places = queue.places([attempt.id for attempt in asked]) or {}
         for attempt in asked:
-            attempt.place = places.get(attempt.id, attempt.place)
+            if place := places.get(attempt.id):
+                attempt.note_place(place)

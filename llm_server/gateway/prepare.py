@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llm_server.accounts.caller import Caller
 from llm_server.accounts.limits import Spent, estimates, limits_of, price_of
 from llm_server.accounts.records.owners import opaque_id
-from llm_server.gateway.catalog import open_to
+from llm_server.gateway.catalog import Catalog, open_to
 from llm_server.gateway.continuation import Transcript, is_pausable
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.model_choice import choose_model
@@ -65,20 +65,21 @@ class PreparedRequest(NamedTuple):
     reply_id: str
     shown_model: str  # the name that the client used
     requirements: Requirements
-    limits: Sequence[Limit]
     spent: Spent
-    most_usage: Usage | None  # to set aside, if it has quotas or could get them with another model
-    prompt_tokens: int  # an estimate
-    cache_tokens: int  # that the prompt takes in a KV cache; 0 if an engine will only refuse it
-    prefixes: list[tuple[str, int]]
     created: int
-    opening_bytes: int  # of the prompt's tools and system messages
     pausable: bool
-    fewest_tokens: int
     chosen: Sequence[str]  # the fields that the proxy, not the client, put into the body
     optional_fields: Sequence[str]  # that a backend may leave out
     cache_salt: str
-    largest_context: int  # of the model's backends; 0 if any is unknown
+    # Once it is `measured`
+    limits: Sequence[Limit] = ()
+    most_usage: Usage | None = None  # to set aside, if it has quotas
+    prompt_tokens: int = 0  # an estimate
+    cache_tokens: int = 0  # that the prompt takes in a KV cache; 0 if an engine will only refuse it
+    prefixes: Sequence[tuple[str, int]] = ()
+    opening_bytes: int = 0  # of the prompt's tools and system messages
+    fewest_tokens: int = 0
+    largest_context: int = 0  # of the model's backends; 0 if any is unknown
 
 
 class Plan(NamedTuple):
@@ -170,55 +171,64 @@ def prepare(
     )
     if settings.priorities:
         caller = replace(caller, priority=catalog.current.priority_for(caller, name, model, settings))
+    salt = take_cache_salt(request, caller, settings)
+    requirements = open_to(caller, model)._replace(
+        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
+        is_batch=is_batch,
+        is_embedding=kind == "embedding",
+    )
+    prepared = PreparedRequest(
+        request,
+        caller,
+        caller.principal.in_batch() if is_batch else caller.principal,
+        settings,
+        reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
+        shown_model=model if is_substitute else name or model,
+        requirements=requirements,
+        spent=spent,
+        created=int(time.time()),
+        pausable=settings.scheduler.pause and is_pausable(request),
+        chosen=chosen,
+        optional_fields=may_be_left_out(request.body),
+        cache_salt=salt,
+    )
+    return measured(prepared, catalog.current)
+
+
+def measured(prepared: PreparedRequest, catalog: Catalog) -> PreparedRequest:
+    """With all that depends on its model: its limits, the backends that would do, and its size in their caches."""
+    request, caller, settings, model = prepared.request, prepared.caller, prepared.settings, prepared.requirements.model
     prompt = read_prompt(request)
     _check_prompt_logprobs(request, prompt)
     tokens_each = prompt.estimated_tokens // request.prompts
-    allowed = open_to(caller, model)
-    usable = catalog.current.fitting(allowed)
+    usable = catalog.fitting(open_to(caller, model))
     contexts = [backend.contexts[model] for backend in usable]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
     may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
     fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
     fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
     largest_context = max(contexts, default=0) if all(contexts) else 0
-    principal = caller.principal.in_batch() if is_batch else caller.principal
-    limits = limits_of(caller, principal, settings, model=model)
+    limits, chosen = limits_of(caller, prepared.principal, settings, model=model), prepared.chosen
     has_quotas = any(limit.is_reserved for limit in limits)
     if request.max_tokens and (caller.max_output_tokens or has_quotas):
         chosen = [*chosen, LIMIT_NAME, *(["max_tokens"] if request.max_tokens == caller.max_output_tokens else [])]
-    salt = take_cache_salt(request, caller, settings)
-    requirements = allowed._replace(
-        least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
-        wanted_context=tokens_each + (request.max_tokens or 0),
-        asked_model=catalog.current.target_of(name, settings) if is_substitute else "",
-        is_batch=is_batch,
-        is_embedding=kind == "embedding",
-    )
+    unsure = []  # many hosted APIs would begin a new message, with no sign of it
     if request.body.get("continue_final_message") and any(backend.overflow is None for backend in usable):
-        # Many hosted APIs would begin a new message, with no sign of it.
-        unsure = (backend.id for backend in usable if backend.overflow is not None and kind not in backend.continues)
-        requirements = requirements._replace(declined_by=" ".join(unsure))
-    return PreparedRequest(
-        request,
-        caller,
-        principal,
-        settings,
-        reply_id=("chatcmpl-" if kind == "chat" else "cmpl-") + request_id,
-        shown_model=model if is_substitute else name or model,
-        requirements=requirements,
+        unsure = [each.id for each in usable if each.overflow is not None and request.kind not in each.continues]
+    return prepared._replace(
+        requirements=prepared.requirements._replace(
+            least_context=fewest_tokens if fits_somewhere else 0,  # if not, that is for an engine to say
+            wanted_context=tokens_each + (request.max_tokens or 0),
+            declined_by=" ".join(unsure),
+        ),
         limits=limits,
-        spent=spent,
-        most_usage=_most_usage(request, prompt, largest_context) if has_quotas or settings.fallbacks else None,
+        most_usage=_most_usage(request, prompt, largest_context) if has_quotas else None,
         prompt_tokens=prompt.estimated_tokens,
         cache_tokens=_cache_tokens(request, prompt, usable) if fits_somewhere or not usable else 0,
-        prefixes=prefix_hashes(request, prompt, model + salt) if settings.scheduler.affinity else [],
-        created=int(time.time()),
+        prefixes=prefix_hashes(request, prompt, model + prepared.cache_salt) if settings.scheduler.affinity else [],
         opening_bytes=prompt.opening_bytes,
-        pausable=settings.scheduler.pause and is_pausable(request),
         fewest_tokens=fewest_tokens,
         chosen=chosen,
-        optional_fields=may_be_left_out(request.body),
-        cache_salt=salt,
         largest_context=largest_context,
     )
 

@@ -156,17 +156,18 @@ class Cluster:
         loads = (each.pending_load(requirements.model) for each in self.fitting(requirements) if each.available)
         return next((load for load in loads if load and load.retry_in), None)
 
-    def seconds_until_loaded(self, model: str) -> float:
-        """0 if one of its backends is serving it, or none could."""
-        able = [each for each in _without_overflow(self.listing(model)) if each.serves(model)]
+    def seconds_until_loaded(self, requirements: Requirements) -> float:
+        """0 if a backend that would do is serving the model, or none could."""
+        model = requirements.model
+        able = [each for each in _without_overflow(self.fitting(requirements)) if each.serves(model)]
         return min((max(1, load.ready_in) if (load := each.pending_load(model)) else 0 for each in able), default=0)
 
-    def estimated_wait(self, model: str, position: int) -> float:
+    def estimated_wait(self, requirements: Requirements, position: int) -> float:
         """From recent generation times: how long the model takes to load, and `position` slots to come free."""
-        backends = _without_overflow(self.listing(model))
+        model, backends = requirements.model, _without_overflow(self.fitting(requirements))
         known = _mean(backend.seconds_per_request for backend in backends) or GUESSED_SECONDS_PER_REQUEST
         able = [backend for backend in backends if backend.available]
-        if loading := self.seconds_until_loaded(model):  # the first in line then find every slot free
+        if loading := self.seconds_until_loaded(requirements):  # the first in line then find every slot free
             able = [min(able, key=lambda backend: load.ready_in if (load := backend.pending_load(model)) else 0)]
             position = max(0, position - able[0].slots)
         else:

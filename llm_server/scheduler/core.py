@@ -501,7 +501,7 @@ class Scheduler:
             waits = job.timer.read(self._now)
             wait = sum(waits.values()) - waits.get("own_limit", 0) - waits.get("quota", 0)
             if not job.is_throttled:
-                wait += self.router.cluster.estimated_wait(job.model, self.waiting.position(job))
+                wait += self.router.cluster.estimated_wait(job.job.requirements, self.waiting.position(job))
             if wait >= thresholds[0]:
                 job.overflow_wait = max(seconds for seconds in thresholds if seconds <= wait)
                 self._end_hold(job)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.failures.listeners import listen
 from tests.failures.stories import Gate, Story
+from tests.seams.conftest import ADMIN_KEY
 from tests.support.clients import events
 from tests.support.waiting import wait_until
 
@@ -40,3 +41,15 @@ def test_a_background_stream_keeps_its_model_when_another_front_takes_it_over(cl
     ended = wait_until(lambda: (latest := client.responses.retrieve(created["id"])).usage and latest)
     assert (ended.model, ended.output_text) == ("m", story.text)
     assert fragile.calls_for(story) == []
+
+
+def test_a_conversation_on_a_fallback_is_credited_for_its_cached_prompt(cluster, fragile):
+    stack, story = cluster.stack, Story(3)
+    messages = [{"role": "system", "content": "Be brief. " * 100}, {"role": "user", "content": story.prompt}]
+    fragile.stop()
+    for _ in range(2):
+        reply = stack.chat(messages=messages, key="ann", model="fragile", max_tokens=3)
+        assert reply.json()["model"] == "m"
+    path = f"/admin/api/requests?id={reply.headers['X-Request-Id']}"
+    (entry,) = wait_until(lambda: stack.get(path, key=ADMIN_KEY).json()["requests"], "its entry in the history")
+    assert entry["cached_tokens"] == entry["prompt_tokens"]

@@ -10,6 +10,7 @@ from llm_server.queue import cluster, stats
 from llm_server.queue.reader import Reader
 from llm_server.queue.wire import StoredJob
 from llm_server.scheduler.backends import BackendState, LoadState
+from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.events import CacheView, Estimate, Place
 from llm_server.scheduler.jobs import BATCH_PRIORITY
 from llm_server.telemetry.counters import FIRST_TOKEN, MICROSECONDS, WAIT, WAITED, Timing
@@ -70,15 +71,15 @@ def estimated_wait(catalog: Catalog, model: str, waiting: int, is_full: bool) ->
     """Seconds until a newcomer's request at priority 0 would start. None while no backend is available."""
     if not any(backend.available for backend in catalog.listing(model)):
         return None
-    if catalog.seconds_until_loaded(model):
-        return round(catalog.estimated_wait(model, waiting + 1), 1)
+    if catalog.seconds_until_loaded(wanted := Requirements(model)):
+        return round(catalog.estimated_wait(wanted, waiting + 1), 1)
     # With a slot free, whoever waits is held by their own limit, and is in nobody's way.
     if not is_full:
         return 0
     estimate = catalog.estimates.get(model, Estimate(waiting, would_pause=False))
     if estimate.would_pause:
         return SECONDS_TO_PAUSE
-    return max(SHORTEST_WAIT, round(catalog.estimated_wait(model, min(waiting, estimate.ahead) + 1), 1))
+    return max(SHORTEST_WAIT, round(catalog.estimated_wait(wanted, min(waiting, estimate.ahead) + 1), 1))
 
 
 def is_full(catalog: Catalog, model: str) -> bool:

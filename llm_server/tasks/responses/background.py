@@ -183,7 +183,8 @@ class BackgroundResponse:
         """Opens the rest of a response that was taken over."""
         try:
             caller = self._gateway.identifier.restore(stored_caller, self._gateway.settings.current)
-            self.open(new_request_id(), caller, self._holder.task.id, chat, sent).may_truncate = may_truncate
+            inference = self.open(new_request_id(), caller, self._holder.task.id, chat, sent)
+            inference.may_truncate, inference.has_had_slot = may_truncate, self._holder.task.status == "in_progress"
         except ApiError as error:
             self._failure = error
 
@@ -236,8 +237,11 @@ class BackgroundResponse:
             return b""
 
     def _note_start(self) -> None:
+        """A stream keeps the model that it begins on, which may be a fallback."""
+        assert self._inference is not None
+        model = self._inference.prepared.requirements.model if self._log else self._holder.task.model
         with contextlib.suppress(RecordsUnavailable):
-            self._holder.set(status="in_progress")
+            self._holder.set(status="in_progress", model=model)
 
     def _append(self, log: Log, run: Run) -> None:
         holder = self._holder

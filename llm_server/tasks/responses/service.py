@@ -7,11 +7,12 @@ import flask
 import gevent
 from gevent.lock import Semaphore
 
+from llm_server.gateway.catalog import open_to
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueUnavailable
 from llm_server.runtime.loops import start_loop
 from llm_server.runtime.pacing import Limiter
-from llm_server.scheduler.cluster import Requirements
 from llm_server.tasks.holder import TakenOver
 from llm_server.tasks.leases import OUTAGES
 from llm_server.tasks.records import StoredResponse
@@ -72,10 +73,18 @@ class StoredResponses:
 
     def _wait_for_engine(self, stored: StoredResponse) -> None:
         """After a restart of the whole machine, engines take far longer to come back than timeouts.outage."""
-        gateway, wanted = self._gateway, Requirements(stored.model, 0, 0)
-        deadline = time.monotonic() + gateway.settings.current.timeouts.queue
-        is_awaited = stored.model and stored.model not in gateway.settings.current.fallbacks
-        while is_awaited and time.monotonic() < deadline and not gateway.catalog.can_serve_request(wanted):
+        gateway, settings = self._gateway, self._gateway.settings.current
+        try:
+            with self._resuming:
+                owner = jsonio.loads(self.store.file_of(stored, stored.request_path).head)["caller"]
+            caller = gateway.identifier.restore(owner, settings)
+        except (ApiError, OSError):  # taking it over meets the same, and deals with it
+            return
+        wanted, deadline = open_to(caller, stored.model), time.monotonic() + settings.timeouts.queue
+        keeps_its_model = stored.log and stored.status != "queued"
+        while stored.model and time.monotonic() < deadline and not gateway.catalog.can_serve_request(wanted):
+            if not keeps_its_model and gateway.catalog.fallback(wanted, caller, settings):
+                return
             gevent.sleep(SECONDS_BETWEEN_TRIES)
 
     def cancel(self, stored: StoredResponse) -> None:
