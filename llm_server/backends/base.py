@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 
 from llm_server.backends import too_long
-from llm_server.backends.reasoning_forms import Form, in_its_field
+from llm_server.backends.reasoning_forms import ReasoningForm, in_its_field
 from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.running_usage import RunningUsage
 from llm_server.backends.slices import embed_in_slices
@@ -66,7 +66,7 @@ class Adapter(ABC):
     cuts_prompts = False  # that are too long, and says nothing
     salts_cache = False  # by `cache_salt`
     running_usage: RunningUsage | None = None
-    reasoning_forms: tuple[Form, ...] = (in_its_field,)
+    reasoning_forms: tuple[ReasoningForm, ...] = (in_its_field,)
 
     def __init__(self, config: Backend, transport: Transport) -> None:
         self.config = config

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 
 
@@ -21,6 +22,13 @@ def dig(value: Any, *path: str | int) -> Any:
 
 def without(fields: Json, *names: str) -> Json:
     return {field: value for field, value in fields.items() if field not in names}
+
+
+def models_in(answer: Json, key: str, name_key: str) -> list[Json]:
+    """The entries of an engine's list of models that have a name."""
+    if not isinstance(entries := answer.get(key) or [], list):
+        raise MalformedOutput("its list of models has the wrong shape")
+    return [entry for entry in entries if isinstance(dig(entry, name_key), str)]
 
 
 def logprobs_as_lists(entries: list[Json]) -> Json:

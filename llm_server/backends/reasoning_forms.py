@@ -13,7 +13,7 @@ from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.request import has_media
 
-Form = Callable[[Transport, Json, str, str], Json | None]
+ReasoningForm = Callable[[Transport, Json, str, str], Json | None]
 
 # What opens and closes the reasoning. Many templates open it themselves.
 _TAGS = (
@@ -50,8 +50,8 @@ def _as_token_ids(tags: tuple[str, str], transport: Transport, body: Json, reaso
     return {**body, "kv_transfer_params": {"prompt_token_ids": prompt + reply}}
 
 
-IN_THE_CONTENT: tuple[Form, ...] = tuple(partial(_in_the_content, tags) for tags in _TAGS)
-AS_TOKEN_IDS: tuple[Form, ...] = tuple(partial(_as_token_ids, tags) for tags in _TAGS)
+IN_THE_CONTENT: tuple[ReasoningForm, ...] = tuple(partial(_in_the_content, tags) for tags in _TAGS)
+AS_TOKEN_IDS: tuple[ReasoningForm, ...] = tuple(partial(_as_token_ids, tags) for tags in _TAGS)
 
 
 def _as_written(tags: tuple[str, str], reasoning: str, answer: str) -> str:

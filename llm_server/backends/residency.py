@@ -8,9 +8,9 @@ import time
 from urllib.parse import quote
 
 from llm_server.backends.model_names import ModelNames
-from llm_server.backends.reading import dig
+from llm_server.backends.reading import dig, models_in
 from llm_server.backends.transport import Transport
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 
 POLL_SECONDS = 0.05
@@ -45,9 +45,7 @@ class Swapper:
             time.sleep(POLL_SECONDS)
 
     def _entries(self, path: str, key: str, name_key: str) -> dict[str, Json]:
-        if not isinstance(entries := self._transport.get(path).get(key) or [], list):
-            raise MalformedOutput(f"{path} holds no list of models")
-        return {entry[name_key]: entry for entry in entries if isinstance(dig(entry, name_key), str)}
+        return {entry[name_key]: entry for entry in models_in(self._transport.get(path), key, name_key)}
 
 
 class LlamaCppRouter(Swapper):

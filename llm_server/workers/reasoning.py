@@ -10,7 +10,7 @@ from gevent.lock import Semaphore
 
 from llm_server.backends.base import Adapter
 from llm_server.backends.reading import dig, without
-from llm_server.backends.reasoning_forms import Form, in_its_field, left_out
+from llm_server.backends.reasoning_forms import ReasoningForm, in_its_field, left_out
 from llm_server.backends.statuses import TRY_AGAIN
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError, MalformedOutput
@@ -29,8 +29,8 @@ _TOKENS_AFTER_THE_CUT = 2
 class Forms(NamedTuple):
     """The form that continues a reply at each stage, or None where none works."""
 
-    during_reasoning: Form | None = None
-    during_answer: Form | None = None
+    during_reasoning: ReasoningForm | None = None
+    during_answer: ReasoningForm | None = None
 
 
 class _Sample(NamedTuple):
@@ -92,7 +92,7 @@ class ReasoningForms:
         candidates = dict.fromkeys(filter(None, (first, in_its_field, left_out)))
         return Forms(first, next((form for form in candidates if self._goes_on_answering(form, question)), None))
 
-    def _goes_on_reasoning(self, form: Form, question: Json, start: _Sample) -> bool:
+    def _goes_on_reasoning(self, form: ReasoningForm, question: Json, start: _Sample) -> bool:
         """Whether the form resumes `start` exactly, but for one token that a template may trim.
 
         The prompt's length shows if it drops the reasoning, closes it or opens it twice.
@@ -103,11 +103,11 @@ class ReasoningForms:
         trimmed = start.usage.prompt + start.usage.generated - rest.usage.prompt if rest.usage else -1
         return bool(rest.reasoning) and not rest.answer and 0 <= trimmed <= 1
 
-    def _goes_on_answering(self, form: Form, question: Json) -> bool:
+    def _goes_on_answering(self, form: ReasoningForm, question: Json) -> bool:
         rest = self._continue(form, question, "I will add them up.", "The first three months are January, February")
         return bool(rest.answer) and not rest.reasoning
 
-    def _continue(self, form: Form, question: Json, reasoning: str, answer: str) -> _Sample:
+    def _continue(self, form: ReasoningForm, question: Json, reasoning: str, answer: str) -> _Sample:
         short = {**question, "max_tokens": _TOKENS_AFTER_THE_CUT}
         return self._try(lambda: form(self._adapter.transport, short, reasoning, answer))
 

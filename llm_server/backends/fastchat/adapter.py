@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from llm_server.backends.base import Adapter, Description
 from llm_server.backends.fastchat.templates import Conversation
 from llm_server.backends.reading import positive
+from llm_server.backends.statuses import post_if_served
 from llm_server.backends.translating import options
 from llm_server.backends.translating.native import (
     GUESSED_CONTEXT,
     configured_template,
     cumulative_frames,
     embedding_reply,
-    post_if_served,
 )
 from llm_server.backends.translating.streams import ChunkWriter, GrowingText
 from llm_server.backends.transport import Transport
@@ -61,7 +61,7 @@ class FastChatAdapter(Adapter):
         offered = {} if self._template else post_if_served(self.transport, "/worker_get_conv_template", {"model": name})
         conversation = None if offered.get("conv") is None else Conversation(offered["conv"])
         # A SentencePiece tokenizer puts a space before every text, which shows here as an extra token. It also takes
-        # one off every reply, so a continued reply would lose the space at the seam.
+        # one off every reply, so a continued reply would lose the space at the splice.
         empty, newline = self._count(name, ""), self._count(name, "\n")
         keeps_first_space = empty is not None and newline == empty + 1
         return _Model(context or 0, conversation, keeps_first_space)

@@ -11,7 +11,7 @@ from llm_server.backends.ollama import translate
 from llm_server.backends.ollama.translate import ForcedCall
 from llm_server.backends.openai.fields import low_to_high
 from llm_server.backends.openai.infill import cannot_fill_in, with_context_in_prompt
-from llm_server.backends.reading import dig, positive
+from llm_server.backends.reading import dig, models_in, positive
 from llm_server.backends.translating import options
 from llm_server.backends.translating.native import embedding_reply
 from llm_server.backends.translating.streams import ChunkWriter
@@ -41,9 +41,9 @@ class OllamaAdapter(Adapter):
         self._capabilities: dict[str, list[Any]] = {}  # of the models for which it lists any
 
     def describe(self) -> Description:
-        tags = self._list("/api/tags")
+        tags = models_in(self.transport.get("/api/tags"), "models", "name")
         digests = {name: str(entry.get("digest")) for name, entry in self._by_our_names(tags).items()}
-        loaded = self._by_our_names(self._list("/api/ps"))
+        loaded = self._by_our_names(models_in(self.transport.get("/api/ps"), "models", "name"))
         contexts, lacks, unloaded, lookups = {}, {}, [], 0
         kinds: dict[str, ModelKind] = {}
         for name in self.config.models or digests:
@@ -66,12 +66,6 @@ class OllamaAdapter(Adapter):
         return Description(
             "ollama", contexts, guessed_slots=1, unloaded=tuple(unloaded), kinds=kinds, lacks=lacks, listed=names
         )
-
-    def _list(self, path: str) -> list[Json]:
-        entries = self.transport.get(path).get("models") or []
-        if not isinstance(entries, list):
-            raise MalformedOutput(f"{path} holds no list of models")
-        return [entry for entry in entries if isinstance(dig(entry, "name"), str)]
 
     def _by_our_names(self, entries: list[Json]) -> dict[str, Json]:
         return {entry["name"]: entry for entry in self.transport.names.incoming(entries, "name")}

@@ -1,9 +1,9 @@
 """Translates the parts of Ollama's chat API that differ from OpenAI's, and makes up for its lack of `tool_choice`."""
 
-import secrets
 from typing import Any
 
 from llm_server.backends.openai.fields import only_tool
+from llm_server.backends.openai.providers import new_call_id
 from llm_server.backends.reading import dig, logprobs_as_lists
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import MalformedOutput, bad_field
@@ -50,7 +50,7 @@ def new_calls(calls: Any, first_index: int) -> list[Json]:
         return [
             {
                 "index": index,
-                "id": call.get("id") or f"call_{secrets.token_hex(12)}",
+                "id": call.get("id") or new_call_id(),
                 "type": "function",
                 "function": {
                     "name": call["function"]["name"],

@@ -11,14 +11,14 @@ from urllib.parse import quote
 from llm_server.backends.base import Adapter, Description, Load
 from llm_server.backends.forms import encode_form
 from llm_server.backends.openai import checks, profiles
-from llm_server.backends.openai.discovery import Listing
+from llm_server.backends.openai.discovery import ModelList
 from llm_server.backends.openai.infill import Infill, cannot_fill_in
-from llm_server.backends.openai.limits import EngineLimits
 from llm_server.backends.openai.providers import Mends, ReplyReader, Signatures, text_of
 from llm_server.backends.openai.tokenize import prompt_of
 from llm_server.backends.reading import dig, positive, without
 from llm_server.backends.residency import Swapper, VllmSleep
 from llm_server.backends.slices import INPUTS_PER_SLICE, embed_in_slices, rank_in_slices
+from llm_server.backends.statuses import get_if_served
 from llm_server.backends.transport import BackendBroke, Transport
 from llm_server.protocol import jsonio, sse, support
 from llm_server.protocol.endpoints import ENDPOINTS, ModelKind
@@ -28,7 +28,6 @@ from llm_server.protocol.request import Kind, Upload
 from llm_server.protocol.request_fields import document_texts
 from llm_server.settings.model import Backend
 
-PATHS = {kind: endpoint.path for kind, endpoint in ENDPOINTS.items()}
 MAX_RELAYED_BYTES = 2**30  # such a reply is never held whole
 LOOKUPS_PER_CHECK = 2  # so that an engine with many models still answers its health check in time
 SECONDS_TO_TRUST_A_GATEWAY = 60  # its admin may put another engine behind a name
@@ -58,9 +57,9 @@ class OpenAIAdapter(Adapter):
     def __init__(self, config: Backend, transport: Transport) -> None:
         super().__init__(config, transport)
         self.profile = profiles.UNKNOWN
-        self._listing = Listing(transport, is_needed=not config.models)
+        self._model_list = ModelList(transport, is_needed=not config.models)
         self._found: Description | None = None
-        self._limits: EngineLimits | None = None
+        self._limits: checks.EngineLimits | None = None
         self._kinds: dict[str, ModelKind | None] = {}
         self._lacks: dict[str, list[str]] = {}
         self._engines: dict[str, _Engine] = {}
@@ -71,10 +70,10 @@ class OpenAIAdapter(Adapter):
         if self._found and self.profile.checked_at:
             self.transport.read(self.profile.checked_at)
             return self._found
-        entries = self._listing.read()
+        entries = self._model_list.read()
         if self._found is None:
             known = profiles.by_owner(dig(entries, 0, "owned_by"))
-            known = known or profiles.by_info(checks.optional(self.transport, "/info"))
+            known = known or profiles.by_info(get_if_served(self.transport, "/info"))
             self._adopt(known or profiles.by_provider(entries))
         profile = self.profile
         listed = Description(
@@ -88,11 +87,11 @@ class OpenAIAdapter(Adapter):
         if profile.read_limits:
             self._limits = self._limits or profile.read_limits(self.transport)
             found = self._limits.applied_to(found)
-        if not (found.contexts or self.config.models or self._listing.has_list):
+        if not (found.contexts or self.config.models or self._model_list.has_list):
             raise MalformedOutput("it has no list of models; name them in its `models`")
         kinds = self._find_kinds(entries, found)
         found = replace(found, lacks=self._find_lacks(entries, found))
-        self._found = replace(self._with_what_was_known(found), kinds=kinds, listed=self._listing.own_names)
+        self._found = replace(self._with_what_was_known(found), kinds=kinds, listed=self._model_list.own_names)
         return self._found
 
     def _find_kinds(self, entries: list[Json], found: Description) -> dict[str, ModelKind]:
@@ -130,7 +129,7 @@ class OpenAIAdapter(Adapter):
         engine = _Engine(model, self.profile, self.transport, float("inf"))
         if self.profile.engines_under:
             behind = self.transport.under(f"{self.profile.engines_under}/{quote(self.transport.names.theirs(model))}")
-            profile = profiles.by_owner(dig(checks.optional(behind, "/v1/models"), "data", 0, "owned_by"))
+            profile = profiles.by_owner(dig(get_if_served(behind, "/v1/models"), "data", 0, "owned_by"))
             engine = _Engine(model, profile or self.profile, behind, time.monotonic() + SECONDS_TO_TRUST_A_GATEWAY)
         self._engines[model] = engine
         return engine
@@ -178,7 +177,7 @@ class OpenAIAdapter(Adapter):
         mends = _mends_for(engine.profile, kind, request)
         engine.profile.translate(kind, request)
         if kind != "completion" or not request.get("suffix"):
-            return request, Route(PATHS[kind], None, mends)
+            return request, Route(ENDPOINTS[kind].path, None, mends)
         if engine.infill is None:
             raise cannot_fill_in()
         return engine.infill.ask(request), Route(engine.infill.path, engine.infill.read, mends)
@@ -221,9 +220,9 @@ class OpenAIAdapter(Adapter):
             return rank_in_slices(
                 lambda part: self.transport.read(path, request | {field: part}, method="POST"), texts, most
             )
-        path, request = PATHS[kind], body
-        self.profile.guard(self.transport, request, 0)
-        sent = encode_form(self.transport.names.outgoing(request), uploads) if uploads else request
+        self.profile.guard(self.transport, body, 0)
+        path = ENDPOINTS[kind].path
+        sent = encode_form(self.transport.names.outgoing(body), uploads) if uploads else body
         return self.transport.stream(path, sent, reuse=self.profile.keeps_connections, on_media_type=on_media_type)
 
     def can_stream(self, body: Json) -> bool:

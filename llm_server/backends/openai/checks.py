@@ -1,36 +1,26 @@
 """What each engine's health check asks beyond its model list. None of it loads a model or takes a slot.
 
-Each function gets the entries of that list and what they say, and returns all that is known.
+Each check gets the entries of that list and what they say, and returns all that is known.
 """
 
 import itertools
 import re
 from dataclasses import replace
+from typing import NamedTuple
 from urllib.parse import quote
 
 from llm_server.backends.base import Description
 from llm_server.backends.openai import load
 from llm_server.backends.reading import dig, positive
+from llm_server.backends.statuses import get_if_served
 from llm_server.backends.transport import Transport
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.scheduler.backends import Cache
 
 LLAMA_CPP_DEFAULT_SLOTS = 4
 _CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window", "max_input_tokens")
 _REASONS = re.compile("think|reasoning|analysis|thought", re.IGNORECASE)  # in the template of a model that can
-
-
-def optional(transport: Transport, path: str) -> Json:
-    """Reads a route that some versions lack. Only a 503 is raised, which says that the engine cannot serve."""
-    try:
-        return transport.get(path)
-    except MalformedOutput:
-        return {}
-    except ApiError as error:
-        if error.status == 503:
-            raise
-        return {}
 
 
 def listed_contexts(entries: list[Json]) -> dict[str, int]:
@@ -49,8 +39,8 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
         transport.read("/health_generate?timeout_s=1")
     except ApiError as error:
         if error.status != 503:  # an older version
-            optional(transport, "/health")
-        elif optional(transport, "/is_sleeping").get("is_sleeping") is True:
+            get_if_served(transport, "/health")
+        elif get_if_served(transport, "/is_sleeping").get("is_sleeping") is True:
             return replace(found, is_asleep=True)
         elif "timed out" not in error.message:  # which it does in the middle of a long step
             raise
@@ -58,8 +48,27 @@ def vllm(transport: Transport, entries: list[Json], found: Description) -> Descr
 
 
 def sglang(transport: Transport, entries: list[Json], found: Description) -> Description:
-    optional(transport, "/ready")  # its /health generates a token
+    get_if_served(transport, "/ready")  # its /health generates a token
     return load.with_sglang_cache(transport, found)
+
+
+class EngineLimits(NamedTuple):
+    """Fixed when an engine starts, and read once, since asking would wait behind its work."""
+
+    slots: int | None
+    prompt: int | None  # far below the model's context, if KV memory is short
+
+    def applied_to(self, found: Description) -> Description:
+        if longest := self.prompt:
+            contexts = {name: min(size or longest, longest) for name, size in found.contexts.items()}
+            found = replace(found, contexts=contexts)
+        return replace(found, slots=self.slots)
+
+
+def sglang_limits(transport: Transport) -> EngineLimits:
+    """The slots are the admin's, over all ranks. Its "effective" figure is only the size of a pool."""
+    info = get_if_served(transport, "/server_info") or get_if_served(transport, "/get_server_info")
+    return EngineLimits(positive(info.get("max_running_requests")), positive(info.get("max_req_input_len")))
 
 
 def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> Description:
@@ -69,9 +78,11 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         name, status = entry["id"], dig(entry, "status", "value")
         props: Json = {}
         if status is None:
-            props = optional(transport, "/props")
+            props = get_if_served(transport, "/props")
         elif status == "loaded":
-            props = optional(transport, f"/props?model={quote(transport.names.theirs(name), safe='')}&autoload=false")
+            props = get_if_served(
+                transport, f"/props?model={quote(transport.names.theirs(name), safe='')}&autoload=false"
+            )
         else:
             unloaded.append(name)
         context = dig(props, "default_generation_settings", "n_ctx") or dig(entry, "meta", "n_ctx")
@@ -89,7 +100,7 @@ def llama_cpp(transport: Transport, entries: list[Json], found: Description) -> 
         lacks[name] = [ability for ability, stated in can.items() if stated is False]
     found = replace(found, lacks=lacks, cache=caches[0] if len(caches) == 1 else None)
     if dig(entries, 0, "status"):  # a max_instances of 0 is no limit
-        found = replace(found, max_loaded=positive(optional(transport, "/props").get("max_instances")))
+        found = replace(found, max_loaded=positive(get_if_served(transport, "/props").get("max_instances")))
     return replace(found, contexts=contexts, slots=min(filter(None, slots), default=None), unloaded=tuple(unloaded))
 
 
@@ -104,13 +115,13 @@ def _stated_in(arguments: object) -> tuple[int, int | None]:
 
 
 def tgi(transport: Transport, entries: list[Json], found: Description) -> Description:
-    optional(transport, "/health")  # its router outlives a shard
-    return _from_info(optional(transport, "/info"), "max_total_tokens", found)
+    get_if_served(transport, "/health")  # its router outlives a shard
+    return _from_info(get_if_served(transport, "/info"), "max_total_tokens", found)
 
 
 def tei(transport: Transport, entries: list[Json], found: Description) -> Description:
-    optional(transport, "/health")
-    info = optional(transport, "/info")
+    get_if_served(transport, "/health")
+    info = get_if_served(transport, "/info")
     return replace(_from_info(info, "max_input_length", found), most_inputs=positive(info.get("max_client_batch_size")))
 
 

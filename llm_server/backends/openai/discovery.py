@@ -2,9 +2,8 @@
 
 import re
 
-from llm_server.backends.openai.checks import optional
-from llm_server.backends.reading import dig
-from llm_server.backends.statuses import NO_SUCH_ROUTE, UNAVAILABLE, probe
+from llm_server.backends.reading import dig, models_in
+from llm_server.backends.statuses import NO_SUCH_ROUTE, UNAVAILABLE, get_if_served, probe
 from llm_server.backends.transport import Transport
 from llm_server.protocol import jsonio
 from llm_server.protocol.endpoints import ENDPOINTS, Kind, ModelKind
@@ -25,7 +24,7 @@ _POOLED: tuple[Kind, ...] = ("rerank", "embedding")
 _ENCODER_VOCABULARIES = (3, 4)  # llama.cpp's numbers for WordPiece and Unigram, which chat models do not use
 
 
-class Listing:
+class ModelList:
     def __init__(self, transport: Transport, is_needed: bool) -> None:
         """The list is not needed where the admin has named the models."""
         self.own_names: tuple[str, ...] = ()  # the engine's, as last listed
@@ -70,9 +69,7 @@ class Listing:
         answer = jsonio.object_or_none(b'{"data":%b}' % data if data.startswith(b"[") else data) or {}  # Together's
         if "data" not in answer:  # some servers answer 200 on any path
             return None
-        if not isinstance(listed := answer["data"] or [], list):
-            raise MalformedOutput("/v1/models holds no list of models")
-        named = [entry for entry in listed if isinstance(dig(entry, "id"), str)]
+        named = models_in(answer, "data", "id")
         self.own_names = tuple(entry["id"] for entry in named)
         return self._transport.names.incoming(named, "id")
 
@@ -110,7 +107,7 @@ def vllm(transport: Transport, entry: Json) -> ModelKind | None:
 
 
 def sglang(transport: Transport, entry: Json) -> ModelKind | None:
-    info = optional(transport, "/model_info") or optional(transport, "/get_model_info")
+    info = get_if_served(transport, "/model_info") or get_if_served(transport, "/get_model_info")
     if info.get("is_generation") is not False:
         return None
     return "rerank" if "SequenceClassification" in str(info.get("architectures")) else "embedding"
@@ -134,7 +131,7 @@ def llama_cpp(transport: Transport, entry: Json) -> ModelKind | None:
 
 
 def tei(transport: Transport, entry: Json) -> ModelKind | None:
-    return "embedding" if dig(optional(transport, "/info"), "model_type", "embedding") is not None else "rerank"
+    return "embedding" if dig(get_if_served(transport, "/info"), "model_type", "embedding") is not None else "rerank"
 
 
 def infinity(transport: Transport, entry: Json) -> ModelKind | None:
@@ -168,7 +165,7 @@ def vllm_lacks(transport: Transport, entry: Json) -> list[str] | None:
 def sglang_lacks(transport: Transport, entry: Json) -> list[str] | None:
     if tokenizer_lacks(transport, entry) is None:
         return None
-    info = optional(transport, "/model_info")
+    info = get_if_served(transport, "/model_info")
     stated = {"tools": "tool_call_parser", "vision": "has_image_understanding", "thinking": "reasoning_parser"}
     return [ability for ability, key in stated.items() if not info.get(key, True)]
 

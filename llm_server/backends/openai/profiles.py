@@ -6,8 +6,8 @@ from functools import partial
 
 from llm_server.backends import residency
 from llm_server.backends.base import Description, Load
-from llm_server.backends.openai import checks, discovery, fields, guards, infill, limits, load, tgi_errors, tokenize
-from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, Form, in_its_field
+from llm_server.backends.openai import checks, discovery, fields, guards, infill, load, providers, tokenize
+from llm_server.backends.reasoning_forms import AS_TOKEN_IDS, IN_THE_CONTENT, ReasoningForm, in_its_field
 from llm_server.backends.running_usage import CONTINUOUS_USAGE, TIMINGS, RunningUsage
 from llm_server.backends.transport import Transport
 from llm_server.protocol.endpoints import ModelKind
@@ -25,7 +25,7 @@ class Profile:
     info_key: str | None = None  # or a key that only its /info has
     check: Callable[[Transport, list[Json], Description], Description] = checks.listed_only
     checked_at: str | None = None  # in place of its model list, which is then read only once
-    read_limits: Callable[[Transport], limits.EngineLimits] | None = None
+    read_limits: Callable[[Transport], checks.EngineLimits] | None = None
     guessed_slots: int = 4
     kind_of: Callable[[Transport, Json], ModelKind | None] = discovery.unknown
     lacks_of: Callable[[Transport, Json], list[str] | None] | None = None  # None if that cannot be asked
@@ -54,7 +54,7 @@ class Profile:
 
     # How it continues a reply
     continues_chats: bool = False
-    reasoning_forms: tuple[Form, ...] = (in_its_field,)
+    reasoning_forms: tuple[ReasoningForm, ...] = (in_its_field,)
 
     # How it makes room for another model
     swapper: type[residency.Swapper] = residency.Swapper
@@ -97,7 +97,7 @@ PROFILES = (
         "sglang",
         owners=("sglang",),
         check=checks.sglang,
-        read_limits=limits.sglang,
+        read_limits=checks.sglang_limits,
         kind_of=discovery.sglang,
         read_load=load.sglang,
         guessed_slots=32,
@@ -149,7 +149,7 @@ PROFILES = (
         lacks_of=discovery.tokenizer_lacks,
         find_infill=partial(infill.by_special_tokens, tokenize.with_tgi),
         stops_after_hang_up=True,
-        read_error=tgi_errors.read,
+        read_error=providers.read_tgis_error,
     ),
     Profile(
         "tei", info_key="max_client_batch_size", check=checks.tei, kind_of=discovery.tei, rerank=("/rerank", "texts")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from llm_server.backends.reading import dig, logprobs_as_lists, positive, without
 from llm_server.protocol import jsonio, sse
+from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.runtime.recent import put_latest
 
@@ -91,7 +92,7 @@ class Signatures:
         """Gives the call an id that nobody can guess, unless it has one: a signature holds the model's thoughts."""
         if len(jsonio.dumps(call["extra_content"])) <= LONGEST_SIGNATURE:
             kept = {"id": call["id"], "extra_content": call["extra_content"]}
-            call["id"] = call["id"] if len(call["id"]) >= _SHORTEST_UNIQUE_ID else _new_id()
+            call["id"] = call["id"] if len(call["id"]) >= _SHORTEST_UNIQUE_ID else new_call_id()
             put_latest(self._by_id, call["id"], kept, MOST_SIGNATURES)
 
     def restore(self, body: Json) -> None:
@@ -101,7 +102,7 @@ class Signatures:
             )
 
 
-def _new_id() -> str:
+def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
@@ -180,7 +181,7 @@ class ReplyReader:
         if is_another or not is_piece or key not in self._places:
             self._places[key] = len(ids)
             ids.append(given)
-            call |= {"id": str(given) or _new_id(), "type": call.get("type") or "function"}
+            call |= {"id": str(given) or new_call_id(), "type": call.get("type") or "function"}
             if call.get("extra_content"):
                 self._signatures.keep(call)
         if is_piece:
@@ -191,3 +192,14 @@ def text_of(parts: object) -> str:
     if not isinstance(parts, list):
         return parts if isinstance(parts, str) else ""
     return "".join(text for part in parts if isinstance(text := dig(part, "text"), str))
+
+
+def read_tgis_error(error: ApiError) -> ApiError:
+    """Gives it the status that other engines would. In a stream, every one of TGI's says 422."""
+    if error.message.startswith("Model is overloaded"):
+        return ApiError(429, error.message, "backend_overloaded")
+    if error.status == 424 or error.message.startswith(("Request failed during generation", "Incomplete generation")):
+        return ApiError(500, error.message, "backend_error")  # a shard has failed, and its health says for how long
+    if error.message.startswith(("Input validation error", "Template error", "Tool error")):
+        return ApiError(422, error.message, error.code, original=error.original)
+    return error

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from llm_server.backends.statuses import NO_SUCH_ROUTE
 from llm_server.backends.transport import Transport
-from llm_server.protocol.errors import ApiError, MalformedOutput
+from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.frames import read_frames
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.model import Backend
@@ -32,15 +31,6 @@ def cumulative_frames(transport: Transport, path: str, request: Json, max_tokens
 
     with contextlib.closing(transport.stream(path, request, most_bytes=math.inf)) as pieces:
         yield counted(read_frames(pieces))
-
-
-def post_if_served(transport: Transport, path: str, body: Json) -> Json:
-    try:
-        return transport.post(path, body)
-    except ApiError as error:
-        if error.status not in NO_SUCH_ROUTE:
-            raise
-        return {}
 
 
 def configured_template(config: Backend) -> "ChatTemplate | None":
