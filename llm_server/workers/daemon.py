@@ -111,10 +111,6 @@ class Daemon(Dispatcher):
             self._changed.set()
             self._candidate.beat_now.set()  # the leader may have left
 
-    def _had_job(self, backend: ServedBackend) -> None:
-        if self._on_demand:
-            self._on_demand.had_job(backend)
-
     def _wanted(self) -> dict[str, Backend]:
         settings = self._settings.current
         registered = self._registry.backends() if settings.registration_key else []

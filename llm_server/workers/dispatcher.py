@@ -103,10 +103,7 @@ class Dispatcher:
         try:
             self._runners[job].run(self._link, payload, self._pacer)
         finally:
-            self._had_job(self._runners.pop(job).backend)
-
-    def _had_job(self, backend: ServedBackend) -> None:
-        """One of its jobs has ended."""
+            del self._runners[job]
 
     def _count_tokens(self, call_id: bytes, assignment: Assignment) -> None:
         backend, counted = self._backends.get(assignment.backend), None

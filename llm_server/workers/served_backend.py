@@ -26,7 +26,7 @@ from llm_server.workers.faults import describe_fault
 from llm_server.workers.health import Checker, Health
 from llm_server.workers.pausing import WasteBudget
 from llm_server.workers.reasoning import ReasoningForms
-from llm_server.workers.slots import Slots
+from llm_server.workers.slots import SlotCount
 from llm_server.workers.trials import Trials, model_works
 
 log = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ class ServedBackend:
         self._ticks = ticks
         self._holder = holder
         self._checker = Checker(config, link, lambda: self.last_output, self._connect, self._accept)
-        self._slots = Slots(self._checker, lambda: self.open_calls, self.report)
+        self._slots = SlotCount(self._checker, lambda: self.open_calls, self.report)
         self._trials = Trials()
         self._cache_counts = CacheCounts(0, 0)  # from replies, for an engine that has no counters
         self._reported: BackendReport | None = None

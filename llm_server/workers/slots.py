@@ -62,7 +62,7 @@ def _is_queueing(before: Load, load: Load) -> bool:
     return min(before.waiting, load.waiting) > 0 and load.running <= before.running and load is not before
 
 
-class Slots:
+class SlotCount:
     def __init__(self, checker: Checker, open_calls: Callable[[], int], on_change: Callable[[], None]) -> None:
         self._checker = checker
         self._open_calls = open_calls

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -78,6 +79,14 @@ def test_an_idle_engine_stops_despite_its_health_checks_and_one_that_crashes_is_
     journal.wait_for("a exit")
     assert journal.events() == ["a start", "a request", "a start", "a request", "a exit"]
     assert "prompt:" not in stack.logs + str(shown(stack, "a"))
+
+
+def test_even_the_briefest_requests_keep_an_engine_from_being_idle(serve, journal):
+    stack = serve(journal.entry("a", idle_stop=1))
+    for _ in range(7):
+        assert stack.chat(model="a", max_tokens=1).ok
+        time.sleep(0.25)  # the client's pace
+    assert journal.events("start", "exit") == ["a start"]
 
 
 def test_a_new_config_restarts_an_engine_only_if_it_runs_differently(serve, journal):

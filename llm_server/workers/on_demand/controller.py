@@ -52,10 +52,6 @@ class OnDemand:
                 managed.retire()
         self._changed.set()
 
-    def had_job(self, backend: ServedBackend) -> None:
-        if (managed := self._managed.get(backend.config.id)) and managed.engine:
-            managed.engine.had_work()
-
     def obey_admin(self, order: AdminOrder) -> None:
         if managed := self._managed.get(order.backend):
             managed.obey_admin(order)

@@ -1,4 +1,4 @@
-"""The life of anything that is loaded on demand: its state, the admin's wishes, and its failures."""
+"""The life of anything that is loaded on demand: its state, the admin's orders, and its failures."""
 
 import contextlib
 import logging
@@ -98,19 +98,19 @@ class Loadable(ABC):
     def enter(self, state: ResidentState) -> None:
         self.state, self._since, self.changes = state, time.monotonic(), self.changes + 1
         if state == "ready":
-            self.had_work()
+            self.had_work(self._since)
         if (state, self.order) in (("ready", "load"), ("stopped", "unload")):
             self.order = None
         self._on_change()
 
-    def had_work(self) -> None:
-        self._last_work = time.monotonic()
+    def had_work(self, at: float) -> None:
+        self._last_work = max(self._last_work, at)
 
     def obey_admin(self, action: AdminAction) -> None:
         if action == "load":
             self._retry_at = 0
             self.order = None if self.state == "ready" else action
-            self._last_work = time.monotonic()
+            self.had_work(time.monotonic())
         else:
             self.order = None if self.state == "stopped" else action
             if self._is_awaiting_engine and self._task:

@@ -84,8 +84,7 @@ class ManagedBackend:
         """Notices what has happened unasked, and passes on the admin's orders that had to wait. Does not block."""
         if self.engine:
             self.engine.watch()
-            if self.backend.open_calls:
-                self.engine.had_work()
+            self.engine.had_work(time.monotonic() if self.backend.open_calls else self.backend.last_call_began)
         if not self._swaps() or not self._is_open():
             self._models.forget()
         elif not self._models.is_known:
