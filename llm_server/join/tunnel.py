@@ -1,6 +1,6 @@
 """Many streams of bytes over one websocket, between a front and a worker. Neither end trusts the other's frames.
 
-Each stream carries one HTTP exchange with the worker's engine. Streams take turns a slice at a time, and each may be
+Each stream carries one HTTP exchange with the worker's engine. Streams alternate a slice at a time, and each may be
 only a window ahead of its reader, so a large or unread one holds up no other.
 """
 
@@ -149,7 +149,7 @@ class Tunnel:
         self._streams: dict[int, Stream] = {}
         self._opened = 0
         self._urgent: deque[bytes] = deque()
-        self._ready: dict[Stream, None] = {}  # in turn
+        self._ready: dict[Stream, None] = {}  # in the order in which they write
         self._has_work = Event()
         self._is_closed = False
 

@@ -19,7 +19,7 @@ from llm_server.protocol.usage import Usage
 from llm_server.scheduler.jobs import JobState, LaneKey
 from llm_server.scheduler.limits import Crowd, Scope
 from llm_server.scheduler.ranking import Ranking
-from llm_server.scheduler.shares import ACCOUNT, GROUP, USER, Shares, contested_levels
+from llm_server.scheduler.shares import ACCOUNT, GROUP, USER, Shares, competing_levels
 
 EVERYONE, IDLE = 0, 1  # the two trees
 
@@ -83,7 +83,7 @@ class WaitingJobs:
         """Puts a job into the lane that it names. One that only changes lanes keeps its counters as they are."""
         key, path = job.lane, job.path
         lane = self.lanes.get(key.pool, {}).get(key) or self._new_lane(key)
-        for level in contested_levels(job) if is_new else ():
+        for level in competing_levels(job) if is_new else ():
             rivals = lane.trees[EVERYONE].get(path[: level - 1])
             if rivals is None or path[level - 1] not in rivals.scores:
                 lane.shares.lift(job, level, rivals)
@@ -195,7 +195,7 @@ class WaitingJobs:
         """Brings a running job's cost up to `total`."""
         cost, job.charged = 0 if job.charged is None else total - job.charged, total
         if cost and (shares := self._shares.get(job.lane[:2])):
-            for level in contested_levels(job):
+            for level in competing_levels(job):
                 shares.add(job, level, cost)
                 self._reorder(shares, job.path[:level])
 

@@ -195,7 +195,7 @@ class Line:
         return min(max(reread / LOOKS_PER_REREAD, LOOK_SECONDS[0]), LOOK_SECONDS[1])
 
     def expected_wait(self, job: JobState) -> tuple[int, float | None]:
-        """A job's position, as if people alternated, and the seconds until its turn if those are known."""
+        """A job's position, as if people alternated, and the seconds until it starts if those are known."""
         lane, turnover = self._waiting.lanes[job.lane.pool][job.lane], self._turnovers.get(job.lane.pool)
         own = lane.lines[job.path]
         first = self._waiting.jobs[own.first()].place_in_line

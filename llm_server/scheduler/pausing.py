@@ -14,7 +14,7 @@ LOOK_SECONDS = 0.05
 MOST_CANDIDATES, MOST_CLAIMANTS = 64, 16
 
 
-class Claim(NamedTuple):
+class SlotClaim(NamedTuple):
     job: JobState
     victim: JobState
 
@@ -83,12 +83,12 @@ def victim_for_room(pool: Pool, backends: Mapping[str, Slots]) -> JobState | Non
     return None
 
 
-def next_claim(pool: Pool, waiting: WaitingJobs, backends: Mapping[str, Slots], now: float) -> Claim | None:
+def next_claim(pool: Pool, waiting: WaitingJobs, backends: Mapping[str, Slots], now: float) -> SlotClaim | None:
     """The first claim that is due, or else the one that will be soonest."""
     candidates, early = candidates_in(pool), []
     for job in _claimants(pool, waiting, candidates[0].priority) if candidates else ():
         if victim := victim_for(job, pool, candidates, backends, now):
-            if (claim := Claim(job, victim)).due <= now:
+            if (claim := SlotClaim(job, victim)).due <= now:
                 return claim
             early.append(claim)
     return min(early, key=lambda claim: claim.due, default=None)

@@ -23,12 +23,11 @@ class Ranking(Generic[Member]):
     def __iter__(self) -> Iterator[Member]:
         return (self._entries[index][1] for index in range(self._start, len(self._entries)))
 
-    def put(self, member: Member, score: Any) -> bool:
-        """Adds or moves a member. Returns whether it is new."""
-        is_new = not self.remove(member)
+    def put(self, member: Member, score: Any) -> None:
+        """Adds or moves a member."""
+        self.remove(member)
         self.scores[member] = score
         insort(self._entries, (score, member), self._start)
-        return is_new
 
     def remove(self, member: Member) -> bool:
         """Returns whether it was there."""

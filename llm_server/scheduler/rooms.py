@@ -1,4 +1,4 @@
-"""Who gets room in an engine's KV cache, so that sessions which outgrow it together do not evict each other in turn.
+"""Who gets room in an engine's KV cache, so that sessions which outgrow it together do not keep evicting each other.
 
 A session that is cached goes on at once, and keeps its room through a tool call. Any other long prompt that does not
 fit waits in the line, which `line.py` orders. Every time is a multiple of what the engine takes to read a context

@@ -13,7 +13,7 @@ MOST_COUNTERS = 50_000
 GROUP, ACCOUNT, USER = 1, 2, 3  # the levels, which are the lengths of their paths
 
 
-def contested_levels(job: JobState) -> list[int]:
+def competing_levels(job: JobState) -> list[int]:
     """The levels at which anyone could compete with the job."""
     levels = [GROUP] if job.group is job.account else [GROUP, ACCOUNT]
     return [*levels, USER] if job.account.has_users else levels
@@ -43,7 +43,7 @@ class Shares:
         self._set(path, max(0, self.counter(path) + cost / weight))
 
     def raise_floors(self, job: JobState) -> None:
-        for level in contested_levels(job):
+        for level in competing_levels(job):
             path = job.path[:level]
             self._floors[path[:-1]] = max(self._floors.get(path[:-1], 0), self.counter(path))
 

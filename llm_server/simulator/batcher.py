@@ -50,7 +50,7 @@ class Prompt:
         self.first_token: float | None = None
 
 
-class Stretch(NamedTuple):
+class Phase(NamedTuple):
     """Steps in which the same requests do the same."""
 
     start: float
@@ -78,7 +78,7 @@ class Batcher:
         self._unused: OrderedDict[Hashable, None] = OrderedDict()
         self._offloaded: OrderedDict[Hashable, None] = OrderedDict()
         self._own_blocks = 0
-        self._stretch: Stretch | None = None
+        self._phase: Phase | None = None
 
     @property
     def share_in_use(self) -> float:
@@ -87,8 +87,8 @@ class Batcher:
     @property
     def next_change(self) -> float:
         """When a first or a last token may next come."""
-        stretch = self._stretch
-        return stretch.start + stretch.steps * stretch.step_seconds if stretch else math.inf
+        phase = self._phase
+        return phase.start + phase.steps * phase.step_seconds if phase else math.inf
 
     def add(self, prompt: Prompt, now: float) -> None:
         """Call `advance` first, as for `remove`."""
@@ -106,29 +106,29 @@ class Batcher:
 
     def _replan(self, now: float) -> None:
         """The step that is under way still runs to its end."""
-        self._stretch = self._stretch._replace(steps=1) if self._stretch else self._plan(now)
+        self._phase = self._phase._replace(steps=1) if self._phase else self._plan(now)
 
     def advance(self, now: float) -> list[Prompt]:
         """Runs every step that is over by then. Returns the requests that have ended."""
         ended = []
-        while stretch := self._stretch:
-            passed = stretch.steps if now >= self.next_change else (now - stretch.start) / stretch.step_seconds + 1e-6
-            if not (steps := min(stretch.steps, int(passed))):
+        while phase := self._phase:
+            passed = phase.steps if now >= self.next_change else (now - phase.start) / phase.step_seconds + 1e-6
+            if not (steps := min(phase.steps, int(passed))):
                 break
-            end = stretch.start + steps * stretch.step_seconds
-            for prompt, tokens in stretch.reads.items():
+            end = phase.start + steps * phase.step_seconds
+            for prompt, tokens in phase.reads.items():
                 prompt.read += tokens
-            for prompt in filter(self.running.__contains__, stretch.writers):
+            for prompt in filter(self.running.__contains__, phase.writers):
                 prompt.written += steps
-                prompt.first_token = prompt.first_token or stretch.start + stretch.step_seconds
+                prompt.first_token = prompt.first_token or phase.start + phase.step_seconds
                 if prompt.written >= prompt.reply_tokens:
                     ended.append(prompt)
                     self._release(prompt)
-            is_over = steps == stretch.steps
-            self._stretch = self._plan(end) if is_over else stretch._replace(start=end, steps=stretch.steps - steps)
+            is_over = steps == phase.steps
+            self._phase = self._plan(end) if is_over else phase._replace(start=end, steps=phase.steps - steps)
         return ended
 
-    def _plan(self, start: float) -> Stretch | None:
+    def _plan(self, start: float) -> Phase | None:
         costs, seconds, left, reads, writers = self.costs, 0.0, self._tokens_per_step, {}, []
         for index in range(len(self.running) + len(self.waiting)):
             if index == len(self.running):
@@ -146,7 +146,7 @@ class Batcher:
         steps = 1 if reads else max(1, min(each.reply_tokens - each.written for each in writers))
         context = sum(each.read + each.written + steps / 2 for each in self.running)
         seconds += costs.step + context * costs.context_token + len(writers) * costs.written_token
-        return Stretch(start, steps, seconds, reads, writers)
+        return Phase(start, steps, seconds, reads, writers)
 
     def _admit(self, prompt: Prompt) -> int | None:
         """Returns how many tokens it has to load, or None if it does not fit."""

@@ -11,8 +11,9 @@ from llm_server.scheduler import admission, lanes, ledger, limits, loading, paus
 from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Settings
 from llm_server.simulator.checks import Violation
-from llm_server.simulator.scenario import Client, EngineModel, Fault, Request, Scenario, random_scenario
+from llm_server.simulator.scenario import Client, EngineModel, Fault, Request, Scenario
 from llm_server.simulator.world import World
+from tests.scheduler.random_scenario import random_scenario
 from tests.scheduler.real_store import RealStore
 from tests.support.processes import RedisServer
 
@@ -29,8 +30,9 @@ def play(seeds, run=lambda scenario: World(scenario, SETTINGS)):
     return seen
 
 
-def test_the_invariants_hold_in_thousands_of_runs():
-    seen = play(range(2000))
+@pytest.mark.parametrize("seeds", [range(500), pytest.param(range(500, 2000), marks=pytest.mark.large)], ids=str)
+def test_the_invariants_hold_in_thousands_of_runs(seeds):
+    seen = play(seeds)
     reached = {"whole", "refused", "left", "front died", "stale commit", "Refused", "Pause", "Order", "overflowed"}
     reached |= {"waits for tokens", "waits for cost", "waits for token_rate"}
     assert (
@@ -58,7 +60,7 @@ def floods(clients, faults=(), tokens=(40, 40), **more):
     return [sum(life.generated for life in early if life.request.client.principal.account == name) for name in accounts]
 
 
-def check_the_order_between_shares():
+def test_shares_are_served_by_tokens_and_weight():
     ann, bob = floods([ANN, BOB._replace(weight=3)])
     assert bob / ann == pytest.approx(3, rel=0.2)
     ann, bob = floods([ANN, BOB], tokens=(10, 80))
@@ -67,25 +69,17 @@ def check_the_order_between_shares():
     assert sum(members) / ann == pytest.approx(1, rel=0.2)
 
 
-def test_shares_are_served_by_tokens_and_weight():
-    check_the_order_between_shares()
-
-
 @pytest.mark.parametrize("kind", ["kill", "freeze", "disconnect"])
 def test_shares_stay_fair_across_a_change_of_leader(kind):
     ann, bob = floods([ANN, BOB._replace(weight=3)], [Fault(1.5, kind, "leader", 3)], daemons=2, lease=2.5)
     assert bob / ann == pytest.approx(3, rel=0.3)
 
 
-def check_a_quota_is_overshot_by_one_request_at_most():
+def test_a_quota_is_overshot_by_one_request_at_most():
     quota = Limit("", "class", "tokens", "today", 1000)
     requests = [Request(0.3, Client.named(name, group="class").limited(quota)) for name in "abcdefgh" * 4]
     lives = World(Scenario([EngineModel("a", slots=16)], requests, fronts=2), SETTINGS).run()
     assert 1000 <= sum(140 for life in lives if life.ending == "whole") < 1000 + 140
-
-
-def test_a_quota_is_overshot_by_one_request_at_most():
-    check_a_quota_is_overshot_by_one_request_at_most()
 
 
 @pytest.mark.parametrize("kind", ["kill", "freeze"])
@@ -135,15 +129,18 @@ PLANTED_IN_THE_POLICY = {
     "an engine is unloaded under its jobs": (loading.Residency, "needs", lambda self, job: False),
     "a strict cache is overfilled": (ledger.Ledger, "size", lambda self, job: 1),
 }
+CAUGHT_BY = {  # the seeded runs catch the rest
+    "weights are ignored": test_shares_are_served_by_tokens_and_weight,
+    "nobody is charged": test_shares_are_served_by_tokens_and_weight,
+    "nothing is set aside": test_a_quota_is_overshot_by_one_request_at_most,
+}
 
 
 @pytest.mark.parametrize("fault", PLANTED_IN_THE_POLICY)
 def test_a_fault_in_the_policy_is_caught(fault, monkeypatch):
     monkeypatch.setattr(*PLANTED_IN_THE_POLICY[fault])
     with pytest.raises(AssertionError):
-        check_the_order_between_shares()
-        check_a_quota_is_overshot_by_one_request_at_most()
-        play(range(2000))
+        CAUGHT_BY.get(fault, lambda: play(range(2000)))()
 
 
 @pytest.fixture(scope="module")

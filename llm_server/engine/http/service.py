@@ -33,7 +33,7 @@ class Service:
         """The vectors, and the number of tokens read."""
         texts = await asyncio.to_thread(lambda: [self.engine.card.accept(text, None) for text in inputs])
         vectors: list[list[float]] = []
-        # A batch at a time, so that other callers get a turn in between.
+        # A batch at a time, so that other callers are served in between.
         for first in range(0, len(texts), self.engine.options.slots):
             try:
                 async with asyncio.TaskGroup() as group:
