@@ -28,7 +28,7 @@ NOW_CLOSED = "From now on every client needs a key. To allow clients without one
 @contextlib.contextmanager
 def changing_records(config: Path | None) -> Iterator[tuple[Store, Settings]]:
     """Opens the records for a change, unless a running server could not see it. Afterwards, says if none has."""
-    with open_records(config) as (store, settings):
+    with open_records(config, to_change=True) as (store, settings):
         has_fronts, has_earlier_fronts = _running_fronts(settings)
         if has_earlier_fronts or (has_fronts and not _comes_true(store, lambda meta: meta.followed is not None)):
             raise click.ClickException(

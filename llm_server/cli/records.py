@@ -21,7 +21,9 @@ START_THE_SERVER = "Start it, or pass the --config that the server runs with."
 
 
 @contextlib.contextmanager
-def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tuple[Store, Settings]]:
+def open_records(
+    config: Path | None, left_behind: bool = False, to_change: bool = False
+) -> Iterator[tuple[Store, Settings]]:
     """Opens the records, whether or not a server runs. A mistake in the block ends the command with its message."""
     source = Source.find(config)
     settings = load_or_exit(source)
@@ -34,7 +36,8 @@ def open_records(config: Path | None, left_behind: bool = False) -> Iterator[tup
     )
     with reporting_mistakes(), redis as url:
         store = Store(url, REDIS_SECONDS)
-        if is_private and not is_serve_running:  # only then is it certain that no earlier release is using them
+        is_unused = is_private and not is_serve_running  # only then is it certain that no earlier release uses them
+        if is_unused and (to_change or left_behind):  # converting cannot be undone, so a mere look does not do it
             migration.migrate(store)
         try:
             yield store, settings

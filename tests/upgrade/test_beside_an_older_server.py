@@ -1,4 +1,4 @@
-"""This release's commands change nothing while a real server of an earlier release runs."""
+"""This release's commands change nothing while a real server of an earlier release runs, or when they only read."""
 
 import os
 import subprocess
@@ -73,3 +73,20 @@ def test_with_no_server_running_a_command_converts_private_records(older):
     site = older("0.1.0")
     site.run("keys", "add", "ann")
     assert "revoked" in run(site.config, "keys", "revoke", "ann").stdout
+
+
+def test_commands_that_only_read_leave_the_way_back_open(older):
+    site = older("0.2.0")
+    site.run("groups", "add", "lab")
+    site.config.write_text(site.config.read_text() + "keys: [{name: ann, key: key-of-ann, group: lab}]\n")
+    run(site.config, "check")
+    assert "lab" in run(site.config, "backup", "-").stdout
+    assert "lab" in site.run("backup", "-")
+
+
+def test_a_backup_that_comes_too_late_leaves_records_that_it_cannot_read_as_they_are(older):
+    site = older("0.1.0")
+    site.run("keys", "add", "ann")
+    assert "earlier release" in run(site.config, "backup", "-", succeeds=False).stderr
+    assert "ann" in site.run("backup", "-")
+    assert "ann" in run(site.config, "backup", "--left-behind", "-").stdout

@@ -151,11 +151,13 @@ def test_the_backup_restores_into_an_empty_folder(before, tmp_path):
     assert BANNED in (tmp_path / "again.json").read_text()
 
 
+@pytest.mark.parametrize("version", ["0.1.0", "0.2.0"])
 @pytest.mark.parametrize("name", ["config/config.example.yml", "deploy/config/config.yml"])
-def test_the_released_configs_load(released, name):
-    assert Source(released / name).load().model_fields_set
+def test_the_released_configs_load(release, version, name):
+    assert Source(release(version) / name).load().model_fields_set
 
 
-def test_the_version_is_higher_so_that_pip_upgrades(released):
-    old, new = (tomllib.loads((root / "pyproject.toml").read_text())["project"] for root in (released, REPOSITORY))
+def test_the_version_is_higher_so_that_pip_upgrades(release):
+    roots = (release("0.2.0"), REPOSITORY)
+    old, new = (tomllib.loads((root / "pyproject.toml").read_text())["project"] for root in roots)
     assert Version(new["version"]) > Version(old["version"])
