@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import tomllib
 from pathlib import Path
 
@@ -35,6 +37,17 @@ def test_the_pins_agree_with_the_project():
             assert name == "llm-server" or pinned[name] in requirement.specifier
 
 
+@pytest.mark.large
+def test_a_source_archive_takes_nothing_that_an_admin_left_in_the_checkout(tmp_path):
+    copy = shutil.copytree(ROOT, tmp_path / "copy", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    private = {"records.json", "keys.csv", "config/other.yml", "deploy/config/config.yml"}
+    for name in private:
+        (copy / name).write_text("secret")
+    subprocess.run([sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, copy], check=True)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        assert private.isdisjoint(name.partition("/")[2] for name in archive.getnames())
+
+
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     """An environment outside the checkout, with the package and nothing else."""
@@ -44,7 +57,7 @@ def installed(request, tmp_path_factory):
         subprocess.run(command, check=True, cwd=folder, capture_output=True)
 
     if request.param == "wheel":
-        run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
+        run(sys.executable, "-m", "build", "--outdir", folder, ROOT)  # by way of the source archive
     package = next(folder.glob("*.whl")) if request.param == "wheel" else f"git+file://{ROOT}"
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
