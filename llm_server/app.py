@@ -61,6 +61,7 @@ def create_app(settings: LiveSettings) -> Flask:
     if "llm_server.server.gunicorn_worker" not in sys.modules:  # under any other worker, nothing would start it
         raise RuntimeError("llm-server needs its own worker. Run `llm-server web`, or use gunicorn.conf.py as it is.")
     app = Flask(__name__, static_folder=None)
+    app.url_map.strict_slashes = False  # a path may end in a slash
     gateway = app.extensions["gateway"] = Gateway(settings)
     Reporter(gateway).attach()
     tasks = Tasks(gateway)

@@ -89,7 +89,7 @@ class Identifier:
         if person := grant.person or owner:
             fields |= {"user_id": person.id, "user_name": person.name, "user_email": person.email}
         fields |= {"digest": digest, "group": key.group, "accounts": grant.accounts, "roster": self.access.roster}
-        fields["holder"] = holder_id(managed.identity if managed else digest, owner.id if owner else None)
+        fields["holder"] = holder_id(managed.holder if managed else digest, owner.id if owner else None)
         fields |= {"name_holders": self._name_holders, "grants": grants}
         fields["shares_cache"] = bool(grant.group and grant.group.share_cache) and key.group == grant.own_group
         return Caller(f"key:{key.name}", address, key, key.priority, (grant.group or key).weight, key.models, **fields)

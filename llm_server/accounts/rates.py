@@ -33,11 +33,12 @@ class Rates:
                 if error := self._ask(caller, settings, "", calls=0):
                     raise error
 
-    def count_refused(self, caller: Caller, settings: Settings) -> ApiError | None:
-        """Counts a request that the queue never saw. Returns the error to give instead, if it is over a rate."""
-        with contextlib.suppress(QueueUnavailable):
-            return self._ask(caller, settings, "", calls=1)
-        return None
+    def count_refused(self, caller: Caller, settings: Settings, error: ApiError) -> ApiError:
+        """Counts a request that the queue never saw. Returns the error to answer with, which may be the rate's."""
+        if error.code != "rate_limit_exceeded" and error.status < 499:
+            with contextlib.suppress(QueueUnavailable):
+                return self._ask(caller, settings, "", calls=1) or error
+        return error
 
     def note(self, caller: Caller, rate: Rate | None) -> None:
         if rate and not rate.left:

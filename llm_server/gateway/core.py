@@ -200,6 +200,8 @@ class Gateway:
         return self._documents.inline(body, caller.principal.account, self.catalog.context_length(model))
 
     def count_tokens(self, caller: Caller, kind: Kind, body: Json) -> TokenCount:
+        caller = caller.as_user_in(body)
+        self.records.access.confirm(caller, self.settings.current)
         body = self.with_files_read(caller, body)
         self.rates.count(caller, self.settings.current)
         with self._counts.place(caller.principal.account, COUNTS_PER_CLIENT):

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gevent.event import Event
 from gevent.lock import RLock
@@ -93,13 +93,6 @@ class RecordsSync:
 
     def count(self, outcome: Outcome) -> None:
         self.usage.count(outcome)
-
-    def count_now(self, outcomes: Sequence[Outcome]) -> None:
-        """Stores their usage at once. It is for results that are on the disk, which a crash would leave uncharged."""
-        for outcome in outcomes:
-            self.count(outcome)
-        if "write" not in self._problems:
-            self.flush()
 
     def names_of(self, user_ids: list[str]) -> dict[str, str]:
         """These people's names, as far as known. One whose first request is still open here has no record yet."""

@@ -209,10 +209,9 @@ class RequestContext:
 
     def count_refusal(self, error: ApiError) -> ApiError:
         """Counts a request that the queue never saw against its caller's rate. Returns the error to answer with."""
-        is_counted = error.code == "rate_limit_exceeded" or (self.inference is not None and self.inference.rate)
-        if not self._is_rated or is_counted or error.status >= 499:
+        if not self._is_rated or (self.inference is not None and self.inference.rate):
             return error
-        return self.gateway.rates.count_refused(self.caller, self.settings) or error
+        return self.gateway.rates.count_refused(self.caller, self.settings, error)
 
     def note_error(self, error: ApiError) -> None:
         """Ends the request with an error. One that was refused before it had an inference is logged here."""

@@ -9,7 +9,6 @@ from typing import Any, Generic, Self, TypeVar
 import gevent
 
 from llm_server.accounts.records.store import RecordsUnavailable
-from llm_server.gateway.core import Gateway
 from llm_server.tasks.records import Entry, Records, Task
 from llm_server.telemetry.outcome import Outcome
 
@@ -30,14 +29,13 @@ def new_holder() -> str:
 class Holder(Generic[T]):
     """Its methods raise TakenOver or RecordsUnavailable."""
 
-    def __init__(self, gateway: Gateway, records: Records, task: T) -> None:
+    def __init__(self, records: Records, task: T) -> None:
         self.task = task  # as it last saw it
         self.name = task.holder
-        self._gateway = gateway
         self._records = records
 
     @classmethod
-    def seize(cls, gateway: Gateway, records: Records, task: T, **changes: Any) -> Self:
+    def seize(cls, records: Records, task: T, **changes: Any) -> Self:
         """Takes an unfinished task from whoever has it."""
 
         def seized(latest: T) -> T:
@@ -47,27 +45,24 @@ class Holder(Generic[T]):
 
         if (held := records.change(type(task), task.id, seized)) is None:
             raise TakenOver
-        return cls(gateway, records, held)
+        return cls(records, held)
 
     def confirm(self) -> T:
         """The task as it stands."""
         self.task = self._ours(self._records.get(type(self.task), self.task.id))
         return self.task
 
-    def change(self, edit: Callable[[T], T], adding: Sequence[Entry] = ()) -> None:
-        changed = self._records.change(type(self.task), self.task.id, lambda task: edit(self._ours(task)), adding)
+    def change(
+        self,
+        edit: Callable[[T], T],
+        adding: Sequence[Entry] = (),
+        owed: Callable[[T], Sequence[Outcome]] = lambda _: (),
+    ) -> None:
+        changed = self._records.change(type(self.task), self.task.id, lambda task: edit(self._ours(task)), adding, owed)
         self.task = self._ours(changed)
 
     def set(self, **fields: Any) -> None:
         self.change(lambda task: dataclasses.replace(task, **fields))
-
-    def charge(self, outcomes: list[Outcome]) -> None:
-        """Counts the usage of requests whose results are saved, and empties the list. Any other will be run again."""
-        if outcomes:
-            with contextlib.suppress(RecordsUnavailable):  # work goes on, as live requests do
-                self.confirm()
-            counted, outcomes[:] = outcomes.copy(), []
-            self._gateway.records.count_now(counted)
 
     def patiently(self, step: Callable[[], R], on_fault: Callable[[OSError], object] = lambda _: None) -> R:
         """Repeats a step until neither the folder nor the records fail it, or the task is no longer ours."""

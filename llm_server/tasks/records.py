@@ -5,19 +5,20 @@ what is stored has to be converted. An addition that an earlier release cannot r
 """
 
 import dataclasses
-import functools
 import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
 from typing import ClassVar, NamedTuple, TypeVar, cast
 
+from llm_server.accounts.records import ledger
 from llm_server.accounts.records.owners import Owner
-from llm_server.accounts.records.redis_keys import PREFIX
-from llm_server.accounts.records.store import Store
+from llm_server.accounts.records.redis_keys import PREFIX, USERS
+from llm_server.accounts.records.store import Store, lua
 from llm_server.protocol.jsonio import Json
+from llm_server.telemetry.outcome import Outcome
+from llm_server.telemetry.usage import usage_of
 
 FORMAT = 1
 _PREFIX = f"{PREFIX}batches:{FORMAT}:"
@@ -126,6 +127,7 @@ class Batch(Task):
     output_file_id: str | None = None
     error_file_id: str | None = None
     hold_reason: str | None = None
+    journals: Mapping[str, int] = field(default_factory=dict)  # by holder, the bytes that count and have been charged
 
     @property
     def has_ended(self) -> bool:
@@ -220,6 +222,7 @@ class StoredResponse(Items, Task):
 
 KINDS = (File, Batch, Segment, StoredResponse)
 E = TypeVar("E", bound=Entry)
+Changes = Sequence[tuple[Entry | None, Entry | None]]  # each entry as it was read, and as it is to be
 
 
 class Room(NamedTuple):
@@ -273,7 +276,7 @@ class Records:
 
     def named(self, names: Sequence[str]) -> list[str]:
         """For each name, the id of an entry that has it, or an empty string."""
-        return self._ids("EVAL", _script("find"), 1, NAMES, *names) if names else []
+        return [each.decode() for each in self._store.run(lua(__package__, "find"), [NAMES], *names)] if names else []
 
     def oldest_response(self, client: str) -> StoredResponse | None:
         """Of those that have ended."""
@@ -294,23 +297,34 @@ class Records:
             (name for name, used, most in zip(Room._fields, taken, room, strict=True) if used + growth > most), None
         )
 
-    def write(self, changes: Sequence[tuple[Entry | None, Entry | None]], room: Room | None = None) -> bool:
-        """Replaces each entry with its pair, all at once. Raises NoRoom.
+    def write(self, changes: Changes, room: Room | None = None, outcomes: Sequence[Outcome] = ()) -> bool:
+        """Replaces each entry with its pair and charges the outcomes, all at once. Raises NoRoom.
 
         False if one has changed since it was read, needs one that is gone, or is to go and is still needed.
         """
-        asked = {"changes": [_describe(old, new) for old, new in changes], **(room._asdict() if room else {})}
-        keys = ENTRIES, EXPIRY, UNFINISHED, NEEDED_BY
-        verdict = self._store.call("EVAL", _script("write"), len(keys), *keys, json.dumps(asked)).decode()
+        asked: Json = {"changes": [_describe(old, new) for old, new in changes], **(room._asdict() if room else {})}
+        if outcomes:
+            asked["usage"] = ledger.encode(usage_of(outcomes))
+        verdict = self._store.write("write", [USERS, ENTRIES, EXPIRY, UNFINISHED, NEEDED_BY], "", asked, __package__)
         if verdict in Room._fields:
             raise NoRoom(verdict)
-        return bool(verdict == "done")
+        return verdict == "done"
 
-    def change(self, kind: type[E], entry_id: str, edit: Callable[[E], E], adding: Sequence[Entry] = ()) -> E | None:
-        """Applies `edit` to the entry as it stands, if there is one. `adding` is stored with a change, at once."""
+    def change(
+        self,
+        kind: type[E],
+        entry_id: str,
+        edit: Callable[[E], E],
+        adding: Sequence[Entry] = (),
+        owed: Callable[[E], Sequence[Outcome]] = lambda _: (),
+    ) -> E | None:
+        """Applies `edit` to the entry as it stands, if there is one.
+
+        With a change, `adding` is stored and what is `owed` on the old entry is charged, all at once.
+        """
         while (old := self.get(kind, entry_id)) is not None:
             new = edit(old)
-            if new == old or self.write([(old, new), *((None, entry) for entry in adding)]):
+            if new == old or self.write([(old, new), *((None, entry) for entry in adding)], outcomes=owed(old)):
                 return new
         return None
 
@@ -338,8 +352,3 @@ def _describe(old: Entry | None, new: Entry | None) -> Json:
 
 def _list_of(kind: type[Entry], owner: Owner | None) -> str:
     return LIST + kind.ID_PREFIX + (json.dumps(owner) if owner else "")
-
-
-@functools.cache
-def _script(name: str) -> str:
-    return files(__package__).joinpath(f"lua/{name}.lua").read_text("utf-8")

@@ -15,7 +15,8 @@ from llm_server.protocol.errors import ApiError
 from llm_server.runtime.loops import start_loop
 from llm_server.tasks.folder import Folder, Memory, Place
 from llm_server.tasks.leases import Leases
-from llm_server.tasks.records import Batch, Entry, File, Items, Records, Room, Segment, StoredResponse, Task
+from llm_server.tasks.records import Batch, Changes, Entry, File, Items, Records, Room, Segment, StoredResponse, Task
+from llm_server.telemetry.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +82,10 @@ class Tasks:
             self._doubted[entry.id] = entry
         return is_removed
 
-    def write(self, changes: Sequence[tuple[Entry | None, Entry | None]], room: Room | None = None) -> bool:
+    def write(self, changes: Changes, room: Room | None = None, outcomes: Sequence[Outcome] = ()) -> bool:
         """`Records.write`, for entries that have files. If it gets no answer, those left without a record go soon."""
         try:
-            return self.records.write(changes, room)
+            return self.records.write(changes, room, outcomes)
         except (RecordsUnavailable, GreenletExit):
             self._doubted |= {entry.id: entry for change in changes for entry in change if entry}
             raise

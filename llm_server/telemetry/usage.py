@@ -30,35 +30,9 @@ class UsageBuffer:
         self._day = ""
 
     def count(self, outcome: Outcome) -> None:
-        if outcome.model is None:
-            return
-        if outcome.batch and not outcome.had_slot:  # a line may be turned away many times first
-            return
-        caller, usage, batch = outcome.caller, outcome.usage, self._open
-        day, month = periods.current()
-        key = caller.key.name if caller.key else None
-        backend = f"{outcome.joined}/*" if outcome.joined else outcome.backend  # workers make up names without end
-        source = ledger.Source(key, outcome.model, caller.user_id or None, caller.group, backend)
-        counts = Counts(
-            1,
-            usage.prompt,
-            usage.generated,
-            outcome.result in ("error", "refused"),
-            usage.estimated,
-            usage.cached,
-            usage.cached * outcome.is_cached_estimated,
-            round(outcome.engine_seconds * 1000),
-            outcome.cost,
-        )
-        batch.usage[day, source] = batch.usage.get((day, source), NO_COUNTS).plus(counts)
-        if caller.user_id:
-            batch.users[caller.user_id] = ledger.User(caller.user_name, caller.user_email, day)
-        spending = Spending(usage.counted, outcome.cost)
-        self._models.add(outcome.model)
-        for account in caller.accounts:  # even for no tokens, since the month's totals are how fronts count users
-            has_daily_quota = account.terms.tokens_per_day and spending.tokens
-            for period in (day, month) if caller.key else (day,) if has_daily_quota else ():
-                ledger.add_spending(batch.spent, period, account.id, outcome.model, spending)
+        if outcome.model is not None:
+            self._models.add(outcome.model)
+        _add(self._open, outcome)
 
     def spent(self, period: str, account: str, glob: str = "") -> Spending:
         """In all, or on the models that match."""
@@ -106,6 +80,45 @@ class UsageBuffer:
         self._tick, self._day = tick, running[0]
         if self._is_sealed_stored:
             self._sealed = ledger.UsageBatch()
+
+
+def usage_of(outcomes: Sequence[Outcome]) -> ledger.UsageBatch:
+    """For a task, which stores its usage together with its results."""
+    batch = ledger.UsageBatch()
+    for outcome in outcomes:
+        _add(batch, outcome)
+    return batch
+
+
+def _add(batch: ledger.UsageBatch, outcome: Outcome) -> None:
+    if outcome.model is None:
+        return
+    if outcome.batch and not outcome.had_slot:  # a line may be turned away many times first
+        return
+    caller, usage = outcome.caller, outcome.usage
+    day, month = periods.current()
+    key = caller.key.name if caller.key else None
+    backend = f"{outcome.joined}/*" if outcome.joined else outcome.backend  # workers make up names without end
+    source = ledger.Source(key, outcome.model, caller.user_id or None, caller.group, backend)
+    counts = Counts(
+        1,
+        usage.prompt,
+        usage.generated,
+        outcome.result in ("error", "refused"),
+        usage.estimated,
+        usage.cached,
+        usage.cached * outcome.is_cached_estimated,
+        round(outcome.engine_seconds * 1000),
+        outcome.cost,
+    )
+    batch.usage[day, source] = batch.usage.get((day, source), NO_COUNTS).plus(counts)
+    if caller.user_id:
+        batch.users[caller.user_id] = ledger.User(caller.user_name, caller.user_email, day)
+    spending = Spending(usage.counted, outcome.cost)
+    for account in caller.accounts:  # even for no tokens, since the month's totals are how fronts count users
+        has_daily_quota = account.terms.tokens_per_day and spending.tokens
+        for period in (day, month) if caller.key else (day,) if has_daily_quota else ():
+            ledger.add_spending(batch.spent, period, account.id, outcome.model, spending)
 
 
 def allowance(accounts: Sequence[Account], usage: UsageBuffer) -> Json:

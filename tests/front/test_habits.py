@@ -122,6 +122,15 @@ def test_a_base_url_may_end_in_a_slash(site):
     assert site[0].post("/v1//chat/completions", {"model": "m", "messages": [{"role": "user", "content": "hi"}]}).ok
 
 
+def test_a_route_may_end_in_a_slash(site):
+    stack, site[1].script = site[0], streams("Yes")
+    assert stack.post("/v1/chat/completions/", {"model": "m", "messages": [{"role": "user", "content": "hi"}]}).ok
+    assert stack.get("/v1/models/").json() == stack.get("/models/").json() == stack.get("/v1/models").json()
+    assert stack.post("/worker_generate_stream/", {}).content == stack.post("/worker_generate_stream", {}).content
+    assert stack.get("/admin/api/keys/").status_code == 401
+    assert stack.get("/admin/").url == f"{stack.url}/admin"
+
+
 def test_an_empty_stop_and_an_empty_last_turn_do_not_reach_the_engine(site):
     stack, chat = site
     chat.script, asked = streams("Yes"), [{"role": "user", "content": "hi"}]

@@ -11,6 +11,8 @@ import threading
 import pytest
 import requests
 
+from tests.front.dialects.sockets import ask, open_socket
+from tests.support.batches import CHAT, chat_line, jsonl
 from tests.support.clients import read_until
 from tests.support.waiting import wait_until
 
@@ -61,6 +63,18 @@ def test_refused_requests_count_towards_the_rate(stack, client):
     replies = [stack.chat(model="nope", headers=client, front=number % 2) for number in range(4)]
     assert [reply.status_code for reply in replies] == [404, 404, 404, 429]
     assert stack.chat(headers=client).status_code == 429
+
+
+def test_so_do_those_on_a_websocket(stack, client):
+    with open_socket(stack, additional_headers=client) as socket:
+        assert [ask(socket, prompt="hi", model="nope")[-1]["status"] for _ in range(4)] == [404, 404, 404, 429]
+
+
+def test_the_last_request_that_the_rate_allows_may_create_a_batch(stack, client):
+    files = {"file": jsonl([chat_line(1)])}
+    file = requests.post(stack.url + "/v1/files", {"purpose": "batch"}, files=files, headers=client, timeout=60).json()
+    asked = {"input_file_id": file["id"], "endpoint": CHAT}
+    assert [stack.post("/v1/batches", asked, headers=client).status_code for _ in range(3)] == [200, 200, 429]
 
 
 def test_a_request_that_its_engine_refuses_counts_once(stack, backend, client):

@@ -57,7 +57,9 @@ def in_format_3(file):
     old = {"groups": [], "members": [], "users": []} | json.loads(file.read_bytes())
     new_counts = {"cached_tokens": 0, "estimated_cached_tokens": 0, "engine_ms": 0, "cost": "0"}
     usage = [{"user": None, "group": None, "backend": None} | row | new_counts for row in old["usage"]]
-    keys = [{"owner": None, "first_sha256": None, "grace_ends": None} | key for key in old["keys"]]
+    keys = [
+        {"owner": None, "first_sha256": None, "holder_sha256": None, "grace_ends": None} | key for key in old["keys"]
+    ]
     return comparable(old | {"format": 3, "keys": keys, "usage": usage})
 
 

@@ -11,6 +11,7 @@ import requests
 from llm_server.accounts.records import keys_and_bans, redis_keys
 from tests.front.sign_on.people import Person
 from tests.front.test_guards import LIST_ROUTES
+from tests.front.test_owners import EVERYTHING, reached, store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, verdict
 
 CLASS = {
@@ -97,6 +98,17 @@ def test_they_make_change_rotate_and_revoke_their_groups_keys_in_their_own_name(
     assert lea.call("DELETE", "admin/api/keys/s1@uni.example").ok
     entries = admin(stack, "GET", "audit", search="s1@").json()["entries"]
     assert [entry["by_name"] for entry in entries] == ["lea@uni.example"] * 4
+
+
+def test_the_secret_that_they_get_by_rotating_opens_nothing_that_the_key_has_stored(stack, tutor):
+    old = new_key(stack, "diarist", group="cs*")
+    stored = store(stack.openai(old))
+    new = tutor("POST", "keys/diarist/rotate", {"grace": 3600}).json()["key"]
+    assert stack.get("/v1/usage", key=new).json()["day"]["tokens"] > 0
+    assert reached(stack, stored, new) == set()
+    assert reached(stack, stored, old) == EVERYTHING
+    later, newest = store(stack.openai(new)), admin(stack, "POST", "keys/diarist/rotate").json()["key"]
+    assert (reached(stack, stored, newest), reached(stack, later, newest)) == (set(), EVERYTHING)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,17 @@
 import base64
 import itertools
 import json
+import threading
 
 import pytest
 
+from llm_server.accounts.caller import user_digest
 from llm_server.accounts.roster import claim_in_body
 from tests.front.sign_on.people import Person
 from tests.front.test_owners import EVERYTHING, reached, store
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict
 from tests.records.test_group_admins import FORBIDDEN, NOT_FOUND, calling_with
+from tests.support.batches import chat_line, ended, start
 from tests.support.waiting import wait_until
 
 BACKEND = {"models": ("m", "big")}
@@ -82,9 +85,37 @@ def test_a_group_that_has_ended_ends_for_the_front_ends_user_too(stack):
     assert [code for _, code in ada.verdicts()] == ["expired_key", "expired_key", "expired_group"]
 
 
+def test_a_batch_waits_while_its_persons_group_has_ended(stack, backend):
+    run(stack.path, "groups", "add", "autumn")
+    ada, go_on = Somebody(stack, group="autumn"), threading.Event()
+    ada.link()
+    client = stack.openai("site-key").with_options(default_headers=ada.ways[2]["headers"])
+    backend.script = lambda call: (call.wait(go_on), call.count())
+    batch = start(client, [chat_line(number, max_tokens=1) for number in range(12)])
+    wait_until(lambda: backend.open_calls)
+    admin(stack, "PATCH", "groups/autumn", {"expires": day(-1)})
+    go_on.set()
+
+    def as_the_admin_sees_it():
+        (seen,) = (each for each in admin(stack, "GET", "batches").json()["batches"] if each["id"] == batch.id)
+        return seen if seen.get("hold_reason") or seen["request_counts"]["failed"] else None
+
+    assert "ended on" in wait_until(as_the_admin_sees_it).get("hold_reason", "")
+    admin(stack, "PATCH", "groups/autumn", {"expires": None})
+    assert ended(client, batch).request_counts.completed == 12
+
+
+def test_a_ban_holds_for_the_user_whom_a_token_count_names_in_its_body(stack):
+    def count(user):
+        return verdict(stack.post("/v1/responses/input_tokens", {"input": "hi", "user": user}, key="site-key"))
+
+    admin(stack, "POST", "bans", {"client": f"user:webui/{user_digest('counter')}"})
+    assert (count("counter"), count("another")) == (BANNED, OK)
+
+
 def test_a_group_that_keeps_prompts_from_hosted_backends_does_so_whatever_is_linked(rig, backend):
     hosted = {"backend_url": backend.url, "hosted": True, "models": ["m"], "concurrent_gens": 2}
-    stack = rig.stack(hosted, groups=[{"name": "clinic", "overflow": False}], **SETTINGS)
+    stack = rig.stack(hosted, groups=[{"name": "clinic", "overflow": False}], timeouts={"outage": 0}, **SETTINGS)
     ada = Somebody(stack, group="clinic")
     ada.link()
     backend.forget()

@@ -176,6 +176,7 @@ _NARROWER: MappingProxyType[str, dict[str, Any]] = MappingProxyType(
         "keys": {
             "sha256": Digest,
             "first_sha256": Digest | None,
+            "holder_sha256": Digest | None,
             "name": Name,
             "created": Time,
             "revoked": Time | None,

@@ -5,11 +5,10 @@ It has a format of its own, which is part of its keys' names.
 
 import json
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 from typing import NamedTuple
 
 from llm_server.accounts.records.redis_keys import PREFIX
-from llm_server.accounts.records.store import Store
+from llm_server.accounts.records.store import Store, lua
 
 FORMAT = 1
 _PREFIX = f"{PREFIX}charts:{FORMAT}:"
@@ -30,10 +29,9 @@ class Series(NamedTuple):
 
 def add(store: Store, writer: str, number: int, hour: int, counts: Mapping[Series, Counts]) -> None:
     """Safe to repeat with the same number. A counter whose name ends in "longest" keeps its maximum."""
-    script = files(__package__).joinpath("lua/charts.lua").read_text("utf-8")
     rows = [(json.dumps(series), None in series, each) for series, each in counts.items()]
     names = f"{HOUR}{hour}", SEEN, WRITER + writer
-    store.call("EVAL", script, len(names), *names, number, hour, KEPT_HOURS, MOST_SERIES, json.dumps(rows))
+    store.run(lua(__package__, "charts"), names, number, hour, KEPT_HOURS, MOST_SERIES, json.dumps(rows))
 
 
 def read(store: Store, hours: Sequence[int], series: Series) -> tuple[list[Counts], list[Series]]:

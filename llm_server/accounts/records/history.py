@@ -3,17 +3,15 @@
 It has a format of its own, which is part of its keys' names.
 """
 
-import functools
 import heapq
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.resources import files
 from types import MappingProxyType
 from typing import NamedTuple
 
 from llm_server.accounts.records.redis_keys import PREFIX
-from llm_server.accounts.records.store import Store
+from llm_server.accounts.records.store import Store, lua
 from llm_server.settings.model import MEGABYTE, History
 
 FORMAT = 1
@@ -42,7 +40,7 @@ def add(store: Store, writer: str, number: int, entries: Sequence[tuple[str, byt
         lines = [b"%d %b" % (index, data) for index, (own_kind, data) in enumerate(entries) if own_kind == kind]
         arguments += str(share), zlib.compress(b"\n".join(lines), 3) if lines else b""
     names = STATE, WRITER + writer, *(BLOCKS + kind for kind in SHARES)
-    if store.call("EVAL", _script(), len(names), *names, *arguments):
+    if store.run(lua(__package__, "history"), names, *arguments):
         store.compact()
 
 
@@ -65,8 +63,3 @@ def _read(store: Store, kind: str, before: Position, oldest_ms: int) -> Iterator
                 if (position := (ms, int(number))) < before:
                     yield Entry(position, data)
         newest_ms = ms - 1
-
-
-@functools.cache
-def _script() -> str:
-    return files(__package__).joinpath("lua/history.lua").read_text("utf-8")

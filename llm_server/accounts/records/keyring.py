@@ -47,6 +47,7 @@ def rotation(stored: KeysAndBans, old: ManagedKey, made: ManagedKey, grace: floa
     earlier = [key for key in stored.keys_with("identity", old.identity) if (key.grace_ends or 0) > ends]
     ended = [dataclasses.replace(key.as_revoked(), grace_ends=ends, version=key.version + 1) for key in (*earlier, old)]
     new = dataclasses.replace(old, sha256=made.sha256, hint=made.hint, created=made.created, first_sha256=old.identity)
+    new = dataclasses.replace(new, holder_sha256=made.holder_sha256 or old.holder_sha256)
     return [
         *(Edit("", key) for key in ended),
         Edit("key.rotate", new, details={"grace_seconds": grace}),
@@ -121,6 +122,8 @@ class Keyring:
     def rotate(self, name: str, grace: float, adopt: bool = False) -> Json:
         """Gives a key a new secret, and keeps all else. `adopt` lets it make a managed key of the config file's."""
         secret, made = make_key(name, {})
+        if self._by.groups is not None:  # they learn the secret, so it must open nothing that was stored before
+            made = dataclasses.replace(made, holder_sha256=made.sha256)
         described: Json = {}
         if adopt:  # or the key would seem to have had its name only from now on
             NameHolders(self._store, lambda: self._settings).settle()

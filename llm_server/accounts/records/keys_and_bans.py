@@ -25,7 +25,9 @@ from llm_server.settings.model import Backend, Group, JoinToken, Key
 SECONDS_TO_TRY_A_CHANGE = 10
 MOST_LOGGED = 2000  # a process that is further behind reads everything again
 MOST_EDITS_A_DAY = 2000  # by one group's admin, who could otherwise push everything else out of the audit trail
-_NOT_AUDITED = frozenset({"id", "name", "client", "sha256", "first_sha256", "created", "version", "terms"})
+_NOT_AUDITED = frozenset(
+    {"id", "name", "client", "sha256", "first_sha256", "holder_sha256", "created", "version", "terms"}
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ManagedKey:
     owner: str | None = None  # the member who made it
     first_sha256: str | None = None  # of the secret that the key was made with, if this is a later one
     grace_ends: float | None = None  # once another secret has replaced this one: until when it still works
+    holder_sha256: str | None = None  # of the latest secret that a group's admin has given it, if any
 
     @property
     def id(self) -> str:
@@ -55,6 +58,11 @@ class ManagedKey:
     def identity(self) -> str:
         """What all the secrets of one key have in common."""
         return self.first_sha256 or self.sha256
+
+    @property
+    def holder(self) -> str:
+        """The secret's hash that stands for whose its stored things are."""
+        return self.holder_sha256 or self.identity
 
     @cached_property
     def key(self) -> Key:
@@ -336,7 +344,7 @@ def _write(store: Store, by: audit.Actor, stored: KeysAndBans, edits: dict[int, 
         for revision, (_, record, removes, _) in in_slices(edits.items())
     ]
     names = [redis_keys.AUDIT, redis_keys.LOG, redis_keys.DRAINED, redis_keys.CHANGES]
-    if not store.write("change", names, stored.revision, content):
+    if store.write("change", names, stored.revision, content) == "stale":
         return False
     for edit in edits.values():
         stored.put(_TABLE_OF[type(edit.record)], edit.record.id, None if edit.removes else edit.record)

@@ -136,7 +136,7 @@ class UsageBatch:
 
 def add_batch(store: Store, writer: str, number: int, batch: UsageBatch) -> None:
     """Adds a front's usage, once however often it is sent. A writer numbers its batches from 1."""
-    store.write("count", [redis_keys.USERS, redis_keys.WRITER + writer], number, _encode(batch))
+    store.write("count", [redis_keys.USERS, redis_keys.WRITER + writer], number, encode(batch))
 
 
 def raise_to(store: Store, usage: Iterable[tuple[Row, Counts]], users: dict[str, User]) -> None:
@@ -173,13 +173,13 @@ def try_a_write(store: Store) -> None:
 
 def note_followed(store: Store, revision: int) -> None:
     """Tells commands that a front has put this revision of the keys and bans into force."""
-    content = _encode(UsageBatch())
+    content = encode(UsageBatch())
     content["notes"]["followed"] = str(revision)
     store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", content)
 
 
 def _raise_batch(store: Store, batch: UsageBatch) -> None:
-    store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", _encode(batch))
+    store.write("count", [redis_keys.USERS, redis_keys.WRITER], "", encode(batch))
 
 
 def hashes_of(day: str) -> Json:
@@ -192,7 +192,8 @@ def hashes_of(day: str) -> Json:
     }
 
 
-def _encode(batch: UsageBatch) -> Json:
+def encode(batch: UsageBatch) -> Json:
+    """As lua/usage.lua takes it."""
     usage = collections.defaultdict(list)
     for (day, source), counts in batch.usage.items():
         usage[day].append((source.encode(), source.encode_total(), _stored(counts)))

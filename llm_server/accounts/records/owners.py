@@ -24,7 +24,7 @@ class Owner(NamedTuple):
 def holder_id(digest: str, member_id: str | None) -> str:
     """Who holds a key: the member who made it, or else whoever was given it. It is stored, so it must never change.
 
-    `digest` is that of the key's first secret.
+    `digest` is `ManagedKey.holder`, or the hash of a key in the config file.
     """
     return member_id or opaque_id("key", digest)
 
@@ -62,12 +62,12 @@ def _holders_among(stored: KeysAndBans, settings: Settings) -> dict[str, float]:
         """When the holder got the name. A second in which it changed hands may have been the other's."""
         made, given_up = [], []
         for key in stored.keys_with("name", name):
-            if holder_id(key.identity, key.owner) == holder:
+            if holder_id(key.holder, key.owner) == holder:
                 made.append(datetime.fromisoformat(key.created).timestamp())
             elif key.revoked:
                 given_up.append(datetime.fromisoformat(key.revoked).timestamp() + 1)
         return max([min(made, default=0), *given_up])
 
-    holders = [(key.name, holder_id(key.identity, key.owner)) for key in stored.keys.values() if not key.revoked]
+    holders = [(key.name, holder_id(key.holder, key.owner)) for key in stored.keys.values() if not key.revoked]
     holders += [(key.name, holder_id(digest, None)) for digest, key in settings.keys_by_digest.items()]
     return {opaque_id(f"key:{name}", holder): since(name, holder) for name, holder in in_slices(holders)}

@@ -1,9 +1,11 @@
 """The records' Redis, and the check on their format."""
 
 import contextlib
+import functools
 import json
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import Any
@@ -43,10 +45,11 @@ def records_url(settings: Settings) -> str:
     return settings.records_url or settings.queue_url
 
 
-def _source(script: str) -> str:
-    folder = files(__package__).joinpath("lua")
-    common = folder.joinpath("common.lua").read_text("utf-8")
-    return folder.joinpath(f"{script}.lua").read_text("utf-8").replace("--include common\n", common)
+@functools.cache
+def lua(package: str, name: str) -> str:
+    """A script in a package's lua/ folder. What it includes comes from that of the records."""
+    source = files(package).joinpath(f"lua/{name}.lua").read_text("utf-8")
+    return re.sub(r"--include (\w+)\n", lambda included: lua(__package__, included[1]), source)
 
 
 class Store:
@@ -56,11 +59,15 @@ class Store:
         self.changing = threading.Lock()  # held to bring that up to date, or to change it
         self.has_failed_a_write = False  # the last one that was tried
         self._redis = connect(url, timeout)
-        self._scripts = {name: self._redis.register_script(_source(name)) for name in ("change", "count", "migrate")}
 
     def call(self, *command: str | int | bytes) -> Any:
         with self._translating_errors():
             return self._redis.execute_command(*command)  # type: ignore[no-untyped-call]
+
+    def run(self, source: str, names: Sequence[str], *arguments: str | int | bytes) -> Any:
+        """Runs a script on these Redis keys."""
+        with self._translating_errors():
+            return self._redis.register_script(source)(names, arguments)
 
     def compact(self) -> None:
         """Has the append-only file rewritten, which until then keeps all that has been removed."""
@@ -86,19 +93,19 @@ class Store:
                 raise failure
         return known, replies
 
-    def write(self, script: str, names: list[str], guard: int | str, content: Json) -> bool:
-        """Runs a script of lua/ on these Redis keys. False if it found `guard` out of date."""
+    def write(self, script: str, names: Sequence[str], guard: int | str, content: Json, package: str = "") -> str:
+        """Runs a script that includes lua/common.lua, and returns its verdict."""
+        source = lua(package or __package__, script)
+        names = [redis_keys.META, redis_keys.DAYS, redis_keys.UNSUMMED, *names]
         try:
-            with self._translating_errors():
-                names = [redis_keys.META, redis_keys.DAYS, redis_keys.UNSUMMED, *names]
-                verdict = self._scripts[script](names, [FORMAT, guard, json.dumps(content)])
+            verdict: str = self.run(source, names, FORMAT, guard, json.dumps(content)).decode()
         except RecordsUnavailable:
             self.has_failed_a_write = True
             raise
         self.has_failed_a_write = False
-        if verdict in (b"older", b"newer"):
-            raise self._older_format() if verdict == b"older" else self._newer_format()
-        return bool(verdict == b"done")
+        if verdict in ("older", "newer"):
+            raise self._older_format() if verdict == "older" else self._newer_format()
+        return verdict
 
     @contextlib.contextmanager
     def parsing(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from llm_server.accounts.caller import is_trusted, parse_address
 from llm_server.api.fastchat import credentials
+from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
@@ -63,19 +64,11 @@ def _read_worker(context: RequestContext) -> tuple[Backend, Json]:
         raise refusal from None
 
 
-@routes.post("/list_models")
-@routes.post("/list_language_models")
-def list_models() -> Response:
+@routes.post("/list_models", defaults={"kind": None})
+@routes.post("/list_language_models", defaults={"kind": "chat"})
+def list_models(kind: ModelKind | None) -> Response:
     context = current_context()
-    return json_response(
-        {
-            "models": list(
-                context.gateway.catalog.names_for(
-                    context.caller, context.settings, "chat" if request.path == "/list_language_models" else None
-                )
-            )
-        }
-    )
+    return json_response({"models": list(context.gateway.catalog.names_for(context.caller, context.settings, kind))})
 
 
 @routes.post("/list_multimodal_models")

@@ -29,9 +29,10 @@ _KEY_AND_LIMIT_STATUSES = (401, 403, 429)
 
 def _failure(error: ApiError) -> Response:
     """FastChat's API server reads a failure's message only from a 200, or from a whole frame."""
-    is_hidden = request.path in _ROUTES_THAT_FAIL_WITH_200 and error.status not in _KEY_AND_LIMIT_STATUSES
+    path = request.path.rstrip("/")
+    is_hidden = path in _ROUTES_THAT_FAIL_WITH_200 and error.status not in _KEY_AND_LIMIT_STATUSES
     status = 200 if is_hidden else error.status
-    if request.path == _STREAM_ROUTE:
+    if path == _STREAM_ROUTE:
         return Response(frames.frame(failure_body(error)), status, content_type=FRAMES_TYPE)
     return json_response(failure_body(error), status)
 

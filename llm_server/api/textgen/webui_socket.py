@@ -116,6 +116,7 @@ class Session:
         gateway = self._gateway
         request_id, caller, failure, self._text_frames = new_request_id(), self.payer, None, 0
         self._details, names, gained = None, {}, Held(self._context.body_budget, caller, gateway.settings.current)
+        rated = caller  # a refusal counts against the frame's key only once that has been checked
         try:
             gateway.body_pacer.wait_for_slice(len(frame), caller.principal.account)
             given, weight = parse_and_weigh(frame)
@@ -123,7 +124,9 @@ class Session:
             names = names_in(given)
             caller = gateway.identifier.presented(self._context.environ, gateway.settings.current, _key_in(given))
             self._details = {"request_id": request_id} if optional(given, "status_updates", bool) else None
-            caller = gateway.identifier.identify(self._context.environ, gateway.settings.current, _key_in(given))
+            caller = rated = gateway.identifier.identify(
+                self._context.environ, gateway.settings.current, _key_in(given)
+            )
             self._is_known = True
             wants_places = optional(given, "queue_updates", bool) or self._details
             generation = common.generation_in(gateway, given)
@@ -136,7 +139,10 @@ class Session:
                 raise self._socket.end
             self._relay(self._inference, QUEUE_UPDATE_SECONDS if wants_places else math.inf)
         except Exception as error:
-            self._abort(failure := as_api_error(error))
+            failure = as_api_error(error)
+            if failure.status != 401 and not (self._inference and self._inference.rate):
+                failure = gateway.rates.count_refused(rated, gateway.settings.current, failure)
+            self._abort(failure)
             if self._inference is None:
                 gateway.record(refused_outcome(request_id, caller, failure, names))
         finally:

@@ -31,7 +31,7 @@ _PASSING = frozenset(
     {
         *("no_backend", "backend_unreachable", "queue_timeout", "queue_unavailable"),
         *("request_lost", "model_load_failed", "records_unavailable", "shutting_down", "cancelled"),
-        *("banned", "no_group", "backend_unauthorized", "try_again", "storage_failed"),
+        *("banned", "no_group", "expired_group", "backend_unauthorized", "try_again", "storage_failed"),
     }
 )
 _BUSY = (408, 429, 503, 529)  # an engine's statuses that say nothing about the line either

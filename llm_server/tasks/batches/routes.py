@@ -26,7 +26,8 @@ routes = Blueprint("batches", __name__, url_prefix="/v1")
 @routes.post("/files")
 def upload_file() -> Response:
     context = current_context()
-    _admit(context)
+    _require_batches(context)
+    context.gateway.rates.count(context.caller, context.settings)
     context.set_busy(True)
     return json_response(file_object(receive_file(context, current_batches())))
 
@@ -66,10 +67,11 @@ def delete_file(file_id: str) -> Response:
 @routes.post("/batches")
 def create_batch() -> Response:
     context, batches = current_context(), current_batches()
-    _admit(context)
+    _require_batches(context)
     body = context.json()
     batch = new_batch(body, _own(File, required(body, "input_file_id", str)), context.caller, context.settings)
     refuse_too_many(batches.records.unfinished_batches(), context.caller)
+    context.gateway.rates.count(context.caller, context.settings)
     storage.add(batches.records, batch, context.settings)
     batches.tasks.leases.look_now.set()
     return json_response(batch_object(batch))
@@ -90,11 +92,10 @@ def cancel_batch(batch_id: str) -> Response:
     return json_response(batch_object(current_batches().cancel(_own(Batch, batch_id))))
 
 
-def _admit(context: RequestContext) -> None:
+def _require_batches(context: RequestContext) -> None:
     """Guards the routes that store something. With batches off, people can still fetch and delete what is theirs."""
     if not context.settings.batches.enabled:
         raise storage.turned_off()
-    context.gateway.rates.count(context.caller, context.settings)
 
 
 def _all_own(kind: type[E], oldest_first: bool = False) -> Iterator[E]:

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from gevent.event import Event
@@ -40,8 +40,7 @@ class BatchRun:
         self._gateway, self._records, self._folder = tasks.gateway, tasks.records, tasks.folder
         self._windows = windows
         self._earlier_files = self._folder.names_in(batch.id)  # listed first, so that none is a later holder's
-        self._holder = Holder.seize(tasks.gateway, tasks.records, batch)
-        self._change = self._holder.change
+        self._holder = Holder.seize(tasks.records, batch)
         self._news = Event()
 
     @property
@@ -58,7 +57,7 @@ class BatchRun:
             if self._batch.status == "validating":
                 self._check_models(plan)
             if plan.errors:
-                self._change(lambda batch: dataclasses.replace(batch.moved_to("failed"), errors=plan.errors))
+                self._holder.change(lambda batch: dataclasses.replace(batch.moved_to("failed"), errors=plan.errors))
             else:
                 self._carry_out(plan)
         self._patiently(self._tidy_up)
@@ -102,16 +101,23 @@ class BatchRun:
 
     def _carry_out(self, plan: Plan) -> None:
         total, model = len(plan.offsets), next(iter(plan.first_lines)) if len(plan.first_lines) == 1 else ""
-        journal = self._patiently(lambda: Journal(self._folder, self._holder, total))
-        self._change(
-            lambda batch: dataclasses.replace(_advanced(batch, "in_progress"), total=total, model=model or None)
+        journal = self._patiently(lambda: Journal(self._folder, self._batch, total))
+        self._count(  # before the first line, or all of its journal would count
+            journal,
+            lambda batch: dataclasses.replace(_advanced(batch, "in_progress"), total=total, model=model or None),
         )
         if self._should_run():
             self._feed(plan, journal)
         self._patiently(journal.save)
-        self._change(lambda batch: _with_progress(_advanced(batch, "finalizing"), journal, None))
+        self._patiently(lambda: self._count(journal, _finalizing))
         self._patiently(lambda: self._report_the_rest(journal))
         self._publish(journal)
+
+    def _count(
+        self, journal: Journal, edit: Callable[[Batch], Batch] = lambda batch: batch, adding: Sequence[File] = ()
+    ) -> None:
+        """Makes the saved results count and charges them, in one write with `edit` and `adding`."""
+        self._holder.change(lambda batch: edit(journal.counted_in(batch)), adding, journal.owed)
 
     def _should_run(self) -> bool:
         return self._batch.status == "in_progress" and time.time() < self._batch.deadline
@@ -125,8 +131,9 @@ class BatchRun:
                 self._news.wait(CHECKPOINT_SECONDS)
         finally:
             feeder.stop()
-            with contextlib.suppress(OSError):  # if this front is stopping, the next need not run these again
+            with contextlib.suppress(OSError, RecordsUnavailable):  # if this front is stopping, the next is spared them
                 journal.save()
+                self._count(journal)
         if self._should_run():
             self._patiently(journal.save)
             assert journal.counts.total() == self._batch.total, "a line has no result"
@@ -140,11 +147,11 @@ class BatchRun:
         except OSError as error:
             stop = self._tasks.fault(error).message
         with contextlib.suppress(RecordsUnavailable):  # lines go on, as live requests do
+            self._count(journal)
             stop = stop or storage.lack_of_room(self._records, self._batch.client, settings)
-            reason = stop or (obstacle.message if obstacle else None)
-            self._change(lambda batch: _with_progress(batch, journal, reason))
+            self._holder.set(hold_reason=stop or (obstacle.message if obstacle else None))
             if obstacle and obstacle.code == "revoked_key":
-                self._change(lambda batch: _advanced(batch, "cancelling"))
+                self._holder.change(lambda batch: _advanced(batch, "cancelling"))
         feeder.may_go_on.clear() if stop else feeder.may_go_on.set()
 
     def _report_the_rest(self, journal: Journal) -> None:
@@ -168,15 +175,14 @@ class BatchRun:
         def ended(batch: Batch) -> Batch:
             unless_cancelled = "expired" if journal.counts[Verdict.NOT_RUN] else "completed"
             return dataclasses.replace(
-                _with_progress(batch, journal, None).moved_to(
-                    "cancelled" if batch.status == "cancelling" else unless_cancelled
-                ),
+                batch.moved_to("cancelled" if batch.status == "cancelling" else unless_cancelled),
                 output_file_id=output.id if output else None,
                 error_file_id=errors.id if errors else None,
                 bytes=0,
+                hold_reason=None,
             )
 
-        self._change(ended, [file for file in (output, errors) if file])
+        self._count(journal, ended, [file for file in (output, errors) if file])
 
     def _export(self, journal: Journal, name: str, *verdicts: Verdict) -> File | None:
         if not any(journal.counts[verdict] for verdict in verdicts):
@@ -214,14 +220,5 @@ def _advanced(batch: Batch, status: str) -> Batch:
     return batch.moved_to(status) if batch.status in earlier else batch
 
 
-def _with_progress(batch: Batch, journal: Journal, hold_reason: str | None) -> Batch:
-    answered = journal.counts[Verdict.ANSWERED]
-    return dataclasses.replace(
-        batch,
-        completed=answered,
-        failed=journal.counts.total() - answered,
-        unrun=journal.counts[Verdict.NOT_RUN],
-        tokens=journal.tokens,
-        bytes=journal.bytes,
-        hold_reason=hold_reason,
-    )
+def _finalizing(batch: Batch) -> Batch:
+    return dataclasses.replace(_advanced(batch, "finalizing"), hold_reason=None)

@@ -1,11 +1,14 @@
 #!lua flags=allow-oom
--- Writes entries, all or none, unless one has changed since the caller read it.
--- KEYS: entries, expiry, unfinished, and the start of the name of the set of those that need an entry.
--- ARGV: JSON {changes: [{id, client, unfinished, old, new}], client_room, total_room}. The rooms may be left out.
+-- Writes entries with the usage of their results, all or none, unless one has changed since the caller read it.
+-- KEYS: the common three, users, entries, expiry, unfinished, and the start of the name of the set of those that need an entry.
+-- ARGV: the caller's format, '', JSON {changes: [{id, client, unfinished, old, new}], and perhaps usage, client_room
+--   and total_room}.
 --   `old` and `new` are {json, book, bytes, needs, listed: [[sorted set, score, member]]}, or are left out.
--- Returns 'done', 'stale', 'needed', 'client_room' or 'total_room'.
-local entries, expiry, unfinished, needed_by = unpack(KEYS)
-local call, asked, added = redis.call, cjson.decode(ARGV[1]), {}
+-- Returns 'done', 'stale', 'needed', 'client_room', 'total_room', 'older' or 'newer'.
+--include common
+--include usage
+local users, entries, expiry, unfinished, needed_by = unpack(KEYS, 4)
+local asked, added = cjson.decode(ARGV[3]), {}
 
 for _, change in ipairs(asked.changes) do
   local old, new = change.old, change.new
@@ -21,7 +24,13 @@ for _, change in ipairs(asked.changes) do
   added[change.id] = true
 end
 
-local function count(book, client, growth)
+if asked.usage then
+  local refusal = wrong_format()
+  if refusal then return refusal end
+  count_usage(users, asked.usage, true)
+end
+
+local function take_room(book, client, growth)
   for _, field in ipairs({client, '*'}) do
     local taken = call('HINCRBY', book, field, string.format('%.0f', growth))
     if taken > 0 then
@@ -37,7 +46,7 @@ for _, change in ipairs(asked.changes) do
   local id, old, new = change.id, change.old, change.new
   if old then
     call('HDEL', entries, id)
-    count(old.book, change.client, -old.bytes)
+    take_room(old.book, change.client, -old.bytes)
     for _, row in ipairs(old.listed) do call('ZREM', row[1], row[3]) end
     for _, need in ipairs(old.needs) do
       call('SREM', needed_by .. need, id)
@@ -46,7 +55,7 @@ for _, change in ipairs(asked.changes) do
   end
   if new then
     call('HSET', entries, id, new.json)
-    count(new.book, change.client, new.bytes)
+    take_room(new.book, change.client, new.bytes)
     for _, row in ipairs(new.listed) do call('ZADD', unpack(row)) end
     for _, need in ipairs(new.needs) do
       call('SADD', needed_by .. need, id)

@@ -67,7 +67,7 @@ class BackgroundResponse:
         self._gateway = shared.tasks.gateway
         self._inference: Inference | None = None
         self._failure: ApiError | None = None
-        self._outcomes: list[Outcome] = []  # charged once it is sure not to run again
+        self._outcomes: list[Outcome] = []  # charged with its result, or once it is sure not to run again
         self._counted_bytes = 0  # of its log
 
     @property
@@ -105,7 +105,7 @@ class BackgroundResponse:
             return self._admit(turn, inference)
         except BaseException as error:
             inference.close(error if isinstance(error, ApiError) else None)
-            self._gateway.records.count_now(self._outcomes)
+            self._charge_without_a_result()
             raise
 
     def _admit(self, turn: Turn, inference: Inference) -> tuple[StoredResponse, Json]:
@@ -132,7 +132,7 @@ class BackgroundResponse:
         if tasks.records.lacking(RUNNING_BOOK, stored.client, room_in(settings), stored.bytes + stored.OVERHEAD):
             raise no_room()
         inference.confirm_admission()
-        place, self._holder = tasks.place_of(stored), Holder(self._gateway, tasks.records, stored)
+        place, self._holder = tasks.place_of(stored), Holder(tasks.records, stored)
         self._log = Log(place, stored.log) if stored.log else None
         try:
             for path, data in files.items():
@@ -156,7 +156,7 @@ class BackgroundResponse:
         )
         turn = Turn(head["asked"], [], plan)
         writer = self._writer = turn.writer(stored, queued["model"])
-        holder = self._holder = Holder.seize(gateway, tasks.records, stored, **changes)
+        holder = self._holder = Holder.seize(tasks.records, stored, **changes)
         self._log, chunks = None, []
         if earlier := holder.task.log:
             self._log = Log(place, f"{stored.id}/{holder.name}.log")
@@ -190,25 +190,31 @@ class BackgroundResponse:
 
     def run(self) -> None:
         """Generates the response, and stores it. Raises TakenOver."""
-        is_over = False
+        inference, is_dropped = self._inference, False
         try:
-            last_events = self._generate(self._inference) if self._inference else b""
+            last_events = self._generate(inference) if inference else b""
             if self._failure and self._failure.code in _THIS_FRONT_CANNOT:
                 gevent.sleep(SECONDS_BEFORE_HANDING_OVER)
                 raise TakenOver
             last_events = self._writer.error(self._failure) if self._failure else last_events
+            if inference:
+                self._holder.patiently(self._holder.confirm)  # closing settles its quotas, which is for the holder
+                inference.close()
             self._holder.patiently(lambda: self._finish(last_events), self._tasks.fault)
-            is_over = True
         except (TakenOver, gevent.GreenletExit):
-            is_over = self._is_over()
+            is_dropped = self._is_dropped()
             raise
         finally:
-            if self._inference:
+            if inference:
                 reason = ApiError(409, "The response was cancelled, or another front has taken it over.", "cancelled")
-                (self._inference.abort if is_over else self._inference.hand_over)(reason)
-                self._inference.close()
-            if is_over:
-                self._gateway.records.count_now(self._outcomes)
+                (inference.abort if is_dropped else inference.hand_over)(reason)
+                inference.close()
+            if is_dropped:
+                self._charge_without_a_result()
+
+    def _charge_without_a_result(self) -> None:
+        for outcome in self._outcomes:
+            self._gateway.records.count(outcome)
 
     def cancel(self) -> None:
         """Ends one that was taken over for that. Raises TakenOver or OSError."""
@@ -274,7 +280,7 @@ class BackgroundResponse:
             bytes=log_bytes + running.reply_bytes + (0 if running.is_on_disk else len(request)),
         )
         inputs = as_items([jsonio.loads(item) for item in Packed.decode(request).items])
-        self._store.save(ended, inputs, response, last_events if self._log else b"", holder.confirm)
+        self._store.save(ended, inputs, response, last_events if self._log else b"", holder.confirm, self._outcomes)
         self._readers.announce(running.id)
         if running.is_on_disk:
             place.remove(running.request_path)
@@ -287,8 +293,8 @@ class BackgroundResponse:
                 raise TakenOver from None
             raise
 
-    def _is_over(self) -> bool:
-        """Whether nobody will run it again, nor has. What we have written since we lost it is removed."""
+    def _is_dropped(self) -> bool:
+        """Whether it was cancelled or deleted. What this front has written since it lost it is removed."""
         with contextlib.suppress(RecordsUnavailable):
             if (stored := self._tasks.records.get(StoredResponse, self._holder.task.id)) is None:
                 self._tasks.remove_files(self._holder.task)
@@ -296,5 +302,5 @@ class BackgroundResponse:
             if self._log and self._log.path != stored.log:
                 with contextlib.suppress(OSError):
                     self._tasks.place_of(stored).remove(self._log.path)
-            return stored.status == "cancelled" or (stored.is_finished and stored.holder == self._holder.name)
+            return stored.status == "cancelled"
         return False

@@ -22,6 +22,7 @@ from llm_server.settings.model import MEGABYTE, Settings
 from llm_server.tasks.folder import in_thread
 from llm_server.tasks.records import STORED_BOOK, Entry, Items, Room, Segment, StoredResponse
 from llm_server.tasks.service import Tasks
+from llm_server.telemetry.outcome import Outcome
 
 NAME_BYTES = 150  # what each name of an item takes in the records
 SETUP = ("instructions", "tools")  # large, and the same from one response to the next
@@ -84,8 +85,12 @@ class ResponseStore:
         response: Json,
         last_events: bytes = b"",
         replacing: Callable[[], StoredResponse] | None = None,
+        outcomes: Sequence[Outcome] = (),
     ) -> None:
-        """Stores a response that has ended. `replacing` reads the record of one that ran in the background."""
+        """Stores a response that has ended.
+
+        For one that ran in the background, `replacing` reads its record, and the same write charges `outcomes`.
+        """
         outputs = as_items(response["output"])
         setup = Item(jsonio.dumps({name: response.get(name) for name in SETUP}))
         left_out = dict.fromkeys(("output", *SETUP) if stored.is_on_disk else ("output",))
@@ -116,7 +121,8 @@ class ResponseStore:
             except BaseException:
                 self._discard(added if replacing else [*added, stored])
                 raise
-            if not (is_saved := self.tasks.write([*((None, segment) for segment in added), (old, stored)])):
+            changes = [*((None, segment) for segment in added), (old, stored)]
+            if not (is_saved := self.tasks.write(changes, outcomes=outcomes)):
                 self._discard(added)
         with contextlib.suppress(RecordsUnavailable):  # the next one makes the room
             self._make_room(stored)

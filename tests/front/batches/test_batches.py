@@ -218,6 +218,7 @@ def test_a_used_up_quota_holds_a_batch_until_there_is_more(stack, backend):
     batch = start(client, [chat_line(number) for number in range(30)])
     held = wait_for(client, batch, lambda latest: "tokens_per_day" in getattr(latest, "hold_reason", ""))
     assert (held.status, held.request_counts.failed) == ("in_progress", 0)
+    wait_until(lambda: stack.get("/v1/usage", key="poor").json()["day"]["remaining"] == 0, "the front to know")
     assert stack.chat(key="poor").status_code == 429
     listed = CliRunner().invoke(main, ["batch", "list"], env={"LLM_SERVER_URL": stack.url, "LLM_SERVER_KEY": "poor"})
     assert f"{batch.id} is held: {held.hold_reason}" in listed.output

@@ -20,7 +20,7 @@ from tests.support.waiting import wait_until
 LINES = [chat_line(number, max_tokens=1 + number % 7) for number in range(40)]
 EXPECTED = [(line["custom_id"], counting(line["body"]["max_tokens"])) for line in LINES]
 BACKEND = {"owner": "llamacpp"}
-SETTINGS = {"slots": 4, "timeouts": {"outage": 0.5}, "admin_key": "the-admin-key-of-this-test"}
+SETTINGS = {"slots": 4, "timeouts": {"outage": 1.5}, "admin_key": "the-admin-key-of-this-test"}
 
 
 def stop_half_way(backend):
