@@ -2,15 +2,10 @@
 
 import itertools
 import sys
-from collections.abc import Iterable
-from typing import Any
-from wsgiref.types import WSGIApplication
 
-from flask import Blueprint, Flask, request
+from flask import Blueprint, Flask
 from werkzeug.routing import Rule
-from werkzeug.wsgi import ClosingIterator
 
-from llm_server.accounts.caller import Environ
 from llm_server.api import health, openai, stats
 from llm_server.api.admin import accounts, charts, cluster, join_tokens, metrics, plan, requests
 from llm_server.api.anthropic import routes as anthropic
@@ -23,12 +18,8 @@ from llm_server.gateway.core import Gateway
 from llm_server.gateway.reporter import Reporter
 from llm_server.join import routes as join
 from llm_server.pages.routes import routes
-from llm_server.runtime.pacing import REQUESTS_PER_SLICE, Pacer
-from llm_server.server.bodies import BodyBudget
-from llm_server.server.context import ENVIRON_KEY, RequestContext, current_context
 from llm_server.server.errors import answer_errors_with, openai_error
-from llm_server.server.guards import apply_guard
-from llm_server.server.origins import add_cors_headers, refuse_foreign_pages
+from llm_server.server.front_app import FrontApp
 from llm_server.settings.live import LiveSettings
 from llm_server.tasks.batches import admin_routes as admin_batches
 from llm_server.tasks.batches import routes as batches
@@ -60,21 +51,12 @@ def create_app(settings: LiveSettings) -> Flask:
     """Connects to nothing. The worker starts `app.extensions["gateway"]` once it has forked."""
     if "llm_server.server.gunicorn_worker" not in sys.modules:  # under any other worker, nothing would start it
         raise RuntimeError("llm-server needs its own worker. Run `llm-server web`, or use gunicorn.conf.py as it is.")
-    app = Flask(__name__, static_folder=None)
+    gateway = Gateway(settings)
+    app = FrontApp(gateway)
     app.url_map.strict_slashes = False  # a path may end in a slash
-    gateway = app.extensions["gateway"] = Gateway(settings)
     Reporter(gateway).attach()
     tasks = Tasks(gateway)
     app.extensions |= {"batches": Batches(tasks), "responses": StoredResponses(tasks)}
-    app.wsgi_app = _with_contexts(app.wsgi_app, gateway)  # type: ignore[method-assign, assignment]
-
-    @app.before_request
-    def guard() -> None:
-        context = current_context()
-        refuse_foreign_pages(context.environ, context.settings, gateway.identifier.requires_key(context.settings))
-        apply_guard(context, app, request)
-
-    app.after_request(lambda response: add_cors_headers(current_context(), response))
     answer_errors_with(app, openai_error)
     for blueprint in (
         health.routes,
@@ -109,26 +91,3 @@ def _serve_without_v1(app: Flask) -> None:
     for rule, prefix in itertools.product(rules, ("", "/openai", "/openai/v1")):
         if rule.rule.startswith("/v1/") and (path := prefix + rule.rule.removeprefix("/v1")) not in taken:
             app.url_map.add(Rule(path, rule.defaults, endpoint=rule.endpoint, methods=rule.methods))
-
-
-def _with_contexts(app: WSGIApplication, gateway: Gateway) -> WSGIApplication:
-    """Gives each request a context that outlives Flask's: it ends when the server has written, or dropped, the body."""
-    pacer, body_budget = Pacer(REQUESTS_PER_SLICE), BodyBudget()
-
-    def serve(environ: Environ, start_response: Any) -> Iterable[bytes]:
-        pacer.wait_for_slice()
-        context = environ[ENVIRON_KEY] = RequestContext(gateway, body_budget, environ)
-
-        def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
-            headers.append(("X-Request-Id", context.id))
-            if context.inference is not None:
-                headers += context.inference.headers.items()
-            return start_response(status, headers, exc_info)
-
-        try:
-            return ClosingIterator(app(environ, start), context.close)
-        except BaseException:
-            context.close()
-            raise
-
-    return serve

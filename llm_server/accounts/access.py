@@ -102,10 +102,12 @@ class Access:
         if not secret:
             return ""
         digest = key_digest(secret)
-        if not self.grants(settings).of_key(digest) and self.keys_and_bans and secret.startswith(KEY_PREFIX):
-            self._wait_for_news()  # it may have been made a moment ago
         if self.grants(settings).of_key(digest):
             return digest
+        if self.keys_and_bans and secret.startswith(KEY_PREFIX):
+            self._wait_for_news()  # it may have been made a moment ago
+            if self.grants(settings).of_key(digest):
+                return digest
         self.require_records(settings)
         if self.requires_key(settings):
             raise self._unauthorized("This API key is not valid", settings)

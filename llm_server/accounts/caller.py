@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import ipaddress
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Claim, Roster, claim
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.principal import Principal
 from llm_server.scheduler.cluster import is_named_by
+from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Group, Key, KeyLimits, Settings
 
 Environ = dict[str, Any]
@@ -55,6 +56,11 @@ class Caller:
         person = opaque_id(self.holder, self.user) if self.key else opaque_id(self.id, self.token)
         return Principal(f"group:{self.group}" if self.group else account_id, account_id, self.user, person)
 
+    @functools.cached_property
+    def known_limits(self) -> dict[Hashable, tuple[Settings, tuple[str, str], tuple[Limit, ...]]]:
+        """The answers of `limits_of`, each with the settings and the day for which it holds."""
+        return {}
+
     @property
     def owner(self) -> Owner:
         """The owner of what it stores."""
@@ -76,7 +82,7 @@ class Caller:
         """The limits of the user behind a per_user key, which hold inside the key's own."""
         return (self.linked or self.key).each_user.limits if self.key and self.user else _NO_LIMITS
 
-    @property
+    @functools.cached_property
     def ban_ids(self) -> tuple[str, ...]:
         """A ban on any of these holds. A user who counts among their key's others still has an id of their own."""
         of_key = (user_id(self.key.name, self.user), f"group:{self.key.group or ''}") if self.key else ()
@@ -84,7 +90,7 @@ class Caller:
 
     @property
     def may_overflow(self) -> bool:
-        return all(terms.overflow for terms in (self.key, self.linked_group) if terms)
+        return (self.key is None or self.key.overflow) and (self.linked_group is None or self.linked_group.overflow)
 
     @property
     def may_use_joined(self) -> bool:
@@ -110,8 +116,8 @@ class Caller:
         return self._is_listed(alias.__eq__)
 
     def _is_listed(self, fits: Callable[[str], bool]) -> bool:
-        lists = (self.models, self.linked_group.models if self.linked_group else None)
-        return all(names is None or any(map(fits, names)) for names in lists)
+        own, linked = self.models, self.linked_group.models if self.linked_group else None
+        return (own is None or any(map(fits, own))) and (linked is None or any(map(fits, linked)))
 
     @property
     def may_name_a_user(self) -> bool:

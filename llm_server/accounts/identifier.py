@@ -75,10 +75,10 @@ class Identifier:
         grants = self.access.grants(settings)
         if grants is not self._grants or len(self._callers) >= MOST_REMEMBERED:
             self._grants, self._callers = grants, {}
-        if (grant := grants.of_key(digest) if digest else None) is None:
-            return _anonymous(address, settings)
         if (caller := self._callers.get((digest, address))) is None:
-            caller = self._callers[digest, address] = self._key_holder(grants, grant, digest, address)
+            grant = grants.of_key(digest) if digest else None
+            caller = self._key_holder(grants, grant, digest, address) if grant else _anonymous(address, settings)
+            self._callers[digest, address] = caller
         return caller
 
     def _key_holder(self, grants: Grants, grant: Grant, digest: str, address: Address) -> Caller:

@@ -3,9 +3,8 @@
 A new kind is a row here and a setting. CONTRIBUTING.md lists the meters and windows that go together.
 """
 
-import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import MappingProxyType
 from typing import Literal, NamedTuple
 
@@ -114,11 +113,27 @@ def price_of(model: str, settings: Settings) -> Price:
 
 def limits_of(
     caller: Caller, principal: Principal, settings: Settings, meter: Meter | None = None, model: str = ""
-) -> list[Limit]:
+) -> tuple[Limit, ...]:
     """Those that hold for a request now, or those of one meter. Without a model, none that depends on it."""
+    question, today = (principal, meter, model), periods.current()
+    known = caller.known_limits.get(question)
+    if known is None or known[0] is not settings or known[1] != today:
+        known = caller.known_limits[question] = settings, today, _find_limits(caller, settings, *question)
+    return known[2]
+
+
+def _find_limits(
+    caller: Caller, settings: Settings, principal: Principal, meter: Meter | None, model: str
+) -> tuple[Limit, ...]:
     day, month = periods.current()
     windows = {"day": day, "month": month}
-    kinds = _kinds(meter, principal.is_batch, bool(model) and not price_of(model, settings).is_free)
+    has_price = bool(model) and not price_of(model, settings).is_free
+    kinds = {
+        setting: kind
+        for setting, kind in KINDS.items()
+        if meter in (None, kind.meter) and (kind.holds_for_batches or not principal.is_batch)
+        if has_price or kind.meter != "cost"
+    }
     found = [
         (kind, scope, amount, "")
         for kind in kinds.values()
@@ -129,20 +144,10 @@ def limits_of(
         for glob, terms in account.terms.per_model.items():
             if is_named_by(model, glob):
                 found += [(kinds[name], account.id, n, glob) for name, n in terms if n is not None and name in kinds]
-    return [
+    return tuple(
         Limit(kind.setting, scope, kind.meter, windows.get(kind.window, kind.window), _in_units(kind, amount), glob)
         for kind, scope, amount, glob in found
-    ]
-
-
-@functools.cache
-def _kinds(meter: Meter | None, is_batch: bool, has_price: bool) -> Mapping[str, Kind]:
-    return {
-        setting: kind
-        for setting, kind in KINDS.items()
-        if meter in (None, kind.meter) and (kind.holds_for_batches or not is_batch)
-        if has_price or kind.meter != "cost"
-    }
+    )
 
 
 def _in_units(kind: Kind, amount: float) -> float:

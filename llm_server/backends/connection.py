@@ -29,11 +29,12 @@ class Connection:
         self._descriptor = opened.fileno()
         self._ticks = ticks
         self._small_reads = 0  # in a row
+        self._body: list[bytes] = []
+        self.on_body = self._body.append  # the parser calls it for every token
         self._parser = httptools.HttpResponseParser(self)
         self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_data_after_close=True)
-        self._body: list[bytes] = []
         self._bytes_without_body = 0
-        self._bytes_this_turn = 0
+        self._bytes_this_slice = 0
         self._ends_by_closing = True
         self.status = 0  # until the reply's head has arrived
         self.media_type = ""
@@ -69,9 +70,9 @@ class Connection:
             else:
                 self._small_reads = 0
                 self._ticks.forget(self._descriptor)
-            self._bytes_this_turn += len(received)
-            if self._bytes_this_turn > _BYTES_PER_SLICE:  # a socket that is never empty would starve the other jobs
-                self._bytes_this_turn = 0
+            self._bytes_this_slice += len(received)
+            if self._bytes_this_slice > _BYTES_PER_SLICE:  # a socket that is never empty would starve the other jobs
+                self._bytes_this_slice = 0
                 time.sleep(0.001)
             if not received:
                 if not (self.status and self._ends_by_closing):
@@ -103,9 +104,6 @@ class Connection:
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self.is_reusable = status, self._parser.should_keep_alive()
-
-    def on_body(self, piece: bytes) -> None:
-        self._body.append(piece)
 
     def on_message_complete(self) -> None:
         self.is_complete = bool(self.status)

@@ -54,7 +54,9 @@ def transport_for(
     before_sending: Callable[[], None] = lambda: None,
 ) -> Transport:
     """`on_rest` is told for how many seconds a hosted API should get no requests, and why. It must not block."""
-    return HostedTransport(config, on_rest) if config.is_hosted else Transport(config, ticks, before_sending)
+    if config.is_hosted:
+        return HostedTransport(config, on_rest, before_sending)
+    return Transport(config, ticks, before_sending)
 
 
 def without_identity(body: Json) -> Json:
@@ -63,8 +65,8 @@ def without_identity(body: Json) -> Json:
 
 
 class HostedTransport(Transport):
-    def __init__(self, config: Backend, on_rest: OnRest) -> None:
-        super().__init__(config)
+    def __init__(self, config: Backend, on_rest: OnRest, before_sending: Callable[[], None]) -> None:
+        super().__init__(config, before_sending=before_sending)
         self._on_rest = on_rest
         self._busy_seconds = self._busy_until = 0.0
         parts = urlsplit(config.public_url)
@@ -76,6 +78,7 @@ class HostedTransport(Transport):
         self._session.mount(self._origin, requests.adapters.HTTPAdapter(pool_maxsize=POOL_SIZE))
 
     def _begin(self, method: str, target: str, media_type: str, data: bytes, reuse: bool) -> tuple[Reply, bytes]:
+        self._before_sending()
         self._session.cookies.clear()  # they would pass from one user's request to the next
         try:
             response = self._session.request(

@@ -1,7 +1,9 @@
 """`serve`: everything on one machine."""
 
+import contextlib
 import importlib.util
 import logging
+import queue
 import secrets
 import signal
 import socket
@@ -70,7 +72,7 @@ def serve(config: Path | None, backends: list[str], model: str | None, overrides
         while not stop.is_set:
             private_redis.restore_sockets(supervisor, settings.data_dir)
             supervisor.restart_the_dead()
-            time.sleep(0.1)
+            stop.wait_for_signal(0.1 if supervisor.first_dead() else 1)
         log.info("Stopping once open requests have finished. Press Ctrl-C again to stop now.")
 
 
@@ -99,12 +101,20 @@ class _StopRequest:
     def __init__(self, supervisor: Supervisor) -> None:
         self.is_set = False
         self._supervisor = supervisor
+        self._signals = queue.SimpleQueue[None]()  # unlike an Event, it is safe in a handler
+        signal.signal(signal.SIGCHLD, lambda *_: self._signals.put(None))
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGHUP, lambda *_: None)  # the children follow the file by themselves
 
     def _on_signal(self, *_: Any) -> None:
         self._supervisor.is_in_a_hurry, self.is_set = self.is_set, True
+        self._signals.put(None)
+
+    def wait_for_signal(self, seconds: float) -> None:
+        """Returns early once a child has ended, or a stop is asked for."""
+        with contextlib.suppress(queue.Empty):
+            self._signals.get(timeout=seconds)
 
 
 def _require_free_port(listen: str) -> None:

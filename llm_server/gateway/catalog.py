@@ -9,6 +9,7 @@ from llm_server.protocol.endpoints import ModelKind
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.queue.cluster import Snapshot
+from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Cluster, Requirements, spellings
 from llm_server.settings.model import HIGHEST_PRIORITY, LOWEST_PRIORITY, Backend, JoinToken, Settings
 
@@ -26,6 +27,8 @@ class Catalog(Cluster):
         self.has_join_tokens = bool(tokens)
         self._tokens = tokens
         self._can_serve: dict[Requirements, bool] = {}
+        self._fitting: dict[Requirements, list[BackendState]] = {}
+        self._kinds = {model: self._kind_stated_for(model) for model in self.models}
 
     @property
     def can_serve(self) -> bool:
@@ -52,6 +55,12 @@ class Catalog(Cluster):
                 spent.append(backend.id)
         return spent
 
+    def fitting(self, requirements: Requirements) -> list[BackendState]:
+        """Nearly all requests ask the same, so the answers are kept."""
+        if requirements not in self._fitting:
+            self._fitting[requirements] = super().fitting(requirements)
+        return self._fitting[requirements]
+
     def can_serve_request(self, requirements: Requirements) -> bool:
         """Every waiting request asks several times a second, so the answers are kept."""
         key = requirements._replace(wanted_context=0)
@@ -68,7 +77,7 @@ class Catalog(Cluster):
             return best if (best := min(usable, key=self._rank_as_default, default=None)) in self.models else None
         if (alias := self._alias_for(name, settings)) is not None:
             name = settings.aliases[alias].model
-        return next((model for model in spellings(name) if model in self.models), None)
+        return name if name in self.models else next(filter(self.models.__contains__, spellings(name)), None)
 
     def _rank_as_default(self, model: str) -> tuple[bool, ...]:
         """The site's own models come first, even while they are down."""
@@ -81,6 +90,9 @@ class Catalog(Cluster):
 
     def kind_of(self, model: str) -> ModelKind:
         """A model of which no backend says otherwise is taken to chat."""
+        return self._kinds.get(model, "chat")
+
+    def _kind_stated_for(self, model: str) -> ModelKind:
         return next((b.kinds[model] for b in self.witnesses(model) if model in b.kinds), "chat")
 
     def _alias_for(self, name: str, settings: Settings) -> str | None:

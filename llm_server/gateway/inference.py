@@ -29,6 +29,7 @@ from llm_server.queue.connection import QueueOutOfMemory, QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.messages import End, Failure, MessageKind
 from llm_server.scheduler.backends import BackendState
+from llm_server.scheduler.limits import quotas_among
 from llm_server.scheduler.overlaps import Overlap
 from llm_server.telemetry.outcome import Outcome, Timeline, Traits
 from llm_server.telemetry.traces import Trace
@@ -379,7 +380,8 @@ class Inference:
         report, self._on_close = self._on_close, None
         if report is None:
             return
-        self.abort(undelivered or refusals.client_left())
+        if self.status != "ended":
+            self.abort(undelivered or refusals.client_left())
         self._error = self._error or undelivered
         if self.attempt:
             self._note_start(self.attempt)
@@ -393,7 +395,7 @@ class Inference:
             self._error.drop_frames()
 
     def _settle(self, usage: Usage, cost: int) -> None:
-        if quotas := [limit for limit in self.prepared.limits if limit.is_reserved]:
+        if quotas := quotas_among(self.prepared.limits):
             self._queue.settle(self.id, quotas, metered(usage, cost))
 
     def _outcome(self) -> Outcome:

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 from llm_server.accounts.caller import Caller
@@ -26,7 +27,7 @@ from llm_server.queue.messages import Payload
 from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job
-from llm_server.scheduler.limits import Limit
+from llm_server.scheduler.limits import Limit, quotas_among
 from llm_server.settings.model import Settings
 
 UNBOUNDED_REPLY_TOKENS = 4096  # set aside for a reply that has no max_tokens
@@ -102,7 +103,7 @@ class Plan(NamedTuple):
             job_id,
             prepared.principal,
             self.requirements,
-            [limit for limit in prepared.limits if is_first or limit.meter == "running" or limit.is_reserved],
+            prepared.limits if is_first else _lasting(prepared.limits),
             priority=caller.priority,
             weight=caller.weight,
             prompt_cost=0 if self.paused_on else prepared.prompt_tokens * max(1, request.work // request.prompts),
@@ -164,8 +165,9 @@ def prepare(
     request = check_request(kind, body, caller.max_output_tokens, settings.allow_media_urls, defaults)
     if request.endpoint.model_kind == "image" and not body.get("response_format"):
         chosen = [*chosen, "response_format"]
-    name = request.body.get("model")
-    model = request.body["model"] = choose_model(catalog, settings, caller, kind, name)
+    body = request.body
+    name = body.get("model")
+    model = body["model"] = choose_model(catalog, settings, caller, kind, name)
     is_substitute = catalog.current.resolve(name, caller, settings) != model and bool(
         name or request.endpoint.generates_text
     )
@@ -189,7 +191,7 @@ def prepare(
         created=int(time.time()),
         pausable=settings.scheduler.pause and is_pausable(request),
         chosen=chosen,
-        optional_fields=may_be_left_out(request.body),
+        optional_fields=may_be_left_out(body),
         cache_salt=salt,
     )
     return measured(prepared, catalog.current)
@@ -204,12 +206,12 @@ def measured(prepared: PreparedRequest, catalog: Catalog) -> PreparedRequest:
     usable = catalog.fitting(open_to(caller, model))
     contexts = [backend.contexts[model] for backend in usable]
     # The floor costs a pass over the text, so it is worked out only when it could matter.
-    may_be_too_long = any(0 < context < 2 * tokens_each for context in contexts)
+    may_be_too_long = min(filter(None, contexts), default=inf) < 2 * tokens_each
     fewest_tokens = prompt.fewest_tokens() // request.prompts if may_be_too_long else 0
-    fits_somewhere = any(not 0 < context < fewest_tokens for context in contexts)
     largest_context = max(contexts, default=0) if all(contexts) else 0
+    fits_somewhere = bool(contexts) and not 0 < largest_context < fewest_tokens
     limits, chosen = limits_of(caller, prepared.principal, settings, model=model), prepared.chosen
-    has_quotas = any(limit.is_reserved for limit in limits)
+    has_quotas = bool(quotas_among(limits))
     if request.max_tokens and (caller.max_output_tokens or has_quotas):
         chosen = [*chosen, LIMIT_NAME, *(["max_tokens"] if request.max_tokens == caller.max_output_tokens else [])]
     unsure = []  # many hosted APIs would begin a new message, with no sign of it
@@ -231,6 +233,10 @@ def measured(prepared: PreparedRequest, catalog: Catalog) -> PreparedRequest:
         chosen=chosen,
         largest_context=largest_context,
     )
+
+
+def _lasting(limits: Sequence[Limit]) -> list[Limit]:
+    return [*quotas_among(limits), *(limit for limit in limits if limit.meter == "running")]
 
 
 def _check_prompt_logprobs(request: Request, prompt: Prompt) -> None:

@@ -1,4 +1,4 @@
-"""Sends this front's counts and history to Redis once a second, with the tokens of the streams that still run."""
+"""Logs this front's ended requests, and sends their counts and history to Redis once a second."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterable
 
+import gevent
 from gevent.lock import Semaphore
 
 from llm_server.accounts.records.store import RecordsUnavailable
@@ -18,11 +19,12 @@ from llm_server.runtime.loops import start_loop
 from llm_server.telemetry.charts import ChartsBuffer
 from llm_server.telemetry.counters import MetricsBuffer
 from llm_server.telemetry.history import HistoryBuffer
-from llm_server.telemetry.outcome import Outcome
+from llm_server.telemetry.outcome import Outcome, log_outcome
 
 EVENTS_WITHOUT_OUTPUT = 2  # the role, and the finish reason
 
 FLUSH_SECONDS = 1
+GATHER_SECONDS = 0.05  # outcomes cost less when they are noted together, and then delay no client's next request
 
 
 class LiveTokens:
@@ -61,6 +63,7 @@ class Reporter:
         self._charts = ChartsBuffer()
         self._live_tokens = LiveTokens()
         self._gateway = gateway
+        self._ended: list[Outcome] = []
         self._sender = ""
         self._number = 0
         self._unconfirmed: stats.StatsBatch | None = None
@@ -73,11 +76,20 @@ class Reporter:
         self._gateway.on_stop += [self.flush, self._save_history]
 
     def _add(self, outcome: Outcome) -> None:
-        if not outcome.is_deferred:
-            self.metrics.add(outcome)
-            self._history.add(outcome)
-            self._charts.add(outcome)
-            self._live_tokens.settle(outcome)
+        if not self._ended:
+            gevent.spawn_later(GATHER_SECONDS, self._note_ended)
+        self._ended.append(outcome)
+
+    def _note_ended(self) -> None:
+        ended, self._ended = self._ended, []
+        for outcome in ended:
+            log_outcome(outcome)
+        for outcome in ended:
+            if not outcome.is_deferred:
+                self.metrics.add(outcome)
+                self._history.add(outcome)
+                self._charts.add(outcome)
+                self._live_tokens.settle(outcome)
 
     def _start(self) -> None:
         self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own
@@ -96,6 +108,7 @@ class Reporter:
 
     def flush(self) -> None:
         """Sends the counts. A batch that Redis did not confirm goes again unchanged, since it may have been counted."""
+        self._note_ended()
         with self._flushing, contextlib.suppress(QueueUnavailable):
             self._send_unconfirmed()
             self._number += 1

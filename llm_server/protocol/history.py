@@ -16,6 +16,8 @@ def notice(text: str) -> str:
 def with_whole_arguments(messages: list[Json]) -> list[Json]:
     """Engines parse the arguments of earlier calls. Those that are no JSON object, as when cut short, are wrapped."""
     with_calls = [index for index, message in enumerate(messages) if isinstance(message.get("tool_calls"), list)]
+    if not with_calls:
+        return messages
     texts = [_arguments(call) or "" for index in with_calls for call in messages[index]["tool_calls"]]
     check_values([text.encode(errors="replace") for text in texts], "The text of the tool calls' arguments")
     mended = list(messages)

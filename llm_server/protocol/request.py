@@ -105,8 +105,8 @@ def check_request(
     elif isinstance(choice := body.get("tool_choice"), dict) and choice.get("type") == "allowed_tools":
         _keep_allowed_tools(body, required(choice, "allowed_tools", dict, "tool_choice."))
     prompts = 1 if kind == "chat" else _count_prompts(body, "prompt", MAX_SEQUENCES)
-    choices = max(_count_choices(body, "n", prompts), _count_choices(body, "n_cmpl", prompts))
-    work = max(choices, _count_choices(body, "best_of", prompts))
+    counts = {field: _count_choices(body, field, prompts) for field in ("n", "n_cmpl", "best_of") if field in body}
+    choices, work = max(counts.get("n", 1), counts.get("n_cmpl", 1)), max(counts.values(), default=1)
     length, stream = _settle_length(body, max_output_tokens), body.get("stream") is True
     wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
     return Request(kind, body, prompts, prompts * choices, prompts * work, length, stream, wants_usage)

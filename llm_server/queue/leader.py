@@ -66,7 +66,7 @@ FOR_THE_LEADER = frozenset(
 
 def decision_for(action: events.Action) -> Decision:
     if isinstance(action, events.Start):
-        overlap = b"\n" + jsonio.dumps(action.overlap) if any(action.overlap) else b""
+        overlap = b"\n" + jsonio.dump_tuples(action.overlap) if any(action.overlap) else b""
         return "start", action.job, f"{action.backend} {action.daemon}", _encode_waits(action.waits) + overlap
     if isinstance(action, events.Pause):
         return "pause", action.job, int(action.is_for_unload), ""

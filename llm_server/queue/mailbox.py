@@ -1,9 +1,11 @@
 """Hands inbox entries to the greenlet that waits for them."""
 
+import contextlib
 from collections import deque
 from collections.abc import Callable
 
-from gevent.event import Event
+import gevent
+from gevent.hub import Waiter
 
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.messages import Blob, MessageKind, Piece
@@ -17,11 +19,11 @@ _ENDINGS = (MessageKind.END, MessageKind.ERROR, MessageKind.LOST, MessageKind.SH
 class Mailbox:
     """The pieces of one job, in order and each once. Nothing that fills it blocks."""
 
-    __slots__ = ("_arrived", "_on_behind", "_pieces", "_sequence", "_unread", "abort_reason", "is_over")
+    __slots__ = ("_on_behind", "_pieces", "_sequence", "_unread", "_waiter", "abort_reason", "is_over")
 
     def __init__(self, on_behind: Callable[[], None] = lambda: None) -> None:
         self._pieces: deque[Piece] = deque()
-        self._arrived = Event()
+        self._waiter: Waiter[None] | None = None  # for its one reader. It is much cheaper than an Event
         self._sequence = 0
         self._unread = 0
         self._on_behind = on_behind
@@ -46,14 +48,20 @@ class Mailbox:
             self.is_over |= blob.kind in _ENDINGS
         elif kind in _ENDINGS:
             self.is_over = True
-        self._pieces.append((kind, data))
-        self._arrived.set()
+        self.post(kind, data)
         if is_behind and not self.is_over:
             self._on_behind()
 
     def post(self, kind: MessageKind, data: bytes = b"") -> None:
         self._pieces.append((kind, data))
-        self._arrived.set()
+        if (waiter := self._waiter) is not None:
+            self._waiter = None
+            waiter.hub.loop.run_callback(waiter.switch, None)
+
+    def _wait(self) -> None:
+        while not self._pieces:
+            self._waiter = Waiter()
+            self._waiter.get()
 
     def unread_blobs(self) -> list[Blob]:
         return [Blob.decode(data) for kind, data in self._pieces if kind is MessageKind.LARGE]
@@ -65,17 +73,14 @@ class Mailbox:
 
     def peek(self, seconds: float) -> MessageKind | None:
         """The kind of the next piece, if one comes in time."""
-        if not self._pieces:
-            self._arrived.clear()
-            self._arrived.wait(seconds)
+        with contextlib.suppress(TimeoutError), gevent.Timeout(seconds, TimeoutError):
+            self._wait()
         return self._pieces[0][0] if self._pieces else None
 
     def take(self) -> Piece:
         """Waits for the next piece. Runs of events that have piled up come as one."""
         pieces = self._pieces
-        while not pieces:
-            self._arrived.clear()
-            self._arrived.wait()
+        self._wait()
         kind, data = pieces.popleft()
         if kind is _DATA:
             if pieces and pieces[0][0] is _DATA:

@@ -121,13 +121,13 @@ class Payload(NamedTuple):
 
     kind: Kind
     body: bytes
+    uploads: tuple[Upload, ...] = ()
     stream: bool = False
     reply_id: str = ""
     shown_model: str = ""  # the name that the client used
     sequences: int = 1
     max_tokens: int | None = None
     prompt_tokens: int = 0  # an estimate
-    uploads: tuple[Upload, ...] = ()
     pausable: bool = False  # it may be paused and continued
     resumed: bool = False  # it has been paused, so its prompt is paid for
     is_batch: bool = False
@@ -139,17 +139,15 @@ class Payload(NamedTuple):
     traced: TraceHeaders | None = None
 
     def encode(self) -> bytes:
-        fields = self._asdict()
-        del fields["body"]
-        fields["uploads"] = [(*upload[:-1], len(upload.data)) for upload in self.uploads]
-        return b"".join([jsonio.dumps(fields), b"\n", *(upload.data for upload in self.uploads), self.body])
+        head = jsonio.dumps([self.kind, [(*upload[:-1], len(upload.data)) for upload in self.uploads], *self[3:]])
+        return b"".join([head, b"\n", *[upload.data for upload in self.uploads], self.body])
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
         stream = io.BytesIO(data)
-        fields = jsonio.loads(stream.readline())
-        fields["uploads"] = tuple(Upload._make([*names, stream.read(size)]) for *names, size in fields["uploads"])
-        return cls(body=stream.read(), **fields)
+        kind, described, *others = jsonio.loads(stream.readline())
+        uploads = [Upload._make([*names, stream.read(size)]) for *names, size in described]
+        return cls(kind, stream.read(), tuple(uploads), *others)
 
 
 class Assignment(NamedTuple):

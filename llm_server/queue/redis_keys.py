@@ -4,6 +4,7 @@ A name that ends in a colon takes a suffix. Nothing expires unless it says so. R
 enforces a rate or a quota is removed by `sweep.lua` instead.
 """
 
+import functools
 from urllib.parse import quote, unquote
 
 # Raise the number with any change to keys, scripts or inbox entries that an older process could not live with.
@@ -68,6 +69,7 @@ RESPONSE_NEWS = PREFIX + "response-news"  # not a key: the channel that names a 
 RESPONSES_OF_0_2 = "{llm-server}:responses:1:"  # see tasks/responses/migration.py
 
 
+@functools.lru_cache(maxsize=256)
 def safe(text: str) -> str:
     """A name from outside, spelled so that it cannot run into a separator."""
     return quote(text, safe=":/", errors="replace")

@@ -20,7 +20,7 @@ ARGUMENTS_PER_CALL = 2000  # Lua's unpack() stops near 8000
 REPLY_BLOB_SECONDS = 120
 SECONDS_BETWEEN_BATCHES = 0.004
 PROMPT_PIECES = 2  # the role and the first token wait for no batch
-SECONDS_BETWEEN_CHARGES = 0.1
+SECONDS_BETWEEN_CHARGES = 0.25
 UNREAD_PART_BYTES = 4 * 2**20  # of one job, in Redis
 SECONDS_BETWEEN_LOOKS = 0.02
 
@@ -90,7 +90,7 @@ class ReplyBatcher:
         ]
         self._pieces = {}
         if self._charges and now >= self._next_charges:
-            calls.append(("tell_leader", (MessageKind.CHARGED.value, "-", jsonio.dumps(self._charges))))
+            calls.append(("tell_leader", (MessageKind.CHARGED.value, "-", jsonio.dump_tuples(self._charges))))
             self._charges, self._next_charges = {}, now + SECONDS_BETWEEN_CHARGES
         return calls
 

@@ -21,7 +21,7 @@ WORKER_AWAY = "Its worker has left."
 
 
 def write_job(job: Job, size: int) -> bytes:
-    return jsonio.dumps((size, *job))
+    return jsonio.dump_tuples((size, *job))
 
 
 def read_job(data: bytes) -> tuple[Job, int]:
@@ -37,7 +37,7 @@ def write_settled(quotas: Sequence[Limit], used: Mapping[Meter, float]) -> list[
 
 
 def write_ended(ended: Ended) -> bytes:
-    return jsonio.dumps(ended[1:]) if ended.usage else b""
+    return jsonio.dump_tuples(ended[1:]) if ended.usage else b""
 
 
 def read_ended(job: str, data: bytes) -> Ended:

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 import time
-from typing import Any
 
 _BARE_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
 
@@ -12,7 +11,9 @@ _BARE_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         parts = [_timestamp(record), record.levelname, printable(record.getMessage())]
-        parts += [f"{key}={_quoted(value)}" for key, value in getattr(record, "fields", {}).items()]
+        for key, value in getattr(record, "fields", {}).items():
+            needs_quotes = isinstance(value, str) and not _BARE_VALUE.fullmatch(value)
+            parts.append(f"{key}={json.dumps(value) if needs_quotes else '-' if value is None else value}")
         return " ".join(parts) + (f"\n{self.formatException(record.exc_info)}" if record.exc_info else "")
 
 
@@ -33,12 +34,6 @@ def printable(text: str) -> str:
 
 def _timestamp(record: logging.LogRecord) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
-
-
-def _quoted(value: Any) -> str:
-    if isinstance(value, str):
-        return value if _BARE_VALUE.fullmatch(value) else json.dumps(value)
-    return "-" if value is None else str(value)
 
 
 def configure(log_format: str) -> None:

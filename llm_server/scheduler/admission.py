@@ -6,7 +6,16 @@ from typing import NamedTuple
 from llm_server.scheduler.events import Submitted
 from llm_server.scheduler.jobs import JobState
 from llm_server.scheduler.lanes import WaitingJobs
-from llm_server.scheduler.limits import BATCH_QUEUE, QUEUE, Limit, Quota, Scope, TokenRate, has_room_for_bytes
+from llm_server.scheduler.limits import (
+    BATCH_QUEUE,
+    QUEUE,
+    Limit,
+    Quota,
+    Scope,
+    TokenRate,
+    has_room_for_bytes,
+    quotas_among,
+)
 
 
 class Reservation(NamedTuple):
@@ -54,7 +63,7 @@ class Admission:
             if scope.most_running != most_running.get(scope.id) and (given.is_first or scope.is_unused):
                 scope.most_running = most_running.get(scope.id)
                 self._check_running(scope, now)
-        if quotas := [self._quota(limit, submitted, now) for limit in given.limits if limit.is_reserved]:
+        if quotas := [self._quota(limit, submitted, now) for limit in quotas_among(given.limits)]:
             job.quotas = quotas
             for quota in quotas:
                 quota.waiting[job.id] = None

@@ -5,7 +5,7 @@ Redis counts what was used, and the scheduler what is set aside. To the schedule
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal, NamedTuple
 
 from llm_server.scheduler.ranking import Ranking
@@ -40,6 +40,10 @@ class Limit(NamedTuple):
     def drains(self) -> float:
         """By how much what was used falls in a minute."""
         return self.amount if self.meter == "token_rate" else 0
+
+
+def quotas_among(limits: Iterable[Limit]) -> list[Limit]:
+    return [limit for limit in limits if limit.meter in _RESERVED]
 
 
 def has_room_for_bytes(total: float, own: float, amount: float) -> bool:

@@ -30,6 +30,10 @@ ENVIRON_KEY = "llm_server.context"
 _SMALL_BODY_BYTES = 2**16
 
 
+class _TooSlow(Exception):
+    pass
+
+
 def new_request_id() -> str:
     return secrets.token_hex(12)
 
@@ -157,15 +161,18 @@ class RequestContext:
     def _receive(self, caller: Caller | None, most_bytes: float) -> bytes:
         declared = int(self.environ.get("CONTENT_LENGTH") or 0)
         received, size, seconds = io.BytesIO(), 0, self.settings.timeouts.client
-        slow = ApiError(408, f"The request body took over {seconds:g} s to arrive (timeouts.client).", "slow_client")
         if caller and self._socket is not None:
             self._socket.account = caller.principal.account
         try:
-            with gevent.Timeout(seconds, slow):
+            with gevent.Timeout(seconds, _TooSlow):
                 while max(size, declared) <= most_bytes and (piece := self.environ["wsgi.input"].read(READ_BYTES)):
                     if caller:
                         self._held_by(caller).grow(len(piece))
-                    size += received.write(piece)
+                    if (size := size + received.write(piece)) == declared:
+                        break
+        except _TooSlow:
+            message = f"The request body took over {seconds:g} s to arrive (timeouts.client)."
+            raise ApiError(408, message, "slow_client") from None
         except (OSError, ValueError, ParseException):  # the last quotes the body, so it must not be logged
             raise ApiError(400, "The request body was cut short or is badly framed.", "invalid_body") from None
         if max(size, declared) > most_bytes:

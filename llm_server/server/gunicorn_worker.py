@@ -52,6 +52,8 @@ class FrontWorker(GeventWorker):  # type: ignore[misc]
 
     def run(self) -> None:
         self._gateway: Gateway = self.wsgi.extensions["gateway"]
+        config: Any = self.cfg  # gunicorn reads some twenty of these for each request, through a slow __getattr__
+        config.__dict__.update({name: getattr(config, name) for name in config.settings})
         self._in_request: set[Any] = set()
         self._connections = Connections(self.worker_connections)
         self._gateway.settings.note_addresses(listener.getsockname() for listener in self.sockets)

@@ -1,10 +1,7 @@
 """Which web pages may use the API. Any other is kept from using a proxy that only its visitor can reach."""
 
-from flask import Response
-
 from llm_server.accounts.caller import Environ, parse_address
 from llm_server.protocol.errors import ApiError
-from llm_server.server.context import RequestContext
 from llm_server.settings.model import Settings
 
 LOCAL_NAMES = frozenset({"localhost", "host.docker.internal", "host.containers.internal"})
@@ -16,22 +13,20 @@ EXPOSED_HEADERS = (
 )
 
 
-def add_cors_headers(context: RequestContext, response: Response) -> Response:
+def cors_headers(environ: Environ, settings: Settings) -> list[tuple[str, str]]:
     """Lets pages on `cors_origins` read the reply. The list is read per request, so it follows a reload."""
-    if not context.settings.cors_origins:
-        return response
-    environ, headers = context.environ, response.headers
-    headers.add("Vary", "Origin")
-    if not is_cors_origin(environ, context.settings):
-        return response
-    headers["Access-Control-Allow-Origin"] = environ["HTTP_ORIGIN"]
-    headers["Access-Control-Expose-Headers"] = EXPOSED_HEADERS
-    if environ["REQUEST_METHOD"] == "OPTIONS":
-        headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
-        headers["Access-Control-Allow-Headers"] = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
-        headers["Access-Control-Allow-Private-Network"] = "true"  # Chrome asks, for a public page and a local proxy
-        headers["Access-Control-Max-Age"] = str(PREFLIGHT_SECONDS)
-    return response
+    if not settings.cors_origins:
+        return []
+    headers = {"Vary": "Origin"}
+    if is_cors_origin(environ, settings):
+        headers["Access-Control-Allow-Origin"] = environ["HTTP_ORIGIN"]
+        headers["Access-Control-Expose-Headers"] = EXPOSED_HEADERS
+        if environ["REQUEST_METHOD"] == "OPTIONS":
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
+            headers["Access-Control-Allow-Headers"] = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+            headers["Access-Control-Allow-Private-Network"] = "true"  # Chrome asks, for a public page and a local proxy
+            headers["Access-Control-Max-Age"] = str(PREFLIGHT_SECONDS)
+    return list(headers.items())
 
 
 def refuse_foreign_pages(environ: Environ, settings: Settings, needs_key: bool) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from flask import Response
+from werkzeug.datastructures import Headers
 
 from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.inference import Inference
@@ -32,8 +33,15 @@ class StreamRenderer(Protocol):
     def error(self, error: ApiError) -> bytes: ...
 
 
+class _ApiResponse(Response):
+    def get_wsgi_headers(self, environ: Any) -> Headers:
+        """werkzeug would copy them, to mend redirects and replies without a body. This is neither."""
+        return self.headers
+
+
 def json_response(body: Any, status: int = 200) -> Response:
-    return Response(body if isinstance(body, bytes) else jsonio.dumps(body), status, content_type="application/json")
+    data = body if isinstance(body, bytes) else jsonio.dumps(body)
+    return _ApiResponse(data, status, content_type="application/json", direct_passthrough=True)
 
 
 def forbid_caching(response: Response) -> Response:
@@ -51,7 +59,7 @@ def stream_response(
     first = list(itertools.islice(items, 1))
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     body = render(inference, itertools.chain(first, items), renderer)
-    return Response(body, headers=headers, content_type=content_type, direct_passthrough=True)
+    return _ApiResponse(body, headers=headers, content_type=content_type, direct_passthrough=True)
 
 
 def render(inference: Inference, items: Iterator[bytes | KeepAlive], renderer: StreamRenderer) -> Iterator[bytes]:

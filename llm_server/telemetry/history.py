@@ -97,7 +97,7 @@ class HistoryBuffer:
 
     def add(self, outcome: Outcome) -> None:
         kind = "batch" if outcome.batch and outcome.result == "ok" else outcome.result
-        self._by_kind[kind].append((next(self._order), kind, jsonio.dumps(_request(outcome))))
+        self._by_kind[kind].append((next(self._order), kind, jsonio.dump_tuples(_request(outcome))))
 
     def send(self, store: Store, bounds: History) -> None:
         """Stores what failed last time, then all that is new. Raises RecordsUnavailable."""
@@ -124,7 +124,7 @@ def _request(outcome: Outcome) -> Request:
     return Request(
         id=outcome.id,
         client_request_id=outcome.client_request_id,
-        time=round(time.time() - outcome.seconds, 3),
+        time=round(time.time() - (time.monotonic() - timeline.arrived if timeline else outcome.seconds), 3),
         client=caller.id,
         address=str(caller.address),
         key=caller.key.name if caller.key else None,

@@ -80,7 +80,10 @@ class Pauser:
         self._next_review = 0.0
 
     def start(self) -> None:
-        start_loop("Reviewing pauses", self._look, LOOK_SECONDS, wake=self._wake, expected=(QueueUnavailable,))
+        start_loop("Reviewing pauses", self._look, self._seconds_to_rest, wake=self._wake, expected=(QueueUnavailable,))
+
+    def _seconds_to_rest(self) -> float:
+        return LOOK_SECONDS if self._declined else max(LOOK_SECONDS, self._next_review - time.monotonic())
 
     def ask(self, job: bytes, is_for_unload: bool) -> None:
         """The scheduler wants this job's slot. Does not block."""

@@ -11,11 +11,15 @@ from llm_server.protocol.usage import Usage
 from llm_server.workers.fitting import without_cache_counts
 
 # Quotes inside JSON strings are escaped, so generated text cannot match a key.
-_NEEDS_PARSING = re.compile(rb'"(?:finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{|choices"\s*:\s*\[\])')
-_OUTPUT = rb'"(%b|tool_calls|function_call|refusal|audio)"\s*:\s*[\[{"][^]}"]'
-_ANY_OUTPUT = re.compile(_OUTPUT % rb"content|reasoning\w*")
-_NOT_REASONING = re.compile(_OUTPUT % b"content")
-_NOT_ANSWER = re.compile(_OUTPUT % rb"reasoning\w*")
+_SPECIAL = rb'finish_reason"\s*:\s*"|error"|usage"\s*:\s*\{|choices"\s*:\s*\[\]'
+_OUTPUT = rb'(%b|tool_calls|function_call|refusal|audio)"\s*:\s*[\[{"][^]}"]'
+_ANY_OUTPUT = re.compile(b'"' + _OUTPUT % rb"content|reasoning\w*")
+# What needs parsing at each stage of a reply: a special event, or output that ends the stage.
+_AT_START, _WHILE_REASONING, _WHILE_ANSWERING = (
+    re.compile(rb'"(?:%b|%b)' % (_SPECIAL, _OUTPUT % fields))
+    for fields in (rb"content|reasoning\w*", b"content", rb"reasoning\w*")
+)
+_AFTER_TEXT = re.compile(rb'"(?:%b)' % _SPECIAL)
 
 
 class Relay:
@@ -50,7 +54,7 @@ class Relay:
         self.true_usage: Usage | None = None  # with the cached tokens, even where the client is not shown them
         self.has_reasoned = self.calls_tool = False
         self.is_only_text = True  # an answer, and perhaps reasoning before it
-        self._next_stage = _ANY_OUTPUT
+        self._needs_parsing = _AT_START
 
     @property
     def has_finished(self) -> bool:
@@ -75,9 +79,9 @@ class Relay:
 
     def feed(self, received: bytes) -> bytes:
         events = self._cut(b"", received) if self._cut else received
-        if self.is_only_text and self._next_stage.search(events):
+        if self._needs_parsing.search(events):
             self._note_stage(events)
-        if self._swaps and events.endswith(b"}\n\n") and b"[DONE]" not in events and not _NEEDS_PARSING.search(events):
+        elif self._swaps and events.endswith(b"}\n\n") and b"[DONE]" not in events:
             old_id, new_id, old_model, new_model = self._swaps
             count = events.count(b"\n\n")
             if events.count(old_id) == count:
@@ -87,14 +91,18 @@ class Relay:
         return b"".join([self._parse(data) for data in sse.split(received)])
 
     def _note_stage(self, events: bytes) -> None:
+        if not self.is_only_text:
+            return
         for field in _ANY_OUTPUT.findall(events):
             if field == b"content":
-                self._next_stage = _NOT_ANSWER
-            elif field.startswith(b"reasoning") and self._next_stage is not _NOT_ANSWER:
-                self._next_stage, self.has_reasoned = _NOT_REASONING, True
+                self._needs_parsing = _WHILE_ANSWERING
+            elif field.startswith(b"reasoning") and self._needs_parsing is not _WHILE_ANSWERING:
+                self._needs_parsing, self.has_reasoned = _WHILE_REASONING, True
             else:
                 self.is_only_text = False
                 self.calls_tool |= field == b"tool_calls"
+        if not self.is_only_text:
+            self._needs_parsing = _AFTER_TEXT
 
     def _parse(self, data: bytes) -> bytes:
         if self.error or self.saw_end_marker:
