@@ -19,6 +19,7 @@ from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.front_client import JobQueue
 from llm_server.queue.mailbox import Mailbox
 from llm_server.queue.messages import Blob, Failure, MessageKind, Piece
+from llm_server.scheduler.backends import BackendState
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.events import Place
 from llm_server.scheduler.jobs import Reason, Waits
@@ -56,6 +57,7 @@ class Attempt:
         self.submitted_at: float | None = None
         self.started_at: float | None = None
         self.backend = ""
+        self._state: BackendState | None = None  # of that backend, as last seen
         self.traced: TraceHeaders = {}  # for its engine
         self.overlap: Overlap | None = None
         self.place: Place | None = None  # as last heard
@@ -71,6 +73,12 @@ class Attempt:
     @property
     def is_waiting(self) -> bool:
         return self.submitted_at is not None and self.started_at is None
+
+    @property
+    def served_by(self) -> BackendState | None:
+        """Even once that has left the cluster."""
+        self._state = self._catalog.current.backends.get(self.backend) or self._state
+        return self._state
 
     @property
     def position(self) -> int:
@@ -115,7 +123,7 @@ class Attempt:
             backend, waits = started.split(b" ", 1)
             self.overlap = Overlap(*jsonio.loads(overlap)) if overlap else None
             self.backend, self.started_at = backend.decode(), time.monotonic()
-            self._waits = self._under_all_leaders(jsonio.loads(waits))
+            self._waits, self._state = self._under_all_leaders(jsonio.loads(waits)), self.served_by
             if on_start:
                 on_start()
 

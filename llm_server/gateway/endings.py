@@ -1,4 +1,4 @@
-"""How a request that did not end whole is recorded: its result, its tokens, and what its timeline shows."""
+"""How a request is recorded: its result, what its timeline shows, and the tokens that no engine has counted."""
 
 import time
 
@@ -6,8 +6,11 @@ from llm_server.gateway.catalog import Catalog
 from llm_server.gateway.continuation import Transcript
 from llm_server.gateway.held_parts import Parts
 from llm_server.gateway.prepare import PreparedRequest
+from llm_server.gateway.prompt_size import BYTES_PER_TOKEN
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.usage import Usage, tokens_generated_in, usage_for_slot_time
+from llm_server.protocol.usage import UNREPORTED, Usage, tokens_generated_in, usage_for_slot_time
+from llm_server.scheduler.ledger import FEWEST_BYTES_PER_TOKEN
+from llm_server.scheduler.overlaps import Overlap
 from llm_server.telemetry.outcome import Ending, Result
 
 
@@ -46,3 +49,21 @@ def estimated_usage(
     first = transcript.first_count
     prompt = first.prompt or prepared.prompt_tokens
     return Usage(prompt, generated, first.cached, estimated=True, hidden_cached=first.hidden_cached)
+
+
+def with_estimated_cache(usage: Usage, prepared: PreparedRequest, overlap: Overlap) -> Usage:
+    """For the accounts, where the engine gave no count of cached tokens that the client may see.
+
+    The scheduler compares only text, so its guess covers no more tokens than that text can have. A hidden count stands
+    only up to the guess or what its sender had sent before, or a person's own usage would tell of another's prompt.
+    """
+    if usage.cached or not prepared.prefixes:
+        return usage
+    size, bytes_per_token = (
+        prepared.prefixes[-1][1],
+        BYTES_PER_TOKEN if prepared.ends_unseen else FEWEST_BYTES_PER_TOKEN,
+    )
+    likely = min(int(usage.prompt * overlap.cached_share), (overlap.bytes or size) // bytes_per_token)
+    if usage.hidden_cached == UNREPORTED:
+        return usage._replace(cached=likely)
+    return usage._replace(cached=min(usage.hidden_cached, max(likely, usage.prompt * overlap.bytes // size)))

@@ -13,7 +13,7 @@ from llm_server.accounts.limits import Rate, metered, price_of
 from llm_server.gateway import fallback, refusals
 from llm_server.gateway.attempt import Attempt, AttemptFailed, KeepAlive, KeepAliveClock, Wait, lost
 from llm_server.gateway.continuation import Transcript
-from llm_server.gateway.endings import ending_of, estimated_usage, result_of
+from llm_server.gateway.endings import ending_of, estimated_usage, result_of, with_estimated_cache
 from llm_server.gateway.held_parts import Parts
 from llm_server.gateway.live_catalog import LiveCatalog
 from llm_server.gateway.next_step import Fail, Finish, Setbacks, Situation, next_step
@@ -73,6 +73,7 @@ class Inference:
         self.parts = Parts()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
         self.has_had_slot = False  # for its present model, whose quotas have therefore let it in
+        self.is_deferred = False  # its task will make the request again
         self._queue = queue
         self._catalog = catalog
         self._on_close: Callable[[Outcome], None] | None = on_close
@@ -85,6 +86,7 @@ class Inference:
         self._wait_deadline = self.timeline.arrived + prepared.settings.timeouts.queue
         self._keep_alives = KeepAliveClock()
         self._overlap, self._calls_tool = Overlap(), False
+        self._backend: BackendState | None = None  # of its last attempt, or else the last that wrote any of its reply
 
     @property
     def prepared(self) -> PreparedRequest:
@@ -301,7 +303,7 @@ class Inference:
 
     def _note_start(self, attempt: Attempt) -> None:
         self.has_had_slot |= attempt.started_at is not None
-        if (backend := self._catalog.current.backends.get(attempt.backend)) and backend.hosted:
+        if (backend := attempt.served_by) and backend.hosted:
             self.headers["X-Hosted-By"] = quote(backend.name, safe=_PLAIN_IN_A_HEADER)
         if backend and self.prepared.optional_fields:
             self._name_left_out(backend)
@@ -325,7 +327,8 @@ class Inference:
     def _note_ending(self, attempt: Attempt, error: ApiError | None, cause: str = "") -> None:
         if attempt.is_noted:
             return
-        attempt.is_noted, backend = True, self._catalog.current.backends.get(attempt.backend)
+        attempt.is_noted, backend = True, attempt.served_by
+        self._backend = backend or (None if self.transcript.is_empty else self._backend)
         self.timeline.add_waits(attempt.waits(time.monotonic()))
         self._overlap = attempt.overlap or self._overlap
         if cause != "moved":  # it has only waited, and waits on
@@ -401,11 +404,9 @@ class Inference:
     def _outcome(self) -> Outcome:
         prepared, attempt, error, timeline = self.prepared, self.attempt, self._error, self.timeline
         catalog, result = self._catalog.current, result_of(error, self.transcript)
-        backend = catalog.backends.get(attempt.backend) if attempt else None
-        started_at = attempt.started_at if attempt else None
+        backend, started_at = self._backend, attempt.started_at if attempt else None
         seen = self.usage or estimated_usage(prepared, result, started_at, self.transcript, self.parts, catalog)
-        own_share = self._overlap.bytes / prepared.prefixes[-1][1] if prepared.prefixes else 0
-        usage = seen.with_estimated_cache(own_share, self._overlap.cached_share)
+        usage = with_estimated_cache(seen, prepared, self._overlap)
         return Outcome(
             id=self.id,
             caller=prepared.caller,
@@ -427,6 +428,7 @@ class Inference:
             timeline=timeline,
             batch=self.tag if prepared.requirements.is_batch else None,
             traits=self._traits(),
+            is_deferred=self.is_deferred,
         )
 
     def _traits(self) -> Traits:

@@ -79,6 +79,7 @@ class PreparedRequest(NamedTuple):
     cache_tokens: int = 0  # that the prompt takes in a KV cache; 0 if an engine will only refuse it
     prefixes: Sequence[tuple[str, int]] = ()
     opening_bytes: int = 0  # of the prompt's tools and system messages
+    ends_unseen: bool = False  # in media or a suffix, which the prefixes do not cover
     fewest_tokens: int = 0
     largest_context: int = 0  # of the model's backends; 0 if any is unknown
 
@@ -229,6 +230,7 @@ def measured(prepared: PreparedRequest, catalog: Catalog) -> PreparedRequest:
         cache_tokens=_cache_tokens(request, prompt, usable) if fits_somewhere or not usable else 0,
         prefixes=prefix_hashes(request, prompt, model + prepared.cache_salt) if settings.scheduler.affinity else [],
         opening_bytes=prompt.opening_bytes,
+        ends_unseen=prompt.ends_unseen,
         fewest_tokens=fewest_tokens,
         chosen=chosen,
         largest_context=largest_context,

@@ -29,6 +29,7 @@ class Prompt(NamedTuple):
     known_tokens: int  # token ids alone
     first_own_block: int  # blocks before this one may be everybody's: tools and system prompts
     has_tools: bool = False  # in the first block. Some templates ignore them
+    ends_unseen: bool = False  # in media or a suffix, which no block holds
 
     @property
     def estimated_tokens(self) -> int:
@@ -69,23 +70,25 @@ def read_prompt(request: Request) -> Prompt:
         if request.kind == "completion" and body.get("suffix"):
             # llama.cpp cuts these to what fits, so they are no part of the fewest tokens.
             around = [body["suffix"], *(chunk["text"] for chunk in body.get("input_extra") or ())]
-            return Prompt(blocks, ids + sum(len(_utf8(text)) for text in around) // BYTES_PER_TOKEN, ids, 0)
+            extra = ids + sum(len(_utf8(text)) for text in around) // BYTES_PER_TOKEN
+            return Prompt(blocks, extra, ids, 0, ends_unseen=True)
         return Prompt(blocks, ids, ids, 0)
     blocks = [jsonio.dumps(body["tools"])] if body.get("tools") else []
-    extra, first_own = 0, None
+    extra, media, first_own = 0, 0, None
     for message in body["messages"]:
         if first_own is None and message["role"] == "user":
             first_own = len(blocks)
-        content = message.get("content") or ""
+        content, media = message.get("content") or "", 0
         if not isinstance(content, str):
             texts = [part if isinstance(part, str) else part.get("text") for part in content]
-            extra += TOKENS_PER_MEDIA_PART * sum(not isinstance(text, str) for text in texts)
+            media = sum(not isinstance(text, str) for text in texts)
+            extra += TOKENS_PER_MEDIA_PART * media
             content = "\n".join(text for text in texts if isinstance(text, str))
         calls = message.get("tool_calls")
         blocks.append(_utf8(content) + jsonio.dumps(calls) if calls else _utf8(content))
         reasoning = message.get("reasoning") or message.get("reasoning_content")
         extra += TOKENS_PER_MESSAGE + (len(reasoning) // BYTES_PER_TOKEN if isinstance(reasoning, str) else 0)
-    return Prompt(blocks, extra, 0, first_own or 0, bool(body.get("tools")))
+    return Prompt(blocks, extra, 0, first_own or 0, bool(body.get("tools")), ends_unseen=bool(media))
 
 
 def prefix_hashes(request: Request, prompt: Prompt, model: str) -> list[tuple[str, int]]:

@@ -31,14 +31,6 @@ class Usage(NamedTuple):
     def hiding_cache(self) -> "Usage":
         return self._replace(cached=0, hidden_cached=max(self.cached, self.hidden_cached))
 
-    def with_estimated_cache(self, own_share: float, likely_share: float) -> "Usage":
-        """For the accounts. The shares are of the prompt: what its sender had sent before, and the scheduler's guess.
-
-        A hidden count stands only up to those, or a person's own usage would tell them of another's prompt.
-        """
-        share = likely_share if self.hidden_cached == UNREPORTED else max(own_share, likely_share)
-        return self._replace(cached=self.cached or min(self.hidden_cached, int(self.prompt * share)))
-
     @classmethod
     def reported_in(cls, reply: Json | None) -> "Usage | None":
         usage = reply.get("usage") if reply else None

@@ -117,6 +117,7 @@ class Outcome(NamedTuple):
     is_cached_estimated: bool = False  # by the scheduler, since the engine gave no count that the client may see
     cost: int = 0  # see protocol/money.py
     joined: str = ""  # its backend's join token
+    is_deferred: bool = False  # a batch's line that has not ended, since it is tried again
 
     @property
     def engine_seconds(self) -> float:
@@ -127,11 +128,6 @@ class Outcome(NamedTuple):
     def had_slot(self) -> bool:
         """A reply proves it too, since the notice of its start can be lost with a connection to Redis."""
         return self.wait_seconds is not None or self.result == "ok"
-
-    @property
-    def is_deferred(self) -> bool:
-        """A batch's line that was turned away has not ended, since it is tried again."""
-        return bool(self.batch) and not self.had_slot and self.result != "cancelled"
 
 
 def names_in(body: Json) -> Json:

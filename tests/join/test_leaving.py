@@ -186,6 +186,29 @@ def test_removing_its_token_disconnects_it_in_mid_reply(rig, join):
     wait_until(lambda: [backend["name"] for backend in stack.backends()] == ["other/desk"])
 
 
+def test_the_history_and_the_usage_agree_on_what_a_revoked_worker_left_undone(rig, join):
+    stack = rig.stack(join_tokens=JOIN_TOKENS, admin_key="admin", timeouts={"outage": 2})
+    engine, client = stalling(rig), stack.openai()
+    join(stack, engine, "desk")
+    batch = batches.start(client, [batches.chat_line(0, model="m", max_tokens=30)])
+    stream = stack.chat(stream=True, max_tokens=30)
+    wait_until(lambda: len(engine.open_calls) == 2, "a line and a stream to be under way")
+    stack.save(join_tokens=[JOIN_TOKENS[0] | {"name": "next", "token": TOKEN[::-1]}])
+    assert "no_backend" in stream.text
+    batches.wait_for(client, batch, lambda latest: getattr(latest, "hold_reason", None))
+    join(stack, rig.backend(), "desk", token=TOKEN[::-1], wait="next")
+    assert batches.ended(client, batch).request_counts.completed == 1
+
+    def history():
+        found = stack.get("/admin/api/requests?search=m", key="admin").json()["requests"]
+        return any(each["outcome"] == "ok" for each in found) and found
+
+    ended = [(each["outcome"], each["backend"], each["timeline"][0]["backend"]) for each in wait_until(history)]
+    assert ended == [("ok", "next/desk", "next/desk"), ("error", "lab/desk", "lab/desk")]
+    usage = stack.get("/admin/api/usage?by=backend", key="admin").json()["usage"]
+    assert {row["backend"]: (row["requests"], row["errors"]) for row in usage} == {"next/*": (1, 0), "lab/*": (1, 1)}
+
+
 ENGINE = """
 import os, sys, time
 from tests.support.scripted import ScriptedBackend

@@ -10,6 +10,7 @@ import pytest
 
 from llm_server.accounts.records import ledger
 from llm_server.accounts.records import redis_keys as names
+from tests.front.endpoints.test_infill import QWEN, tokenizer
 from tests.records.helpers import ADMIN_KEY, admin, day, new_key, run, run_json, verdict
 from tests.support import batches
 from tests.support.waiting import wait_until
@@ -112,6 +113,23 @@ def test_the_scheduler_estimates_what_an_engine_does_not_report(stack, backend):
     backend.script = answering(1000, 1, cached=0)
     assert chat(stack, key, "free", text=LONG).ok
     assert rows(stack, 3, key="silent")[0]["cached_tokens"] == "1000"
+
+
+def with_an_image(stack, key, other):
+    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{other}"}}
+    return chat(stack, key, "free", messages=[{"role": "user", "content": [{"type": "text", "text": LONG}, image]}])
+
+
+def with_a_suffix(stack, key, other):
+    return stack.post("/v1/completions", {"model": "free", "prompt": LONG, "suffix": other * 2000}, key=key)
+
+
+@pytest.mark.parametrize("ask", [with_an_image, with_a_suffix])
+def test_what_differs_after_the_same_text_is_not_estimated_as_cached(stack, backend, ask):
+    key, backend.script = new_key(stack, ask.__name__), answering(3000, 1)
+    backend.routes["/tokenize"] = tokenizer(QWEN)
+    assert all(ask(stack, key, other).ok for other in ("AAAA", "BBBB"))
+    assert int(rows(stack, 2, key=ask.__name__)[0]["cached_tokens"]) == len(LONG) // 4
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -88,8 +88,10 @@ class LineRequest:
             assert inference.usage is not None
             details = response["usage"]["output_tokens_details"] if response else {}
             return reply, inference.usage._replace(reasoning=details.get("reasoning_tokens", inference.usage.reasoning))
-        except BaseException:
+        except BaseException as error:
             if inference:
+                if isinstance(error, ApiError) and error.code != "cancelled":
+                    inference.is_deferred = obstacle_in(error) is not None
                 inference.hand_over(ApiError(409, "The batch has ended, or another front has it.", "cancelled"))
             raise
         finally:
