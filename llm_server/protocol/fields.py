@@ -1,6 +1,5 @@
 """Reading a client's JSON, with errors that name the field."""
 
-import json
 from typing import Any, TypeVar
 
 from llm_server.protocol import jsonio
@@ -21,10 +20,7 @@ def parse_and_weigh(data: bytes) -> tuple[Json, int]:
     """The object, and the bytes of memory that it takes beyond its text."""
     check_escapes(data)
     check_values([data], "The request")
-    try:
-        value = jsonio.loads(data)
-    except ValueError:
-        value = _parse_with_care(data)
+    value = _parse(data)
     if not isinstance(value, dict):
         raise ApiError(400, "The request body must be a JSON object.", "invalid_json")
     if len(value) > MAX_FIELDS:
@@ -45,11 +41,10 @@ def parse_and_weigh(data: bytes) -> tuple[Json, int]:
     raise _too_deep()
 
 
-def _parse_with_care(data: bytes) -> Any:
-    """The standard parser also reads a BOM and UTF-16, and says where a mistake is."""
+def _parse(data: bytes) -> Any:
     try:
-        return json.loads(data)
-    except RecursionError:
+        return jsonio.loads(data)
+    except jsonio.TooDeep:
         raise _too_deep() from None
     except UnicodeDecodeError:
         raise ApiError(400, "The request body is not valid UTF-8. Send it as UTF-8.", "invalid_json") from None

@@ -4,21 +4,25 @@ import json
 from typing import Any
 
 import ujson
-from pydantic_core import PydanticSerializationError, to_json
+from pydantic_core import PydanticSerializationError, from_json, to_json
 
 Json = dict[str, Any]
 
-_LARGE_BYTES = 8 * 2**20
+
+class TooDeep(ValueError):
+    """The text nests too deeply to be parsed."""
 
 
 def loads(data: bytes | str) -> Any:
     """Parse JSON, or raise ValueError."""
-    if len(data) < _LARGE_BYTES:
-        return ujson.loads(data)
     try:
-        return json.loads(data)  # ujson takes four bytes of memory for each one that it reads
+        return from_json(data, cache_strings="keys")
+    except (ValueError, TypeError):
+        pass  # it refuses lone surrogates, raw line breaks, UTF-16 and deep nesting
+    try:
+        return json.loads(data, strict=False)
     except RecursionError:
-        raise ValueError("it nests too deeply") from None
+        raise TooDeep("it nests too deeply") from None
 
 
 def dumps(value: Any, *, allow_nan: bool = True) -> bytes:
