@@ -73,7 +73,6 @@ class Inference:
         self.parts = Parts()
         self.usage: Usage | None = None  # of the whole reply, once that has ended
         self.has_had_slot = False  # for its present model, whose quotas have therefore let it in
-        self.is_deferred = False  # its task will make the request again
         self._queue = queue
         self._catalog = catalog
         self._on_close: Callable[[Outcome], None] | None = on_close
@@ -85,7 +84,7 @@ class Inference:
         self._draft: list[bytes] = []  # the events of a plain reply that is being continued
         self._wait_deadline = self.timeline.arrived + prepared.settings.timeouts.queue
         self._keep_alives = KeepAliveClock()
-        self._overlap, self._calls_tool = Overlap(), False
+        self._overlap, self._calls_tool, self._is_deferred = Overlap(), False, False
         self._backend: BackendState | None = None  # of its last attempt, or else the last that wrote any of its reply
 
     @property
@@ -370,10 +369,10 @@ class Inference:
                 self.attempt.close()
                 self.attempt.mailbox.abort(reason)
 
-    def hand_over(self, reason: ApiError) -> None:
-        """Aborts it and counts no tokens, since the front that resumes it will count the whole reply."""
+    def hand_over(self, reason: ApiError, is_deferred: bool = True) -> None:
+        """Aborts it and counts no tokens. One that `is_deferred` is made again, and that request reports it whole."""
         self.abort(reason)
-        self.usage = Usage()
+        self.usage, self._is_deferred = Usage(), is_deferred
 
     def _fell_behind(self) -> None:
         self.abort(ApiError(408, "The client read the reply too slowly, and fell over 8 MB behind.", "slow_client"))
@@ -428,7 +427,7 @@ class Inference:
             timeline=timeline,
             batch=self.tag if prepared.requirements.is_batch else None,
             traits=self._traits(),
-            is_deferred=self.is_deferred,
+            is_deferred=self._is_deferred,
         )
 
     def _traits(self) -> Traits:

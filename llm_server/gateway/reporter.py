@@ -89,7 +89,7 @@ class Reporter:
                 self.metrics.add(outcome)
                 self._history.add(outcome)
                 self._charts.add(outcome)
-                self._live_tokens.settle(outcome)
+            self._live_tokens.settle(outcome)
 
     def _start(self) -> None:
         self._sender = secrets.token_hex(8)  # after the fork, so that each worker has its own

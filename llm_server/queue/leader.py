@@ -139,7 +139,7 @@ class Term:
             yield self.what_to_save()
 
     def what_to_save(self) -> Decision:
-        return "save", *recovery.to_save(self._scheduler, MOST_PREFIXES_SAVED), ""
+        return "save", *recovery.to_save(self._scheduler, MOST_PREFIXES_SAVED)
 
     def _commit(self, decisions: list[Decision]) -> bool:
         for start in range(0, len(decisions), DECISIONS_PER_COMMIT):

@@ -6,7 +6,7 @@ at one instant.
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import gevent
 
@@ -16,6 +16,7 @@ from llm_server.queue.reader import Reader
 from llm_server.scheduler import events
 from llm_server.scheduler.affinity import Prefix
 from llm_server.scheduler.core import Scheduler
+from llm_server.scheduler.overlaps import Seen
 
 JOBS_AT_A_TIME = 256
 BREATH_SECONDS = 0.001  # between those, for this daemon's streams and heartbeats
@@ -52,12 +53,13 @@ def _residents(link: Reader, clock_offset: float) -> Iterator[events.Event]:
                 yield events.ProcessLeft(daemon.decode(), at)
 
 
-def to_save(scheduler: Scheduler, most_prefixes: int) -> tuple[bytes, bytes]:
-    """The shares' counters, and the latest of the prefixes that have changed since the last call."""
+def to_save(scheduler: Scheduler, most_prefixes: int) -> tuple[bytes, bytes, bytes]:
+    """The shares' counters, and the latest of the prefixes and of the prompts that are new since the last call."""
     shares = [(*key, list(served.items())) for key, served in scheduler.waiting.shares_to_save().items()]
     changed, scheduler.affinity.unsaved = scheduler.affinity.unsaved, {}
     latest = dict(itertools.islice(reversed(changed.items()), most_prefixes))
-    return jsonio.dumps(shares), jsonio.dumps(latest) if latest else b""
+    prompts, scheduler.overlaps.unsaved = scheduler.overlaps.unsaved, {}
+    return jsonio.dumps(shares), jsonio.dumps(latest), jsonio.dumps(_shifted(prompts, time.time() - time.monotonic()))
 
 
 def restore_saved(link: Reader, scheduler: Scheduler) -> None:
@@ -67,4 +69,10 @@ def restore_saved(link: Reader, scheduler: Scheduler) -> None:
         saved = {
             digest: Prefix(forks, tuple(holders)) for digest, (forks, holders) in jsonio.loads(fields[b""]).items()
         }
-        scheduler.affinity.restore(saved, time.monotonic())
+        scheduler.affinity.restore(saved, now := time.monotonic())
+        scheduler.overlaps.restore(_shifted(jsonio.loads(fields.get(b"prompts", b"{}")), now - time.time()), now)
+
+
+def _shifted(prompts: Mapping[str, Seen], seconds: float) -> dict[str, Seen]:
+    """Between a leader's own clock and Unix time."""
+    return {key: (request, backend, started + seconds) for key, (request, backend, started) in prompts.items()}

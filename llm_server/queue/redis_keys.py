@@ -27,7 +27,7 @@ TERMS = PREFIX + "terms"  # counts elections
 FORECAST = PREFIX + "forecast"  # JSON: the leader's estimates of waits and loads
 ANSWER = PREFIX + "answer:"  # + question. List of one: where some jobs stand in line. Expires
 SAVED_SHARES = PREFIX + "saved-shares"  # JSON: the shares' counters, for the next leader. Expires
-SAVED_PREFIXES = PREFIX + "saved-prefixes"  # stream of which backends have which prefixes, likewise. Capped. Expires
+SAVED_PREFIXES = PREFIX + "saved-prefixes"  # stream of prefixes' backends and senders, likewise. Capped. Expires
 
 QUEUE = PREFIX + "queue"  # sorted set: waiting job -> the number of its arrival
 ARRIVALS = PREFIX + "arrivals"  # counts them

@@ -41,7 +41,7 @@ class Scheduler:
         self.rooms = Rooms(self.router.backends)
         self.line = Line(self.router.backends, self.waiting)
         self.loader = Loader(self.router.backends, self.waiting)
-        self._overlaps = Overlaps()
+        self.overlaps = Overlaps()
         self._now = 0.0
         self._seq = 0  # counts arrivals and new conversations
         self._actions: list[Action] = []
@@ -271,7 +271,8 @@ class Scheduler:
         job.timer.restart(self._now, "down")  # in case Redis refuses it
         self._occupy(job, backend, backend.state.owner, self._now)
         self.waiting.note_start(job)
-        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits, self._overlaps.note_start(job)))
+        overlap = self.overlaps.note_start(job, backend.ledger is not None)
+        self._actions.append(Start(job.id, backend.id, job.daemon, job.timer.waits, overlap))
 
     def _occupy(self, job: JobState, backend: Slots, daemon: str, started: float) -> None:
         job.backend, job.daemon, job.started = backend.id, daemon, started

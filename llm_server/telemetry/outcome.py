@@ -117,17 +117,12 @@ class Outcome(NamedTuple):
     is_cached_estimated: bool = False  # by the scheduler, since the engine gave no count that the client may see
     cost: int = 0  # see protocol/money.py
     joined: str = ""  # its backend's join token
-    is_deferred: bool = False  # a batch's line that has not ended, since it is tried again
+    is_deferred: bool = False  # its task has not ended, and will make the request again
 
     @property
     def engine_seconds(self) -> float:
         """For which it held a slot, over all its attempts."""
         return self.timeline.engine_seconds if self.timeline else 0
-
-    @property
-    def had_slot(self) -> bool:
-        """A reply proves it too, since the notice of its start can be lost with a connection to Redis."""
-        return self.wait_seconds is not None or self.result == "ok"
 
 
 def names_in(body: Json) -> Json:

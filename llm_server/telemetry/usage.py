@@ -93,8 +93,6 @@ def usage_of(outcomes: Sequence[Outcome]) -> ledger.UsageBatch:
 def _add(batch: ledger.UsageBatch, outcome: Outcome) -> None:
     if outcome.model is None:
         return
-    if outcome.batch and not outcome.had_slot:  # a line may be turned away many times first
-        return
     caller, usage = outcome.caller, outcome.usage
     day, month = periods.current()
     key = caller.key.name if caller.key else None

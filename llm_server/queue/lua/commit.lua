@@ -53,10 +53,10 @@ function verbs.forecast(forecast, is_news)
   if is_news == '1' then tell_everyone(M.cluster) end
 end
 
-function verbs.save(shares, prefixes)
+function verbs.save(shares, prefixes, prompts)
   call('SET', K.saved_shares, shares, 'EX', SAVED_SECONDS)
-  if prefixes == '' then return end
-  call('XADD', K.saved_prefixes, 'MAXLEN', SAVED_PREFIX_BATCHES, '*', '', prefixes)
+  if prefixes == '{}' and prompts == '{}' then return end
+  call('XADD', K.saved_prefixes, 'MAXLEN', SAVED_PREFIX_BATCHES, '*', '', prefixes, 'prompts', prompts)
   call('EXPIRE', K.saved_prefixes, SAVED_SECONDS)
 end
 

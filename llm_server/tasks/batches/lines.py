@@ -90,9 +90,9 @@ class LineRequest:
             return reply, inference.usage._replace(reasoning=details.get("reasoning_tokens", inference.usage.reasoning))
         except BaseException as error:
             if inference:
-                if isinstance(error, ApiError) and error.code != "cancelled":
-                    inference.is_deferred = obstacle_in(error) is not None
-                inference.hand_over(ApiError(409, "The batch has ended, or another front has it.", "cancelled"))
+                ended = ApiError(409, "The batch has ended, or another front has it.", "cancelled")
+                is_deferred = isinstance(error, ApiError) and error.code != "cancelled" and obstacle_in(error)
+                inference.hand_over(ended, bool(is_deferred))
             raise
         finally:
             held.release()
