@@ -254,8 +254,9 @@ def _cache_tokens(request: Request, prompt: Prompt, backends: Sequence[BackendSt
     """The closer count costs a pass over the text, which is worth it where too low a count would fail requests."""
     if not request.endpoint.generates_text:
         return 0
-    is_strict = any(backend.cache and backend.cache.is_strict for backend in backends)
-    return prompt.likely_tokens() + TEMPLATE_TOKENS if is_strict else prompt.estimated_tokens
+    model = request.body["model"]  # an engine says what its cache is like only once it has been loaded
+    may_be_strict = any(each.cache.is_strict if each.cache else each.pending_load(model) for each in backends)
+    return prompt.likely_tokens() + TEMPLATE_TOKENS if may_be_strict else prompt.estimated_tokens
 
 
 def _most_usage(request: Request, prompt: Prompt, largest_context: int) -> Usage:

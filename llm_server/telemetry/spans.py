@@ -124,7 +124,7 @@ class _RecordedTrace(Trace):
             "llm_server.code": outcome.code and outcome.code[:LONGEST_CODE],
         }
         span.set_attributes(_known(attributes))
-        if outcome.result == "error":
+        if outcome.result == "error" and not outcome.is_deferred:
             _mark_failed(span, outcome.code or str(outcome.status))
         span.end()
 

@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--exit", type=float, default=0)
     parser.add_argument("--sleep-mode", action="store_true")
     parser.add_argument("--router", type=float, help="as llama.cpp's router, whose model takes this long to load")
+    parser.add_argument("--pool", type=int, help="as llama.cpp, whose four slots share this many tokens")
     parser.add_argument("--stories", type=float, help="tell stories, at this many seconds a token")
     options = parser.parse_args()
 
@@ -72,6 +73,9 @@ def main():
         backend.routes["/health_generate?timeout_s=1"] = lambda call: call.json({}, 503 if asleep.is_set() else 200)
         backend.routes["/sleep?level=1"] = switch("sleep", asleep.set)
         backend.routes["/wake_up"] = switch("wake", asleep.clear)
+    if options.pool:
+        props = {"default_generation_settings": {"n_ctx": options.pool}, "total_slots": 4}
+        backend.routes["/props"] = lambda call: call.json(props)
     if options.router:
         status = {"value": "unloaded"}
         backend.listing[0] |= {"owned_by": "llamacpp", "status": status}

@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from llm_server.protocol.trace_context import trace_headers
 from llm_server.telemetry.traces import are_spans_wanted
+from tests.support import batches
 from tests.support.clients import events, text_of
 from tests.support.installs import python_env
 from tests.support.processes import Process
@@ -121,6 +122,18 @@ def test_a_request_is_a_span_and_its_wait_and_attempt_are_children(stack, backen
     assert (request.resource["service.name"], sink.headers["x-team"]) == ("llm-server", "physics")
     sent = backend.calls[-1].headers
     assert (sent["traceparent"], sent["tracestate"]) == (f"00-{1:032x}-{attempt.span_id}-01", "lab=7")
+
+
+def test_a_batchs_line_that_is_tried_again_is_no_failed_request(stack, backend, sink):
+    backend.script = lambda call: call.json({}, 529) if len(backend.calls) == 1 else call.count()
+    client = stack.openai(KEY)
+    batch = batches.ended(client, batches.start(client, [batches.chat_line(0)]))
+
+    def tries():
+        found = [span.status for span in sink.spans() if span.attributes.get("llm_server.batch") == batch.id]
+        return len(found) == 2 and found
+
+    assert wait_until(tries, "a span for each try") == [0, 0]
 
 
 def test_each_attempt_has_a_span_and_none_has_what_was_said(stack, backend, sink):
