@@ -7,13 +7,13 @@ from flask import Blueprint, Flask
 from werkzeug.routing import Rule
 
 from llm_server.api import health, openai, stats
-from llm_server.api.admin import accounts, charts, cluster, join_tokens, metrics, plan, requests
+from llm_server.api.admin import accounts, cluster, metrics, plan, requests
 from llm_server.api.anthropic import routes as anthropic
 from llm_server.api.fastchat import controller, worker_routes
 from llm_server.api.ollama import models as ollama_models
 from llm_server.api.ollama import routes as ollama
 from llm_server.api.sign_on import account, signing_in
-from llm_server.api.textgen import kobold, llama_cpp, model_info, token_counts, webui, webui_socket
+from llm_server.api.textgen import kobold, llama_cpp, token_counts, webui, webui_socket
 from llm_server.gateway.core import Gateway
 from llm_server.gateway.reporter import Reporter
 from llm_server.join import routes as join
@@ -40,7 +40,6 @@ def dialect_blueprints() -> tuple[Blueprint, ...]:
         llama_cpp.routes,
         ollama.routes,
         ollama_models.routes,
-        model_info.routes,
         token_counts.routes,
         controller.routes,
         worker_routes.routes,
@@ -61,15 +60,12 @@ def create_app(settings: LiveSettings) -> Flask:
     for blueprint in (
         health.routes,
         *dialect_blueprints(),
-        accounts.own,
-        accounts.admin,
+        accounts.routes,
         cluster.routes,
         join.routes(gateway),
-        join_tokens.routes,
         batches.routes,
         admin_batches.routes,
         requests.routes,
-        charts.routes,
         plan.routes,
         routes,
         stats.routes(gateway.link),

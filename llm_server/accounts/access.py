@@ -3,8 +3,8 @@
 import ipaddress
 import time
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
+from llm_server.accounts.caller import Address, Caller
 from llm_server.accounts.records import periods
 from llm_server.accounts.records.grants import Grant, Grants
 from llm_server.accounts.records.keyring import KEY_PREFIX
@@ -12,29 +12,13 @@ from llm_server.accounts.records.keys_and_bans import KeysAndBans
 from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.accounts.roster import Roster
 from llm_server.protocol.errors import ApiError
-from llm_server.settings.model import Group, Settings, key_digest
+from llm_server.settings.model import Settings, key_digest
 
-Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NOTHING_STORED = KeysAndBans()
 _NO_KEYS = (
     "This server has no keys. Its admin can make one with `llm-server keys add`, as its log shows, "
     "or let everyone in with `auth_required: false`."
 )
-
-
-class Client(Protocol):
-    """What access depends on. A Caller is one."""
-
-    @property
-    def address(self) -> Address: ...
-    @property
-    def digest(self) -> str: ...
-    @property
-    def ban_ids(self) -> tuple[str, ...]: ...
-    @property
-    def is_restored(self) -> bool: ...
-    @property
-    def linked_group(self) -> Group | None: ...
 
 
 class Networks:
@@ -113,33 +97,33 @@ class Access:
             raise self._unauthorized("This API key is not valid", settings)
         return ""
 
-    def confirm(self, client: Client, settings: Settings) -> None:
-        """Raises ApiError unless this client may make a request now."""
-        if refusal := self.ban_or_revocation(client, settings):
+    def confirm(self, caller: Caller, settings: Settings) -> None:
+        """Raises ApiError unless this caller may make a request now."""
+        if refusal := self.ban_or_revocation(caller, settings):
             raise refusal
-        if not client.digest:
+        if not caller.digest:
             if self.requires_key(settings):
                 if not (settings.auth_required or settings.keys):
                     self.require_records(settings)
                 raise self._unauthorized("An API key is required", settings)
-        elif (grant := self.grants(settings).of_key(client.digest)) is None:
+        elif (grant := self.grants(settings).of_key(caller.digest)) is None:
             raise self._unauthorized("This API key is no longer valid", settings)
         elif obstacle := grant.obstacle(periods.current()[0]):
             raise self._refusal(obstacle, grant)
-        elif not client.is_restored and self._is_past_its_grace(client.digest):
+        elif not caller.is_restored and self._is_past_its_grace(caller.digest):
             raise ApiError(
                 401, "This API key has been replaced. Use the new one, or ask the admin for it.", "revoked_key"
             )
-        elif (group := client.linked_group) and group.expires and group.expires.isoformat() < periods.current()[0]:
+        elif (group := caller.linked_group) and group.expires and group.expires.isoformat() < periods.current()[0]:
             raise ApiError(403, f"Your group {group.name!r} ended on {group.expires}. Ask the admin.", "expired_group")
 
-    def ban_or_revocation(self, client: Client, settings: Settings) -> ApiError | None:
-        """The error for a client that the admin has put out, by a revocation or a ban."""
+    def ban_or_revocation(self, caller: Caller, settings: Settings) -> ApiError | None:
+        """The error for a caller whom the admin has put out, by a revocation or a ban."""
         stored = self.keys_and_bans or _NOTHING_STORED
-        if (managed := stored.current(client.digest)) and managed.revoked:
+        if (managed := stored.current(caller.digest)) and managed.revoked:
             fix = "Sign in at /account to make a new one" if managed.owner else "Ask the admin for a new one"
             return ApiError(401, f"This API key has been revoked. {fix}.", "revoked_key")
-        return banned() if self.is_banned(client.ban_ids, client.address, settings) else None
+        return banned() if self.is_banned(caller.ban_ids, caller.address, settings) else None
 
     def is_banned(self, ids: Iterable[str], address: Address, settings: Settings) -> bool:
         stored = self.keys_and_bans or _NOTHING_STORED

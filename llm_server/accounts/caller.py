@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llm_server.accounts.access import Address
 from llm_server.accounts.records.grants import Account, Grants, Person
 from llm_server.accounts.records.owners import NameHolders, Owner, opaque_id
 from llm_server.accounts.roster import OTHERS, OTHERS_NAME, Claim, Roster, claim_in_body, shown, user_id
@@ -18,6 +17,7 @@ from llm_server.scheduler.cluster import is_named_by
 from llm_server.scheduler.limits import Limit
 from llm_server.settings.model import Group, Key, KeyLimits, Settings
 
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Environ = dict[str, Any]
 _NO_LIMITS = KeyLimits()
 

@@ -10,8 +10,9 @@ import logging
 from typing import Any
 from urllib.parse import unquote
 
-from llm_server.accounts.access import Access, Address
+from llm_server.accounts.access import Access
 from llm_server.accounts.caller import (
+    Address,
     Caller,
     Environ,
     address_id,

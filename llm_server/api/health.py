@@ -1,7 +1,8 @@
-"""Routes about the service itself: liveness, readiness, and a caller's place in line."""
+"""Routes about the service itself: liveness, readiness, and a caller's own usage and place in line."""
 
 from flask import Blueprint, Response
 
+from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.gateway import refusals
 from llm_server.gateway.attempt import describe_wait
 from llm_server.gateway.catalog import Catalog
@@ -13,8 +14,9 @@ from llm_server.queue.wire import StoredJob
 from llm_server.scheduler.events import Place
 from llm_server.server.context import current_context
 from llm_server.server.guards import public
-from llm_server.server.responses import json_response
+from llm_server.server.responses import forbid_caching, json_response
 from llm_server.telemetry.outcome import rounded
+from llm_server.telemetry.usage import allowance
 
 routes = Blueprint("health", __name__)
 
@@ -43,6 +45,19 @@ def ready() -> Response:
 def queue_epoch() -> Response:
     """Lets a daemon see that one of its backends is a front of its own queue."""
     return json_response({"object": "queue_epoch", "epoch": cluster.epoch(current_context().gateway.link)})
+
+
+@routes.get("/v1/usage")
+def own_usage() -> Response:
+    caller, records = current_context().caller, current_context().gateway.records
+    if not records.has_read.is_set():
+        raise RecordsUnavailable
+    key = caller.key
+    body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
+    if caller.user_id or caller.group:
+        body |= {"user": caller.user_name or None, "group": caller.group}
+    body |= allowance(caller.accounts, records.usage)
+    return forbid_caching(json_response(body))
 
 
 @routes.get("/v1/queue")

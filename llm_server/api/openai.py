@@ -3,6 +3,7 @@
 from flask import Blueprint, Response, request
 
 from llm_server.api.anthropic import models as anthropic
+from llm_server.api.textgen.common import default_model
 from llm_server.api.textgen.output import choices_in
 from llm_server.api.textgen.request import read_completion
 from llm_server.gateway.attempt import KeepAlive
@@ -31,7 +32,7 @@ class OpenAIStream:
 
     def end(self) -> bytes:
         wants_usage = self._inference.prepared.request.wants_usage
-        return sse.event(self._inference.usage_chunk()) + sse.DONE if wants_usage else sse.DONE
+        return self.events(sse.event(self._inference.usage_chunk())) + sse.DONE if wants_usage else sse.DONE
 
     def error(self, error: ApiError) -> bytes:
         return sse.event(error.openai_body())
@@ -40,10 +41,6 @@ class OpenAIStream:
 class _InfillStream(OpenAIStream):
     def events(self, events: bytes) -> bytes:
         return b"".join(sse.event(_as_a_chat(chunk, "delta")) for chunk in sse.chunks(events))
-
-    def end(self) -> bytes:
-        wants_usage = self._inference.prepared.request.wants_usage
-        return (self.events(sse.event(self._inference.usage_chunk())) if wants_usage else b"") + sse.DONE
 
 
 def _as_a_chat(reply: Json, part: str) -> Json:
@@ -123,6 +120,14 @@ def get_model(name: str) -> Response:
         raise unknown_model(name, context.gateway.catalog.names_for(context.caller, context.settings)) from None
     entry = _entry(context, name, model)
     return json_response(anthropic.described(entry) if anthropic.VERSION_HEADER in request.headers else entry)
+
+
+@routes.get("/v1/internal/model/info", defaults={"field": "model_name"})  # text-generation-webui
+@routes.get("/v1/model", defaults={"field": "id"})  # TabbyAPI
+@routes.get("/info", defaults={"field": "model_id"})  # Hugging Face
+def name_default_model(field: str) -> Response:
+    """SillyTavern asks one of these before it calls a server connected."""
+    return json_response({field: default_model(current_context())})
 
 
 def _entry(context: RequestContext, name: str, model: str) -> Json:

@@ -1,8 +1,6 @@
 """The admin's commands for the cluster's members: `drain`, `resume` and `join-tokens`."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -10,12 +8,11 @@ import click
 from llm_server.accounts.records.audit import local_actor
 from llm_server.accounts.records.join_tokens import JoinTokens
 from llm_server.accounts.records.keys_and_bans import change_keys_and_bans, drain_edits
-from llm_server.cli.changes import QUEUE_SECONDS, changing_records
+from llm_server.cli.changes import changing_records
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.output import json_option, print_json, print_table
-from llm_server.cli.records import START_THE_SERVER, open_records, queue_url_of, reporting_mistakes
+from llm_server.cli.records import open_queue, open_records
 from llm_server.queue import cluster
-from llm_server.queue.connection import QueueUnavailable
 from llm_server.queue.reader import ReadOnlyClient
 from llm_server.runtime.logs import printable
 from llm_server.scheduler.backends import BackendState
@@ -30,7 +27,7 @@ SECONDS_BETWEEN_LOOKS = 0.2
 @config_option
 def drain(name: str, wait: bool, config: Path | None) -> None:
     """Give a backend no new requests, until `resume`. NAME is as `status` shows it."""
-    with _open_queue(config) as queue:
+    with open_queue(load_or_exit(Source.find(config))) as queue:
         backend = _switch(queue, name, config, drained=True)
         while wait and any(each.busy for each in cluster.snapshot(queue).backends if each.id == backend.id):
             time.sleep(SECONDS_BETWEEN_LOOKS)
@@ -43,17 +40,8 @@ def drain(name: str, wait: bool, config: Path | None) -> None:
 @config_option
 def resume(name: str, config: Path | None) -> None:
     """Give a drained backend requests again."""
-    with _open_queue(config) as queue:
+    with open_queue(load_or_exit(Source.find(config))) as queue:
         click.echo(printable(f"{_switch(queue, name, config, drained=False).name} is resumed."))
-
-
-@contextlib.contextmanager
-def _open_queue(config: Path | None) -> Iterator[ReadOnlyClient]:
-    try:
-        with reporting_mistakes():
-            yield ReadOnlyClient(queue_url_of(load_or_exit(Source.find(config))), QUEUE_SECONDS)
-    except QueueUnavailable as error:
-        raise click.ClickException(f"Cannot reach the queue: {str(error).rstrip('.')}. {START_THE_SERVER}") from None
 
 
 def _switch(queue: ReadOnlyClient, name: str, config: Path | None, drained: bool) -> BackendState:

@@ -11,16 +11,13 @@ from llm_server.accounts.records import durability, location, redis_keys
 from llm_server.accounts.records.store import Meta, RecordsUnavailable, Store
 from llm_server.accounts.records.warnings import warnings_about
 from llm_server.cli.output import warn
-from llm_server.cli.records import open_records, place_of, queue_url_of
+from llm_server.cli.records import live_backends, open_queue, open_records, place_of
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import cluster
-from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.reader import ReadOnlyClient
 from llm_server.queue.redis_keys import EARLIER_LEASES
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
-QUEUE_SECONDS = 2
 SECONDS_TO_FOLLOW = 4
 NOW_CLOSED = "From now on every client needs a key. To allow clients without one, set auth_required: false."
 
@@ -49,10 +46,7 @@ def changing_records(config: Path | None) -> Iterator[tuple[Store, Settings]]:
 
 def warn_about(changed: Sequence[Json], settings: Settings) -> None:
     """Warns of doubtful terms among these keys or groups."""
-    models = []
-    with contextlib.suppress(click.ClickException, QueueUnavailable):  # no server is running
-        queue = ReadOnlyClient(queue_url_of(settings), QUEUE_SECONDS)
-        models = [model for backend in cluster.snapshot(queue).backends for model in backend.contexts]
+    models = [model for backend in live_backends(settings) for model in backend.contexts]
     warn(warnings_about(changed, settings, models))
 
 
@@ -62,8 +56,7 @@ def _has_keys(settings: Settings) -> bool:
 
 def _running_fronts(settings: Settings) -> tuple[bool, bool]:
     """Whether any front holds a lease in this release's layout of the queue, and in an earlier one."""
-    with contextlib.suppress(click.ClickException, QueueUnavailable):  # no server is running
-        queue = ReadOnlyClient(queue_url_of(settings), QUEUE_SECONDS)
+    with contextlib.suppress(click.ClickException), open_queue(settings) as queue:
         now_ms = queue.command("TIME")[0] * 1000
         earlier = (name for leases in EARLIER_LEASES for name in queue.command("ZRANGEBYSCORE", leases, now_ms, "+inf"))
         return bool(cluster.cluster_counts(queue).fronts), any(not name.startswith(b"daemon") for name in earlier)

@@ -14,7 +14,7 @@ from llm_server.cli.changes import changing_records, warn_about
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_json, print_listing
 from llm_server.cli.records import open_records
-from llm_server.cli.terms import changes_in, term_options
+from llm_server.cli.terms import Command, changes_in, term_options
 from llm_server.protocol.jsonio import Json
 from llm_server.settings.loading import Source
 
@@ -32,6 +32,10 @@ admins_option = click.option(
 )
 
 
+def group_options(command: Command) -> Command:
+    return term_options(share_cache_option(admins_option(command)))
+
+
 @click.group()
 def groups() -> None:
     """Make, list, change and remove groups. A group's keys share its quotas and its weight, and inherit the rest."""
@@ -39,9 +43,7 @@ def groups() -> None:
 
 @groups.command()
 @click.argument("name")
-@term_options
-@share_cache_option
-@admins_option
+@group_options
 @json_option
 @config_option
 def add(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:
@@ -67,9 +69,7 @@ def list_groups(as_json: bool, config: Path | None) -> None:
 
 @groups.command()
 @click.argument("name")
-@term_options
-@share_cache_option
-@admins_option
+@group_options
 @json_option
 @config_option
 def update(name: str, as_json: bool, config: Path | None, **flags: Any) -> None:

@@ -1,6 +1,5 @@
 """`plan`: what limits the site, and what an engine more or fewer would change."""
 
-import contextlib
 import gc
 import os
 import textwrap
@@ -12,17 +11,12 @@ import click
 
 from llm_server.cli.common import config_option
 from llm_server.cli.output import json_option, print_json, table_lines
-from llm_server.cli.records import REDIS_SECONDS, open_records, queue_url_of, reporting_mistakes
+from llm_server.cli.records import live_backends, open_records, reporting_mistakes
 from llm_server.planner.history import read_records
 from llm_server.planner.plan import make_plan
 from llm_server.planner.words import CAUSE_NAMES, duration, engines
 from llm_server.protocol.jsonio import Json
-from llm_server.queue import cluster
-from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.reader import ReadOnlyClient
 from llm_server.runtime.logs import printable
-from llm_server.scheduler.backends import BackendState
-from llm_server.settings.model import Settings
 from llm_server.telemetry import history
 from llm_server.telemetry.question import Question, read_question
 
@@ -58,13 +52,7 @@ def _plan_for(question: Question, config: Path | None) -> Json:
     with open_records(config) as (store, settings):
         requests = read_records(history.read(store, time.time() - question.days * 86400))
     gc.freeze()  # or each collection during the replays would walk the whole history
-    return make_plan(requests, _backends(settings), settings, question)
-
-
-def _backends(settings: Settings) -> list[BackendState]:
-    with contextlib.suppress(click.ClickException, QueueUnavailable):
-        return cluster.snapshot(ReadOnlyClient(queue_url_of(settings), REDIS_SECONDS)).backends
-    return []
+    return make_plan(requests, live_backends(settings), settings, question)
 
 
 def _lines(made: Json) -> Iterator[str]:

@@ -80,7 +80,7 @@ def restore_sockets(supervisor: Supervisor, data_dir: Path) -> None:
 def records_redis(data_dir: Path) -> Iterator[str]:
     """For a command: the URL of the running `serve`'s records, or else of a Redis that runs just for this block."""
     with contextlib.ExitStack() as cleanup:
-        # Commands take turns, so that none is using a Redis that another is about to stop.
+        # One command at a time, so that none is using a Redis that another is about to stop.
         fcntl.flock(cleanup.enter_context(_open_lock(data_dir, "commands.lock")), fcntl.LOCK_EX)
         if (url := socket_url(data_dir, RECORDS)) is None:
             try:

@@ -17,10 +17,9 @@ from llm_server.backends.hosted import transport_for
 from llm_server.backends.recognise import adapter_for, refuse_own_front
 from llm_server.cli.output import warn
 from llm_server.cli.private_redis import find_server
-from llm_server.cli.records import queue_url_of
+from llm_server.cli.records import open_queue
 from llm_server.queue import cluster
 from llm_server.queue.connection import check_server
-from llm_server.queue.reader import ReadOnlyClient
 from llm_server.settings.daemon_names import DaemonName
 from llm_server.settings.model import Backend, Oidc, Settings, SignOn
 from llm_server.settings.values import program_of, without_credentials
@@ -106,8 +105,8 @@ def _fault_of(program: str, folder: Path) -> str | None:
 
 
 def _own_epoch(settings: Settings) -> str | None:
-    with contextlib.suppress(click.ClickException):  # no server is running
-        return cluster.epoch(ReadOnlyClient(queue_url_of(settings), SECONDS_EACH))
+    with contextlib.suppress(click.ClickException), open_queue(settings) as own:
+        return cluster.epoch(own)
     return None
 
 

@@ -12,11 +12,15 @@ from llm_server.accounts.records.validation import UnknownName
 from llm_server.cli import private_redis
 from llm_server.cli.common import load_or_exit
 from llm_server.protocol.errors import ApiError
+from llm_server.queue import cluster
+from llm_server.queue.connection import QueueUnavailable
+from llm_server.queue.reader import ReadOnlyClient
+from llm_server.scheduler.backends import BackendState
 from llm_server.settings.loading import Source
 from llm_server.settings.model import Settings
 from llm_server.settings.values import without_credentials
 
-REDIS_SECONDS = 10
+REDIS_SECONDS, QUEUE_SECONDS = 10, 5
 START_THE_SERVER = "Start it, or pass the --config that the server runs with."
 
 
@@ -55,8 +59,26 @@ def reporting_mistakes() -> Iterator[None]:
         raise click.ClickException(error.message) from None
 
 
-def queue_url_of(settings: Settings) -> str:
-    """Where the running server has its queue."""
+@contextlib.contextmanager
+def open_queue(settings: Settings) -> Iterator[ReadOnlyClient]:
+    """The running server's queue. Without one, or at a mistake in the block, the command ends with a message."""
+    url = _queue_url(settings)
+    try:
+        with reporting_mistakes():
+            yield ReadOnlyClient(url, QUEUE_SECONDS)
+    except QueueUnavailable as error:
+        problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
+        raise click.ClickException(f"{problem} {START_THE_SERVER}") from None
+
+
+def live_backends(settings: Settings) -> list[BackendState]:
+    """None while no server is running."""
+    with contextlib.suppress(click.ClickException), open_queue(settings) as queue:
+        return cluster.snapshot(queue).backends
+    return []
+
+
+def _queue_url(settings: Settings) -> str:
     if url := settings.redis_url or private_redis.socket_url(settings.data_dir, private_redis.QUEUE):
         return url
     if not location.has_run_separate_roles(settings.data_dir):  # whatever listens on the default port is not ours

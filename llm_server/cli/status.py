@@ -12,15 +12,11 @@ from llm_server.accounts.records import listings
 from llm_server.api.admin.overview import add_names, overview
 from llm_server.cli.common import config_option, load_or_exit
 from llm_server.cli.output import table_lines
-from llm_server.cli.records import START_THE_SERVER, open_records, queue_url_of
+from llm_server.cli.records import open_queue, open_records
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.connection import QueueUnavailable
-from llm_server.queue.reader import ReadOnlyClient
 from llm_server.runtime.logs import printable
 from llm_server.settings.loading import Source
-from llm_server.settings.values import without_credentials
 
-TIMEOUT_SECONDS = 5
 _ABLE_TO_SERVE = ("up", "stopped", "loading", "stopping", "asleep")
 
 
@@ -32,13 +28,8 @@ def status(config: Path | None, as_json: bool) -> None:
 
     Exits with 1 if no front is running, or no backend is available.
     """
-    settings = load_or_exit(Source.find(config))
-    url = queue_url_of(settings)
-    try:
-        state = overview(ReadOnlyClient(url, TIMEOUT_SECONDS))
-    except QueueUnavailable as error:
-        problem = f"Cannot read Redis at {without_credentials(url)}: {str(error).rstrip('.')}."
-        raise click.ClickException(f"{problem} {START_THE_SERVER}") from None
+    with open_queue(load_or_exit(Source.find(config))) as queue:
+        state = overview(queue)
     add_names(state, lambda user_ids: _names_of(user_ids, config))
     click.echo(json.dumps(state, indent=2) if as_json else "\n".join(map(printable, _lines(state))))
     if not state["fronts"] or not any(backend["state"] in _ABLE_TO_SERVE for backend in state["backends"]):
@@ -75,7 +66,7 @@ def _lines(state: Json) -> Iterator[str]:
             for b in backends
         ],
     )
-    yield from _on_demand([(backend["name"], turn) for backend in backends for turn in backend["on_demand"]])
+    yield from _on_demand([(backend["name"], load) for backend in backends for load in backend["on_demand"]])
     yield from _table(
         ("MODEL", "WAITING", "ESTIMATED WAIT"),
         [(model["name"], model["waiting"], _wait(model)) for model in state["models"]],
@@ -92,7 +83,7 @@ def _wait(model: Json) -> str:
     return f"{model['estimated_wait']:g} s"
 
 
-def _on_demand(turns: Sequence[tuple[str, Json]]) -> Iterator[str]:
+def _on_demand(loads: Sequence[tuple[str, Json]]) -> Iterator[str]:
     def seconds(value: float | None) -> str:
         return "-" if value is None else f"{value:g} s"
 
@@ -100,13 +91,13 @@ def _on_demand(turns: Sequence[tuple[str, Json]]) -> Iterator[str]:
         ("ON DEMAND", "MODEL", "STATE", "READY IN", "LAST LOAD"),
         [
             (name, t["model"] or "all", t["state"], seconds(t["ready_in"]), seconds(t["load_seconds"]))
-            for name, t in turns
+            for name, t in loads
         ],
     )
-    for name, turn in turns:
-        if turn["error"]:
-            yield from ("", f"{' on '.join(filter(None, (turn['model'], name)))} failed: {turn['error']}")
-            yield from (f"  {line}" for line in turn["last_lines"])
+    for name, load in loads:
+        if load["error"]:
+            yield from ("", f"{' on '.join(filter(None, (load['model'], name)))} failed: {load['error']}")
+            yield from (f"  {line}" for line in load["last_lines"])
 
 
 def _table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Iterator[str]:

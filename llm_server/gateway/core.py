@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 import gevent
 
 from llm_server.accounts.caller import Caller
+from llm_server.accounts.guesses import Guesses
 from llm_server.accounts.identifier import Identifier
 from llm_server.accounts.rates import Rates
+from llm_server.accounts.records.admin_key import prepare_admin_key
 from llm_server.accounts.records.owners import NameHolders
 from llm_server.accounts.records.store import RecordsUnavailable
-from llm_server.accounts.secrets import Guesses, prepare_admin_key
 from llm_server.gateway import startup_warnings
 from llm_server.gateway.catalog import Catalog
 from llm_server.gateway.count_tokens import TokenCount, count_tokens

@@ -7,11 +7,11 @@ import flask
 
 from llm_server.accounts.caller import bearer_token
 from llm_server.accounts.records import group_admins
+from llm_server.accounts.records.admin_key import admin_key_or_none
 from llm_server.accounts.records.audit import Actor
-from llm_server.accounts.secrets import admin_key_or_none
 from llm_server.protocol.errors import ApiError
 from llm_server.server.context import RequestContext
-from llm_server.server.sessions import signed_in
+from llm_server.server.cookies import signed_in
 from llm_server.settings.model import key_digest
 
 Guard = Callable[[RequestContext], object]  # raises ApiError to refuse the request

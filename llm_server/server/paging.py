@@ -12,7 +12,7 @@ from llm_server.server.responses import json_response
 
 def number_in_query(name: str, default: int, least: int, most: int) -> int:
     try:
-        number = int(request.args.get(name, default))
+        number = int(request.args.get(name) or default)
     except ValueError:
         number = least - 1
     if not least <= number <= most:

@@ -4,6 +4,7 @@
 """
 
 import ast
+import functools
 import inspect
 import itertools
 import json
@@ -74,6 +75,7 @@ class _ForYaml(GenerateJsonSchema):
         return described
 
 
+@functools.cache
 def _descriptions(section: type[Section]) -> dict[str, str]:
     """The string under each setting. Pydantic could read them, but would do so at the start of every process."""
     found = {}

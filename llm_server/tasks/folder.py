@@ -27,7 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PIECE_BYTES = 2**18
-_LINES_AT_ONCE, _LINE_BYTES_AT_ONCE = 100, 2**17  # what the caller works through before other greenlets get a turn
+_LINES_AT_ONCE, _LINE_BYTES_AT_ONCE = 100, 2**17  # what the caller works through before other greenlets may run
 _OUR_NAMES = re.compile(r"(file-|batch_|items_)[0-9a-f]{30}|resp_[0-9a-f]{24}")
 _LONGEST_IN_MEMORY_SECONDS = 2 * 86400  # in case no front is there to remove it
 

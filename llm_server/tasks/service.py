@@ -34,7 +34,7 @@ class Tasks:
         self.has_migrated = Event()  # what 0.2.0 kept elsewhere has been moved here
         self.evicting = RLock()  # two at once would each make the same room
         self._memory = Memory(gateway.link)
-        self._doubted: dict[str, Entry] = {}  # by id. Their files may be there without a record
+        self._leftovers: dict[str, Entry] = {}  # by id. Their files may be there without a record
         self._unrecorded: set[str] = set()  # those of them that had none at the last look
         self._last_fault: str | None = None
         gateway.on_start.append(self._start)
@@ -79,7 +79,7 @@ class Tasks:
     def _remove_one(self, entry: Entry) -> bool:
         is_removed = self.write([(entry, None)])
         if is_removed and not self.remove_files(entry):
-            self._doubted[entry.id] = entry
+            self._leftovers[entry.id] = entry
         return is_removed
 
     def write(self, changes: Changes, room: Room | None = None, outcomes: Sequence[Outcome] = ()) -> bool:
@@ -87,7 +87,7 @@ class Tasks:
         try:
             return self.records.write(changes, room, outcomes)
         except (RecordsUnavailable, GreenletExit):
-            self._doubted |= {entry.id: entry for change in changes for entry in change if entry}
+            self._leftovers |= {entry.id: entry for change in changes for entry in change if entry}
             raise
 
     def remove_files(self, entry: Entry) -> bool:
@@ -105,7 +105,7 @@ class Tasks:
 
     def _remove_leftovers(self) -> None:
         """A record must be missing twice, since a write that timed out may still be on its way."""
-        for entry in list(self._doubted.values()):
+        for entry in list(self._leftovers.values()):
             if isinstance(entry, StoredResponse) and not self.has_migrated.is_set():
                 continue  # the migration's next try writes the same files
             if not self.records.has(entry.id):
@@ -114,7 +114,7 @@ class Tasks:
                     continue
                 if not self.remove_files(entry):
                     continue
-            del self._doubted[entry.id]
+            del self._leftovers[entry.id]
             self._unrecorded.discard(entry.id)
 
     def _remove_overdue(self) -> None:

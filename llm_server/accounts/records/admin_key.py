@@ -1,11 +1,14 @@
 """The admin key: the one in the settings, else one kept in the data directory."""
 
 import fcntl
+import logging
 import os
 import secrets
 from pathlib import Path
 
 from llm_server.settings.model import Settings
+
+log = logging.getLogger(__name__)
 
 
 def admin_key(settings: Settings) -> str:
@@ -14,6 +17,26 @@ def admin_key(settings: Settings) -> str:
         return settings.admin_key
     path = admin_key_path(settings)
     return _read(path) or _make(path)
+
+
+def prepare_admin_key(settings: Settings) -> None:
+    """Makes the key's file at first start, and says where it is."""
+    if settings.admin_key:
+        return
+    path = admin_key_path(settings)
+    try:
+        admin_key(settings)
+    except OSError as error:
+        log.warning("The admin routes are closed: cannot use %s (%s). Set admin_key or data_dir.", path, error.strerror)
+    else:
+        log.info("The admin key is in %s", path)
+
+
+def admin_key_or_none(settings: Settings) -> str | None:
+    try:
+        return admin_key(settings)
+    except OSError:
+        return None
 
 
 def admin_key_path(settings: Settings) -> Path:

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from llm_server.accounts.records import periods, redis_keys
-from llm_server.accounts.records.slices import in_slices
+from llm_server.accounts.records.slices import ROWS_PER_CALL, in_slices, pieces
 from llm_server.accounts.records.store import Store
-from llm_server.protocol.errors import bad_field
 from llm_server.protocol.jsonio import Json
 
 MOST_ENTRIES = 200_000  # the oldest go first
-ENTRIES_PER_CALL = 1000
 DEFAULT_LIMIT, LARGEST_LIMIT = 100, 10_000
 SECONDS_TO_NOTE_ONCE = 30 * periods.SECONDS_PER_DAY
 MICROSECONDS = 1_000_000  # an id is about the time, in these
@@ -94,28 +92,25 @@ def note_all(store: Store, by: Actor, events: list[tuple[str, str, Json]], once:
 
 def restore(store: Store, entries: Iterable[Json]) -> None:
     """Adds those that the trail lacks."""
-    remaining = iter(entries)
-    while piece := list(itertools.islice(remaining, ENTRIES_PER_CALL)):
+    for piece in pieces(entries):
         store.write("change", [redis_keys.AUDIT], "", script_input(piece))
 
 
 def read_all(store: Store, before: int | None = None, least: int = 0) -> Iterator[Json]:
     """Newest first, a piece at a time. `before` and `least` are ids."""
     while True:
-        span = ("+inf" if before is None else f"({before}", least, "LIMIT", 0, ENTRIES_PER_CALL)
+        span = ("+inf" if before is None else f"({before}", least, "LIMIT", 0, ROWS_PER_CALL)
         _, (piece,) = store.read(("ZREVRANGEBYSCORE", redis_keys.AUDIT, *span))
         with store.parsing():
             entries = [json.loads(text) for text in piece]
         yield from entries
-        if len(entries) < ENTRIES_PER_CALL:
+        if len(entries) < ROWS_PER_CALL:
             return
         before = entries[-1]["id"]
 
 
 def search(store: Store, text: str, since: str, until: str, before: int | None, limit: int) -> Json:
     """The newest entries of these days in which `text` occurs, in any case."""
-    if not 1 <= limit <= LARGEST_LIMIT:
-        raise bad_field("limit", f"must be from 1 to {LARGEST_LIMIT}")
     least = (periods.end_of(periods.read_day(since, "since")) - periods.SECONDS_PER_DAY) * MICROSECONDS if since else 0
     if until and before is None:
         before = periods.end_of(periods.read_day(until, "until")) * MICROSECONDS

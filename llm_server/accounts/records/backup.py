@@ -28,6 +28,7 @@ from llm_server.accounts.records.keys_and_bans import (
     change_keys_and_bans,
     read_keys_and_bans,
 )
+from llm_server.accounts.records.slices import pieces
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import GROUP_TERMS, changed_terms, check_name, is_user_id, read_client
 from llm_server.protocol import money
@@ -109,7 +110,7 @@ def read(file: IO[bytes]) -> Iterator[tuple[Backup, collections.Counter[str]]]:
     with tempfile.TemporaryFile() as usage, tempfile.TemporaryFile() as trail:
         for name, entries in _lists(_Document(file)):
             lengths[name] += 0
-            for piece in ledger.pieces(_checked(name, entries)):
+            for piece in pieces(_checked(name, entries)):
                 lengths[name] += len(piece)
                 if name in CARRIED:
                     records += (TABLES[name](**entry) for entry in piece)

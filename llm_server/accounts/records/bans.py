@@ -1,15 +1,19 @@
-"""What an admin does with bans. Mistakes raise ApiError."""
+"""What an admin does with bans."""
 
 import dataclasses
 from collections.abc import Sequence
 from types import MappingProxyType
 
 from llm_server.accounts.records import ledger, periods
-from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
 from llm_server.accounts.records.keyring import no_such_key
-from llm_server.accounts.records.keys_and_bans import Ban, Edit, KeysAndBans, change_keys_and_bans, read_keys_and_bans
+from llm_server.accounts.records.keys_and_bans import (
+    Ban,
+    Edit,
+    Editor,
+    KeysAndBans,
+)
 from llm_server.accounts.records.listings import people_among, person_in_audit
 from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, read_client
@@ -21,18 +25,13 @@ LONGEST_REASON = 500
 _NOBODY = MappingProxyType({"name": None, "email": None})
 
 
-class Bans:
-    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
-        self._by = by
-        self._store = store
-        self._settings = settings
-
+class Bans(Editor):
     def listed(self) -> list[Json]:
         configured = [
             {"client": read_client(network), "reason": "", "created": None, "source": "config", **_NOBODY}
             for network in self._settings.banned
         ]
-        stored = read_keys_and_bans(self._store)
+        stored = self._read()
         managed = sorted(stored.bans.values(), key=lambda ban: (ban.created, ban.client))
         return [*configured, *self._describe(stored, managed)]
 
@@ -47,7 +46,7 @@ class Bans:
             details = person_in_audit(self._store, stored, ban.client)
             return [Edit("ban.add", dataclasses.replace(old, reason=reason or old.reason), details=details)]
 
-        after = change_keys_and_bans(self._store, self._by, add_ban)
+        after = self._apply(add_ban)
         return self._describe(after, [after.bans.get(ban.client, ban)])[0]
 
     def lift(self, client: str) -> Json:
@@ -62,7 +61,7 @@ class Bans:
                 raise ApiError(409, f"{client} is under `banned` in the config file. Remove it there.", "in_config")
             raise ApiError(404, f"There is no ban on {client}. Name it as the list of bans does.", "not_found")
 
-        return self._describe(change_keys_and_bans(self._store, self._by, remove_ban), lifted)[0]
+        return self._describe(self._apply(remove_ban), lifted)[0]
 
     def _describe(self, stored: KeysAndBans, bans: Sequence[Ban]) -> list[Json]:
         people = people_among(self._store, stored, (ban.client for ban in bans))

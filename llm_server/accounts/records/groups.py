@@ -1,31 +1,22 @@
-"""What an admin does with managed groups. Mistakes raise ApiError."""
+"""What an admin does with managed groups."""
 
 import dataclasses
 from collections.abc import Callable
 
 from llm_server.accounts.records import periods
-from llm_server.accounts.records.audit import Actor
-from llm_server.accounts.records.keys_and_bans import Edit, KeysAndBans, ManagedGroup, change_keys_and_bans
+from llm_server.accounts.records.keys_and_bans import Edit, Editor, KeysAndBans, ManagedGroup
 from llm_server.accounts.records.listings import Listings
-from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import GROUP_TERMS, UnknownName, changed_terms, check_name
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Settings
 
 
-class Groups:
-    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
-        self._by = by
-        self._store = store
-        self._settings = settings
-        self._configured = {group.name for group in settings.groups}
-
+class Groups(Editor):
     def add(self, name: object, asked: Json) -> Json:
         made = ManagedGroup(check_name(name), periods.timestamp(), 1, changed_terms({}, asked, GROUP_TERMS))
 
         def add_one(stored: KeysAndBans) -> Edit:
-            if made.name in self._configured or made.name in stored.groups:
+            if self._is_configured(made.name) or made.name in stored.groups:
                 raise ApiError(409, f"A group already has the name {made.name!r}.", "name_taken", param="name")
             return Edit("group.add", made)
 
@@ -53,8 +44,11 @@ class Groups:
 
         return self._change(remove_one)
 
+    def _is_configured(self, name: str) -> bool:
+        return any(group.name == name for group in self._settings.groups)
+
     def _find(self, stored: KeysAndBans, name: str) -> ManagedGroup:
-        if name in self._configured:
+        if self._is_configured(name):
             raise ApiError(409, f"The group {name!r} is in the config file. Change or remove it there.", "in_config")
         if name not in stored.groups:
             raise no_such_group(name)
@@ -68,7 +62,7 @@ class Groups:
             edits[:] = [plan(stored)]
             return edits
 
-        stored = change_keys_and_bans(self._store, self._by, plan_one)
+        stored = self._apply(plan_one)
         changed = [edit.record.group for edit in edits if isinstance(edit.record, ManagedGroup)]
         return Listings(self._store, self._settings, stored).describe_groups(changed)[0]
 

@@ -1,4 +1,4 @@
-"""What an admin does with join tokens. Mistakes raise ApiError."""
+"""What an admin does with join tokens."""
 
 import dataclasses
 import secrets
@@ -6,32 +6,24 @@ import secrets
 from pydantic import ValidationError
 
 from llm_server.accounts.records import periods
-from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.keys_and_bans import (
     Edit,
+    Editor,
     KeysAndBans,
     ManagedToken,
-    change_keys_and_bans,
-    read_keys_and_bans,
 )
-from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, refuse_unknown
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import JoinToken, Settings, key_digest
+from llm_server.settings.model import JoinToken, key_digest
 
 MOST_TOKENS = 1000  # in force
 
 
-class JoinTokens:
-    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
-        self._store = store
-        self._settings = settings
-        self._by = by
-
+class JoinTokens(Editor):
     def listed(self) -> list[Json]:
         """Those in force."""
-        managed = sorted(read_keys_and_bans(self._store).tokens_in_force(), key=lambda each: each.name)
+        managed = sorted(self._read().tokens_in_force(), key=lambda each: each.name)
         return [*map(_describe, self._settings.join_tokens), *(_describe(each.token, each) for each in managed)]
 
     def add(self, name: str, terms: Json) -> Json:
@@ -49,7 +41,7 @@ class JoinTokens:
                 raise ApiError(409, f"There are {MOST_TOKENS:,} join tokens. Revoke one first.", "too_many_tokens")
             return [Edit("join_token.add", made)]
 
-        change_keys_and_bans(self._store, self._by, add_token)
+        self._apply(add_token)
         return _describe(made.token, made) | {"token": secret}
 
     def revoke(self, name: str) -> Json:
@@ -61,7 +53,7 @@ class JoinTokens:
                 raise ApiError(409, f"The join token {name!r} is in the config file. Remove it there.", "in_config")
             raise UnknownName(f"There is no join token named {name[:200]!r}.", "join-tokens list")
 
-        change_keys_and_bans(self._store, self._by, revoke_token)
+        self._apply(revoke_token)
         return {"name": name, "revoked": True}
 
     def _is_configured(self, name: str) -> bool:

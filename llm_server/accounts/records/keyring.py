@@ -1,4 +1,4 @@
-"""What an admin does with keys, for the command line and the HTTP API alike. Mistakes raise ApiError."""
+"""What an admin does with keys, for the command line and the HTTP API alike."""
 
 import collections
 import dataclasses
@@ -8,25 +8,22 @@ from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from llm_server.accounts.records import group_admins, location, periods
-from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.class_list import KEY_HASH
 from llm_server.accounts.records.grants import Grants
 from llm_server.accounts.records.groups import no_such_group
 from llm_server.accounts.records.keys_and_bans import (
     Edit,
+    Editor,
     KeysAndBans,
     ManagedKey,
-    change_keys_and_bans,
-    read_keys_and_bans,
 )
 from llm_server.accounts.records.listings import Listings, terms_set_by
 from llm_server.accounts.records.owners import NameHolders
 from llm_server.accounts.records.slices import in_slices
-from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, changed_terms, check_name
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Settings, key_digest
+from llm_server.settings.model import key_digest
 
 KEY_PREFIX = "sk-llm-"
 MOST_NAMES = 10_000
@@ -58,12 +55,7 @@ def is_glob(name: str) -> bool:
     return not set(name).isdisjoint("*?[")
 
 
-class Keyring:
-    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
-        self._store = store
-        self._settings = settings
-        self._by = by
-
+class Keyring(Editor):
     def add(self, wanted: Sequence[tuple[object, Json]], asked: Json) -> list[Json]:
         """Makes a key for each name, with the terms that are `asked` and then its own. Only now are the keys known.
 
@@ -95,7 +87,7 @@ class Keyring:
             described[:] = self._describe(stored, made)
             return [Edit("key.add", key) for key in made]
 
-        change_keys_and_bans(self._store, self._by, add_all)
+        self._apply(add_all)
         location.note_keys(self._settings.data_dir)
         return [entry | {"key": secret} for entry, secret in zip(described, shown, strict=True)]
 
@@ -148,7 +140,7 @@ class Keyring:
             described.update(self._describe(stored, [new])[0])
             return edits
 
-        change_keys_and_bans(self._store, self._by, rotate_one)
+        self._apply(rotate_one)
         location.note_keys(self._settings.data_dir)
         return described | {"key": secret, "grace_ends": periods.timestamp(time.time() + grace) if grace else None}
 
@@ -176,13 +168,13 @@ class Keyring:
 
     def find(self, names: Sequence[str], group: str | None = None) -> list[Json]:
         """The keys that `update` or `revoke` would change now."""
-        stored = read_keys_and_bans(self._store)
+        stored = self._read()
         found = self._select(Grants(self._settings, stored), names, group, exact=False)
         return self._describe(stored, sorted(found, key=lambda key: key.name))
 
     def name_of(self, secret: str) -> str | None:
         """Of the key that has, or has had, this secret."""
-        grant = Grants(self._settings, read_keys_and_bans(self._store)).of_key(key_digest(secret))
+        grant = Grants(self._settings, self._read()).of_key(key_digest(secret))
         return grant.key.name if grant and (self._by.groups is None or grant.own_group in self._by.groups) else None
 
     def _change(
@@ -200,7 +192,7 @@ class Keyring:
             changed[:] = (edit(grants, key) for key in in_slices(self._select(grants, names, group, exact)))
             return [Edit(action, key) for key in changed]
 
-        return self._describe(change_keys_and_bans(self._store, self._by, edit_all), changed)
+        return self._describe(self._apply(edit_all), changed)
 
     def _select(self, grants: Grants, names: Sequence[str], group: str | None, exact: bool) -> list[ManagedKey]:
         """The keys with these names or globs, within the group if one is given. A key's own name is never a glob."""

@@ -20,7 +20,7 @@ from llm_server.accounts.records.store import RecordsUnavailable, Store
 from llm_server.accounts.records.validation import as_key
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Backend, Group, JoinToken, Key
+from llm_server.settings.model import Backend, Group, JoinToken, Key, Settings
 
 SECONDS_TO_TRY_A_CHANGE = 10
 MOST_LOGGED = 2000  # a process that is further behind reads everything again
@@ -227,7 +227,7 @@ class KeysAndBans:
     def current(self, digest: str) -> ManagedKey | None:
         """The record that stands for the key of this secret now."""
         key = self.keys.get(digest)
-        return key if key is None or key.grace_ends is None else _standing(self.keys_with("identity", key.identity))
+        return key if key is None or key.grace_ends is None else _current_of(self.keys_with("identity", key.identity))
 
     def tokens_in_force(self) -> list[ManagedToken]:
         return [token for token in self.join_tokens.values() if not token.revoked]
@@ -255,7 +255,7 @@ class KeysAndBans:
         if isinstance(record, ManagedKey):
             for index in _indexes_of(record):
                 self._keys_with[index][record.sha256] = record
-            self.by_name[record.name] = _standing(self.keys_with("name", record.name))
+            self.by_name[record.name] = _current_of(self.keys_with("name", record.name))
         elif isinstance(record, Link):
             self.link_of |= dict.fromkeys((record.id, *record.clients), record)
         self.changes_to_bans += table == "bans"
@@ -286,7 +286,7 @@ def _indexes_of(key: ManagedKey) -> list[tuple[str, str | None]]:
     return [index for index in fields.items() if index[1] is not None]
 
 
-def _standing(keys: Iterable[ManagedKey]) -> ManagedKey:
+def _current_of(keys: Iterable[ManagedKey]) -> ManagedKey:
     return max(keys, key=lambda key: (not key.revoked, key.grace_ends is None, key.revoked or ""))
 
 
@@ -327,6 +327,21 @@ def change_keys_and_bans(store: Store, by: audit.Actor, plan: Callable[[KeysAndB
                 return stored
             time.sleep(random.uniform(0, 0.02))
     raise RecordsUnavailable(f"The records at {store.where} are too busy to change. Try again.")
+
+
+class Editor:
+    """What an admin reads and changes one kind of record with. Mistakes raise ApiError."""
+
+    def __init__(self, store: Store, settings: Settings, by: audit.Actor) -> None:
+        self._store = store
+        self._settings = settings
+        self._by = by
+
+    def _read(self) -> KeysAndBans:
+        return read_keys_and_bans(self._store)
+
+    def _apply(self, plan: Callable[[KeysAndBans], Iterable[Edit]]) -> KeysAndBans:
+        return change_keys_and_bans(self._store, self._by, plan)
 
 
 def _write(store: Store, by: audit.Actor, stored: KeysAndBans, edits: dict[int, Edit]) -> bool:

@@ -2,22 +2,18 @@
 
 import collections
 import functools
-import itertools
 import json
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from llm_server.accounts.records import periods, redis_keys
-from llm_server.accounts.records.slices import in_slices
+from llm_server.accounts.records.slices import ROWS_PER_CALL, in_slices, pieces
 from llm_server.accounts.records.store import Meta, Store
 from llm_server.protocol import money
 from llm_server.protocol.jsonio import Json
 from llm_server.protocol.usage import counted_tokens
-
-ROWS_PER_CALL = 1000
-T = TypeVar("T")
 
 
 class Counts(NamedTuple):
@@ -158,12 +154,6 @@ def raise_spending(store: Store) -> None:
                 add_spending(spent, period, account, source.model, Spending(counts.counted_tokens, counts.cost))
         for totals in pieces(spent.items()):
             _raise_batch(store, UsageBatch(spent=dict(totals)))
-
-
-def pieces(items: Iterable[T]) -> Iterator[list[T]]:
-    """Short enough that no call holds up Redis."""
-    rest = iter(items)
-    return iter(lambda: list(itertools.islice(rest, ROWS_PER_CALL)), [])
 
 
 def try_a_write(store: Store) -> None:

@@ -1,31 +1,28 @@
-"""What an admin does to make several clients one person. Mistakes raise ApiError."""
+"""What an admin does to make several clients one person."""
 
 import collections
 from collections.abc import Sequence
 
 from llm_server.accounts.records import ledger, periods
-from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.bans import require_known
 from llm_server.accounts.records.grants import Grants
-from llm_server.accounts.records.keys_and_bans import Edit, KeysAndBans, Link, change_keys_and_bans, read_keys_and_bans
+from llm_server.accounts.records.keys_and_bans import (
+    Edit,
+    Editor,
+    KeysAndBans,
+    Link,
+)
 from llm_server.accounts.records.listings import Listings, person_in_audit
 from llm_server.accounts.records.owners import opaque_id
 from llm_server.accounts.records.slices import in_slices
-from llm_server.accounts.records.store import Store
 from llm_server.accounts.records.validation import UnknownName, is_user_id
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.protocol.jsonio import Json
-from llm_server.settings.model import Settings
 
 MOST_CLIENTS = 20  # of one person
 
 
-class Links:
-    def __init__(self, store: Store, settings: Settings, by: Actor) -> None:
-        self._store = store
-        self._settings = settings
-        self._by = by
-
+class Links(Editor):
     def link(self, named: Sequence[object]) -> Json:
         """Makes these one person, with all whom they are linked to already. An email stands for all who have it."""
         texts = [text for text in named if isinstance(text, str)]
@@ -48,12 +45,12 @@ class Links:
                 raise bad_field("clients", f"would make a person of more than {MOST_CLIENTS} clients")
             return self._named(stored, _replacing(list(earlier.values()), joined, "person.link"))
 
-        stored = change_keys_and_bans(self._store, self._by, join)
+        stored = self._apply(join)
         return Listings(self._store, self._settings, stored).describe_link(stored.link_of[clients[0]])
 
     def link_by_email(self) -> list[Json]:
         """Links all who have one address, for each address. Returns the people whom that changed."""
-        link_of = read_keys_and_bans(self._store).link_of
+        link_of = self._read().link_of
         return [
             self.link(clients)
             for clients in self._by_email().values()
@@ -70,7 +67,7 @@ class Links:
             rest = [each for each in link.clients if each != client] if client in link.clients else []
             return self._named(stored, _replacing([link], rest, "person.unlink"))
 
-        change_keys_and_bans(self._store, self._by, part)
+        self._apply(part)
         return {"client": client, "linked": False}
 
     def _named(self, stored: KeysAndBans, edits: list[Edit]) -> list[Edit]:
@@ -78,7 +75,7 @@ class Links:
 
     def _by_email(self) -> dict[str, list[str]]:
         """The clients that have each address: keys that are named by it, sign-ins, and front ends' users."""
-        stored, found = read_keys_and_bans(self._store), collections.defaultdict(list)
+        stored, found = self._read(), collections.defaultdict(list)
         grants = Grants(self._settings, stored)
         for name in in_slices([*(key.name for key in self._settings.keys), *stored.by_name]):
             if "@" in name and (key := grants.personal_key(name)):

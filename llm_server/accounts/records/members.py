@@ -13,7 +13,7 @@ from llm_server.accounts.records.validation import check_name, is_user_id
 from llm_server.protocol.errors import ApiError, bad_field
 from llm_server.settings.model import Settings, key_digest
 
-MOST_SESSIONS = 10  # for one person; a further one ends their oldest
+MOST_SIGN_INS = 10  # for one person; a further one ends their oldest
 MOST_KEYS_A_MONTH = 50  # revoked keys are kept for good, so making them must be bounded
 LONGEST_LABEL = 40
 
@@ -30,29 +30,29 @@ def note_sign_in(store: Store, member: Member) -> None:
     change_keys_and_bans(store, Actor(member.id, member.name), note)
 
 
-def start_session(store: Store, member_id: str, seconds: float) -> str:
+def start_sign_in(store: Store, member_id: str, seconds: float) -> str:
     """Returns the cookie, of which only the hash is stored."""
     cookie = f"{member_id}.{secrets.token_urlsafe(32)}"
-    name, ends = redis_keys.SESSIONS + member_id, int(time.time() + seconds) + 1
+    name, ends = redis_keys.SIGN_INS + member_id, int(time.time() + seconds) + 1
     store.read(  # one transaction
-        ("ZREMRANGEBYRANK", name, 0, -MOST_SESSIONS),
+        ("ZREMRANGEBYRANK", name, 0, -MOST_SIGN_INS),
         ("ZADD", name, ends, key_digest(cookie)),
         ("EXPIREAT", name, ends),
     )
     return cookie
 
 
-def whose_session(store: Store, cookie: str) -> str | None:
+def whose_cookie(store: Store, cookie: str) -> str | None:
     member_id = cookie.partition(".")[0]
     if not is_user_id(member_id):
         return None
-    ends = store.call("ZSCORE", redis_keys.SESSIONS + member_id, key_digest(cookie))
+    ends = store.call("ZSCORE", redis_keys.SIGN_INS + member_id, key_digest(cookie))
     return member_id if ends and float(ends) > time.time() else None
 
 
-def end_session(store: Store, cookie: str) -> None:
-    if member_id := whose_session(store, cookie):
-        store.call("ZREM", redis_keys.SESSIONS + member_id, key_digest(cookie))
+def end_sign_in(store: Store, cookie: str) -> None:
+    if member_id := whose_cookie(store, cookie):
+        store.call("ZREM", redis_keys.SIGN_INS + member_id, key_digest(cookie))
 
 
 def keys_of(stored: KeysAndBans, member: Member) -> list[ManagedKey]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from llm_server.accounts.records import ledger, periods, redis_keys
 from llm_server.accounts.records.ledger import NO_COUNTS, Counts, Source, User
-from llm_server.accounts.records.slices import ROWS_PER_RUN, in_slices, sorted_in_runs
+from llm_server.accounts.records.slices import ROWS_PER_RUN, in_slices, pieces, sorted_in_runs
 from llm_server.accounts.records.store import Store
 from llm_server.protocol import money
 from llm_server.protocol.errors import bad_field
@@ -52,7 +52,7 @@ class Report(NamedTuple):
 
     def json_pieces(self) -> Iterator[bytes]:
         yield f'{{"since": "{self.since}", "until": "{self.until}", "usage": ['.encode()
-        for number, rows in enumerate(ledger.pieces(in_slices(self.rows))):
+        for number, rows in enumerate(pieces(in_slices(self.rows))):
             entries = json.dumps([dict(zip(self.headings, row, strict=True)) for row in rows], default=float)
             yield (", " * bool(number) + entries[1:-1]).encode()
         yield b"]}\n"
@@ -66,7 +66,7 @@ class Report(NamedTuple):
 def csv_pieces(headings: list[str], rows: Iterable[Iterable[object]]) -> Iterator[bytes]:
     """Safe to open in a spreadsheet."""
     yield f"{','.join(headings)}\r\n".encode()
-    for some in ledger.pieces(in_slices(rows)):
+    for some in pieces(in_slices(rows)):
         safe = ([_defused(cell) if isinstance(cell, str) else cell for cell in row] for row in some)
         csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(safe)
         yield text.getvalue().encode()
@@ -97,8 +97,6 @@ def report(
         raise bad_field("by", f"must be some of {','.join(dict.fromkeys((*DEFAULT_COLUMNS, *COLUMNS)))}")
     if sort not in (None, *SORTS):
         raise bad_field("sort", f"must be one of {', '.join(SORTS)}")
-    if limit is not None and limit < 1:
-        raise bad_field("limit", "must be 1 or more")
     columns, needed = [name for name in COLUMNS if name in asked], {*asked, *filters, *(["user"] if only_user else [])}
     users = ledger.read_users(store) if "user" in (*asked, *filters) else {}
 
@@ -168,7 +166,7 @@ def _sums(
                     values = tuple([source[place] for place in places])
                     sums[values] = sums[values].plus(counts) if values in sums else counts
         rows = ((period + named(values), counts) for values, counts in sums.items())
-        runs = [sorted(piece, key=_by_columns) for piece in ledger.pieces(in_slices(rows))]  # one sort could not pause
+        runs = [sorted(piece, key=_by_columns) for piece in pieces(in_slices(rows))]  # one sort could not pause
         yield from heapq.merge(*runs, key=_by_columns)
 
 

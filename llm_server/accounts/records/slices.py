@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 SECONDS_PER_SLICE = 0.01
+ROWS_PER_CALL = 1000
 ROWS_PER_RUN = 20_000
 T = TypeVar("T")
 
@@ -22,6 +23,12 @@ def in_slices(items: Iterable[T]) -> Iterator[T]:
         if time.monotonic() > slice_ends:
             time.sleep(0.001)  # in a front this is gevent's, which looks at no socket for a sleep of 0
             slice_ends = time.monotonic() + SECONDS_PER_SLICE
+
+
+def pieces(items: Iterable[T]) -> Iterator[list[T]]:
+    """Short enough that no call holds up Redis."""
+    rest = iter(items)
+    return iter(lambda: list(itertools.islice(rest, ROWS_PER_CALL)), [])
 
 
 def sorted_in_runs(rows: Iterable[Sequence[Any]], key: Callable[[Sequence[Any]], Any]) -> Iterator[Sequence[Any]]:

@@ -1,20 +1,20 @@
-"""The admin's routes for keys, groups, people, bans, usage and the audit trail, and callers' route to their own use."""
+"""The admin's routes for keys, groups, people, bans, join tokens, usage and the audit trail."""
 
 import base64
 import binascii
-import contextlib
 import itertools
-import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from flask import Blueprint, Response, request
+from flask import Response, request
 
 from llm_server.accounts.records import audit, reports
 from llm_server.accounts.records.audit import Actor
 from llm_server.accounts.records.bans import Bans
 from llm_server.accounts.records.class_list import ClassList, read_class_list, read_saved_list
 from llm_server.accounts.records.groups import Groups
+from llm_server.accounts.records.join_tokens import JoinTokens
 from llm_server.accounts.records.keyring import Keyring
 from llm_server.accounts.records.links import Links
 from llm_server.accounts.records.listings import Listings
@@ -22,52 +22,34 @@ from llm_server.accounts.records.slices import in_slices
 from llm_server.accounts.records.store import RecordsUnavailable, Store
 from llm_server.accounts.records.validation import refuse_unknown
 from llm_server.accounts.records.warnings import warnings_about
-from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.api.admin.common import admin_blueprint, read_fields, read_query
 from llm_server.gateway.records_sync import RecordsSync
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import bad_field
 from llm_server.protocol.fields import optional, parse_object, required
 from llm_server.protocol.jsonio import Json
-from llm_server.queue.connection import QueueUnavailable
 from llm_server.server.context import current_context
 from llm_server.server.guards import actor_of, for_group_admins
 from llm_server.server.paging import number_in_query
-from llm_server.server.responses import forbid_caching, json_response
+from llm_server.server.responses import json_response
 from llm_server.settings.model import MEGABYTE, Settings
-from llm_server.telemetry.usage import allowance
 
 LARGEST_BODY = 4 * MEGABYTE
 T = TypeVar("T")
 
 _WAYS_TO_NAME = ("name", "names", "class_list", "class_list_base64")
 
-own = Blueprint("own_usage", __name__)
-admin = admin_blueprint("accounts")
-own.after_request(forbid_caching)
+routes = admin_blueprint("accounts")
 
 
-@own.get("/v1/usage")
-def own_usage() -> Response:
-    context, records = current_context(), _records()
-    caller = context.caller
-    if not records.has_read.is_set():
-        raise RecordsUnavailable
-    key = caller.key
-    body: Json = {"object": "usage", "key": key and key.name, "expires": key and key.expires and str(key.expires)}
-    if caller.user_id or caller.group:
-        body |= {"user": caller.user_name or None, "group": caller.group}
-    body |= allowance(caller.accounts, records.usage)
-    return json_response(body)
-
-
-@admin.get("/me")
+@routes.get("/me")
 @for_group_admins
 def show_actor() -> Response:
     actor = _actor()
     return json_response({"id": actor.id, "name": actor.name, "groups": actor.groups and sorted(actor.groups)})
 
 
-@admin.get("/keys")
+@routes.get("/keys")
 @for_group_admins
 def list_keys() -> Response:
     return _listing("keys", _listings().describe_keys(_actor().groups))
@@ -88,7 +70,7 @@ def _listed_keys(body: Json) -> ClassList:
     return ClassList([(each, {}) for each in ([body["name"]] if names is None else names)], [])
 
 
-@admin.post("/keys")
+@routes.post("/keys")
 @for_group_admins
 def add_keys() -> Response:
     body = _body()
@@ -98,36 +80,35 @@ def add_keys() -> Response:
     return _applied({"keys": made, "warnings": listed.warnings + _warnings(made)}, 201)
 
 
-@admin.patch("/keys/<path:name>")
+@routes.patch("/keys/<path:name>")
 @for_group_admins
 def update_key(name: str) -> Response:
     changed = _open(Keyring).update([name], _body(), exact=True)
     return _applied(changed[0] | {"warnings": _warnings(changed)})
 
 
-@admin.delete("/keys/<path:name>")
+@routes.delete("/keys/<path:name>")
 @for_group_admins
 def revoke_key(name: str) -> Response:
     return _applied(_open(Keyring).revoke([name], exact=True)[0])
 
 
-@admin.post("/keys/lookup")
+@routes.post("/keys/lookup")
 @for_group_admins
 def look_up_key() -> Response:
     """A POST, so that the secret is in no address."""
     return json_response({"name": _open(Keyring).name_of(required(_body(), "key", str))})
 
 
-@admin.post("/keys/<path:name>/rotate")
+@routes.post("/keys/<path:name>/rotate")
 @for_group_admins
 def rotate_key(name: str) -> Response:
-    body = parse_object(current_context().read_body(None, LARGEST_BODY) or b"{}")
-    refuse_unknown(body, "grace", "adopt")
+    body = read_fields("grace", "adopt")
     grace, adopt = optional(body, "grace", float) or 0, optional(body, "adopt", bool) or False
     return _applied(_open(Keyring).rotate(name, grace, adopt))
 
 
-@admin.patch("/keys")
+@routes.patch("/keys")
 @for_group_admins
 def update_keys() -> Response:
     names, group = _selection()
@@ -135,97 +116,106 @@ def update_keys() -> Response:
     return _applied({"keys": changed, "warnings": _warnings(changed)})
 
 
-@admin.delete("/keys")
+@routes.delete("/keys")
 @for_group_admins
 def revoke_keys() -> Response:
     return _applied({"keys": _open(Keyring).revoke(*_selection())})
 
 
-@admin.get("/groups")
+@routes.get("/groups")
 @for_group_admins
 def list_groups() -> Response:
     listed, own = _listings().describe_groups(), _actor().groups
     return _listing("groups", [group for group in listed if own is None or group["name"] in own])
 
 
-@admin.post("/groups")
+@routes.post("/groups")
 def add_group() -> Response:
     terms = _body()
     made = _open(Groups).add(terms.pop("name", None), terms)
     return _applied(made | {"warnings": _warnings([made])}, 201)
 
 
-@admin.patch("/groups/<path:name>")
+@routes.patch("/groups/<path:name>")
 def update_group(name: str) -> Response:
     changed = _open(Groups).update(name, _body())
     return _applied(changed | {"warnings": _warnings([changed])})
 
 
-@admin.delete("/groups/<path:name>")
+@routes.delete("/groups/<path:name>")
 def remove_group(name: str) -> Response:
     return _applied(_open(Groups).remove(name))
 
 
-@admin.get("/users")
+@routes.get("/users")
 def list_users() -> Response:
     return _listing("users", _listings().describe_users())
 
 
-@admin.post("/links")
+@routes.post("/links")
 def link_clients() -> Response:
-    body = _body()
-    refuse_unknown(body, "clients")
-    return _applied(_open(Links).link(required(body, "clients", list)), 201)
+    return _applied(_open(Links).link(required(read_fields("clients"), "clients", list)), 201)
 
 
-@admin.delete("/links")
+@routes.delete("/links")
 def unlink_client() -> Response:
     return _applied(_open(Links).unlink(required(request.args.to_dict(), "client", str)))
 
 
-@admin.get("/audit")
+@routes.get("/audit")
 def show_audit() -> Response:
-    asked = {name: text for name, text in request.args.items() if text}
-    refuse_unknown(asked, "search", "since", "until", "before", "limit")
+    asked = read_query("search", "since", "until", "before", "limit")
     before = number_in_query("before", 0, 1, 2**53) if "before" in asked else None
     limit = number_in_query("limit", audit.DEFAULT_LIMIT, 1, audit.LARGEST_LIMIT)
     text, since, until = (asked.get(name, "") for name in ("search", "since", "until"))
     return json_response(audit.search(_records().store, text, since, until, before, limit))
 
 
-@admin.get("/bans")
+@routes.get("/bans")
 def list_bans() -> Response:
     return json_response({"bans": _open(Bans).listed()})
 
 
-@admin.post("/bans")
+@routes.post("/bans")
 def add_ban() -> Response:
-    body = _body()
-    refuse_unknown(body, "client", "reason")
-    ban = _open(Bans).add(required(body, "client", str), optional(body, "reason", str) or "")
-    with contextlib.suppress(QueueUnavailable):  # each front also ends them as it learns of the ban
-        current_context().gateway.cancel(None, "The admin has banned you.", client=ban["client"])
-    return _applied(ban, 201)
+    body = read_fields("client", "reason")
+    return _applied(_open(Bans).add(required(body, "client", str), optional(body, "reason", str) or ""), 201)
 
 
-@admin.delete("/bans")
+@routes.delete("/bans")
 def lift_ban() -> Response:
     return _applied(_open(Bans).lift(required(request.args.to_dict(), "client", str)))
 
 
-@admin.get("/usage")
+@routes.get("/join-tokens")
+def list_tokens() -> Response:
+    workers = Counter(each.joined for each in current_context().gateway.catalog.backends.values() if each.owner)
+    return json_response(
+        {"join_tokens": [each | {"workers": workers[each["name"]]} for each in _open(JoinTokens).listed()]}
+    )
+
+
+@routes.post("/join-tokens")
+def add_token() -> Response:
+    body = _body()
+    terms = {term: value for term, value in body.items() if term != "name"}
+    return _applied(_open(JoinTokens).add(required(body, "name", str), terms), 201)
+
+
+@routes.delete("/join-tokens/<name>")
+def revoke_token(name: str) -> Response:
+    return _applied(_open(JoinTokens).revoke(name))
+
+
+@routes.get("/usage")
 @for_group_admins
 def usage() -> Response:
-    asked = request.args.to_dict()
-    refuse_unknown(asked, "since", "until", *reports.FILTERS, "by", "sort", "limit", "statement", "format")
-    by = asked["by"].split(",") if "by" in asked else None
-    asked = {name: text for name, text in asked.items() if text}
-    if not re.fullmatch("[0-9]{1,9}", asked.get("limit", "1")):
-        raise bad_field("limit", "must be a whole number")
+    asked = read_query("since", "until", *reports.FILTERS, "by", "sort", "limit", "statement", "format")
+    by = request.args["by"].split(",") if "by" in request.args else None  # an empty one asks for the total
     if asked.get("format") not in (None, "json", "csv"):
         raise bad_field("format", "must be json or csv")
     filters = {name: asked[name] for name in reports.FILTERS if name in asked}
-    limit = int(asked["limit"]) if "limit" in asked else None
+    limit = number_in_query("limit", 1, 1, 10**9) if "limit" in asked else None
     records = _records()
     records.sync()
     since, until, sort, statement = map(asked.get, ("since", "until", "sort", "statement"))

@@ -1,24 +1,26 @@
-"""The admin's routes for live state: look at it, drain, load or unload a backend, cancel a request."""
+"""The admin's routes for the cluster: look at it and its charts, drain, load or unload a backend, cancel a request."""
 
 import contextlib
 import re
+import time
 
 from flask import Response
 
 from llm_server.accounts.records import audit
+from llm_server.accounts.records.charts import KEPT_HOURS, Series
 from llm_server.accounts.records.keys_and_bans import change_keys_and_bans, drain_edits
 from llm_server.accounts.records.store import RecordsUnavailable
-from llm_server.api.admin.blueprint import admin_blueprint
-from llm_server.api.admin.overview import add_names, overview
+from llm_server.api.admin.common import admin_blueprint, read_fields, read_query
+from llm_server.api.admin.overview import add_names, overview, shown_bar
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.fields import optional, parse_object
+from llm_server.protocol.fields import optional
 from llm_server.queue import cluster
 from llm_server.queue.messages import AdminAction, AdminOrder
 from llm_server.server.context import current_context
 from llm_server.server.guards import actor_of
+from llm_server.server.paging import number_in_query
 from llm_server.server.responses import json_response
-
-LARGEST_ORDER_BYTES = 4096
+from llm_server.telemetry.charts import read_bars
 
 routes = admin_blueprint("cluster")
 
@@ -27,6 +29,21 @@ routes = admin_blueprint("cluster")
 def show_overview() -> Response:
     gateway = current_context().gateway
     return json_response(add_names(overview(gateway.link), gateway.records.names_of))
+
+
+@routes.get("/charts")
+def show_charts() -> Response:
+    asked, days = read_query("days", "model", "group"), number_in_query("days", 1, 1, KEPT_HOURS // 24)
+    series, now = Series(asked.get("model"), asked.get("group")), time.time()
+    seconds, bars, seen = read_bars(current_context().gateway.records.store, days, series)
+    return json_response(
+        {
+            "bar_seconds": seconds,
+            "bars": [shown_bar(start, max(60, min(seconds, now - start)), counts) for start, counts in bars.items()],
+            "models": sorted({each.model for each in seen if each.model}),
+            "groups": sorted({each.group for each in seen if each.group}),
+        }
+    )
 
 
 @routes.post("/backends/<path:name>/<any(drain, resume):action>")
@@ -46,8 +63,7 @@ def switch_backend(name: str, action: str) -> Response:
 @routes.post("/backends/<path:name>/<any(load, unload):action>")
 def order_backend(name: str, action: AdminAction) -> Response:
     """Loads or unloads a backend. Its daemon does so once running replies allow it, so the answer is 202."""
-    link, body = current_context().gateway.link, current_context().read_body(None, LARGEST_ORDER_BYTES)
-    model = optional(parse_object(body or b"{}"), "model", str)
+    link, model = current_context().gateway.link, optional(read_fields("model"), "model", str)
     backend = cluster.find_backend(link, name)
     if model is not None and model not in backend.contexts:
         raise ApiError(404, f"This backend has no model {model[:200]!r}.", "model_not_found", param="model")

@@ -9,12 +9,11 @@ import gevent
 from flask import Response
 from gevent import subprocess
 
-from llm_server.accounts.records.validation import refuse_unknown
-from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.api.admin.common import admin_blueprint, read_fields
 from llm_server.gateway.core import Gateway
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
-from llm_server.protocol.fields import optional, parse_object
+from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
 from llm_server.queue import redis_keys
 from llm_server.queue.connection import QueueUnavailable
@@ -22,7 +21,6 @@ from llm_server.server.context import current_context
 from llm_server.server.responses import json_response
 from llm_server.telemetry.question import Question, read_question
 
-LARGEST_BODY = 4096
 LEASE_SECONDS, RENEW_SECONDS = 10, 2
 LONGEST_SECONDS = 1800  # it gets only the CPU that nothing else wants
 KEPT_SECONDS = 7 * 86400
@@ -38,9 +36,7 @@ def show_plan() -> Response:
 
 @routes.post("/plan")
 def start_plan() -> Response:
-    context = current_context()
-    body = parse_object(context.read_body(None, LARGEST_BODY) or b"{}")
-    refuse_unknown(body, *Question._fields)
+    context, body = current_context(), read_fields(*Question._fields)
     texts = {name: text for name in Question._fields if (text := optional(body, name, str))}
     read_question(texts)
     if not context.gateway.link.command("SET", redis_keys.PLAN_LEASE, 1, "NX", "EX", LEASE_SECONDS):

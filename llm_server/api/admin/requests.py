@@ -7,13 +7,13 @@ import re
 import time
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 
-from flask import Response, request
+from flask import Response
 
-from llm_server.accounts.records.validation import refuse_unknown
-from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.api.admin.common import admin_blueprint, read_query
 from llm_server.api.admin.overview import RESULTS
 from llm_server.protocol.errors import bad_field
 from llm_server.server.context import current_context
+from llm_server.server.paging import number_in_query
 from llm_server.server.responses import json_response
 from llm_server.telemetry.history import FILTERS, Query, search
 
@@ -31,14 +31,10 @@ routes = admin_blueprint("requests")
 
 @routes.get("/requests")
 def find_requests() -> Response:
-    asked = {name: text.strip() for name, text in request.args.items() if text.strip()}
-    refuse_unknown(asked, *FILTERS, *_PARAMETERS)
+    asked = read_query(*FILTERS, *_PARAMETERS)
     results = asked["outcome"].split(",") if "outcome" in asked else list(RESULTS)
     if not set(results) <= set(RESULTS):
         raise bad_field("outcome", f"must be one or more of {', '.join(RESULTS)}, with commas between them")
-    limit = int(_matching(asked, "limit", r"\d{1,9}", "a whole number") or DEFAULT_LIMIT)
-    if not 1 <= limit <= LARGEST_LIMIT:
-        raise bad_field("limit", f"must be from 1 to {LARGEST_LIMIT}")
     milliseconds, _, number = _matching(asked, "before", r"[1-9]\d{0,14}-\d{1,15}", "an answer's `next`").partition("-")
     try:
         network = ipaddress.ip_network(asked["address"], strict=False) if "address" in asked else None
@@ -59,7 +55,7 @@ def find_requests() -> Response:
         since=max(since, oldest, _moment(asked, "since", now.tzinfo, 0)),
         until=min(until, _moment(asked, "until", now.tzinfo, math.inf)),
         before=(int(milliseconds), int(number)) if number else None,
-        limit=limit,
+        limit=number_in_query("limit", DEFAULT_LIMIT, 1, LARGEST_LIMIT),
     )
     return json_response(search(context.gateway.records.store, query) | {"period": period})
 

@@ -2,9 +2,9 @@
 
 from flask import Blueprint, Response, request
 
-from llm_server.api.default_length import with_default_length
 from llm_server.api.fastchat import request as fastchat_requests
 from llm_server.api.fastchat.credentials import identify_client
+from llm_server.api.textgen.common import with_default_length
 from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.inference import Inference
 from llm_server.protocol import frames, jsonio, sse

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llm_server.api.content_blocks.blocks import Part, PartReader, Step
 from llm_server.api.content_blocks.call_ids import CallIds
 from llm_server.api.ollama import generate_context
-from llm_server.api.textgen.output import choices_in
+from llm_server.api.textgen.output import choices_in, logprobs_in
 from llm_server.protocol import jsonio, sse
 from llm_server.protocol.errors import MalformedOutput
 from llm_server.protocol.jsonio import Json
@@ -66,7 +66,7 @@ class ReplyWriter:
         )
         closed = [part for step, part, _ in steps if step == "close" and part.kind == "call"]
         calls = list(filter(None, map(self._call, closed)))
-        logprobs = [entry for choice in choices for entry in _logprobs(choice)]
+        logprobs = [entry for choice in choices for entry in logprobs_in(choice)]
         if not (text or thinking or calls or logprobs):
             return None
         return self._said(text, thinking=thinking, tool_calls=calls) | _given(logprobs=logprobs) | {"done": False}
@@ -99,22 +99,6 @@ class ReplyWriter:
 
 def stamp(model: str) -> Json:
     return {"model": model, "created_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")}
-
-
-def _logprobs(choice: Json) -> list[Json]:
-    """A choice's log probabilities, in a chat's form, which is Ollama's too."""
-    if not (given := choice.get("logprobs")):
-        return []
-    try:
-        if "tokens" not in given:
-            return list(given.get("content") or ())
-        tops = given.get("top_logprobs") or [None] * len(given["tokens"])
-        return [
-            {"token": token, "logprob": value, "top_logprobs": [{"token": t, "logprob": top[t]} for t in top or ()]}
-            for token, value, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
-        ]
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise MalformedOutput("its reply's 'logprobs' has the wrong shape") from None
 
 
 def _given(**fields: Any) -> Json:

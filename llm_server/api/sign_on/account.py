@@ -16,7 +16,7 @@ from llm_server.pages.routes import confine
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object, required
 from llm_server.protocol.jsonio import Json
-from llm_server.server import sessions
+from llm_server.server import cookies
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.guards import address_of, guarded_by, public
 from llm_server.server.responses import forbid_caching, json_response
@@ -30,7 +30,7 @@ _PERSON = "llm_server.person"
 
 def _require_person(context: RequestContext) -> None:
     context.is_traffic = False
-    if (person := sessions.signed_in(context)) is None:
+    if (person := cookies.signed_in(context)) is None:
         raise ApiError(401, "Sign in first, at /account.", "not_signed_in")
     context.environ[_PERSON] = person
 
@@ -47,7 +47,7 @@ def show_page() -> Response:
     sign_on = require_sign_on(context)
     if (destination := request.args.get("next")) in ("account", "admin"):
         response = Response(status=302, headers={"Location": destination})
-        sessions.widen_cookie(context, response, sign_on.session_hours * 3600)
+        cookies.widen_cookie(context, response, sign_on.session_hours * 3600)
         return forbid_caching(response)
     return page.send_static_file("account.html")
 
@@ -123,13 +123,13 @@ def revoke_key() -> Response:
 
 
 @api.post("/sign-out")
-@guarded_by(sessions.refuse_other_sites)
+@guarded_by(cookies.refuse_other_sites)
 def sign_out() -> Response:
     """Ends whatever sign-in the cookie stands for, even a banned person's."""
     context = current_context()
-    members.end_session(context.gateway.records.store, sessions.read_cookie(context, sessions.SESSION))
+    members.end_sign_in(context.gateway.records.store, cookies.read_cookie(context, cookies.SIGN_IN))
     response = json_response({"signed_in": False})
-    sessions.set_cookie(context, response, sessions.SESSION, "", 0)
+    cookies.set_cookie(context, response, cookies.SIGN_IN, "", 0)
     return response
 
 

@@ -15,7 +15,7 @@ from llm_server.accounts.records.grants import matches
 from llm_server.accounts.records.keys_and_bans import Member
 from llm_server.accounts.records.store import RecordsUnavailable
 from llm_server.protocol.errors import ApiError
-from llm_server.server import sessions
+from llm_server.server import cookies
 from llm_server.server.context import RequestContext, current_context
 from llm_server.server.guards import public
 from llm_server.server.responses import forbid_caching
@@ -74,23 +74,23 @@ class SigningIn:
         sign_on, page = require_sign_on(context), "admin" if request.args.get("next") == "admin" else "account"
         if sign_on.oidc is None:
             if member := identity_in_headers(context.environ, context.settings):
-                return _let_in(context, sign_on, member, f"account?next={page}")  # see sessions.widen_cookie
+                return _let_in(context, sign_on, member, f"account?next={page}")  # see cookies.widen_cookie
             log.warning("A sign-in came without sign_on.headers.user, or not straight from one of trusted_proxies.")
             return _back_with("no_headers")
         if (provider := self.provider_for(sign_on.oidc)) is None or (begun := provider.begin()) is None:
             return _back_with("provider")
         response = redirect(begun[0])
-        sessions.set_cookie(context, response, FLOW, ".".join((page, *begun[1])), FLOW_SECONDS)
+        cookies.set_cookie(context, response, FLOW, ".".join((page, *begun[1])), FLOW_SECONDS)
         return response
 
     def finish(self) -> Response:
         context = current_context()
         response = self._finish(context, require_sign_on(context))
-        sessions.set_cookie(context, response, FLOW, "", 0)
+        cookies.set_cookie(context, response, FLOW, "", 0)
         return response
 
     def _finish(self, context: RequestContext, sign_on: SignOn) -> Response:
-        page, *flow = sessions.read_cookie(context, FLOW).split(".")
+        page, *flow = cookies.read_cookie(context, FLOW).split(".")
         is_whole = page in ("account", "admin") and len(flow) == 3 and all(flow)
         state = request.args.get("state", "")
         if sign_on.oidc is None or not is_whole or not hmac.compare_digest(state.encode(), flow[0].encode()):
@@ -130,12 +130,12 @@ def _let_in(context: RequestContext, sign_on: SignOn, member: Member, page: str)
             return _back_with("not_allowed")
         if stored.bans_any([member.id]):
             return _back_with("banned")
-        cookie = members.start_session(records.store, member.id, seconds)
+        cookie = members.start_sign_in(records.store, member.id, seconds)
     except RecordsUnavailable:
         return _back_with("records")
     log.info("%r (%s) signed in.", member.name, member.id)
     response = redirect(f"../{page}")  # relative, so that it works under a path prefix
-    sessions.set_cookie(context, response, sessions.SESSION, cookie, seconds)
+    cookies.set_cookie(context, response, cookies.SIGN_IN, cookie, seconds)
     return response
 
 

@@ -1,10 +1,9 @@
-"""What the routes of KoboldAI, text-generation-webui and llama.cpp share: the error shape, and stopping a reply."""
+"""What the routes of KoboldAI, text-generation-webui and llama.cpp share: errors, default lengths and stopping."""
 
 import math
 
 from flask import Response
 
-from llm_server.api.default_length import with_default_length
 from llm_server.api.textgen.output import read_output
 from llm_server.api.textgen.request import DEFAULT_LENGTH, read_generation, read_genkey
 from llm_server.gateway.core import Gateway
@@ -13,7 +12,7 @@ from llm_server.gateway.refusals import StoppedByCaller
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional
 from llm_server.protocol.jsonio import Json
-from llm_server.protocol.request import Kind
+from llm_server.protocol.request import LENGTH_FIELDS, Kind
 from llm_server.server.context import RequestContext
 from llm_server.server.responses import json_response
 
@@ -43,6 +42,13 @@ def generation_in(gateway: Gateway, given: Json) -> tuple[Kind, Json, str]:
     return kind, body, read_genkey(given)
 
 
+def with_default_length(gateway: Gateway, body: Json, length: int) -> Json:
+    """The request with `length` as its limit, unless it has a limit or names an alias that has one."""
+    defaults = gateway.catalog.defaults_for(optional(body, "model", str), gateway.settings.current)
+    is_set = any(fields.get(name) is not None for fields in (body, defaults) for name in LENGTH_FIELDS)
+    return body if is_set else body | {"max_tokens": length}
+
+
 def own_requests(context: RequestContext, given: Json) -> dict[str, str] | None:
     """What a request must match to be the one that this caller means. None if that could be another person's."""
     caller = context.caller.as_user_in({"user": optional(given, "user", str)})
@@ -58,11 +64,6 @@ def stop_own_requests(context: RequestContext) -> bool:
     return match is not None
 
 
-def was_stopped_by_caller(error: ApiError) -> bool:
-    """Whether the client stopped its own reply, which then ends normally. The admin's cancel is an error."""
-    return isinstance(error, StoppedByCaller)
-
-
 def whole_text(inference: Inference) -> tuple[str, str]:
     """The text of a streamed inference, and why it ended."""
     texts, finish_reason = [], "stop"
@@ -72,9 +73,8 @@ def whole_text(inference: Inference) -> tuple[str, str]:
                 output = read_output(item)
                 texts.append(output.text)
                 finish_reason = output.finish_reason or finish_reason
-    except ApiError as error:
-        if not was_stopped_by_caller(error):
-            raise
+    except StoppedByCaller:
+        pass  # it then ends normally. The admin's cancel is an error
     return "".join(texts), finish_reason
 
 

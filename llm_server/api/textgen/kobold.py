@@ -6,6 +6,7 @@ from llm_server.api.textgen import common, token_counts
 from llm_server.api.textgen.output import read_output
 from llm_server.api.textgen.request import DEFAULT_LENGTH
 from llm_server.gateway.attempt import KeepAlive
+from llm_server.gateway.refusals import StoppedByCaller
 from llm_server.protocol import sse
 from llm_server.protocol.errors import ApiError
 from llm_server.server.context import current_context
@@ -40,7 +41,7 @@ class KoboldStream:
         return sse.named_event("message", {"token": "", "finish_reason": self._finish_reason})
 
     def error(self, error: ApiError) -> bytes:
-        if common.was_stopped_by_caller(error):
+        if isinstance(error, StoppedByCaller):
             return self.end()
         ending = {"token": common.as_text(error), "finish_reason": "error", **error.openai_body()}
         return sse.named_event("message", ending)
@@ -51,9 +52,7 @@ def generate_stream() -> Response:
     context, renderer = current_context(), KoboldStream()
     try:
         return stream_response(common.open_generation(context), renderer)
-    except ApiError as error:
-        if not common.was_stopped_by_caller(error):
-            raise
+    except StoppedByCaller:
         return Response(renderer.end(), content_type="text/event-stream; charset=utf-8")
 
 

@@ -1,10 +1,8 @@
 """llama.cpp's own routes to complete and to fill in, and the properties that its clients ask for first."""
 
-import itertools
-
 from flask import Blueprint, Response, request
 
-from llm_server.api.textgen.output import choices_in
+from llm_server.api.textgen.output import choices_in, logprobs_in
 from llm_server.api.textgen.request import read_completion
 from llm_server.gateway.attempt import KeepAlive
 from llm_server.gateway.inference import Inference
@@ -86,19 +84,7 @@ def properties() -> Response:
 
 def _content(choice: Json) -> Json:
     content = {"index": choice.get("index") or 0, "content": choice.get("text") or ""}
-    if isinstance(logprobs := choice.get("logprobs"), dict) and logprobs.get("content"):
-        content["completion_probabilities"] = logprobs["content"]
-    elif isinstance(logprobs, dict) and logprobs.get("tokens"):  # OpenAI's lists
-        lists = (logprobs.get(name) or () for name in ("tokens", "token_logprobs", "top_logprobs"))
-        content["completion_probabilities"] = [
-            {
-                "token": token,
-                "logprob": logprob,
-                "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()],
-            }
-            for token, logprob, top in itertools.zip_longest(*lists)
-        ]
-    return content
+    return content | {"completion_probabilities": logprobs} if (logprobs := logprobs_in(choice)) else content
 
 
 def _ending(inference: Inference, finish_reason: object) -> Json:

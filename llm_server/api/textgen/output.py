@@ -1,4 +1,4 @@
-"""The text in a run of OpenAI events, for protocols that carry nothing else."""
+"""Reads OpenAI's choices, for protocols that carry little but their text."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -34,3 +34,19 @@ def read_output(events: bytes) -> Output:
     except (AttributeError, TypeError) as error:
         raise MalformedOutput("an event's choices have the wrong shape") from error
     return Output(text, reasoning, finish_reason)
+
+
+def logprobs_in(choice: Json) -> list[Json]:
+    """A choice's log probabilities, in a chat's form, which is Ollama's and llama.cpp's too."""
+    if not (given := choice.get("logprobs")):
+        return []
+    try:
+        if given.get("content") or not given.get("tokens"):
+            return list(given.get("content") or ())
+        tops = given.get("top_logprobs") or [None] * len(given["tokens"])
+        return [
+            {"token": token, "logprob": value, "top_logprobs": [{"token": t, "logprob": top[t]} for t in top or ()]}
+            for token, value, top in zip(given["tokens"], given["token_logprobs"], tops, strict=True)
+        ]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise MalformedOutput("its reply's 'logprobs' has the wrong shape") from None

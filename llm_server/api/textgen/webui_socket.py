@@ -1,4 +1,4 @@
-"""text-generation-webui's streaming websocket: requests in turn, each answered by text frames and a `stream_end`."""
+"""text-generation-webui's streaming websocket. Each request is answered by text frames and a `stream_end`."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from llm_server.api.textgen import common
 from llm_server.api.textgen.output import read_output
 from llm_server.gateway.attempt import KeepAlive, Wait
 from llm_server.gateway.inference import Inference
+from llm_server.gateway.refusals import StoppedByCaller
 from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import optional, parse_and_weigh
@@ -39,18 +40,18 @@ def routes() -> Blueprint:
 
     @blueprint.route("/api/v1/stream", websocket=True)
     def stream() -> Response:
-        session = Session(current_context())
-        with _counted(session, sockets_by_address):
-            session.run()
+        connection = Connection(current_context())
+        with _counted(connection, sockets_by_address):
+            connection.run()
         return Detached()
 
     return blueprint
 
 
 @contextlib.contextmanager
-def _counted(session: "Session", sockets: Counter[str]) -> Iterator[None]:
-    address, most = address_id(session.payer.address), current_context().settings.limits.sockets_per_ip
-    if most is not None and sockets[address] >= most and not session.payer.is_system:
+def _counted(connection: "Connection", sockets: Counter[str]) -> Iterator[None]:
+    address, most = address_id(connection.payer.address), current_context().settings.limits.sockets_per_ip
+    if most is not None and sockets[address] >= most and not connection.payer.is_system:
         message = f"Your address has {most} websockets open (limits.sockets_per_ip). Close one, or reuse it."
         raise ApiError(429, message, "too_many_sockets", retry_after=1)
     sockets[address] += 1
@@ -62,7 +63,7 @@ def _counted(session: "Session", sockets: Counter[str]) -> Iterator[None]:
             del sockets[address]
 
 
-class Session:
+class Connection:
     def __init__(self, context: RequestContext) -> None:
         self._gateway = context.gateway
         self._context = context
@@ -150,7 +151,7 @@ class Session:
             if self._inference is not None:
                 self._inference.close()
             self._inference = None
-        self._send_end(None if failure is None or common.was_stopped_by_caller(failure) else failure)
+        self._send_end(None if isinstance(failure, StoppedByCaller) else failure)
         self._context.set_busy(False)
         return failure is not None and failure is self._socket.end
 

@@ -36,12 +36,12 @@ export function poll(load, milliseconds) {
   let timer;
   let newest = 0;
   async function run() {
-    const turn = ++newest;
+    const ticket = ++newest;
     clearTimeout(timer);
     try {
-      await load(() => turn === newest);
+      await load(() => ticket === newest);
     } finally {
-      if (turn === newest && !document.hidden) timer = setTimeout(run, milliseconds);
+      if (ticket === newest && !document.hidden) timer = setTimeout(run, milliseconds);
     }
   }
   document.addEventListener("visibilitychange", () => document.hidden || run());

@@ -4,7 +4,7 @@ import itertools
 
 from flask import Response
 
-from llm_server.api.admin.blueprint import admin_blueprint
+from llm_server.api.admin.common import admin_blueprint
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.jsonio import Json
 from llm_server.server.context import current_context

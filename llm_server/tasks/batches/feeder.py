@@ -32,11 +32,11 @@ SECONDS_BETWEEN_LOOKS = 1  # the model may gain slots meanwhile
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 8
 MOST_UNSAVED_BYTES = 8 * 2**20
-READ_AHEAD_BYTES = 2**16  # a read goes through a thread, which costs as much as a short line does
+BYTES_PER_READ = 2**16  # a read goes through a thread, which costs as much as a short line does
 
 
-class Window:
-    """Those who wait for room take turns."""
+class ReadAhead:
+    """Bounds the lines that are in memory, and so in the queue. When each of them runs is for the scheduler."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
@@ -54,23 +54,23 @@ class Window:
             self._lines += 1
             self._bytes += size
 
-    def leave(self, size: int) -> None:
+    def leave(self, size: int, _line: object) -> None:
         self._lines -= 1
         self._bytes -= size
         self._freed.set()
 
 
-class Windows:
-    """A client's or a user's batches on one model share a window, so more of them win no more of the queue."""
+class ReadAheads:
+    """A client's or a user's batches on one model share one, so more of them put no more in the queue."""
 
     def __init__(self, gateway: Gateway) -> None:
         self.budget = BodyBudget()  # for the stored conversations that lines go on from
         self._gateway = gateway
-        self._in_use: weakref.WeakValueDictionary[tuple[str, str, str], Window] = weakref.WeakValueDictionary()
+        self._in_use: weakref.WeakValueDictionary[tuple[str, str, str], ReadAhead] = weakref.WeakValueDictionary()
 
-    def of(self, batch: Batch, model: str) -> Window:
+    def of(self, batch: Batch, model: str) -> ReadAhead:
         user = batch.caller["user"][0]  # not its owner, since a client without a key can be any number of those
-        return self._in_use.setdefault((batch.client, user, model), Window(lambda: self._size(model)))
+        return self._in_use.setdefault((batch.client, user, model), ReadAhead(lambda: self._size(model)))
 
     def _size(self, model: str) -> int:
         """A line for every slot, and some more that wait, so that no slot idles."""
@@ -106,12 +106,18 @@ def _models(gateway: Gateway, names: Iterable[str]) -> list[Model]:
 
 class Feeder:
     def __init__(
-        self, tasks: Tasks, windows: Windows, batch: Batch, plan: Plan, journal: Journal, on_news: Callable[[], None]
+        self,
+        tasks: Tasks,
+        read_aheads: ReadAheads,
+        batch: Batch,
+        plan: Plan,
+        journal: Journal,
+        on_news: Callable[[], None],
     ) -> None:
         """`on_news` is called when the batch should be looked at before its next checkpoint is due."""
         self.may_go_on = Event()  # no line begins while this is clear
         self._tasks = tasks
-        self._windows = windows
+        self._read_aheads = read_aheads
         self._batch = batch
         self._plan = plan
         self._journal = journal
@@ -138,14 +144,14 @@ class Feeder:
 
     def _feed(self, model: Model, ahead: list[Event]) -> None:
         gevent.wait(ahead)
-        window, running = self._windows.of(self._batch, model.name), Group()
+        read_ahead, running = self._read_aheads.of(self._batch, model.name), Group()
         for request, data in self._unanswered(model.name):
             self.may_go_on.wait()
-            window.enter(size := len(data))
+            read_ahead.enter(size := len(data))
             line: gevent.Greenlet[..., Any] = self._greenlets.spawn(self._run, model, request, data)
             running.add(line)
-            line.rawlink(functools.partial(_leave, window, size))
-            gevent.sleep(0)  # lets the client's other batches at the window
+            line.rawlink(functools.partial(read_ahead.leave, size))
+            gevent.sleep(0)  # the client's other batches get room too
         running.join()
         model.gives_way.set()
 
@@ -155,7 +161,7 @@ class Feeder:
             if not self._journal.has(request):
                 requests.append(request)
                 size += self._plan.sizes[request]
-            if size >= READ_AHEAD_BYTES:
+            if size >= BYTES_PER_READ:
                 yield from zip(requests, self._read(requests), strict=True)
                 requests, size = [], 0
         yield from zip(requests, self._read(requests), strict=True)
@@ -178,7 +184,7 @@ class Feeder:
         while True:
             line = LineRequest(self._tasks, self._batch, read_line(data, self._batch.endpoint))
             try:
-                reply, usage = line.run(self._windows.budget)
+                reply, usage = line.run(self._read_aheads.budget)
                 model.failing_since = None
                 self._journal.add(request, Verdict.ANSWERED, line.result(200, reply), usage, line.outcomes)
                 break
@@ -217,7 +223,3 @@ class Feeder:
             gevent.wait(model.rivals)
         gevent.sleep(pause)
         self.may_go_on.wait()
-
-
-def _leave(window: Window, size: int, _: Any) -> None:
-    window.leave(size)

@@ -16,7 +16,7 @@ from llm_server.protocol.fields import parse_object
 from llm_server.protocol.usage import Usage
 from llm_server.scheduler.cluster import Requirements, spellings
 from llm_server.tasks.batches import storage
-from llm_server.tasks.batches.feeder import Feeder, Windows
+from llm_server.tasks.batches.feeder import Feeder, ReadAheads
 from llm_server.tasks.batches.journal import SUFFIX, Journal, Verdict
 from llm_server.tasks.batches.lines import not_run
 from llm_server.tasks.batches.plan import Parse, Plan, make_plan, read_line, requests_in
@@ -35,10 +35,10 @@ _UNSAVED_BYTES = 2**20
 class BatchRun:
     """It raises TakenOver or RecordsUnavailable. Whoever holds the batch next carries on from there."""
 
-    def __init__(self, tasks: Tasks, windows: Windows, batch: Batch) -> None:
+    def __init__(self, tasks: Tasks, read_aheads: ReadAheads, batch: Batch) -> None:
         self._tasks = tasks
         self._gateway, self._records, self._folder = tasks.gateway, tasks.records, tasks.folder
-        self._windows = windows
+        self._read_aheads = read_aheads
         self._earlier_files = self._folder.names_in(batch.id)  # listed first, so that none is a later holder's
         self._holder = Holder.seize(tasks.records, batch)
         self._news = Event()
@@ -123,7 +123,7 @@ class BatchRun:
         return self._batch.status == "in_progress" and time.time() < self._batch.deadline
 
     def _feed(self, plan: Plan, journal: Journal) -> None:
-        feeder = Feeder(self._tasks, self._windows, self._batch, plan, journal, self._news.set)
+        feeder = Feeder(self._tasks, self._read_aheads, self._batch, plan, journal, self._news.set)
         try:
             while self._should_run() and not feeder.is_done:
                 self._news.clear()

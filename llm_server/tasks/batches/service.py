@@ -8,7 +8,7 @@ import flask
 
 from llm_server.protocol.errors import ApiError
 from llm_server.queue.connection import QueueUnavailable
-from llm_server.tasks.batches.feeder import Windows
+from llm_server.tasks.batches.feeder import ReadAheads
 from llm_server.tasks.batches.run import BatchRun
 from llm_server.tasks.records import Batch
 from llm_server.tasks.service import NOT_SHARED, Tasks
@@ -26,7 +26,7 @@ class Batches:
         self.tasks = tasks
         self.records = tasks.records
         self.folder = tasks.folder
-        self._windows = Windows(tasks.gateway)
+        self._read_aheads = ReadAheads(tasks.gateway)
         tasks.resumers[Batch] = self._resume
 
     def cancel(self, batch: Batch) -> Batch:
@@ -49,7 +49,7 @@ class Batches:
         try:
             if not batch.has_ended and not self.folder.has(batch.input_path):
                 raise FileNotFoundError
-            run = BatchRun(self.tasks, self._windows, batch)
+            run = BatchRun(self.tasks, self._read_aheads, batch)
         except OSError as error:
             self._leave_to_others(batch, self.tasks.fault(error).message)
         else:

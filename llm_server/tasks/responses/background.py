@@ -8,7 +8,6 @@ has shown nothing, and starts again.
 import contextlib
 import dataclasses
 import time
-from typing import NamedTuple
 
 import gevent
 
@@ -31,7 +30,6 @@ from llm_server.tasks.records import RUNNING_BOOK, NoRoom, StoredResponse
 from llm_server.tasks.responses.reading import Readers, Run
 from llm_server.tasks.responses.store import Packed, ResponseStore, as_items, new_record, room_in
 from llm_server.tasks.responses.turn import Turn
-from llm_server.tasks.service import Tasks
 from llm_server.telemetry.outcome import Outcome
 
 LONGEST_SECONDS = 86400  # then it is removed, even if it still runs
@@ -41,12 +39,6 @@ SECONDS_BEFORE_HANDING_OVER = 1
 UNCOUNTED_BYTES = 2**16  # by which a log may outgrow its record
 _NEVER = float("inf")
 _THIS_FRONT_CANNOT = ("shutting_down", "queue_unavailable", "records_unavailable")
-
-
-class Shared(NamedTuple):
-    tasks: Tasks
-    store: ResponseStore
-    readers: Readers
 
 
 def no_room() -> ApiError:
@@ -62,9 +54,9 @@ class BackgroundResponse:
     _writer: ResponseWriter
     _log: Log | None  # if it is streamed
 
-    def __init__(self, shared: Shared) -> None:
-        self._tasks, self._store, self._readers = shared
-        self._gateway = shared.tasks.gateway
+    def __init__(self, store: ResponseStore, readers: Readers) -> None:
+        self._tasks, self._store, self._readers = store.tasks, store, readers
+        self._gateway = store.tasks.gateway
         self._inference: Inference | None = None
         self._failure: ApiError | None = None
         self._outcomes: list[Outcome] = []  # charged with its result, or once it is sure not to run again

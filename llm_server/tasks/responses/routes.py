@@ -46,6 +46,7 @@ def _begin_in_background(context: RequestContext, turn: Turn, chat: Json) -> Res
     place = responses.admissions.place(caller.principal.account, ADMITTED_AT_ONCE)
     with place, responses.tasks.leases.beginning(response_id, response.run):
         context.inference = response.open(context.id, caller, response_id, chat, None, context.traced)
+        context.inference.client_request_id = context.client_request_id
         chat.clear()  # only its bytes are kept while it waits
         stored, queued = response.begin(turn, context.inference)
     return _stream(stored, -1) if stored.log else json_response(queued)

@@ -16,7 +16,7 @@ from llm_server.runtime.pacing import Limiter
 from llm_server.tasks.holder import TakenOver
 from llm_server.tasks.leases import OUTAGES
 from llm_server.tasks.records import StoredResponse
-from llm_server.tasks.responses.background import BackgroundResponse, Shared
+from llm_server.tasks.responses.background import BackgroundResponse
 from llm_server.tasks.responses.migration import migrate
 from llm_server.tasks.responses.reading import Readers
 from llm_server.tasks.responses.store import ResponseStore
@@ -51,7 +51,7 @@ class StoredResponses:
         moving = start_loop("Moving the responses of 0.2.0", move, SECONDS_BETWEEN_TRIES, expected=OUTAGES)
 
     def background(self) -> BackgroundResponse:
-        return BackgroundResponse(Shared(self.tasks, self.store, self.readers))
+        return BackgroundResponse(self.store, self.readers)
 
     def _resume(self, stored: StoredResponse) -> None:
         self._wait_for_engine(stored)

@@ -2,10 +2,12 @@
 
 import base64
 import json
+import resource
 
 import psutil
 import pytest
 
+from llm_server.gateway.documents import SECONDS_PER_PDF
 from tests.front.dialects.chat_scripts import OVERFLOWS, PNG, SCHEMA, answers, chat_call
 from tests.front.dialects.pdfs import page, pdf
 from tests.support.waiting import wait_until
@@ -92,8 +94,10 @@ def test_a_pdf_that_takes_minutes_is_cut_off_once_and_stalls_nobody(stack, backe
     endless = document(pdf(page("First page."), *[page("a") * 100_000] * 40))
     reading = background(after_result, stack, backend, endless)
     (reader,) = wait_until(lambda: readers(stack), "the PDF to be opened")
+    wait_until(lambda: reader.rlimit(resource.RLIMIT_CPU)[1] == SECONDS_PER_PDF, "it to limit itself")
     reader.suspend()
     assert stack.chat(stream=False).status_code == 200
+    reader.rlimit(resource.RLIMIT_CPU, (3, 3))  # which spares the test the rest
     reader.resume()
     assert (text := reading.result()).startswith("First page.")
     assert text.endswith("[The rest of this file was left out.]")

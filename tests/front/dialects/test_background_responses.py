@@ -166,6 +166,11 @@ def test_a_refusal_has_its_true_status_and_stores_nothing(stack):
     assert stack.redis.client.smembers(UNFINISHED) == set()
 
 
+def test_the_log_has_its_clients_own_request_id(stack, here):
+    begin(here, extra_headers={"X-Request-Id": "my-essay"})
+    wait_until(lambda: "client_request_id=my-essay " in stack.logs, "its log line", 5)
+
+
 def test_an_engines_error_is_stored(here, backend):
     backend.script = lambda call: (call.wait(seconds=0.2), call.json({"error": {"message": "bad sampler"}}, 400))
     *_, last = begin(here, stream=True)

@@ -42,9 +42,9 @@ let newest = 0;
 
 // `problem` stays up if all goes well. Any other banner is of the past.
 async function load(problem = "") {
-  const turn = ++newest;
+  const ticket = ++newest;
   const [me, error] = await call("GET", "account/api/me").then((value) => [value], (reason) => [null, reason]);
-  if (turn !== newest) return;
+  if (ticket !== newest) return;
   const [isBanned, isSignedOut] = [error?.code === "banned", error?.status === 401];
   showMessage(byId("problem"), error && !isSignedOut ? error.message : problem);
   showMessage(byId("keys-problem"), "");

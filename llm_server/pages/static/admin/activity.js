@@ -4,7 +4,7 @@ import { byId, el, patch } from "../dom.js";
 import { clock, duration, moment, rate, short, sum } from "../format.js";
 import { queryOf } from "./address.js";
 import { addChart, swatch } from "./charts.js";
-import { admin } from "./session.js";
+import { admin } from "./calls.js";
 
 const STALE_MS = 10_000;
 

@@ -4,7 +4,7 @@ import { byId, el, patch } from "../dom.js";
 import { addressWith, queryOf } from "./address.js";
 import { below } from "./cells.js";
 import { chip, rowsTable } from "./listing.js";
-import { admin } from "./session.js";
+import { admin } from "./calls.js";
 
 const WHEN = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 const ACTORS = { admin_key: "The admin key", config: "The config file", server: "The server" };

@@ -6,7 +6,7 @@ import { button, toast } from "./actions.js";
 import { cacheView } from "./cache.js";
 import { clientCell, clientName, statePill } from "./cells.js";
 import { confirm } from "./dialogs.js";
-import { change } from "./session.js";
+import { change } from "./calls.js";
 
 const TILE_STEP = 12; // a backend with many slots shows this many tiles at a time, and one for the idle rest
 const OLD_ERROR_SECONDS = 3600; // for so long a working backend shows its last error

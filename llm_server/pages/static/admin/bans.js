@@ -6,7 +6,7 @@ import { queryOf } from "./address.js";
 import { below, clientCell, clientName, inConfig } from "./cells.js";
 import { field, input, mistake, openForm, warning } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 
 const REFRESH_MS = 10_000;
 const KEYS_NAMED = 5;

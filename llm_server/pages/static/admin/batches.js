@@ -7,7 +7,7 @@ import { addressOf } from "./address.js";
 import { bar, below, clientCell, clientName, link, statePill } from "./cells.js";
 import { confirm } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 
 const REFRESH_MS = 3000;
 const OPEN = ["validating", "in_progress"];

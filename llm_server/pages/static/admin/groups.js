@@ -7,7 +7,7 @@ import { addressOf, exactly } from "./address.js";
 import { below, inConfig, link, statusColumn, tokenColumns } from "./cells.js";
 import { confirm, field, input, openForm } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { actor, admin, change } from "./session.js";
+import { actor, admin, change } from "./calls.js";
 import { cacheField, changedTerms, describeTerms, termFields } from "./terms.js";
 
 const REFRESH_MS = 10_000;

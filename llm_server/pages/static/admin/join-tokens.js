@@ -6,7 +6,7 @@ import { button, toast } from "./actions.js";
 import { inConfig } from "./cells.js";
 import { buttons, confirm, field, input, openDialog, openForm } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 
 const REFRESH_MS = 3000;
 

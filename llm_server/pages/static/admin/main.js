@@ -17,7 +17,7 @@ import overview from "./overview.js";
 import people from "./people.js";
 import plan from "./plan.js";
 import requests from "./requests.js";
-import { actor, admin, forgetKey, saveKey, savedKey } from "./session.js";
+import { actor, admin, forgetKey, saveKey, savedKey } from "./calls.js";
 import usage from "./usage.js";
 
 const SECTIONS = { audit, overview, requests, keys, people, groups, bans, tokens, usage, batches, plan };
@@ -36,11 +36,11 @@ let newest = 0;
 let timer;
 
 async function load() {
-  const [turn, section, { params }] = [++newest, SECTIONS[shown.name], readAddress()];
+  const [ticket, section, { params }] = [++newest, SECTIONS[shown.name], readAddress()];
   clearTimeout(timer);
   if (!isSignedIn) return;
   const [data, error] = await section.load(params).then((value) => [value], (reason) => [null, reason]);
-  if (turn !== newest) return;
+  if (ticket !== newest) return;
   const isMistake = error?.status === 400;
   showMessage(byId("trouble"), error && `${error.message}${isMistake ? "" : " What you see may be out of date."}`);
   byId("dashboard").classList.toggle("stale", Boolean(error));
@@ -95,9 +95,9 @@ async function withoutKeys(field) {
 for (const form of all(".filters")) {
   let typing;
   async function apply() {
-    const turn = typing;
+    const ticket = typing;
     await Promise.all(all("[type=search]", form).map(withoutKeys));
-    if (turn === typing && form.checkVisibility()) changeFilters({ ...Object.fromEntries(new FormData(form)), before: "", rows: "" });
+    if (ticket === typing && form.checkVisibility()) changeFilters({ ...Object.fromEntries(new FormData(form)), before: "", rows: "" });
   }
   form.addEventListener("input", ({ target }) => {
     clearTimeout(typing);

@@ -7,7 +7,7 @@ import { loadActivity, showActivity } from "./activity.js";
 import { backendActions, backendList, cancelButton } from "./backends.js";
 import { below, clientCell, clientName, requestsOf } from "./cells.js";
 import { confirm } from "./dialogs.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 import { awaited, byReason, ranked } from "./waits.js";
 
 const LIVE_MS = 1500;

@@ -6,7 +6,7 @@ import { addressOf, exactly, queryOf } from "./address.js";
 import { below, link, requestsOf, statusColumn, tokenColumns } from "./cells.js";
 import { field, input, openForm } from "./dialogs.js";
 import { listing } from "./listing.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 
 const REFRESH_MS = 15_000;
 

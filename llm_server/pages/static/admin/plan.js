@@ -4,7 +4,7 @@ import { byId, el, patch, table } from "../dom.js";
 import { duration, moment, plural, short, sum, whole } from "../format.js";
 import { bar } from "./cells.js";
 import { addChart, swatch } from "./charts.js";
-import { admin, change } from "./session.js";
+import { admin, change } from "./calls.js";
 
 const RUNNING_MS = 1000;
 const CAUSES = [

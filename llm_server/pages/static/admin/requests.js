@@ -7,7 +7,7 @@ import { addressWith, queryOf } from "./address.js";
 import { below, clientCell, sentence } from "./cells.js";
 import { buttons, openDialog } from "./dialogs.js";
 import { chip, rowsTable } from "./listing.js";
-import { admin } from "./session.js";
+import { admin } from "./calls.js";
 import { advice, awaited, byReason, listed, ranked } from "./waits.js";
 
 const WHILE_EMPTY_MS = 3000; // otherwise the rows stay still, to be read

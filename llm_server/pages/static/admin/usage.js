@@ -7,7 +7,7 @@ import { addressWith, exactly, queryOf, readAddress } from "./address.js";
 import { bar } from "./cells.js";
 import { addChart, swatch } from "./charts.js";
 import { listing } from "./listing.js";
-import { admin, adminFile } from "./session.js";
+import { admin, adminFile } from "./calls.js";
 
 const DAY_MS = 86_400_000;
 const MOST_DAILY_BARS = 100; // a longer period gets a bar for each month

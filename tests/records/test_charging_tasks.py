@@ -2,32 +2,22 @@
 
 import threading
 
-import pytest
-
 from tests.records.helpers import ADMIN_KEY, admin
 from tests.support.batches import chat_line, ended, start
-from tests.support.processes import RedisServer
 from tests.support.waiting import wait_until
 
 LINES = 4
 
 
-@pytest.fixture
-def records(tmp_path):
-    server = RedisServer(tmp_path)
-    yield server
-    server.kill()
-
-
-def test_a_crash_before_the_usage_is_stored_leaves_no_result_uncharged(rig, records):
+def test_a_crash_before_the_usage_is_stored_leaves_no_result_uncharged(rig, redis):
     backend, go_on = rig.backend(), threading.Event()
     backend.script = lambda call: (call.wait(go_on), call.count())
-    stack = rig.stack(backend, slots=8, records_url=records.url, admin_key=ADMIN_KEY)
+    stack = rig.stack(backend, slots=8, records_url=redis.url, admin_key=ADMIN_KEY)
     client = stack.openai()
     response = client.responses.create(input="hi", background=True, max_output_tokens=5)
     batch = start(client, [chat_line(number, max_tokens=3) for number in range(LINES)])
     wait_until(lambda: len(backend.calls) == 1 + LINES, "all to be running")
-    records.client.execute_command("ACL", "SETUSER", "default", "-time")  # of a task's writes, only usage needs it
+    redis.client.execute_command("ACL", "SETUSER", "default", "-time")  # of a task's writes, only usage needs it
     go_on.set()
 
     def are_on_disk():
@@ -35,9 +25,9 @@ def test_a_crash_before_the_usage_is_stored_leaves_no_result_uncharged(rig, reco
         results = b"".join(path.read_bytes() for path in folder.glob("batch_*/*"))
         return results.count(b"\n") >= LINES and list(folder.glob("*/*.response"))
 
-    wait_until(lambda: are_on_disk() and records.client.acl_log(), "the results to be saved, and their usage refused")
+    wait_until(lambda: are_on_disk() and redis.client.acl_log(), "the results to be saved, and their usage refused")
     stack.fronts[0].kill()
-    records.client.execute_command("ACL", "SETUSER", "default", "+time")
+    redis.client.execute_command("ACL", "SETUSER", "default", "+time")
     stack.fronts[0].start()
     stack.wait_ready()
     used = ended(client, batch).usage.total_tokens

@@ -14,7 +14,7 @@ from llm_server.protocol.errors import ApiError
 from llm_server.server.context import RequestContext
 from llm_server.settings.model import Settings
 
-SESSION = "llm_server_session"
+SIGN_IN = "llm_server_session"
 
 
 def read_cookie(context: RequestContext, name: str) -> str:
@@ -31,12 +31,12 @@ def set_cookie(context: RequestContext, response: Response, name: str, value: st
 
 
 def widen_cookie(context: RequestContext, response: Response, seconds: float) -> None:
-    """Sets the session's cookie again, from /account, so that /admin gets it too.
+    """Sets the sign-in's cookie again, from /account, so that /admin gets it too.
 
     With no public_url, only the browser knows the sub-path. It confines a cookie with no Path to the route's folder.
     """
-    if cookie := read_cookie(context, SESSION):
-        set_cookie(context, response, SESSION, cookie, seconds)
+    if cookie := read_cookie(context, SIGN_IN):
+        set_cookie(context, response, SIGN_IN, cookie, seconds)
 
 
 def _public_url(settings: Settings) -> SplitResult | None:
@@ -53,9 +53,9 @@ def _full_name(name: str, settings: Settings) -> str:
 def signed_in(context: RequestContext) -> tuple[Member, Role] | None:
     """Whom this request's cookie stands for, by today's rules. Raises ApiError if they are banned, or it is forged."""
     settings, records = context.settings, context.gateway.records
-    if settings.sign_on is None or not (cookie := read_cookie(context, SESSION)):
+    if settings.sign_on is None or not (cookie := read_cookie(context, SIGN_IN)):
         return None
-    if (member_id := members.whose_session(records.store, cookie)) is None:
+    if (member_id := members.whose_cookie(records.store, cookie)) is None:
         return None
     at_the_proxy = identity_in_headers(context.environ, settings)
     if at_the_proxy and at_the_proxy.id != member_id:  # someone else has since signed in with this browser

@@ -8,7 +8,7 @@ export const savedKey = () => sessionStorage.getItem(KEY_ITEM);
 export const saveKey = (key) => sessionStorage.setItem(KEY_ITEM, key);
 export const forgetKey = () => sessionStorage.removeItem(KEY_ITEM);
 
-const withSession = (request) => async (method, path, body) => {
+const asAdmin = (request) => async (method, path, body) => {
   try {
     return await request(method, `admin/api/${path}`, savedKey(), body);
   } catch (error) {
@@ -20,8 +20,8 @@ const withSession = (request) => async (method, path, body) => {
 // Whom the page is signed in as. A group's own admin has `groups`, and sees only those.
 export const actor = { id: null, groups: null };
 
-export const admin = withSession(call);
-export const adminFile = withSession(send);
+export const admin = asAdmin(call);
+export const adminFile = asAdmin(send);
 
 // Has the section in view read its data again.
 export const refresh = () => dispatchEvent(new Event("refresh"));
