@@ -132,7 +132,7 @@ def _first_url(file: Path) -> str:
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError), file.open(encoding="utf-8-sig") as text:
         while (line := text.readline(_LONGEST_FIRST_LINE)).isspace():
             pass
-        return str(json.loads(line)["url"])
+        return str(json.loads(line, strict=False)["url"])
     return "/v1/chat/completions"
 
 

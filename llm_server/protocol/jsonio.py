@@ -25,6 +25,14 @@ def loads(data: bytes | str) -> Any:
         raise TooDeep("it nests too deeply") from None
 
 
+def loads_accepted(data: bytes) -> Any:
+    """Parse a client's stored text, which this release or an earlier one has accepted."""
+    try:
+        return loads(data)
+    except ValueError:
+        return ujson.loads(data)  # 0.2.0 took numbers such as 01 and 1.
+
+
 def dumps(value: Any, *, allow_nan: bool = True) -> bytes:
     """Compact UTF-8. A lone surrogate, which has no UTF-8 form, stays an escape."""
     try:

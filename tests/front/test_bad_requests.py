@@ -58,6 +58,7 @@ def test_a_wrong_field_is_named(stack, backend, path, body, status, param):
     [
         (b"", 400, "not valid JSON"),
         (b'{"messages": [,]}', 400, "line 1 column 15"),
+        (b'{"prompt": "a", "temperature": 1.}', 400, "column 33"),
         (b"[]", 400, "must be a JSON object"),
         (b'{"a": "\xff"}', 400, "UTF-8"),
         (b'{"prompt": "a", "top_k": NaN}', 400, "NaN"),

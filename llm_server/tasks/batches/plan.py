@@ -3,7 +3,6 @@
 import codecs
 import functools
 import hashlib
-import json
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -57,7 +56,7 @@ def full_path(url: str) -> str:
     return "/v1/" + url.strip().strip("/").removeprefix("v1/")
 
 
-def read_line(data: bytes, endpoint: str, parse: Parse = json.loads) -> Line:
+def read_line(data: bytes, endpoint: str, parse: Parse = jsonio.loads_accepted) -> Line:
     """Parses one line, or raises ApiError. What is wrong with its body is left for its own result to say.
 
     A line that has not been accepted yet needs `parse_object`, which holds it to the limits.

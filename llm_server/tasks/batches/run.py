@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,7 @@ from typing import TypeVar
 from gevent.event import Event
 
 from llm_server.accounts.records.store import RecordsUnavailable
+from llm_server.protocol import jsonio
 from llm_server.protocol.errors import ApiError
 from llm_server.protocol.fields import parse_object
 from llm_server.protocol.usage import Usage
@@ -52,7 +52,7 @@ class BatchRun:
             self._patiently(self._remove_earlier_exports)
             endpoint, longest = self._batch.endpoint, self._batch.longest_line
             # Limits that have changed since it was accepted must not cost it its results.
-            parse: Parse = json.loads if "in_progress" in self._batch.reached else parse_object
+            parse: Parse = jsonio.loads_accepted if "in_progress" in self._batch.reached else parse_object
             plan = self._patiently(lambda: make_plan(self._input(), endpoint, longest, self._model_of, parse))
             if self._batch.status == "validating":
                 self._check_models(plan)

@@ -35,7 +35,7 @@ def names_in(path):
 def test_run_finds_the_endpoint_and_saves_answers_and_then_errors(stack, batch, tmp_path):
     bodies = {"bad": {}, "good": {"prompt": "a"}}
     lines = [{"custom_id": name, "url": "/v1/completions", "body": body} for name, body in bodies.items()]
-    (tmp_path / "é in.jsonl").write_bytes(codecs.BOM_UTF8 + b"\r\n" + jsonl(lines))
+    (tmp_path / "é in.jsonl").write_bytes(codecs.BOM_UTF8 + b"\r\n" + jsonl(lines).replace(b"{}", b'{"x": "\t"}'))
     result = batch("run", "é in.jsonl", "-o", "out.jsonl")
     assert "1 answered and 1 not" in result.output
     assert result.exit_code == 1

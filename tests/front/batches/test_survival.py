@@ -59,10 +59,21 @@ def test_a_line_that_an_earlier_release_accepted_costs_no_results(stack, backend
     batch = half_done(stack.openai())
     assert stack.fronts.pop().terminate() == 0
     over_todays_limits = LINES[-1] | {"notes": [{}] * 150_000}
-    (stack.folder / "data/batches/v1" / batch.input_file_id).write_bytes(jsonl([*LINES[:-1], over_todays_limits]))
+    data = jsonl([*LINES[:-1], over_todays_limits]).replace(b'"notes"', b'"loose": [01, 1.], "notes"')
+    (stack.folder / "data/batches/v1" / batch.input_file_id).write_bytes(data)
     go_on.set()
     stack.add_front()
     assert_every_line_once(stack.wait_ready().openai(), batch)
+
+
+def test_a_line_with_a_raw_tab_is_run_and_reported_like_any_other(stack, backend):
+    client, data = stack.openai(), jsonl([chat_line("a", "x\ty"), chat_line("b", "z")]).replace(b"\\t", b"\t")
+    assert ended(client, start(client, data), 10).request_counts.completed == 2
+    assert {call.text for call in backend.calls} == {"x\ty", "z"}
+    backend.script = Call.wait
+    batch = wait_for(client, start(client, data), lambda batch: batch.status == "in_progress")
+    client.batches.cancel(batch.id)
+    assert [result["custom_id"] for result in lines_of(client, ended(client, batch).error_file_id)] == ["a", "b"]
 
 
 def test_a_batch_waits_for_an_engine_that_is_down(stack, backend):
