@@ -161,12 +161,13 @@ def _confirm_revoking(names: list[str]) -> None:
     help="How long the old secret goes on working. Default: 0.",
 )
 @click.option("--adopt", is_flag=True, help="Make a managed key of one that is in the config file.")
+@click.option("--reclaim", is_flag=True, help="Open what the key had stored before a group's admin rotated it.")
 @json_option
 @config_option
-def rotate(name: str, grace: float, adopt: bool, as_json: bool, config: Path | None) -> None:
+def rotate(name: str, grace: float, adopt: bool, reclaim: bool, as_json: bool, config: Path | None) -> None:
     """Give a key a new secret, and show it this once. The key keeps its terms, its usage and what it has stored."""
     with changing_records(config) as (store, settings):
-        rotated = Keyring(store, settings, local_actor()).rotate(name, grace, adopt)
+        rotated = Keyring(store, settings, local_actor()).rotate(name, grace, adopt, reclaim)
         if as_json:
             print_json(rotated)
         else:

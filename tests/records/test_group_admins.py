@@ -110,6 +110,20 @@ def test_the_secret_that_they_get_by_rotating_opens_nothing_that_the_key_has_sto
     later, newest = store(stack.openai(new)), admin(stack, "POST", "keys/diarist/rotate").json()["key"]
     assert (reached(stack, stored, newest), reached(stack, later, newest)) == (set(), EVERYTHING)
 
+    assert verdict(tutor("POST", "keys/diarist/rotate", {"reclaim": True})) == FORBIDDEN
+    first = admin(stack, "POST", "keys/diarist/rotate", {"reclaim": True, "grace": 3600}).json()["key"]
+    assert (reached(stack, stored, first), reached(stack, later, first)) == (EVERYTHING, set())
+    assert reached(stack, stored, newest) == set()
+    assert "reclaim" in admin(stack, "GET", "audit", search="diarist", limit=1).text
+    second = run(stack.path, "keys", "rotate", "diarist", "--reclaim").stdout.strip()
+    assert (reached(stack, stored, second), reached(stack, later, second)) == (set(), EVERYTHING)
+
+
+def test_a_key_that_they_never_rotated_has_nothing_to_reclaim(stack):
+    key = new_key(stack, "untouched", group="cs*")
+    assert verdict(admin(stack, "POST", "keys/untouched/rotate", {"reclaim": True})) == (409, "nothing_to_reclaim")
+    assert stack.get("/v1/models", key=key).ok
+
 
 @pytest.mark.parametrize(
     "terms",

@@ -45,10 +45,18 @@ def rotation(stored: KeysAndBans, old: ManagedKey, made: ManagedKey, grace: floa
     ended = [dataclasses.replace(key.as_revoked(), grace_ends=ends, version=key.version + 1) for key in (*earlier, old)]
     new = dataclasses.replace(old, sha256=made.sha256, hint=made.hint, created=made.created, first_sha256=old.identity)
     new = dataclasses.replace(new, holder_sha256=made.holder_sha256 or old.holder_sha256)
-    return [
-        *(Edit("", key) for key in ended),
-        Edit("key.rotate", new, details={"grace_seconds": grace}),
-    ]
+    details = {"grace_seconds": grace} | ({"reclaim": True} if new.holder not in (old.holder, new.sha256) else {})
+    return [*(Edit("", key) for key in ended), Edit("key.rotate", new, details=details)]
+
+
+def _holder_before(stored: KeysAndBans, key: ManagedKey) -> str:
+    """Before the first comes the latest, so that going back can itself be undone."""
+    secrets_of_key = sorted(stored.keys_with("identity", key.identity), key=lambda each: (each.created, each.sha256))
+    holders = list(dict.fromkeys([key.identity, *(each.holder for each in (*secrets_of_key, key))]))
+    if len(holders) == 1:
+        message = f"No group's admin has rotated the key {key.name!r}, so it still opens all that it has stored."
+        raise ApiError(409, message, "nothing_to_reclaim")
+    return holders[holders.index(key.holder) - 1]
 
 
 def is_glob(name: str) -> bool:
@@ -111,10 +119,15 @@ class Keyring(Editor):
                 raise ApiError(409, f"{problem}. Remove its row. No key was made.", "key_taken", param="class_list")
             known.add(key.sha256)
 
-    def rotate(self, name: str, grace: float, adopt: bool = False) -> Json:
-        """Gives a key a new secret, and keeps all else. `adopt` lets it make a managed key of the config file's."""
+    def rotate(self, name: str, grace: float, adopt: bool = False, reclaim: bool = False) -> Json:
+        """Gives a key a new secret, and keeps all else. `adopt` lets it make a managed key of the config file's.
+
+        With `reclaim`, the secret opens what the key had stored before a group's admin rotated it.
+        """
         secret, made = make_key(name, {})
         if self._by.groups is not None:  # they learn the secret, so it must open nothing that was stored before
+            if reclaim:
+                raise ApiError(403, "Only the server's admin can reclaim what a key has stored.", "forbidden")
             made = dataclasses.replace(made, holder_sha256=made.sha256)
         described: Json = {}
         if adopt:  # or the key would seem to have had its name only from now on
@@ -135,7 +148,8 @@ class Keyring(Editor):
                 message = f"Only its owner can rotate the key {name!r}, at /account. You can revoke it."
                 raise ApiError(409, message, "owned_key")
             self._require_say(grants, [old])
-            edits = rotation(stored, old, made, grace)
+            given = dataclasses.replace(made, holder_sha256=_holder_before(stored, old)) if reclaim else made
+            edits = rotation(stored, old, given, grace)
             (new,) = (edit.record for edit in edits if edit.action and isinstance(edit.record, ManagedKey))
             described.update(self._describe(stored, [new])[0])
             return edits

@@ -44,7 +44,7 @@ class ManagedKey:
     owner: str | None = None  # the member who made it
     first_sha256: str | None = None  # of the secret that the key was made with, if this is a later one
     grace_ends: float | None = None  # once another secret has replaced this one: until when it still works
-    holder_sha256: str | None = None  # of the latest secret that a group's admin has given it, if any
+    holder_sha256: str | None = None  # of the secret whose stored things it opens, once a group's admin has rotated it
 
     @property
     def id(self) -> str:

@@ -103,9 +103,9 @@ def look_up_key() -> Response:
 @routes.post("/keys/<path:name>/rotate")
 @for_group_admins
 def rotate_key(name: str) -> Response:
-    body = read_fields("grace", "adopt")
-    grace, adopt = optional(body, "grace", float) or 0, optional(body, "adopt", bool) or False
-    return _applied(_open(Keyring).rotate(name, grace, adopt))
+    body = read_fields("grace", "adopt", "reclaim")
+    adopt, reclaim = (optional(body, flag, bool) or False for flag in ("adopt", "reclaim"))
+    return _applied(_open(Keyring).rotate(name, optional(body, "grace", float) or 0, adopt, reclaim))
 
 
 @routes.patch("/keys")

@@ -127,7 +127,7 @@ const actions = {
     const graces = Object.entries(GRACES).map(([value, text]) => el("option", { value }, text));
     const content = [
       el("p", null, actor.groups
-        ? "It gets a new secret, and keeps its terms and its usage. Since you see that secret, it opens none of the key's stored files and responses."
+        ? "It gets a new secret, and keeps its terms and its usage. Since you see that secret, it opens none of the key's stored files, batches and responses. Only the server's admin can give those back."
         : "It gets a new secret, and keeps its terms, its usage and what it has stored."),
       adopt && el("p", { class: "banner" }, "This key is in the config file. Rotating makes it a managed key, on the same terms."),
       field("The old secret works", el("select", { name: "grace" }, graces)),
