@@ -138,3 +138,23 @@ def test_a_client_that_stops_reading_is_not_logged_as_served(stack, backend):
     response, _ = ask_for_a_large_reply(stack, backend)
     with response:
         assert "outcome=cancelled status=408 code=slow_client" in log_line(stack, response)
+
+
+@pytest.mark.parametrize(("path", "status"), [(b"/v1/models", 200), (b"/nowhere", 404), (b"/v1/completions", 405)])
+def test_a_reply_to_head_has_a_length_and_no_body(connection, path, status):
+    connection.sendall(b"HEAD %b HTTP/1.1\r\nHost: localhost\r\n\r\n" % path + HEALTH)
+    with connection.makefile("rb") as replies:
+        assert int(replies.readline().split()[1]) == status
+        headers = http.client.parse_headers(replies)
+        assert int(headers["Content-Length"]) > 0
+        assert headers["X-Request-Id"]
+        assert replies.readline() == b"HTTP/1.1 200 OK\r\n"
+
+
+@pytest.mark.parametrize(
+    "start", [post(body=BODY[:5]), post(b"Transfer-Encoding: chunked\r\n", b"%x\r\n%b\r\n" % (len(BODY), BODY))]
+)
+def test_a_body_that_stalls_gets_408(connection, backend, start):
+    connection.sendall(start)
+    status, text = next_reply(connection)
+    assert (status, "timeouts.client" in text, backend.calls) == (408, True, [])

@@ -123,3 +123,15 @@ def test_a_request_that_is_shed_under_a_newer_limit_is_told_of_that_limit(rig, b
     gate.set()
     assert shed.status_code == 429
     assert "3 requests waiting (queued_requests)" in shed.text
+
+
+def test_a_reload_changes_the_limits_of_callers_who_have_been_seen(rig):
+    ann = {"name": "ann", "key": "anns-key"}
+    stack = rig.stack(rig.backend(), auth_required=False, keys=[ann])
+
+    def rates():
+        return [stack.chat(key=key).headers.get("x-ratelimit-limit-requests") for key in ("anns-key", None)]
+
+    before = rates()
+    stack.save(keys=[ann | {"limits": {"requests_per_minute": 7001}}], limits={"requests_per_minute": 7002})
+    wait_until(lambda: rates() == ["7001", "7002"], f"the rates to change from {before}")

@@ -168,6 +168,7 @@ def test_the_history_outlasts_a_restart_and_keeps_no_text(serve):
     response = server.chat(messages=[{"role": "user", "content": prompt}])
     assert response.json()["choices"]
     server.terminate()  # at once, so that the entry has yet to be sent
+    assert f"id={response.headers['X-Request-Id']}" in server.log
     server.start()
     (entry,) = requests.get(f"{server.url}/admin/api/requests", headers=ADMIN, timeout=10).json()["requests"]
     assert entry["id"] == response.headers["X-Request-Id"]

@@ -135,3 +135,27 @@ def test_every_choice_must_finish():
     for index, is_whole in [(0, False), (0, False), (1, True)]:
         relay.feed(sse.event({"choices": [{"index": index, "id": None, "finish_reason": "stop"}]}))
         assert relay.is_whole == is_whole
+
+
+@pytest.mark.parametrize("is_one_piece", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "has_reasoned", "is_only_text", "calls_tool"),
+    [
+        ("content content", False, True, False),
+        ("reasoning_content reasoning_content content content", True, True, False),
+        ("content content reasoning", False, False, False),
+        ("reasoning reasoning tool_calls tool_calls", True, False, True),
+        ("content content tool_calls content", False, False, True),
+        ("content content refusal", False, False, False),
+    ],
+)
+def test_the_stages_of_a_reply_are_noticed(fields, has_reasoned, is_only_text, calls_tool, is_one_piece):
+    blank = {"content": "", "reasoning_content": None, "tool_calls": []}
+    deltas = [blank | {field: [{"index": 0}] if field == "tool_calls" else '"refusal":"x'} for field in fields.split()]
+    choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in ({"role": "assistant"}, *deltas)]
+    choices.append({"index": 0, "delta": {}, "finish_reason": "stop"})
+    events, relay = [sse.event({"id": "a", "model": "b", "choices": [each]}) for each in choices], Relay("ours", "m", 1)
+    relayed = b"".join(map(relay.feed, [b"".join(events)] if is_one_piece else events))
+    assert list(sse.chunks(relayed)) == [{"id": "ours", "model": "m", "choices": [each]} for each in choices]
+    assert (relay.has_reasoned, relay.is_only_text, relay.calls_tool) == (has_reasoned, is_only_text, calls_tool)
+    assert (relay.has_finished, relay.tokens) == (True, len(deltas))
