@@ -164,7 +164,8 @@ def survives(cluster, background, death):
     cluster.set_spare("resume")
     death()
     for thought in (future.result() for future in streams):
-        assert (thought.error, thought.ending, thought.tokens[1]) == (None, "length", LONG)
+        assert (thought.error, thought.ending) == (None, "length")
+        assert thought.tokens[1] == LONG
         assert logged(stack, thought.id)["attempts"] != "1"
     reply = plain.result()
     assert reply.json()["usage"]["completion_tokens"] == LONG

@@ -34,21 +34,24 @@ def _calls_then_answers(backend):
 
 
 @pytest.fixture
-def has_run(stack):
-    """Whether the script with this heading has run in Redis, which shows that the client relied on the store."""
-    with stack.redis.client.monitor() as monitor:
-
-        def has_run(heading):
-            stack.redis.client.echo("done")
-            return any(heading in command for command in iter(lambda: monitor.next_command()["command"], "ECHO done"))
-
-        yield has_run
+def forgetful(rig, backend):
+    """A client that fails here has relied on the store."""
+    return rig.stack(backend, responses={"enabled": False})
 
 
 def run(command, **environment):
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=240)
-    assert result.returncode == 0, result.stderr
-    return result.stdout.strip()
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=240)
+
+
+def vercel(stack, way):
+    modules = node_modules("vercel-ai", "ai", "@ai-sdk/openai", "zod")
+    command = ["node", Path(__file__).with_name("tool_loop.cjs"), f"{stack.url}/v1", way]
+    return run(command, PATH=path_with_node(), NODE_PATH=str(modules))
+
+
+def agents_sdk(stack):
+    settings = {"OPENAI_BASE_URL": f"{stack.url}/v1", "OPENAI_API_KEY": "none", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
+    return run([python_env("openai-agents", "openai-agents") / "bin/python", "-c", AGENT], **settings)
 
 
 def turns(call):
@@ -59,17 +62,18 @@ LOOP = [("user", "What is the weather in Oslo?"), ("assistant", "Looking."), ("t
 
 
 @pytest.mark.parametrize("way", ["generate", "stream"])
-def test_the_vercel_ai_sdk_with_its_default_settings(stack, backend, has_run, way):
-    modules = node_modules("vercel-ai", "ai", "@ai-sdk/openai", "zod")
-    command = ["node", Path(__file__).with_name("tool_loop.cjs"), f"{stack.url}/v1", way]
-    assert run(command, PATH=path_with_node(), NODE_PATH=str(modules)) == "It snows."
+def test_the_vercel_ai_sdk_with_its_default_settings(stack, forgetful, backend, way):
+    result = vercel(stack, way)
+    assert (result.returncode, result.stdout.strip()) == (0, "It snows."), result.stderr
     assert turns(backend.calls[1]) == LOOP
-    assert has_run("Reads stored items")
+    backend.calls.clear()
+    assert "responses.enabled" in vercel(forgetful, way).stderr
 
 
-def test_the_agents_sdk_with_previous_response_id(stack, backend, has_run):
-    settings = {"OPENAI_BASE_URL": f"{stack.url}/v1", "OPENAI_API_KEY": "none", "OPENAI_AGENTS_DISABLE_TRACING": "1"}
-    assert run([python_env("openai-agents", "openai-agents") / "bin/python", "-c", AGENT], **settings) == "It snows."
+def test_the_agents_sdk_with_previous_response_id(stack, forgetful, backend):
+    result = agents_sdk(stack)
+    assert (result.returncode, result.stdout.strip()) == (0, "It snows."), result.stderr
     assert turns(backend.calls[1]) == LOOP
     assert turns(backend.calls[2]) == [*LOOP, ("assistant", "It snows."), ("user", "Thanks.")]
-    assert has_run("Reads a stored response")
+    backend.calls.clear()
+    assert "responses.enabled" in agents_sdk(forgetful).stderr
