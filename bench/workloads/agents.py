@@ -159,9 +159,9 @@ def outgrown_checks(results):
     yield results.at_worst(FEWEST, Bound(4))
 
 
-def agents_workload(name, title, description, checks, peers, cluster=TWO_H100S, measure=work, **load):
+def agents_workload(name, title, description, checks, peers, cluster=TWO_H100S, measure=work, charted=None, **load):
     measure = functools.partial(measure, **load)
-    options = {"at_once": True, "redeploys": True, "needs": "sessions", "prepare": prepare}
+    options = {"at_once": True, "redeploys": True, "needs": "sessions", "prepare": prepare, "charted": charted}
     return Workload(name, title, description, cluster, measure, checks, peers, on_request=PEERS, **options)
 
 
@@ -173,6 +173,7 @@ WORKLOADS = (
         f"each, for {MEASURED // 60} minutes. It runs {SPEED} times faster than life, and the times are scaled back.",
         outgrown_checks,
         PEERS,
+        charted=TURNS,
         agents=48,
     ),
     agents_workload(

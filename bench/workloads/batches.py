@@ -127,7 +127,6 @@ WORKLOADS = (
         long_checks,
         ("haproxy", "litellm", "smg", "smg-preempting", OURS),
         at_once=True,
-        charted=WORST_FIRST_TOKEN,
     ),
     Workload(
         "batch-lines",

@@ -115,7 +115,6 @@ WORKLOADS = (
         checks,
         ("haproxy", "litellm", "smg", "smg-preempting", OURS),
         at_once=True,
-        charted=long_wait("Chat"),
         needs="azure",
         prepare=prepare,
     ),

@@ -155,7 +155,6 @@ WORKLOADS = (
         PEERS,
         on_request=("litellm",),
         at_once=True,
-        charted=HITS,
         needs="trace",
         prepare=prepare_trace,
     ),

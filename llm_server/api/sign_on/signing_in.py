@@ -47,8 +47,8 @@ def require_sign_on(context: RequestContext) -> SignOn:
 
 def routes(settings: Settings) -> Blueprint:
     blueprint, signing_in = public(Blueprint("signing_in", __name__, url_prefix="/account")), SigningIn()
-    blueprint.add_url_rule("/sign-in", view_func=signing_in.begin)
-    blueprint.add_url_rule("/callback", view_func=signing_in.finish)
+    for path, view in (("/sign-in", signing_in.begin), ("/callback", signing_in.finish)):
+        blueprint.add_url_rule(path, view_func=view, strict_slashes=True)  # their redirects are relative
     blueprint.after_request(forbid_caching)
     if settings.sign_on and settings.sign_on.oidc:
         signing_in.provider_for(settings.sign_on.oidc)  # so that the import holds up no stream

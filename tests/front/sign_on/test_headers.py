@@ -74,6 +74,14 @@ def test_a_cookie_ends_when_the_proxy_names_someone_else(stack):
     assert verdict(ann.me(headers=OWN_PAGE | {"Remote-User": "bob"})) == SIGNED_OUT
 
 
+def test_a_trailing_slash_signs_nobody_in_since_the_redirect_would_go_astray(stack):
+    assert (
+        stack.get("/account/sign-in/", headers={"Remote-User": "ann"})
+        .json()["error"]["message"]
+        .startswith("There is no route '/account/sign-in/'")
+    )
+
+
 def test_headers_from_anyone_but_the_proxy_are_not_believed(stack, reload):
     assert through_proxy(stack, "")[1] == "no_headers"
     reload(trusted_proxies=["192.0.2.1"])
