@@ -76,14 +76,13 @@ class Reporter:
         self._gateway.on_stop += [self.flush, self._save_history]
 
     def _add(self, outcome: Outcome) -> None:
+        log_outcome(outcome)
         if not self._ended:
             gevent.spawn_later(GATHER_SECONDS, self._note_ended)
         self._ended.append(outcome)
 
     def _note_ended(self) -> None:
         ended, self._ended = self._ended, []
-        for outcome in ended:
-            log_outcome(outcome)
         for outcome in ended:
             if not outcome.is_deferred:
                 self.metrics.add(outcome)

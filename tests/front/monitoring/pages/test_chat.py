@@ -430,7 +430,7 @@ def test_the_copied_command_runs_as_it_is_pasted(page, backend, change_settings)
     ("key", "told"),
     [
         # Midnight UTC, in the browser's own zone.
-        ("frugal-key", r"Your allowance of tokens is used up\. It starts again at (\d+ \w+, )?05:30\."),
+        ("frugal-key", r"Your allowance is used up\. It starts again at (\d+ \w+, )?05:30\."),
         ("hasty-key", r"You are sending messages too quickly\. Try again in \d+ s\."),
     ],
 )
