@@ -146,7 +146,7 @@ def long_plain_reply(stack):
     return requests.post(f"{stack.url}/v1/chat/completions", json=body | {"temperature": 0}, timeout=600)
 
 
-def survives(cluster, background, death):
+def survives(cluster, background, death, question=QUESTION, ignore_eos=True):
     """Two streams and a plain request run when `death` comes, and all three must end whole."""
     stack, under_way, times = cluster.stack, threading.Semaphore(0), ([], [])
 
@@ -156,7 +156,7 @@ def survives(cluster, background, death):
             if len(moments) == 5:
                 under_way.release()
 
-        return hear(stack, "openai", QUESTION, LONG, note, ignore_eos=True)
+        return hear(stack, "openai", question, LONG, note, ignore_eos=ignore_eos)
 
     plain = background(long_plain_reply, stack)
     streams = [background(stream, moments) for moments in times]
@@ -321,5 +321,5 @@ class TestWithAPlainModel:
             cluster.set_spare("resume")
             cluster.server.process.terminate()
             assert streams[0].result().tokens[1] == plain.result().json()["usage"]["completion_tokens"] == LONG
-        else:
-            survives(cluster, background, cluster.server.process.terminate)
+        else:  # with ignore_eos the spare would have to write the same answer again, and its template differs
+            survives(cluster, background, cluster.server.process.terminate, "Tell a long story.", ignore_eos=False)
