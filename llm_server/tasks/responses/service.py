@@ -1,6 +1,7 @@
 """What all stored and background responses in one front process share."""
 
 import contextlib
+import logging
 import time
 
 import flask
@@ -21,6 +22,8 @@ from llm_server.tasks.responses.migration import migrate
 from llm_server.tasks.responses.reading import Readers
 from llm_server.tasks.responses.store import ResponseStore
 from llm_server.tasks.service import Tasks
+
+log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_TRIES = 1
 RESUMED_AT_ONCE = 4  # after a restart there may be thousands
@@ -54,6 +57,11 @@ class StoredResponses:
         return BackgroundResponse(self.store, self.readers)
 
     def _resume(self, stored: StoredResponse) -> None:
+        if self.store.has_lost_files(stored):
+            if self.tasks.remove(stored):
+                log.warning("%s cannot go on, and is removed, since Redis has lost a change to it.", stored.id)
+                self.readers.announce(stored.id)
+            return
         self._wait_for_engine(stored)
         response = self.background()
         with self._resuming:

@@ -176,6 +176,14 @@ class ResponseStore:
                     return
                 self.tasks.remove(victim)
 
+    def has_lost_files(self, running: StoredResponse) -> bool:
+        """Whether it can never go on, as when a failover has undone the write after which its files were removed.
+
+        A front that sees none of its files may only have another folder.
+        """
+        has, needed = self.tasks.folder.has, filter(None, (running.request_path, running.log))
+        return running.is_on_disk and has(running.queued_path) and not all(map(has, needed))
+
     def file_of(self, entry: Items, path: str = "") -> Packed:
         with self._reading(entry):
             return Packed.decode(self.tasks.place_of(entry).get(path or entry.path))

@@ -5,6 +5,7 @@ import threading
 import traceback
 from random import Random
 
+SECONDS_TO_END = 240
 NOT_ACCEPTED = "not accepted"
 
 
@@ -31,7 +32,9 @@ class Clients:
     def __exit__(self, *_):
         self._done.set()
         for thread in self._threads:
-            thread.join()
+            thread.join(SECONDS_TO_END)
+            if thread.is_alive():
+                self._violation("hung", f"a client of {type(self).__name__} is still waiting")
 
     def _repeat(self, work, random):
         while not self._done.is_set():

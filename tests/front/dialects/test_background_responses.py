@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from llm_server.queue import redis_keys
-from llm_server.tasks.records import ENTRIES, UNFINISHED
+from llm_server.tasks.records import ENTRIES, PREFIX, UNFINISHED
 from llm_server.tasks.responses.background import SECONDS_BETWEEN_WRITES
 from tests.front.dialects.chat_scripts import fragment
 from tests.support.scripted import counting
@@ -125,6 +125,26 @@ def test_a_stream_goes_on_without_its_client_and_is_resumed_from_any_event(here,
         assert list(rest_after(here, events[:count])) == events[count:]
     with there.responses.stream(response_id=first[0].response.id, starting_after=3) as replay:
         assert next(iter(replay)).sequence_number == 4
+
+
+def test_no_reader_waits_for_ever_if_redis_loses_its_end_as_in_a_failover(stack, here, there, go_on):
+    with begin(here, stream=True) as stream:
+        first = read_ten_tokens(stream)
+    redis, response = stack.redis.client, first[0].response
+    wait_for_status(here, response, "in_progress")
+    before = {name: redis.dump(name) for name in redis.keys(PREFIX + "batches:*")}
+    go_on.set()
+    assert_whole([*first, *rest_after(here, first)])
+    wait_until(lambda: not list(stack.folder.rglob(f"{response.id}/request")), "its request to be removed")
+    with redis.pipeline() as rollback:
+        rollback.delete(*redis.keys(PREFIX + "batches:*"))
+        for name, value in before.items():
+            rollback.restore(name, 0, value)
+        rollback.execute()
+    wait_until(lambda: f"{response.id} cannot go on" in stack.logs, "a front to give it up")
+    with pytest.raises(openai.NotFoundError):
+        list(rest_after(there, first))
+    assert not list(stack.folder.rglob(response.id))
 
 
 def test_a_silent_stream_gets_keep_alives_that_are_no_events(stack, here, go_on):
