@@ -5,19 +5,21 @@ and carries on from a partial reply, so any reply can be checked with `counting(
 """
 
 import contextlib
+import fcntl
 import io
 import json
 import re
 import select
 import socket
 import struct
+import termios
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from werkzeug.formparser import MultiPartParser
 
-from tests.support.waiting import free_port
+from tests.support.waiting import free_port, wait_until
 
 
 def counting(count, start=0):
@@ -113,6 +115,8 @@ class Call:
     def reset(self):
         """Break the connection, as a crash does."""
         self._handler.close_connection = True
+        with contextlib.suppress(ValueError, AssertionError):  # a reset drops what the kernel has not sent yet
+            wait_until(lambda: not any(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))), timeout=1)
         with contextlib.suppress(OSError):
             self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.socket.shutdown(socket.SHUT_RDWR)
