@@ -20,7 +20,7 @@ from llm_server.tasks.batches.feeder import Feeder, ReadAheads
 from llm_server.tasks.batches.journal import SUFFIX, Journal, Verdict
 from llm_server.tasks.batches.lines import not_run
 from llm_server.tasks.batches.plan import Parse, Plan, make_plan, read_line, requests_in
-from llm_server.tasks.holder import Holder
+from llm_server.tasks.holder import Holder, TakenOver
 from llm_server.tasks.records import Batch, File
 from llm_server.tasks.service import Tasks
 
@@ -221,4 +221,6 @@ def _advanced(batch: Batch, status: str) -> Batch:
 
 
 def _finalizing(batch: Batch) -> Batch:
+    if batch.status == "validating":  # Redis has lost its start, so the next holder must make that again
+        raise TakenOver
     return dataclasses.replace(_advanced(batch, "finalizing"), hold_reason=None)

@@ -82,6 +82,7 @@ class LastingWork(Clients):
             for line in self._get(random, deadline, f"/v1/files/{file_id}/content").content.splitlines()
         ]
         assert sorted(result["custom_id"] for result in results) == sorted(story.name for story in stories), batch
+        assert batch["status"] == "completed", batch
         texts = {result["custom_id"]: text_in(result) for result in results if result["response"]["status_code"] == 200}
         assert texts.items() <= {story.name: story.text for story in stories}.items()
         return "whole" if len(texts) == LINES else "with an explicit error"

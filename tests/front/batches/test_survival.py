@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from llm_server.tasks.records import ENTRIES
 from tests.front.dialects.chat_scripts import streams
 from tests.support.batches import chat_line, ended, jsonl, lines_of, start, text_in, wait_for
 from tests.support.processes import LLM_SERVER
@@ -52,6 +53,19 @@ def test_another_front_takes_over_from_a_frozen_one_which_then_adds_nothing(stac
     assert_every_line_once(stack.openai(front=1), batch)
     assert other.terminate() == 0
     stack.fronts.remove(other)
+
+
+def test_a_batch_whose_start_redis_has_lost_begins_again_and_does_not_expire(stack, backend):
+    go_on, client = stop_half_way(backend), stack.openai()
+    batch = half_done(client)
+    record = json.loads(stack.redis.client.hget(ENTRIES, batch.id))
+    record |= {"status": "validating", "reached": {}, "total": 0, "completed": 0, "journals": {}}
+    stack.redis.client.hset(ENTRIES, batch.id, json.dumps(record))
+    wait_until(
+        lambda: json.loads(stack.redis.client.hget(ENTRIES, batch.id))["status"] != "validating", "its holder to notice"
+    )
+    go_on.set()
+    assert_every_line_once(client, batch)
 
 
 def test_a_line_that_an_earlier_release_accepted_costs_no_results(stack, backend):
