@@ -37,7 +37,7 @@ from llm_server.runtime.memory import keep_memory_flat
 from llm_server.runtime.pacing import BYTES_PER_SLICE, Limiter, Pacer
 from llm_server.settings.live import LiveSettings
 from llm_server.settings.model import JoinToken
-from llm_server.telemetry.outcome import Outcome
+from llm_server.telemetry.outcome import Outcome, log_outcome
 from llm_server.telemetry.traces import Trace, are_spans_wanted
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class Gateway:
         self.is_draining = False
         self.begin_trace: Callable[[TraceHeaders, Request | None], Trace] = Trace
         self.on_start: list[Callable[[], None]] = []
-        self.on_outcome: list[Callable[[Outcome], None]] = []  # none may block
+        self.on_outcome: list[Callable[[Outcome], None]] = [log_outcome]  # none may block
         self.on_stop: list[Callable[[], None]] = [self.records.flush]
 
     @property

@@ -1,4 +1,4 @@
-"""Logs this front's ended requests, and sends their counts and history to Redis once a second."""
+"""Sends this front's counts and history to Redis once a second, with the tokens of the streams that still run."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from llm_server.runtime.loops import start_loop
 from llm_server.telemetry.charts import ChartsBuffer
 from llm_server.telemetry.counters import MetricsBuffer
 from llm_server.telemetry.history import HistoryBuffer
-from llm_server.telemetry.outcome import Outcome, log_outcome
+from llm_server.telemetry.outcome import Outcome
 
 EVENTS_WITHOUT_OUTPUT = 2  # the role, and the finish reason
 
@@ -76,7 +76,6 @@ class Reporter:
         self._gateway.on_stop += [self.flush, self._save_history]
 
     def _add(self, outcome: Outcome) -> None:
-        log_outcome(outcome)
         if not self._ended:
             gevent.spawn_later(GATHER_SECONDS, self._note_ended)
         self._ended.append(outcome)

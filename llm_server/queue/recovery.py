@@ -16,6 +16,7 @@ from llm_server.queue.reader import Reader
 from llm_server.scheduler import events
 from llm_server.scheduler.affinity import Prefix
 from llm_server.scheduler.core import Scheduler
+from llm_server.scheduler.limits import quotas_among
 from llm_server.scheduler.overlaps import Seen
 
 JOBS_AT_A_TIME = 256
@@ -35,7 +36,7 @@ def state_as_events(link: Reader) -> Iterator[events.Event]:
 
 
 def _jobs(link: Reader, found: list[wire.StoredJob]) -> Iterator[events.Recovered]:
-    counters = {limit.counter for each in found for limit in each.job.limits if limit.is_reserved}
+    counters = {limit.counter for each in found for limit in quotas_among(each.job.limits)}
     used = jsonio.loads(link.call("read_used", *counters)) if counters else {}
     for each in found:
         submitted = events.Submitted(each.job, each.front, each.size, used)

@@ -7,7 +7,7 @@ from random import Random
 from llm_server.scheduler import events
 from llm_server.scheduler.cluster import Requirements
 from llm_server.scheduler.jobs import RESTARTABLE, Job, Waits
-from llm_server.scheduler.limits import Meter
+from llm_server.scheduler.limits import Meter, quotas_among
 from llm_server.simulator.clock import Clock
 from llm_server.simulator.process import Process
 from llm_server.simulator.scenario import Request
@@ -137,7 +137,7 @@ class Front(Process):
         if self.open.pop(life.id, None):
             life.ending, life.ended = how, self._clock.now
             life.then()
-            if quotas := [limit for limit in life.request.limits if limit.is_reserved]:
+            if quotas := quotas_among(life.request.limits):
                 used = life.request.metered(life.generated)
                 life.used = used if life.started else dict.fromkeys(used, 0)
                 self.call(self._store.settle, life.id, quotas, life.used)
